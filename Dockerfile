@@ -1,0 +1,17 @@
+ARG BUILDER=docker.io/library/rust:1.95-bookworm
+ARG BASE=scratch
+
+FROM ${BUILDER} AS build
+WORKDIR /src
+COPY Cargo.toml Cargo.lock ./
+COPY src src
+COPY tests tests
+# The agent runs inside other projects' images, so the binary has to be static.
+RUN target="$(uname -m)-unknown-linux-gnu" \
+ && RUSTFLAGS="-C target-feature=+crt-static" cargo build --locked --release --target "$target" --target-dir /build \
+ && cp "/build/$target/release/shardwright" /shardwright
+
+FROM ${BASE}
+COPY --from=build /shardwright /shardwright
+USER 65532:65532
+ENTRYPOINT ["/shardwright"]

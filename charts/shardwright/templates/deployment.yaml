@@ -1,0 +1,72 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "shardwright.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "shardwright.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {{- include "shardwright.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "shardwright.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "shardwright.name" . }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+      # The standby is of no use on the node that fails.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "shardwright.selector" . | nindent 14 }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
+      {{- with index $.Values $field }}
+      {{ $field }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: operator
+          image: {{ include "shardwright.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - operator
+            - --agent-image={{ include "shardwright.image" . }}
+            - --watch-namespace={{ .Values.watchNamespace }}
+            - --lease={{ include "shardwright.name" . }}
+            - --concurrency={{ .Values.concurrency }}
+            - --log-format={{ .Values.log.format }}
+          {{- with .Values.log.filter }}
+          env: [{name: RUST_LOG, value: {{ . | quote }}}]
+          {{- end }}
+          ports: [{name: http, containerPort: 8080}]
+          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 2, timeoutSeconds: 3}
+          livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+{{- if gt (int .Values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "shardwright.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "shardwright.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "shardwright.selector" . | nindent 6 }}
+{{- end }}

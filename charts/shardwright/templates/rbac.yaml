@@ -1,0 +1,62 @@
+{{- define "shardwright.rules.resources" -}}
+- apiGroups: [shardwright.io]
+  resources: [clusters]
+  verbs: [get, list, watch]
+- apiGroups: [shardwright.io]
+  resources: [shards, schedulers]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [shardwright.io]
+  resources: [switchovers]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [shardwright.io]
+  resources: [clusters/status, shards/status, schedulers/status, switchovers/status]
+  verbs: [update]
+# Setting an owner reference takes the right to delete, even where the operator never deletes.
+- apiGroups: [""]
+  resources: [pods, persistentvolumeclaims, services, configmaps, secrets, serviceaccounts]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch, delete]
+# For the agents. Without bind or escalate, it can grant nothing that it does not have.
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [roles, rolebindings]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [pods/eviction, events]
+  verbs: [create]
+{{- end }}
+
+{{- define "shardwright.rules.nodes" -}}
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get, list, watch]
+{{- end }}
+
+{{- define "shardwright.rules.election" -}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ include "shardwright.name" . }}]
+  verbs: [get, patch, update]
+{{- end }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "shardwright.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "shardwright.labels" . | nindent 4 }}
+{{- include "shardwright.grant" (dict "root" . "purpose" "resources" "namespace" .Values.watchNamespace) }}
+{{- include "shardwright.grant" (dict "root" . "purpose" "nodes" "namespace" "") }}
+{{- include "shardwright.grant" (dict "root" . "purpose" "election" "namespace" .Release.Namespace) }}

@@ -1,0 +1,32 @@
+image:
+  # Build it from the Dockerfile and push it where your nodes can pull from. Tablet pods copy the agent from it.
+  repository: localhost/shardwright
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# One is active; the other keeps a warm cache and takes over within seconds.
+replicas: 2
+# The one namespace to manage; all of them if empty.
+watchNamespace: ""
+# How many resources are reconciled at once.
+concurrency: 8
+
+crds:
+  # Turn off for every release but one when a cluster has several.
+  install: true
+
+log:
+  # text or json
+  format: text
+  # A RUST_LOG filter; the default if empty.
+  filter: ""
+
+resources:
+  requests: {cpu: 50m, memory: 64Mi}
+  limits: {memory: 512Mi}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+podAnnotations: {}

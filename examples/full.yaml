@@ -1,0 +1,91 @@
+# Every part of a Cluster: an etcd master, two PostgreSQL shards, workers, a scheduler with its jobs, and a secret.
+apiVersion: shardwright.io/v1alpha1
+kind: Cluster
+metadata: {name: shop}
+spec:
+  secrets:
+    - {name: signing, keys: [{name: key}]} # generated once, as Secret shop-signing
+
+  master: {engine: etcd, image: "quay.io/coreos/etcd:v3.4.23", replicas: 3, storage: {size: 1Gi}}
+
+  tablets:
+    - name: db
+      engine: postgres
+      image: postgres:18
+      shards: 2
+      replicas: 3
+      storage: {size: 1Gi}
+      config: {max_connections: "200"}
+      pools: [{name: reports, type: ReadOnly, replicas: 1}]
+
+  exec:
+    - name: workers
+      replicas: 3
+      template:
+        spec:
+          containers:
+            - name: worker
+              image: busybox:1
+              command: [sh, -c, 'trap exit TERM; echo "$HOSTNAME" > /tmp/index.html; httpd -f -p 8080 -h /tmp & wait']
+              ports: [{name: http, containerPort: 8080}]
+              env: [{name: SIGNING_KEY, valueFrom: {secretKeyRef: {name: shop-signing, key: key}}}]
+
+  scheduler:
+    template:
+      spec:
+        containers:
+          - name: scheduler
+            image: postgres:18 # its jobs inherit this, and use its psql
+            command: [sh, -c, 'trap exit TERM; echo "scheduling for $SHARDWRIGHT_WORKERS_HOST"; sleep infinity & wait']
+
+    # Makes the scheduler's user in every shard, with the token as its password.
+    initUser:
+      dependsOn: [scheduler, db]
+      template:
+        spec:
+          containers:
+            - name: init-user
+              command: [sh, -ec]
+              args:
+                - |
+                  for shard in /var/run/shardwright/db/*/; do
+                    PGPASSWORD=$(cat "$shard/admin-password") psql -h "$(cat "$shard/host")" -U postgres app -v ON_ERROR_STOP=1 <<'SQL'
+                  \getenv token SHARDWRIGHT_TOKEN
+                  SELECT 'CREATE ROLE archivist LOGIN' WHERE NOT EXISTS (SELECT FROM pg_roles WHERE rolname = 'archivist') \gexec
+                  ALTER ROLE archivist PASSWORD :'token';
+                  CREATE SCHEMA IF NOT EXISTS archive AUTHORIZATION archivist;
+                  SQL
+                  done
+
+    # Logs in with the token, and creates or migrates the operations archive.
+    archive:
+      template:
+        spec:
+          containers:
+            - name: archive
+              command: [sh, -ec]
+              args:
+                - |
+                  for shard in /var/run/shardwright/db/*/; do
+                    PGPASSWORD=$SHARDWRIGHT_TOKEN psql -h "$(cat "$shard/host")" -U archivist app -v ON_ERROR_STOP=1 <<'SQL'
+                  CREATE TABLE IF NOT EXISTS archive.operations (id bigserial PRIMARY KEY, state text NOT NULL);
+                  SQL
+                  done
+
+  jobs:
+    - name: fixtures
+      run: Once
+      dependsOn: [db]
+      template:
+        spec:
+          containers:
+            - name: fixtures
+              command: [sh, -ec]
+              args:
+                - |
+                  PGPASSWORD=$SHARDWRIGHT_DB_PASSWORD psql -h "$SHARDWRIGHT_DB_HOST" -U "$SHARDWRIGHT_DB_USERNAME" app -v ON_ERROR_STOP=1 <<'SQL'
+                  CREATE TABLE IF NOT EXISTS products (name text PRIMARY KEY);
+                  INSERT INTO products VALUES ('anvil'), ('rope') ON CONFLICT DO NOTHING;
+                  SQL
+
+  update: {policy: Automatic}

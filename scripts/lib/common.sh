@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Settings and helpers that every script shares.
+
+ROOT=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
+CACHE=${SHARDWRIGHT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardwright}
+export ROOT SHARDWRIGHT_CACHE=$CACHE
+export PATH=$CACHE/tools/bin:$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 1
+}
+
+# Retries a command for two minutes.
+await() {
+  local deadline=$((SECONDS + 120))
+  until "$@" >/dev/null 2>&1; do
+    ((SECONDS < deadline)) || die "timed out waiting for: $*"
+    sleep 0.2
+  done
+}
+
+# Runs the calling script again under sudo, unless it already is root.
+become_root() {
+  ((EUID == 0)) && return
+  command -v sudo >/dev/null || die "this needs root, and sudo is not installed"
+  local kept
+  mapfile -t kept < <(env | grep -E '^(SANDBOX|SHARDWRIGHT_)')
+  exec sudo env "PATH=$PATH" "${kept[@]}" "$0" "$@"
+}
+
+conda_client() { command -v micromamba || command -v mamba || command -v conda; }
+
+# conda_create DIRECTORY PACKAGE...
+conda_create() {
+  local prefix=$1
+  shift
+  rm -rf "$prefix"
+  "$(conda_client)" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
+}
+
+# The architecture as Go, Debian and image manifests spell it.
+architecture() { dpkg --print-architecture; }
+
+# Where scripts/cargo puts what it builds with a profile.
+built() { echo "$CACHE/target/$(uname -m)-unknown-linux-gnu/${1/#dev/debug}"; }

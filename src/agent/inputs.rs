@@ -1,0 +1,58 @@
+//! The settings and passwords that the kubelet mounts, and keeps up to date.
+
+use std::{fs, path::Path};
+
+use super::{During, Result};
+use crate::api::{
+    digest,
+    protocol::{CREDENTIALS_DIRECTORY, SETTINGS_DIRECTORY, Settings},
+};
+
+#[derive(Clone, PartialEq)]
+pub struct Account {
+    pub username: String,
+    pub password: String,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Accounts {
+    pub admin: Account,
+    pub app: Account,
+}
+
+#[derive(Clone)]
+pub struct Inputs {
+    pub settings: Settings,
+    /// Digest of the settings as the operator wrote them.
+    pub digest: String,
+    pub accounts: Accounts,
+}
+
+impl Inputs {
+    pub fn read() -> Result<Self> {
+        let read = |path: &Path| fs::read_to_string(path).during(&format!("reading {}", path.display()));
+        // The kubelet swaps this link, so following it once gives files that belong together.
+        let credentials =
+            fs::canonicalize(Path::new(CREDENTIALS_DIRECTORY).join("..data")).during("finding the credentials")?;
+        let account = |name: &str| -> Result<Account> {
+            Ok(Account {
+                username: read(&credentials.join(name).join("username"))?,
+                password: read(&credentials.join(name).join("password"))?,
+            })
+        };
+        let text = read(&Path::new(SETTINGS_DIRECTORY).join("settings.json"))?;
+        Ok(Self {
+            settings: serde_json::from_str(&text).during("reading the settings")?,
+            digest: digest(&text),
+            accounts: Accounts { admin: account("admin")?, app: account("app")? },
+        })
+    }
+
+    /// Engines sometimes quote what they were given.
+    pub fn redact(&self, message: &str) -> String {
+        let passwords = [&self.accounts.admin.password, &self.accounts.app.password]
+            .into_iter()
+            .filter(|password| !password.is_empty());
+        passwords.fold(message.to_owned(), |message, password| message.replace(password, "[redacted]"))
+    }
+}

@@ -1,0 +1,137 @@
+//! The agent: process 1 of a tablet's pod. It supervises the engine and carries out what [`Mind`] decides.
+
+mod engine;
+mod http;
+mod inputs;
+mod links;
+mod process;
+mod supervisor;
+mod volume;
+
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    time::Instant,
+};
+
+use self::{engine::Driver, inputs::Inputs, process::Processes, volume::Volume};
+use crate::{
+    client::Client,
+    plan::tablet::{Identity, Mind},
+};
+
+/// Short, since a leader's lease may be waiting on the answer.
+const API_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// Set by the pod that the operator generates.
+#[derive(clap::Args, Clone, Debug)]
+pub struct Options {
+    #[arg(long, env = "SHARDWRIGHT_POD_NAME")]
+    name: String,
+    #[arg(long, env = "SHARDWRIGHT_POD_UID")]
+    pod_uid: String,
+    #[arg(long, env = "SHARDWRIGHT_POD_IP")]
+    address: String,
+    #[arg(long, env = "SHARDWRIGHT_NAMESPACE")]
+    namespace: String,
+    #[arg(long, env = "SHARDWRIGHT_SHARD")]
+    shard: String,
+}
+
+/// What went wrong, in words for status. It never holds a secret.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+type Result<T = ()> = std::result::Result<T, Error>;
+
+/// Names the operation in an error.
+trait During<T> {
+    fn during(self, operation: &str) -> Result<T>;
+}
+
+impl<T, E: std::fmt::Display> During<T> for std::result::Result<T, E> {
+    fn during(self, operation: &str) -> Result<T> {
+        self.map_err(|error| Error(format!("{operation}: {error}")))
+    }
+}
+
+/// The mind, shared by the agent's tasks.
+struct Shared {
+    mind: Mutex<Mind>,
+    epoch: Instant,
+    changed: watch::Sender<()>,
+}
+
+impl Shared {
+    fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    fn ask<T>(&self, question: impl FnOnce(&mut Mind, Duration) -> T) -> T {
+        question(&mut self.mind.lock().unwrap_or_else(PoisonError::into_inner), self.now())
+    }
+
+    /// Changes the mind and wakes whoever waits on it.
+    fn tell(&self, news: impl FnOnce(&mut Mind, Duration)) {
+        self.ask(news);
+        self.changed.send_replace(());
+    }
+}
+
+/// Waits for news, or for `limit`, since time alone changes what the mind says.
+async fn pause(news: &mut watch::Receiver<()>, limit: Duration) {
+    drop(tokio::time::timeout(limit, news.changed()).await);
+}
+
+pub async fn run(options: Options) -> Result {
+    let inputs = Inputs::read()?;
+    let volume = Volume::open(inputs.settings.data_path.as_ref()).await?;
+    let context = engine::Context { tablet: options, processes: Processes::start()?, volume, inputs, engine: None };
+    engine::supervise(context).await
+}
+
+async fn supervise<D: Driver>(context: engine::Context) -> Result {
+    let tablet = context.tablet.clone();
+    let incarnation = hex::encode(crate::random(8).ok_or_else(|| Error("the random source failed".into()))?);
+    let (disk, has_data) = (context.volume.load()?, context.volume.has_data());
+    let driver = D::new(context);
+    let (name, pod_uid, address) = (tablet.name.clone(), tablet.pod_uid.clone(), tablet.address.clone());
+    let me = Identity {
+        name,
+        pod_uid,
+        incarnation,
+        address,
+        coordination: driver.coordination(),
+        durable: driver.is_durable(),
+    };
+    let shared = Arc::new(Shared {
+        mind: Mutex::new(Mind::new(me, disk, has_data)),
+        epoch: Instant::now(),
+        changed: watch::Sender::new(()),
+    });
+
+    let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
+    links::spawn(&shared, client, tablet).await?;
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signals, shared) = (signal(kind).during("listening for signals")?, shared.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            tracing::info!("asked to shut down");
+            shared.tell(Mind::terminate);
+        });
+    }
+    supervisor::run(driver, shared).await;
+    Ok(())
+}
+
+/// Copies this program to `target`, from where it runs inside the engine's image.
+pub fn install(target: &std::path::Path) -> Result {
+    let own = std::env::current_exe().during("finding the agent")?;
+    std::fs::copy(own, target).during(&format!("copying the agent to {}", target.display())).map(drop)
+}

@@ -1,0 +1,204 @@
+//! Child processes. As process 1 the agent inherits every orphan, so one reaper waits for all children.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    fs,
+    io::{BufRead, BufReader, Read, Write},
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+};
+
+use super::{During, Error, Result};
+
+const KEPT_LINES: usize = 64;
+const LINE_LIMIT: u64 = 8192;
+
+/// An exit code; a death by signal counts as 128 and the signal's number, as in a shell.
+type Exit = Option<i32>;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Clone, Default)]
+pub struct Processes(Arc<Mutex<HashMap<Pid, watch::Sender<Exit>>>>);
+
+#[derive(Clone)]
+pub struct Child {
+    pid: Pid,
+    program: String,
+    exit: watch::Receiver<Exit>,
+    /// Closes when the last line of output has been read.
+    drained: watch::Receiver<()>,
+    output: Arc<Mutex<VecDeque<String>>>,
+}
+
+impl Processes {
+    pub fn start() -> Result<Self> {
+        set_child_subreaper(Some(getpid())).during("becoming the reaper")?;
+        let (processes, mut deaths) = (Self::default(), signal(SignalKind::child()).during("listening for children")?);
+        let waiting = processes.0.clone();
+        tokio::spawn(async move {
+            while deaths.recv().await.is_some() {
+                let mut waiting = lock(&waiting);
+                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+                    let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                    if let Some(exit) = waiting.remove(&pid) {
+                        exit.send_replace(code);
+                    }
+                }
+            }
+        });
+        Ok(processes)
+    }
+
+    /// Starts a program. Its output goes to the pod's log if `logged`.
+    pub fn spawn(&self, command: &mut Command, logged: bool) -> Result<Child> {
+        let program = command.get_program().to_string_lossy().into_owned();
+        let failed = format!("cannot run {program}; check that the image is the engine's");
+        let (reader, writer) = std::io::pipe().during(&failed)?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone().during(&failed)?).stderr(writer).process_group(0);
+        // Held across the spawn, so that the reaper cannot see the child before it is listed.
+        let mut waiting = lock(&self.0);
+        let spawned = command.spawn();
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        let pid = Pid::from_child(&spawned.during(&failed)?);
+        let exit = waiting.entry(pid).or_insert(watch::Sender::new(None)).subscribe();
+
+        let (output, (reading, drained)) = (Arc::new(Mutex::new(VecDeque::new())), watch::channel(()));
+        let tail = output.clone();
+        std::thread::spawn(move || {
+            let (mut reader, mut line, _reading) = (BufReader::new(reader), Vec::new(), reading);
+            while reader.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut line).is_ok_and(|read| read > 0) {
+                if logged {
+                    drop(std::io::stdout().write_all(&line));
+                }
+                let mut tail = lock(&tail);
+                tail.push_back(String::from_utf8_lossy(&line).trim_end().to_owned());
+                if tail.len() > KEPT_LINES {
+                    tail.pop_front();
+                }
+                line.clear();
+            }
+        });
+        Ok(Child { pid, program, exit, drained, output })
+    }
+
+    /// Runs a program to its end and returns its last lines. It is killed if the caller stops waiting.
+    pub async fn run(&self, command: &mut Command, logged: bool) -> Result<String> {
+        let child = self.spawn(command, logged)?;
+        let _guard = child.kill_on_drop();
+        match child.wait().await {
+            0 => Ok(child.output().await.join("\n")),
+            _ => Err(child.failure().await),
+        }
+    }
+
+    /// Kills everything that the agent started, directly or not; engines move their children to other process groups.
+    pub async fn kill_all(&self) {
+        loop {
+            let doomed = descendants();
+            if doomed.is_empty() {
+                return;
+            }
+            for pid in doomed {
+                // It may have ended by itself.
+                let _ = kill_process(pid, Signal::KILL);
+            }
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+}
+
+fn descendants() -> Vec<Pid> {
+    let parent_of = |pid: i32| {
+        fs::read_to_string(format!("/proc/{pid}/stat"))
+            .ok()?
+            .rsplit_once(") ")?
+            .1
+            .split(' ')
+            .nth(1)?
+            .parse::<i32>()
+            .ok()
+    };
+    let pids =
+        fs::read_dir("/proc").into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let parents: HashMap<i32, i32> = pids.filter_map(|pid| Some((pid, parent_of(pid)?))).collect();
+    let own = getpid().as_raw_nonzero().get();
+    let is_ours = |pid: &&i32| {
+        std::iter::successors(parents.get(pid), |parent| parents.get(parent))
+            .take(parents.len())
+            .any(|parent| *parent == own)
+    };
+    parents.keys().filter(is_ours).filter_map(|pid| Pid::from_raw(*pid)).collect()
+}
+
+pub struct KillOnDrop(Child);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        if self.0.is_running() {
+            let _ = rustix::process::kill_process_group(self.0.pid, Signal::KILL);
+        }
+    }
+}
+
+impl Child {
+    pub fn kill_on_drop(&self) -> KillOnDrop {
+        KillOnDrop(self.clone())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.exit.borrow().is_none()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if self.is_running() {
+            let _ = kill_process(self.pid, signal);
+        }
+    }
+
+    pub async fn wait(&self) -> i32 {
+        self.exit.clone().wait_for(Option::is_some).await.ok().and_then(|exit| *exit).unwrap_or(-1)
+    }
+
+    async fn output(&self) -> Vec<String> {
+        // Its own children may hold the pipe open.
+        drop(tokio::time::timeout(Duration::from_millis(30), self.drained.clone().changed()).await);
+        lock(&self.output).iter().cloned().collect()
+    }
+
+    /// How it ended, with the line of its output that most likely says why.
+    pub async fn failure(&self) -> Error {
+        let (code, output) = (self.wait().await, self.output().await);
+        let mentions = |word: &str| output.iter().rev().find(|line| line.to_lowercase().contains(word));
+        let cause = ["invalid", "unrecognized", "not defined", "fatal", "panic", "error"]
+            .into_iter()
+            .find_map(mentions)
+            .or(output.last());
+        // Log lines begin with a time and a process id, which would make every failure look new.
+        let cause = cause.map(|line| {
+            ["FATAL: ", "LOG: ", "PANIC: "]
+                .iter()
+                .find_map(|level| line.split_once(level))
+                .map_or(line.as_str(), |(_, rest)| rest)
+        });
+        let cause: String = cause
+            .filter(|_| code < 128)
+            .map(|line| format!(": {}", line.trim()))
+            .unwrap_or_default()
+            .chars()
+            .take(300)
+            .collect();
+        Error(format!("{} exited with code {code}{cause}", self.program))
+    }
+}

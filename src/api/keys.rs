@@ -1,0 +1,67 @@
+//! Label and annotation keys.
+
+macro_rules! keys {
+    ($($(#[$doc:meta])* $name:ident = $key:literal;)*) => {
+        $($(#[$doc])* pub const $name: &str = concat!("shardwright.io/", $key);)*
+    };
+}
+
+// Labels.
+keys! {
+    /// On everything that the operator watches.
+    MANAGED = "managed";
+    CLUSTER = "cluster";
+    COMPONENT = "component";
+    SHARD = "shard";
+    POOL = "pool";
+    /// Permanent and unique to a pod, so that the leader Service moves in one write.
+    TABLET = "tablet";
+    ROLE = "role";
+    /// `true` on followers that are fit to serve reads.
+    SERVING = "serving";
+    /// The StatefulSet that a pod belongs to.
+    SET = "set";
+    /// On the leader Service, whose EndpointSlices inherit it.
+    LEADER_OF = "leader-of";
+}
+
+// Annotations that users write.
+keys! {
+    DRAIN = "drain";
+    REPLACE = "replace";
+    RESTART = "restart";
+    RETRY = "retry";
+    APPROVE = "approve";
+    FORCE_LEADER = "force-leader";
+}
+
+// Annotations that the operator writes.
+keys! {
+    /// `Kind/name`. Retained objects have no owner reference, so this is what ownership rests on.
+    OWNER = "owner";
+    /// Digest of what was last applied, which reveals fields that have since been dropped.
+    APPLIED = "applied";
+    /// Digest of the inputs that take a new pod to change.
+    REVISION = "revision";
+    /// Digest of the inputs that take a restart of the engine to change.
+    RESTART_REVISION = "restart-revision";
+    /// What the agent needs to know, as JSON; it reaches the pod through the downward API.
+    SETTINGS = "settings";
+    /// Changing it makes the kubelet refresh mounted Secrets at once.
+    CREDENTIALS = "credentials-version";
+    DRAIN_SUPPORTED = "drain-supported";
+    DRAIN_STATE = "drain-state";
+    /// The data set that a volume belongs to.
+    IDENTITY = "identity";
+    RETIRED = "retired";
+    /// On a Switchover that the operator asked for: the leader to move. It is moot once another leads.
+    FROM = "from";
+    /// The size to which a stopped StatefulSet returns.
+    RESUME_REPLICAS = "resume-replicas";
+    /// Finalizer that keeps a Job until its outcome is recorded.
+    RECORD_OUTCOME = "record-outcome";
+}
+
+pub const PREFIX: &str = "shardwright.io/";
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+pub const HOSTNAME: &str = "kubernetes.io/hostname";

@@ -1,0 +1,40 @@
+//! The public interface: resource types, their validation, and the names of everything Shardwright makes.
+
+pub mod cluster;
+pub mod crds;
+pub mod engine;
+pub mod graph;
+pub mod key_range;
+pub mod keys;
+pub mod names;
+pub mod object;
+pub mod parts;
+pub mod protocol;
+pub mod scheduler;
+pub mod shard;
+pub mod status;
+pub mod switchover;
+pub mod tablets;
+pub mod template;
+pub mod validate;
+pub mod values;
+
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+/// A short digest that is the same for equal JSON, whatever the order of its fields.
+pub fn digest(value: &impl Serialize) -> String {
+    let mut value = json(value);
+    value.sort_all_objects();
+    hex::encode(&Sha256::digest(value.to_string())[..5])
+}
+
+/// Serialises one of our own types, none of which can fail to.
+pub fn json(value: &impl Serialize) -> serde_json::Value {
+    serde_json::to_value(value).unwrap_or_default()
+}
+
+/// Defaults stay out of serialised specs, so that a field added later changes no digest.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

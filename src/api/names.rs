@@ -1,0 +1,125 @@
+//! Names of generated objects. They are stable: changing one orphans users' data.
+
+use super::{digest, key_range::KeyRange};
+
+pub const MASTER: &str = "master";
+pub const SCHEDULER: &str = "scheduler";
+pub const INIT_USER: &str = "init-user";
+pub const ARCHIVE: &str = "archive";
+pub const MAIN_POOL: &str = "main";
+pub const ENGINE_CONTAINER: &str = "engine";
+
+const LABEL_LIMIT: usize = 63;
+/// A StatefulSet's name and an 11-character hash must fit in a label value.
+const SET_LIMIT: usize = 52;
+
+/// `stem` + `suffix`; an overlong stem is cut and keeps its identity in a digest.
+fn fit(stem: &str, suffix: &str, limit: usize) -> String {
+    if stem.len() + suffix.len() <= limit {
+        return format!("{stem}{suffix}");
+    }
+    let digest = digest(&stem);
+    let kept: String = stem.chars().take(limit.saturating_sub(suffix.len() + digest.len() + 1)).collect();
+    format!("{}-{digest}{suffix}", kept.trim_end_matches('-'))
+}
+
+pub fn shard(cluster: &str, group: &str, range: &KeyRange) -> String {
+    if range.is_full() {
+        return fit(&format!("{cluster}-{group}"), "", LABEL_LIMIT);
+    }
+    fit(&format!("{cluster}-{group}"), &format!("-{}", range.slug()), LABEL_LIMIT)
+}
+
+/// The name of a tablet's pod and of its volume claim.
+pub fn tablet(shard: &str, pool: &str, ordinal: u32) -> String {
+    let stem = if pool == MAIN_POOL { shard.to_owned() } else { format!("{shard}-{pool}") };
+    fit(&stem, &format!("-{ordinal}"), LABEL_LIMIT)
+}
+
+pub fn tablet_host(tablet: &str, shard: &str, namespace: &str) -> String {
+    format!("{tablet}.{}", host(shard, namespace))
+}
+
+pub fn host(service: &str, namespace: &str) -> String {
+    format!("{service}.{namespace}.svc")
+}
+
+pub fn leader_service(shard: &str) -> String {
+    fit(shard, "-leader", LABEL_LIMIT)
+}
+
+pub fn replicas_service(shard: &str) -> String {
+    fit(shard, "-replicas", LABEL_LIMIT)
+}
+
+pub fn credentials(shard: &str) -> String {
+    format!("{shard}-credentials")
+}
+
+pub fn admin(shard: &str) -> String {
+    format!("{shard}-admin")
+}
+
+pub fn agent_account(shard: &str) -> String {
+    format!("{shard}-agent")
+}
+
+/// The dot keeps these apart from every name built from parts, which have none.
+pub fn record(kind: &str, name: &str) -> String {
+    format!("{name}.{}-record", kind.to_lowercase())
+}
+
+pub fn reports(shard: &str) -> String {
+    format!("{shard}.reports")
+}
+
+pub fn shard_map(cluster: &str, group: &str) -> String {
+    format!("{cluster}-{group}-shards")
+}
+
+pub fn secret(cluster: &str, name: &str) -> String {
+    format!("{cluster}-{name}")
+}
+
+pub fn token(scheduler: &str) -> String {
+    format!("{scheduler}-scheduler-token")
+}
+
+/// The StatefulSet and Service of an exec pool or a scheduler process.
+pub fn set(owner: &str, part: &str) -> String {
+    fit(&format!("{owner}-{part}"), "", SET_LIMIT)
+}
+
+pub fn set_pods(set: &str) -> String {
+    format!("{set}-pods")
+}
+
+/// A Job or a request: `run` tells one from the next.
+pub fn run(stem: &str, run: &str) -> String {
+    fit(stem, &format!("-{run}"), LABEL_LIMIT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_names_are_spelt_out() {
+        assert_eq!(shard("shop", "db", &KeyRange::default()), "shop-db");
+        assert_eq!(shard("shop", "db", &"-80".parse().unwrap()), "shop-db-x-80");
+        assert_eq!(tablet("shop-db", MAIN_POOL, 2), "shop-db-2");
+        assert_eq!(tablet("shop-db", "reports", 0), "shop-db-reports-0");
+    }
+
+    #[test]
+    fn the_longest_names_fit_and_stay_distinct() {
+        let (cluster, range) = ("c".repeat(63), "0102030405060708-1102030405060708".parse().unwrap());
+        let [a, b] = ["a", "b"].map(|last| shard(&cluster, &format!("{}{last}", "g".repeat(39)), &range));
+        assert_ne!(a, b);
+        assert_ne!(leader_service(&a), leader_service(&b));
+        for name in [leader_service(&a), replicas_service(&a), tablet(&a, &"p".repeat(40), u32::MAX), a] {
+            assert!(name.len() <= 63 && !name.contains("--"), "{name}");
+        }
+        assert!(set(&cluster, "workers").len() <= 52);
+    }
+}

@@ -1,0 +1,153 @@
+//! The Shard resource.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    engine::Description,
+    is_default,
+    key_range::KeyRange,
+    parts::PodDefaults,
+    protocol::Lag,
+    status::{Common, Component},
+    tablets::{Durability, Tablets},
+    validate::{Invalid, Path},
+};
+
+/// The tablets that make up the shard.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "shardwright.io", version = "v1alpha1", kind = "Shard", namespaced, status = "ShardStatus")]
+#[kube(category = "shardwright", shortname = "swshard")]
+#[kube(doc = "One replicated group of tablets and the key range that it serves.")]
+#[kube(printcolumn(name = "Engine", type_ = "string", json_path = ".spec.engine"))]
+#[kube(printcolumn(name = "Tablets", type_ = "string", json_path = ".status.readyTablets"))]
+#[kube(printcolumn(name = "Leader", type_ = "string", json_path = ".status.leader"))]
+#[kube(printcolumn(name = "Term", type_ = "integer", json_path = ".status.term", priority = "1"))]
+#[serde(rename_all = "camelCase")]
+pub struct ShardSpec {
+    #[serde(flatten)]
+    pub tablets: Tablets,
+    /// The keys that this shard serves, such as `40-80`; all of them by default. Immutable.
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "keyRange is immutable; create another Shard"}]))]
+    pub key_range: KeyRange,
+    /// Settings for every pod and Job.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod_defaults: PodDefaults,
+    /// Any text; changing it restarts the tablets. A Cluster derives it from `restartOn` and its `restart` annotation.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restart_token: String,
+    /// Stops all changes but failover and requested switchovers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub paused: bool,
+}
+
+impl ShardSpec {
+    pub fn validate(&self, engine: &Description) -> Result<(), Invalid> {
+        self.pod_defaults.validate(&Path::spec().field("podDefaults"))?;
+        self.tablets.validate(&Path::spec(), engine)
+    }
+}
+
+/// What the operator last saw.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ShardStatus {
+    #[serde(flatten)]
+    pub common: Common,
+    /// The state machine: credentials, leadership and each tablet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub components: Vec<Component>,
+    /// The leading pod, while one is known to lead.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub leader: Option<String>,
+    /// Rises with every election.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub term: u64,
+    /// Names the data. It changes only if the shard begins again empty.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub data_set: String,
+    /// The durability in force.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub durability: Option<Durability>,
+    /// The followers whose acknowledgements and answers count.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sync_set: Vec<String>,
+    /// Healthy tablets out of those desired, such as `2/3`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ready_tablets: String,
+    /// Every tablet, orphans included.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tablets: Vec<TabletStatus>,
+    /// Tablets that are no longer desired, and what keeps each.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub orphaned_tablets: Vec<Orphan>,
+    /// The zones in use, orphans included.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zones: Vec<String>,
+    /// The lowest generation of the spec that any tablet has fully taken on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lowest_pod_generation: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TabletStatus {
+    /// The name of the pod and of its volume claim.
+    pub name: String,
+    /// The pool that it belongs to.
+    pub pool: String,
+    /// Whether the pod runs.
+    pub running: bool,
+    /// Whether the engine answers.
+    pub ready: bool,
+    /// Whether it has been ready for `minReadySeconds` and is not terminating.
+    pub available: bool,
+    /// Whether its volume is bound.
+    pub volume_bound: bool,
+    /// `leader` or `follower`, once known.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub role: Option<String>,
+    /// A follower's lag class: `InSync`, `Lagging` or `Detached`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lag: Option<Lag>,
+    /// The pod's node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: Option<String>,
+    /// The node's zone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zone: Option<String>,
+    /// The costliest change that it has yet to take on: `Live`, `Restart` or `Recreate`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pending: Option<Impact>,
+    /// The last generation of the spec that it took on fully.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub generation: i64,
+}
+
+/// How much a change disrupts; the costliest wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Impact {
+    Live,
+    Restart,
+    Recreate,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Orphan {
+    /// The tablet.
+    pub name: String,
+    /// `Draining`, `Leader`, `LeaderUnknown` or `ShardNotHealthy`.
+    pub reason: OrphanReason,
+    /// What it waits for.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum OrphanReason {
+    Draining,
+    Leader,
+    LeaderUnknown,
+    ShardNotHealthy,
+}

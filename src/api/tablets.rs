@@ -1,0 +1,349 @@
+//! What a tablet group, a master and a Shard have in common.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    engine::{Coordination, Description},
+    is_default,
+    names::{ENGINE_CONTAINER, MAIN_POOL},
+    parts::{OBJECT_NAME, Resources, SecretRef, Source, Storage},
+    protocol::AGENT_DIRECTORY,
+    template::{PodTemplate, VOLUME_PREFIX, init_containers},
+    validate::{Invalid, NAME_PATTERN, Path},
+    values::Duration,
+};
+
+pub const MAX_TABLETS: u32 = 32;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Tablets {
+    /// `postgres`, `valkey` or `etcd`. Immutable.
+    #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
+    #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "engine is immutable; put it back, and add a group for the other engine"}]))]
+    pub engine: String,
+    /// The engine's stock image.
+    #[schemars(length(min = 1))]
+    pub image: String,
+    /// The size of the main pool, whose tablets may lead.
+    #[schemars(range(min = 1, max = 32))]
+    pub replicas: u32,
+    /// Each tablet's volume.
+    pub storage: Storage,
+    /// Requests and limits of the engine's container.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resources: Resources,
+    /// The engine's own settings. Those that govern replication and durability are refused.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub config: BTreeMap<String, String>,
+    /// A pod template, strategic-merged over the generated pod, whose main container is `engine`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub template: Option<PodTemplate>,
+    /// The zones that tablets may run in; any if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zones: Vec<String>,
+    /// Whether an even spread over zones is `Preferred` (the default) or `Required`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zone_spread: ZoneSpread,
+    /// Further pools of tablets.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 8), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub pools: Vec<Pool>,
+    /// A Secret with the application's `username` and `password`; generated if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub credentials: Option<SecretRef>,
+    /// The application's database. Immutable.
+    #[serde(default = "default_database")]
+    #[schemars(length(min = 1, max = 63))]
+    #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "database is immutable; put it back"}]))]
+    pub database: String,
+    /// A Secret whose values are scripts, run in key order as superuser when the data is first created.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
+    pub init_script_secret: Option<String>,
+    /// `Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub durability: Option<Durability>,
+    /// Automatic replacement of a failed leader.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failover: Failover,
+    /// Jobs that take part in a switchover, in place of the engine's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub switchover: Option<SwitchoverJobs>,
+    /// Zones in which the leader should be, when it can.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub preferred_leader_zones: Vec<String>,
+    /// How long a tablet must be ready to count as available; 30 if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0, max = 86400))]
+    pub min_ready_seconds: Option<u32>,
+    /// Tablets to remove first when a pool shrinks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retire: Vec<String>,
+    /// ConfigMaps and Secrets whose content restarts the tablets when it changes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32))]
+    pub restart_on: Vec<Source>,
+}
+
+fn default_database() -> String {
+    "app".into()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pool {
+    /// The pool's name.
+    #[schemars(length(max = 40), regex(pattern = NAME_PATTERN))]
+    pub name: String,
+    /// `Replica` may lead. `ReadOnly` only serves reads. `Voter` votes and never leads. Immutable.
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "type is immutable; add another pool"}]))]
+    pub r#type: PoolType,
+    /// How many tablets.
+    #[schemars(range(min = 0, max = 32))]
+    pub replicas: u32,
+    /// Allowed zones, in place of the group's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zones: Vec<String>,
+    /// Volumes, in place of the group's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub storage: Option<Storage>,
+    /// Requests and limits, in place of the group's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resources: Option<Resources>,
+    /// Engine settings, merged over the group's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub config: BTreeMap<String, String>,
+    /// A pod template, merged over the group's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub template: Option<PodTemplate>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PoolType {
+    #[default]
+    Replica,
+    ReadOnly,
+    Voter,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ZoneSpread {
+    #[default]
+    Preferred,
+    Required,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Durability {
+    Sync,
+    Async,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Failover {
+    /// Whether another tablet may take over from a failed leader.
+    pub enabled: bool,
+    /// How long the leader may be silent before it counts as failed; at least `1s`.
+    pub delay: Duration,
+}
+
+impl Default for Failover {
+    fn default() -> Self {
+        Self { enabled: true, delay: Duration::seconds(3) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SwitchoverJobs {
+    /// Runs when there is a candidate. If it is the only Job, Shardwright picks one where the request names none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub with_candidate: Option<SwitchoverJob>,
+    /// Runs when the request names no candidate. If it is the only Job, a request that names one fails.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub without_candidate: Option<SwitchoverJob>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SwitchoverJob {
+    /// The image; the leader's if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image: Option<String>,
+    /// The program and its arguments. Kubernetes expands `$(VARIABLE)` in them.
+    #[schemars(length(min = 1))]
+    pub command: Vec<String>,
+    /// Further arguments.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
+    /// Variables that win over the leader's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub env: Vec<Variable>,
+    /// Volumes of the leader's pod to mount where its engine has them, by name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub script_volumes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Variable {
+    /// The variable's name.
+    pub name: String,
+    /// Its value. `$(OTHER)` stands for an earlier variable.
+    pub value: String,
+}
+
+/// A pool with everything that it inherits from its group filled in.
+#[derive(Clone, Debug)]
+pub struct PoolSettings<'a> {
+    pub name: &'a str,
+    pub kind: PoolType,
+    pub replicas: u32,
+    pub zones: &'a [String],
+    pub storage: &'a Storage,
+    pub resources: &'a Resources,
+    pub config: BTreeMap<String, String>,
+    pub templates: Vec<&'a PodTemplate>,
+}
+
+impl Tablets {
+    /// The main pool, then the others.
+    pub fn all_pools(&self) -> Vec<PoolSettings<'_>> {
+        let main = self.main_pool();
+        let others = self.pools.iter().map(|pool| PoolSettings {
+            name: &pool.name,
+            kind: pool.r#type,
+            replicas: pool.replicas,
+            zones: if pool.zones.is_empty() { &self.zones } else { &pool.zones },
+            storage: pool.storage.as_ref().unwrap_or(&self.storage),
+            resources: pool.resources.as_ref().unwrap_or(&self.resources),
+            config: self.config.clone().into_iter().chain(pool.config.clone()).collect(),
+            templates: self.template.iter().chain(&pool.template).collect(),
+        });
+        [main].into_iter().chain(others).collect()
+    }
+
+    pub fn main_pool(&self) -> PoolSettings<'_> {
+        PoolSettings {
+            name: MAIN_POOL,
+            kind: PoolType::Replica,
+            replicas: self.replicas,
+            zones: &self.zones,
+            storage: &self.storage,
+            resources: &self.resources,
+            config: self.config.clone(),
+            templates: self.template.iter().collect(),
+        }
+    }
+
+    /// How many tablets may lead.
+    pub fn candidates(&self) -> u32 {
+        self.all_pools().iter().filter(|pool| pool.kind == PoolType::Replica).map(|pool| pool.replicas).sum()
+    }
+
+    pub fn durability(&self, engine: &Description) -> Durability {
+        let synchronous = engine.synchronous && self.candidates() > 1;
+        self.durability.unwrap_or(if synchronous { Durability::Sync } else { Durability::Async })
+    }
+
+    pub fn min_ready(&self) -> std::time::Duration {
+        std::time::Duration::from_secs(self.min_ready_seconds.unwrap_or(30).into())
+    }
+
+    pub fn validate(&self, path: &Path, engine: &Description) -> Result<(), Invalid> {
+        let total = self.pools.iter().fold(self.replicas, |total, pool| total.saturating_add(pool.replicas));
+        let limit = format!("a shard has from 1 to {MAX_TABLETS} tablets, its pools included, not {total}");
+        path.field("replicas").require(self.replicas > 0 && total <= MAX_TABLETS, limit)?;
+        path.field("failover.delay").require(self.failover.delay >= Duration::seconds(1), "allow at least 1s")?;
+        path.field("database").require(!self.database.contains(char::is_control), "remove the control character")?;
+        self.validate_against_engine(path, engine)?;
+        self.storage.validate(&path.field("storage"))?;
+        engine.validate_config(&self.config, &path.field("config"))?;
+        self.template.iter().try_for_each(|overlay| validate_overlay(overlay, &path.field("template"), engine))?;
+
+        let path = path.field("pools");
+        path.require_unique(self.pools.iter().map(|pool| pool.name.as_str()))?;
+        for (index, pool) in self.pools.iter().enumerate() {
+            let path = path.index(index);
+            path.field("name").require(pool.name != MAIN_POOL, "main is the group's own pool; choose another name")?;
+            let unfit = match engine.coordination {
+                Coordination::Replication => PoolType::Voter,
+                Coordination::Consensus => PoolType::ReadOnly,
+            };
+            path.field("type").require(
+                pool.r#type != unfit,
+                format!("{} has no {unfit:?} tablets; choose another type", self.engine),
+            )?;
+            pool.storage.iter().try_for_each(|storage| storage.validate(&path.field("storage")))?;
+            engine.validate_config(&pool.config, &path.field("config"))?;
+            pool.template.iter().try_for_each(|overlay| validate_overlay(overlay, &path.field("template"), engine))?;
+        }
+        Ok(())
+    }
+
+    fn validate_against_engine(&self, path: &Path, engine: &Description) -> Result<(), Invalid> {
+        let name = &self.engine;
+        let consensus = engine.coordination == Coordination::Consensus;
+        let refusals = [
+            (
+                "durability",
+                self.durability == Some(Durability::Sync) && !engine.synchronous,
+                "replicates asynchronously",
+            ),
+            ("durability", self.durability == Some(Durability::Async) && consensus, "always commits on a quorum"),
+            ("failover.enabled", !self.failover.enabled && consensus, "elects its own leader"),
+            ("initScriptSecret", self.init_script_secret.is_some() && !engine.init_scripts, "runs no init scripts"),
+        ];
+        refusals.into_iter().try_for_each(|(field, refused, why)| {
+            path.field(field).require(!refused, format!("{name} {why}; remove this field"))
+        })
+    }
+}
+
+/// An overlay may add to the generated pod, but not take the agent's parts away.
+fn validate_overlay(overlay: &PodTemplate, path: &Path, engine: &Description) -> Result<(), Invalid> {
+    let template = overlay.validate(path)?;
+    let Some(spec) = &template.spec else { return Ok(()) };
+    let path = path.field("spec");
+    let ours = "Shardwright sets this for the agent; remove it";
+    let overridden = [
+        ("hostname", spec.hostname.is_some()),
+        ("subdomain", spec.subdomain.is_some()),
+        ("restartPolicy", spec.restart_policy.as_ref().is_some_and(|policy| policy != "Always")),
+        ("automountServiceAccountToken", spec.automount_service_account_token == Some(false)),
+    ];
+    overridden.into_iter().try_for_each(|(field, set)| path.field(field).require(!set, ours))?;
+    for (index, container) in init_containers(&template).iter().enumerate() {
+        let fix = format!("names that start with {VOLUME_PREFIX} are reserved; rename the container");
+        path.field("initContainers")
+            .index(index)
+            .field("name")
+            .require(!container.name.starts_with(VOLUME_PREFIX), fix)?;
+    }
+    for (index, container) in spec.containers.iter().enumerate() {
+        let path = path.field("containers").index(index);
+        if container.name != ENGINE_CONTAINER {
+            let fix = format!("give this sidecar an image, or name it {ENGINE_CONTAINER} to change the main container");
+            path.field("image").require(container.image.is_some(), fix)?;
+            continue;
+        }
+        path.field("command").require(container.command.is_none(), ours)?;
+        path.field("args").require(container.args.is_none(), ours)?;
+        path.field("image").require(container.image.is_none(), "set the image beside engine and replicas instead")?;
+        for (index, variable) in container.env.iter().flatten().enumerate() {
+            path.field("env").index(index).require(!variable.name.starts_with("SHARDWRIGHT_"), ours)?;
+        }
+        for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
+            let at = std::path::Path::new(&mount.mount_path);
+            let shadows = at.starts_with(AGENT_DIRECTORY) || at.starts_with(&engine.data_path);
+            let fix = format!("{} is mounted for the agent; choose another path", mount.mount_path);
+            path.field("volumeMounts").index(index).field("mountPath").require(!shadows, fix)?;
+        }
+    }
+    Ok(())
+}

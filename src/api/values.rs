@@ -1,0 +1,137 @@
+//! Scalar values that Kubernetes writes as strings.
+
+use std::{borrow::Cow, fmt, time};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use serde_json::Value;
+
+/// A Go-style duration such as `30s` or `1h30m`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Duration(pub time::Duration);
+
+impl Duration {
+    pub const fn seconds(seconds: u64) -> Self {
+        Self(time::Duration::from_secs(seconds))
+    }
+}
+
+impl TryFrom<String> for Duration {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // Short numbers keep all later arithmetic on deadlines in range.
+        let modest = text.len() <= 32 && text.split(|c: char| !c.is_ascii_digit()).all(|digits| digits.len() <= 6);
+        match modest.then(|| text.parse::<kube::core::Duration>()) {
+            Some(Ok(parsed)) if !parsed.is_negative() => Ok(Self(parsed.into())),
+            _ => Err(format!("{text:?} is not a duration; write it like 500ms, 30s or 1h30m")),
+        }
+    }
+}
+
+impl fmt::Display for Duration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let millis = self.0.as_millis();
+        let parts =
+            [(millis / 3_600_000, "h"), (millis / 60_000 % 60, "m"), (millis / 1000 % 60, "s"), (millis % 1000, "ms")];
+        if millis == 0 {
+            return f.write_str("0s");
+        }
+        parts.iter().filter(|(count, _)| *count > 0).try_for_each(|(count, unit)| write!(f, "{count}{unit}"))
+    }
+}
+
+impl From<Duration> for String {
+    fn from(duration: Duration) -> Self {
+        duration.to_string()
+    }
+}
+
+impl JsonSchema for Duration {
+    fn schema_name() -> Cow<'static, str> {
+        "Duration".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "maxLength": 32, "pattern": r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$"})
+    }
+}
+
+/// A resource quantity such as `10Gi`, `500m` or `2`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Quantity(String);
+
+impl Quantity {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn amount(&self) -> f64 {
+        amount(&self.0).unwrap_or_default()
+    }
+}
+
+/// The number that a quantity stands for.
+pub fn amount(text: &str) -> Option<f64> {
+    let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let position = |units: [&str; 6]| units.iter().position(|unit| *unit == suffix).map(|index| index as i32 + 1);
+    let scale = match suffix {
+        "" => 1.0,
+        "m" => 1e-3,
+        _ => position(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"])
+            .map(|power| 1024f64.powi(power))
+            .or_else(|| position(["k", "M", "G", "T", "P", "E"]).map(|power| 1000f64.powi(power)))
+            .or_else(|| Some(10f64.powi(suffix.strip_prefix(['e', 'E'])?.parse().ok()?)))?,
+    };
+    Some((number.parse::<f64>().ok()? * scale * 1000.0).round() / 1000.0)
+}
+
+impl<'de> Deserialize<'de> for Quantity {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match Value::deserialize(deserializer)? {
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        match amount(&text) {
+            Some(_) => Ok(Self(text)),
+            None => Err(D::Error::custom(format!("{text:?} is not a quantity; write it like 10Gi or 500m"))),
+        }
+    }
+}
+
+impl JsonSchema for Quantity {
+    fn schema_name() -> Cow<'static, str> {
+        "Quantity".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "x-kubernetes-int-or-string": true,
+            "pattern": r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_read_back_as_written() {
+        for text in ["0s", "500ms", "3s", "1h30m", "2m1s5ms"] {
+            assert_eq!(Duration::try_from(text.to_owned()).unwrap().to_string(), text);
+        }
+        for text in ["", "3", "-3s", "three", "99999999999999999999h"] {
+            assert!(Duration::try_from(text.to_owned()).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn equal_quantities_compare_equal_however_spelt() {
+        for (a, b) in [("1Gi", "1024Mi"), ("0.5", "500m"), ("1e3", "1k"), ("1.5Gi", "1536Mi"), ("0.7", "700m")] {
+            assert_eq!(amount(a).unwrap(), amount(b).unwrap());
+        }
+        assert_eq!(["10GB", "Gi", "", "-1"].map(amount), [None; 4]);
+    }
+}

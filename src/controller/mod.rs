@@ -1,0 +1,209 @@
+//! The operator: watch, observe, call the planner, apply its steps.
+
+mod cache;
+mod queue;
+mod reconcile;
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use axum::{Router, extract::State, http::StatusCode, routing::get};
+use futures::StreamExt;
+use kube::runtime::watcher;
+use kube_lease_manager::LeaseManagerBuilder;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
+
+use self::{
+    cache::Cache,
+    queue::{Lane, Queue},
+};
+use crate::{
+    api::{
+        keys,
+        object::{Key, Kind},
+    },
+    client::{self, Change, Client},
+};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(10);
+/// Workers that take only shards in need of a leader, so that no backlog delays an election.
+const URGENT_WORKERS: usize = 2;
+
+#[derive(clap::Args, Debug)]
+pub struct Options {
+    /// The image from which tablet pods copy the agent
+    #[arg(long, env = "SHARDWRIGHT_AGENT_IMAGE")]
+    agent_image: String,
+    /// Manage this namespace only [default: all]
+    #[arg(long, env = "SHARDWRIGHT_WATCH_NAMESPACE", default_value = "", hide_default_value = true)]
+    watch_namespace: String,
+    /// The Lease by which replicas choose the active one, in the operator's own namespace
+    #[arg(long, default_value = "shardwright")]
+    lease: String,
+    /// This replica's name in the Lease
+    #[arg(long, env = "HOSTNAME")]
+    identity: String,
+    /// How many resources are reconciled at once
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    concurrency: u16,
+    /// Where to serve /healthz and /readyz
+    #[arg(long, default_value = "0.0.0.0:8080")]
+    listen: SocketAddr,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Client(#[from] client::Error),
+    #[error("cannot listen for probes or signals: {0}")]
+    Listen(#[from] std::io::Error),
+    #[error("cannot take part in the election: {0}")]
+    Lease(#[from] kube_lease_manager::LeaseManagerError),
+    #[error("another replica took the Lease")]
+    Deposed,
+    #[error("a task ended unexpectedly")]
+    TaskEnded,
+}
+
+/// A resource to reconcile.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Subject {
+    namespace: String,
+    key: Key,
+}
+
+struct Operator {
+    client: Client,
+    cache: Cache,
+    queue: Queue,
+    agent_image: String,
+    /// Watches that have yet to finish their first listing.
+    unlisted: AtomicUsize,
+}
+
+pub async fn run(options: Options) -> Result<(), Error> {
+    let client = Client::infer(REQUEST_TIMEOUT).await?;
+    let kinds: Vec<Kind> = Kind::ALL.iter().copied().filter(|kind| *kind != Kind::Event).collect();
+    let unlisted = AtomicUsize::new(kinds.len());
+    let operator = Arc::new(Operator {
+        client,
+        cache: Cache::default(),
+        queue: Queue::default(),
+        agent_image: options.agent_image.clone(),
+        unlisted,
+    });
+
+    // A standby watches too, so that it can act the moment that it takes over.
+    let mut services = JoinSet::new();
+    for kind in kinds {
+        services.spawn(operator.clone().watch(options.watch_namespace.clone(), kind));
+    }
+    let listener = tokio::net::TcpListener::bind(options.listen).await?;
+    let ready = async |State(operator): State<Arc<Operator>>| {
+        if operator.is_warm() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+    };
+    let routes =
+        Router::new().route("/healthz", get(async || ())).route("/readyz", get(ready)).with_state(operator.clone());
+    services.spawn(async { drop(axum::serve(listener, routes).await) });
+
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut workers, mut election) = (JoinSet::new(), None);
+    let outcome = tokio::select! {
+        error = lead(&operator, &options, &mut workers, &mut election) => error,
+        _ = services.join_next() => Err(Error::TaskEnded),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    operator.queue.close();
+    let wind_down = async {
+        workers.join_all().await;
+        // Dropping the last receiver releases the Lease, which spares the standby its wait.
+        if let Some((leading, task)) = election {
+            drop(leading);
+            drop(task.await);
+        }
+    };
+    if outcome.is_ok() && tokio::time::timeout(SHUTDOWN_DEADLINE, wind_down).await.is_err() {
+        tracing::warn!("stopping with work unfinished");
+    }
+    outcome
+}
+
+type Election = (
+    tokio::sync::watch::Receiver<bool>,
+    tokio::task::JoinHandle<kube_lease_manager::Result<kube_lease_manager::LeaseManager>>,
+);
+
+/// Waits for the Lease, then reconciles until it is lost. The Lease only saves duplicate work: what keeps two
+/// operators from doing harm is the precondition on every write.
+async fn lead(
+    operator: &Arc<Operator>,
+    options: &Options,
+    workers: &mut JoinSet<()>,
+    election: &mut Option<Election>,
+) -> Result<(), Error> {
+    while !operator.is_warm() {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    let kube = operator.client.kube();
+    let lease = LeaseManagerBuilder::new(kube.clone(), &options.lease).with_namespace(kube.default_namespace());
+    let lease = lease.with_identity(&options.identity).with_duration(7).with_grace(5).build().await?;
+    let (leading, _) = election.insert(lease.watch().await);
+    tracing::info!("standing by");
+    leading.wait_for(|leading| *leading).await.map_err(|_| Error::TaskEnded)?;
+    tracing::info!("active");
+
+    let lanes = std::iter::repeat_n(Lane::Urgent, URGENT_WORKERS)
+        .chain(std::iter::repeat_n(Lane::Normal, options.concurrency.into()));
+    for lane in lanes {
+        let operator = operator.clone();
+        workers.spawn(async move {
+            while let Some(subject) = operator.queue.take(lane).await {
+                let next = operator.reconcile(&subject).await;
+                operator.queue.finish(subject, next);
+            }
+        });
+    }
+    tokio::select! {
+        _ = leading.wait_for(|leading| !*leading) => Err(Error::Deposed),
+        _ = workers.join_next() => Err(Error::TaskEnded),
+    }
+}
+
+impl Operator {
+    fn is_warm(&self) -> bool {
+        self.unlisted.load(Ordering::Relaxed) == 0
+    }
+
+    async fn watch(self: Arc<Self>, namespace: String, kind: Kind) {
+        // Memory follows what Shardwright manages, not what else the cluster holds.
+        let selector = match kind {
+            Kind::EndpointSlice => keys::LEADER_OF,
+            _ if kind.is_ours() || kind == Kind::Node => "",
+            _ => keys::MANAGED,
+        };
+        let config =
+            watcher::Config { label_selector: (!selector.is_empty()).then(|| selector.into()), ..Default::default() };
+        let mut changes = std::pin::pin!(self.client.watch(&namespace, kind, config.page_size(100)));
+        let mut first = true;
+        while let Some(change) = changes.next().await {
+            if matches!(change, Change::Listed) && std::mem::take(&mut first) {
+                self.unlisted.fetch_sub(1, Ordering::Relaxed);
+            }
+            let urgent = matches!(&change, Change::Applied(object) if crate::plan::is_urgent(object));
+            for subject in self.cache.take_in(kind, change) {
+                self.queue.add(subject, if urgent { Lane::Urgent } else { Lane::Normal });
+            }
+        }
+    }
+}

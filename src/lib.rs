@@ -1,0 +1,18 @@
+//! Shardwright: a Kubernetes operator for sharded, replicated systems.
+//!
+//! [`api`] defines the resources, [`render`] turns specs into objects and [`plan`] makes every decision; all three are
+//! pure. [`controller`] is the operator's I/O, [`agent`] the supervisor in each tablet pod, [`cli`] the command line.
+
+pub mod agent;
+pub mod api;
+pub mod cli;
+pub mod client;
+pub mod controller;
+pub mod plan;
+pub mod render;
+
+/// Bytes from the operating system's random source.
+pub fn random(bytes: usize) -> Option<Vec<u8>> {
+    let mut buffer = vec![0; bytes];
+    getrandom::fill(&mut buffer).ok().map(|()| buffer)
+}

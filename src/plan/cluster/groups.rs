@@ -1,0 +1,164 @@
+//! The shards of a master or tablet group, old key ranges included.
+
+use super::Planner;
+use crate::{
+    api::{
+        self,
+        cluster::Part,
+        engine::Description,
+        key_range::KeyRange,
+        names::{self, MASTER},
+        object::{Kind, Object, text},
+        shard::ShardSpec,
+        status::{Component, Condition, State},
+    },
+    render,
+};
+
+/// Pairs each range with whether it serves. Rows do not move by themselves, so the oldest range for a key does.
+pub fn serving(ranges: &[KeyRange]) -> Vec<(KeyRange, bool)> {
+    let mut marked: Vec<(KeyRange, bool)> = Vec::with_capacity(ranges.len());
+    let alone = KeyRange::check_partition(ranges).is_ok();
+    for range in ranges {
+        let shadowed = !alone && marked.iter().any(|(older, serves)| *serves && older.overlaps(range));
+        marked.push((range.clone(), !shadowed));
+    }
+    marked
+}
+
+impl<'w> Planner<'_, 'w> {
+    /// Adds new ranges beside the old, and drops those that are cut over once their successors can serve.
+    pub(super) fn track_ranges(&mut self) {
+        for (name, part) in self.parts.iter() {
+            let Part::Shards { ranges: desired, retired, .. } = part else { continue };
+            let mut ranges = self.record.ranges.remove(name).unwrap_or_default();
+            if ranges.is_empty() {
+                // Without a record, the shards that exist are the oldest.
+                let own = self
+                    .pass
+                    .related(Kind::Shard)
+                    .filter(|shard| shard.label(api::keys::COMPONENT) == Some(name) && !shard.terminating());
+                let mut own: Vec<&Object> = own.collect();
+                own.sort_by_key(|shard| shard.created());
+                ranges.extend(own.iter().filter_map(|shard| shard.parse::<KeyRange>("/spec/keyRange")));
+            }
+            if !self.record.released.contains_key(name) {
+                // A range that never started has nothing to retain.
+                ranges.retain(|range| {
+                    let shard = names::shard(self.owner.name(), name, range);
+                    desired.contains(range)
+                        || self.record.data_sets.contains_key(&shard)
+                        || self.pass.get(Kind::Shard, &shard).is_some()
+                });
+            }
+            let added: Vec<KeyRange> = desired.iter().filter(|range| !ranges.contains(range)).cloned().collect();
+            ranges.extend(added);
+            let remaining: Vec<KeyRange> = ranges.iter().filter(|range| !retired.contains(range)).cloned().collect();
+            if remaining.len() < ranges.len() && self.can_serve(name, &remaining) {
+                ranges = remaining;
+            }
+            self.record.ranges.insert(name.into(), ranges);
+        }
+    }
+
+    fn can_serve(&mut self, group: &str, ranges: &[KeyRange]) -> bool {
+        let serving: Vec<KeyRange> =
+            serving(ranges).into_iter().filter_map(|(range, serves)| serves.then_some(range)).collect();
+        let mut healthy = |range| {
+            self.pass
+                .get(Kind::Shard, &names::shard(self.owner.name(), group, range))
+                .is_some_and(|shard| shard.holds("Healthy").is_some())
+        };
+        KeyRange::check_partition(&serving).is_ok() && serving.iter().all(&mut healthy)
+    }
+
+    pub(super) fn run_group(&mut self, name: &str, engine: &Description, spec: &ShardSpec, restart: &str) -> Component {
+        let owner = self.owner.part(name);
+        let ranges = self.record.ranges.get(name).cloned().unwrap_or_default();
+        let (desired, retired) = match self.parts.get(name) {
+            Some(Part::Shards { ranges, retired, .. }) => (&ranges[..], *retired),
+            _ => (&[][..], &[][..]),
+        };
+        let mut body = serde_json::json!({"spec": ShardSpec { restart_token: restart.into(), ..spec.clone() }});
+        // Spelt out, so that applying it takes a pause back.
+        body["spec"]["paused"] = false.into();
+        let mut states = Vec::new();
+        for range in &ranges {
+            let shard = names::shard(owner.name(), name, range);
+            body["spec"]["keyRange"] = api::json(range);
+            let current =
+                self.pass.ensure(owner.object(Kind::Shard, &shard, body.clone())).is_some_and(Object::observed);
+            let observed = self.pass.mine(Kind::Shard, &shard);
+            self.watch_data_set(name, observed);
+            states.push(shard_state(&shard, observed, current));
+            if !desired.contains(range) {
+                self.retained_shards.push(shard);
+            }
+        }
+        if name != MASTER {
+            let mut entries = serving(&ranges);
+            entries.sort();
+            let published = self.pass.ensure(render::shard::map(&owner, name, engine.port, &entries)).is_some();
+            // A shard goes only after it has left the map.
+            for range in retired.iter().filter(|range| published && !ranges.contains(range)) {
+                let shard = names::shard(owner.name(), name, range);
+                self.record.data_sets.remove(&shard);
+                self.pass
+                    .related(Kind::Shard)
+                    .filter(|other| other.name() == shard)
+                    .for_each(|shard| self.pass.delete(shard));
+            }
+        }
+        summarise(name, &states)
+    }
+
+    /// Jobs that prepared a data set which is gone have to prepare its successor.
+    fn watch_data_set(&mut self, group: &str, shard: Option<&Object>) {
+        let Some((shard, data_set)) = shard.and_then(|shard| Some((shard.name(), shard.text("/status/dataSet")?)))
+        else {
+            return;
+        };
+        if self.record.data_sets.insert(shard.into(), data_set.into()).is_some_and(|before| before != data_set) {
+            self.record.data_losses += 1;
+            for (job, history) in &mut self.record.jobs {
+                history.completed.take_if(|_| self.parts.graph.ancestors(job).contains(group));
+            }
+        }
+    }
+
+    pub(super) fn retained_condition(&self) -> Vec<Condition> {
+        let Some(first) = self.retained_shards.first() else { return Vec::new() };
+        let message = format!(
+            "{} shards that the spec no longer asks for keep running, such as {first}; list every old key range in \
+             retiredKeyRanges to cut over, or delete the Shards of a removed group",
+            self.retained_shards.len()
+        );
+        vec![Condition::new("ShardsRetained", true, "NotCutOver", message)]
+    }
+}
+
+fn shard_state(name: &str, shard: Option<&Object>, current: bool) -> Component {
+    let Some(shard) = shard else { return Component::new(name, State::Pending, "Creating", "being created") };
+    let ready = shard.condition("Ready").unwrap_or(&serde_json::Value::Null);
+    let needs_update = shard.holds("Updating").is_some();
+    let (state, reason, message) = match () {
+        () if !current => (State::Pending, "NotObserved", "the Shard has yet to take in its spec"),
+        () if shard.holds("Stalled").is_some() => (State::Failed, text(&ready["reason"]), text(&ready["message"])),
+        () if ready["status"] == "True" => (State::Ready, "Ready", ""),
+        () if needs_update => (State::Updating, text(&ready["reason"]), text(&ready["message"])),
+        () => (State::Pending, text(&ready["reason"]), text(&ready["message"])),
+    };
+    Component { needs_update, ..Component::new(name, state, reason, message).healthy(shard.holds("Healthy").is_some()) }
+}
+
+fn summarise(name: &str, shards: &[Component]) -> Component {
+    let ready = shards.iter().filter(|shard| shard.is_ready()).count();
+    let count = format!("{ready} of {} shards are ready", shards.len());
+    let Some(cause) = crate::plan::status::root_cause(shards) else { return Component::ready(name, count) };
+    let message = format!("{count}; {}: {}", cause.name, cause.message);
+    Component {
+        healthy: shards.iter().all(|shard| shard.healthy),
+        needs_update: shards.iter().any(|shard| shard.needs_update),
+        ..Component::new(name, cause.state, &cause.reason, message)
+    }
+}

@@ -1,0 +1,192 @@
+//! The Cluster's state machine.
+//!
+//! A part runs the [`Release`] that the record holds for it, which is not always what the spec says. Each pass first
+//! keeps every part in line with its release, then lets [`update`] decide which parts may move on to the spec. The
+//! decision is recorded before it is acted on, so the operator may die at any point.
+
+mod groups;
+mod record;
+mod release;
+mod scheduling;
+mod secrets;
+mod update;
+
+use std::collections::BTreeMap;
+
+pub use self::release::revision;
+use self::{
+    record::Record,
+    release::{Content, Release},
+};
+use super::{
+    Pass, jobs, process,
+    status::{Stall, Summary},
+};
+use crate::{
+    api::{
+        self,
+        cluster::{ClusterSpec, ClusterStatus, Part, Parts, Run},
+        digest, keys,
+        names::{self, SCHEDULER},
+        object::{Kind, Object},
+        parts::{Process, Retention, Task},
+        protocol::RECORD_KEY,
+        status::{Component, State},
+        validate::{Path, parse},
+    },
+    render::Owner,
+};
+
+struct Planner<'a, 'w> {
+    pass: &'a mut Pass<'w>,
+    subject: &'w Object,
+    owner: Owner,
+    spec: &'a ClusterSpec,
+    parts: &'a Parts<'a>,
+    record: Record,
+    /// What each part would run if nothing held it back.
+    targets: BTreeMap<&'a str, Release>,
+    /// Declared secrets, then the parts planned so far.
+    components: Vec<Component>,
+    retained_shards: Vec<String>,
+}
+
+pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Stall> {
+    let spec: ClusterSpec = parse(subject.at("/spec"), &Path::spec())?;
+    if spec.paused {
+        for child in pass.related(Kind::Shard).chain(pass.related(Kind::Scheduler)) {
+            pass.patch(child, serde_json::json!({"spec": {"paused": true}}));
+        }
+        return Ok(Summary::paused(subject));
+    }
+    let parts = spec.validate(&mut api::engine::find_built_in)?;
+    let record = Record::load(pass, subject, &parts)?;
+    let (targets, components, retained_shards) = Default::default();
+    Planner {
+        pass,
+        subject,
+        owner: Owner::of(subject),
+        spec: &spec,
+        parts: &parts,
+        record,
+        targets,
+        components,
+        retained_shards,
+    }
+    .run()
+}
+
+impl<'a> Planner<'a, '_> {
+    fn run(mut self) -> Result<Summary, Stall> {
+        self.ensure_secrets();
+        self.track_ranges();
+        self.find_targets();
+        let scheduler = self.ensure_scheduler();
+        for (name, part) in self.parts.iter() {
+            let component = self.run_part(name, part, &scheduler);
+            let component = self.mark_pending_change(component);
+            self.components.push(Component { depends_on: self.parts.graph.dependencies(name).to_vec(), ..component });
+        }
+        self.components.extend(scheduling::other_components(&scheduler));
+        let progress = self.advance_update();
+        self.remove_leftovers();
+
+        let histories = &self.record.jobs;
+        jobs::release_all_but(self.pass, |job| histories.values().any(|history| history.running() == Some(job)));
+        self.pass.commit(&self.owner, Retention::Retain, &[(RECORD_KEY, api::json(&self.record))]);
+
+        let conditions = [self.archive_conditions(), self.retained_condition()].concat();
+        let ready = self.components.iter().filter(|component| component.is_ready()).count();
+        let hold = progress.status.as_ref().map(|update| (update::reason(update.phase), update.message.clone()));
+        let status = ClusterStatus {
+            ready_components: format!("{ready}/{}", self.components.len()),
+            revision: progress.revision,
+            update: progress.status,
+            retained_shards: self.retained_shards,
+            ..ClusterStatus::default()
+        };
+        Ok(Summary { hold, conditions, ..Summary::new(self.components, &status) })
+    }
+
+    fn component(&self, name: &str) -> Option<&Component> {
+        self.components.iter().find(|component| component.name == name)
+    }
+
+    fn run_part(&mut self, name: &'a str, part: &'a Part, scheduler: &scheduling::Seen) -> Component {
+        if matches!(part, Part::Skipped) {
+            return Component::new(
+                name,
+                State::Ready,
+                "Skipped",
+                "skipped: there are no tablets, and it has no dependsOn",
+            );
+        }
+        if let Some(idle) = self.idle_hook(name, part) {
+            return idle;
+        }
+        let Some(release) = self.record.released.get(name).cloned() else {
+            return match self.waits_for(name) {
+                blocked_on if blocked_on.is_empty() => {
+                    Component::new(name, State::Pending, "Starting", "about to start")
+                }
+                blocked_on => Component::blocked(name, blocked_on),
+            };
+        };
+        match (part, &release.content) {
+            (Part::Shards { engine, .. }, Content::Shards(spec)) => {
+                self.run_group(name, engine, spec, &release.restart)
+            }
+            (Part::Exec(process), Content::Pods(template)) => self.run_exec(name, process, template, &release.restart),
+            (Part::Job(run, task), Content::Pods(template)) => self.run_job(name, *run, task, template, &release),
+            _ => scheduler.component(name),
+        }
+    }
+
+    fn run_exec(&mut self, name: &str, process: &Process, template: &serde_json::Value, restart: &str) -> Component {
+        let mut restart = restart.to_owned();
+        if self.parts.graph.ancestors(name).contains(SCHEDULER) {
+            // These pods hold the token, and read it once.
+            restart +=
+                &digest(&self.pass.get(Kind::Secret, &names::token(self.owner.name())).map(|token| token.at("/data")));
+        }
+        let stopped = self.record.stopped.contains(name);
+        process::run(
+            self.pass,
+            &self.owner,
+            &process::Wanted { name, process, template: template.clone(), restart: &restart, stopped },
+        )
+    }
+
+    fn run_job(
+        &mut self,
+        name: &str,
+        run: Run,
+        task: &Task,
+        template: &serde_json::Value,
+        release: &Release,
+    ) -> Component {
+        let inputs = match run {
+            Run::Once => "once".into(),
+            Run::OnChange => digest(&(template, &release.version)),
+            Run::BeforeUpdate | Run::AfterUpdate => format!("update-{}", self.record.updates),
+        };
+        let blocked_on = self.waits_for(name);
+        let history = self.record.jobs.entry(name.into()).or_default();
+        jobs::run(self.pass, self.subject, history, jobs::Wanted { name, task, template, inputs, blocked_on })
+    }
+
+    /// Stateless parts go when they leave the spec. Shards stay: a slip in a manifest must not take a database down.
+    fn remove_leftovers(&mut self) {
+        for set in self.pass.related(Kind::StatefulSet) {
+            if let Some(name) =
+                set.label(keys::COMPONENT).filter(|name| !matches!(self.parts.get(name), Some(Part::Exec(_))))
+            {
+                process::remove(self.pass, &self.owner, name);
+            }
+        }
+        let holds_data = |name: &str| matches!(self.parts.get(name), Some(Part::Shards { .. }));
+        let strays =
+            self.pass.related(Kind::Shard).filter(|shard| !shard.label(keys::COMPONENT).is_some_and(holds_data));
+        self.retained_shards.extend(strays.map(|shard| shard.name().to_owned()));
+    }
+}

@@ -1,0 +1,90 @@
+//! What a Cluster remembers. It outlives the Cluster, so that applying the manifest again reruns nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::release::Release;
+use crate::{
+    api::{
+        cluster::{Parts, UpdatePhase},
+        key_range::KeyRange,
+        names,
+        object::{Kind, Object},
+        protocol::RECORD_KEY,
+    },
+    plan::{Pass, jobs::History, status::Stall},
+};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Record {
+    uid: String,
+    /// What each started part runs.
+    pub released: BTreeMap<String, Release>,
+    /// `Recreate` parts that an update has stopped.
+    pub stopped: BTreeSet<String>,
+    pub update: Option<Update>,
+    /// How many updates have begun; jobs that run around an update run once for each.
+    pub updates: u64,
+    /// The last `restart` annotation. Removing the annotation restarts nothing.
+    pub restart: Option<String>,
+    pub approved: Option<Pin>,
+    /// What ran when nothing was last pending. Going back to it needs no approval.
+    pub settled: Option<Pin>,
+    pub jobs: BTreeMap<String, History>,
+    /// Each group's shards, oldest first.
+    pub ranges: BTreeMap<String, Vec<KeyRange>>,
+    /// The data set last seen in each shard.
+    pub data_sets: BTreeMap<String, String>,
+    /// How often a shard was seen to have begun again empty.
+    pub data_losses: u32,
+    /// The declared secrets that were generated, with the `retry` annotation as it last stood while they existed.
+    pub secrets: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Update {
+    pub phase: UpdatePhase,
+    /// The parts that it has changed, and so must see ready.
+    pub touched: BTreeSet<String>,
+}
+
+/// A revision of the spec together with the outside inputs that it had.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pin {
+    pub revision: String,
+    pub inputs: String,
+}
+
+impl Record {
+    pub fn load(pass: &mut Pass, subject: &Object, parts: &Parts) -> Result<Self, Stall> {
+        let mut record: Self = pass.recorded(RECORD_KEY)?.unwrap_or_default();
+        if record.uid != subject.uid() {
+            // The manifest was applied anew: parts start in order again, and only what describes the data carries over.
+            let Self { jobs, data_sets, data_losses, updates, mut ranges, mut secrets, .. } = record;
+            let had_data = !ranges.is_empty();
+            for (group, ranges) in &mut ranges {
+                let record =
+                    |range: &KeyRange| names::record(Kind::Shard.name(), &names::shard(subject.name(), group, range));
+                ranges.retain(|range| pass.get(Kind::ConfigMap, &record(range)).is_some());
+            }
+            if had_data && ranges.values().all(Vec::is_empty) {
+                secrets.clear();
+            }
+            record = Self {
+                uid: subject.uid().into(),
+                jobs,
+                data_sets,
+                data_losses,
+                updates,
+                ranges,
+                secrets,
+                ..Self::default()
+            };
+        }
+        record.released.retain(|name, release| parts.get(name).is_some_and(|part| release.suits(part)));
+        record.stopped.retain(|name| record.released.contains_key(name));
+        Ok(record)
+    }
+}

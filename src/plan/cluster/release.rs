@@ -1,0 +1,225 @@
+//! What a part runs, and which of the differences from the spec disrupt it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Planner, groups};
+use crate::{
+    api::{
+        cluster::{ClusterSpec, Part, Parts, Run},
+        digest,
+        engine::Description,
+        keys,
+        names::{ARCHIVE, INIT_USER, SCHEDULER},
+        parts::PodDefaults,
+        shard::ShardSpec,
+        tablets::Tablets,
+        template::PodTemplate,
+    },
+    render::{
+        self,
+        connections::{Access, Connections},
+        pod,
+        tablet::Blueprint,
+    },
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Release {
+    pub content: Content,
+    /// Digest of the `restartOn` sources and the last `restart` annotation.
+    pub restart: String,
+    /// A job's `version`.
+    pub version: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Content {
+    Shards(Box<ShardSpec>),
+    /// A pod template with defaults and connections added.
+    Pods(Value),
+}
+
+impl Release {
+    pub fn suits(&self, part: &Part) -> bool {
+        !matches!(part, Part::Skipped)
+            && matches!(self.content, Content::Shards(_)) == matches!(part, Part::Shards { .. })
+    }
+
+    fn image(&self) -> Option<&str> {
+        match &self.content {
+            Content::Shards(spec) => Some(&spec.tablets.image),
+            Content::Pods(template) => template["spec"]["containers"][0]["image"].as_str(),
+        }
+    }
+
+    /// As much of `target` as can be had without disrupting what runs.
+    fn following(self, target: &Self, name: &str, part: &Part) -> Self {
+        match (part, &self.content, &target.content) {
+            (Part::Shards { engine, .. }, Content::Shards(running), Content::Shards(desired)) => {
+                Self { content: Content::Shards(Box::new(without_disruption(desired, running, engine))), ..self }
+            }
+            _ if follows_updates(name, part) => self,
+            _ => target.clone(),
+        }
+    }
+}
+
+/// Whether a change to the part is an update. Other jobs simply use the spec when they next run.
+fn follows_updates(name: &str, part: &Part) -> bool {
+    !part.is_hook() && !matches!(part, Part::Job(Run::Once, _) | Part::Skipped) && name != INIT_USER
+}
+
+/// `desired`, with whatever would restart a tablet kept as it is in `running`.
+fn without_disruption(desired: &ShardSpec, running: &ShardSpec, engine: &Description) -> ShardSpec {
+    let config = |new: &BTreeMap<String, String>, old: &BTreeMap<String, String>| {
+        let live = new.iter().filter(|(setting, _)| !engine.needs_restart(setting));
+        live.chain(old.iter().filter(|(setting, _)| engine.needs_restart(setting)))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect()
+    };
+    let template = |new: &Option<PodTemplate>, old: &Option<PodTemplate>| {
+        let part = |template: &Option<PodTemplate>, field: &str| {
+            template.as_ref().map_or(Value::Null, |template| template.0[field].clone())
+        };
+        if part(new, "spec") == part(old, "spec") {
+            return new.clone();
+        }
+        let mut mixed = json!({});
+        crate::api::object::merge(&mut mixed, &json!({"metadata": part(new, "metadata"), "spec": part(old, "spec")}));
+        Some(PodTemplate(mixed))
+    };
+    let (new, old) = (&desired.tablets, &running.tablets);
+    let mut tablets = Tablets {
+        image: old.image.clone(),
+        resources: old.resources.clone(),
+        zones: old.zones.clone(),
+        zone_spread: old.zone_spread,
+        config: config(&new.config, &old.config),
+        template: template(&new.template, &old.template),
+        ..new.clone()
+    };
+    for pool in &mut tablets.pools {
+        let Some(old) = old.pools.iter().find(|old| old.name == pool.name) else { continue };
+        (pool.config, pool.template) = (config(&pool.config, &old.config), template(&pool.template, &old.template));
+        (pool.resources, pool.zones) = (old.resources.clone(), old.zones.clone());
+    }
+    let PodDefaults { labels, annotations, .. } = desired.pod_defaults.clone();
+    ShardSpec {
+        tablets,
+        pod_defaults: PodDefaults { labels, annotations, ..running.pod_defaults.clone() },
+        ..desired.clone()
+    }
+}
+
+fn shard_revisions(tablets: &Tablets, defaults: &PodDefaults, engine: &Description) -> Value {
+    let blueprints =
+        tablets.all_pools().into_iter().map(|pool| Blueprint { tablets, pool, defaults, engine, restart: "" });
+    blueprints.map(|blueprint| json!([blueprint.revision(), blueprint.restart_revision()])).collect()
+}
+
+/// The digest that approval names. It covers what is disruptive to change and needs only the manifest.
+pub fn revision(spec: &ClusterSpec, parts: &Parts) -> String {
+    let disruptive = parts.iter().filter(|(name, part)| follows_updates(name, part)).map(|(name, part)| match part {
+        Part::Shards { tablets, engine, .. } => (name, shard_revisions(tablets, &spec.pod_defaults, engine)),
+        Part::Exec(process) | Part::Scheduler(process) => (name, json!([process.template, spec.pod_defaults])),
+        Part::SchedulerJob(task) | Part::Job(_, task) => {
+            (name, json!([task.template, task.version, spec.pod_defaults]))
+        }
+        Part::Skipped => (name, Value::Null),
+    });
+    digest(&disruptive.collect::<BTreeMap<_, _>>())
+}
+
+impl Planner<'_, '_> {
+    /// Works out each part's target, and passes on to its release whatever disrupts nothing.
+    pub(super) fn find_targets(&mut self) {
+        if let Some(request) = self.subject.annotation(keys::RESTART) {
+            self.record.restart = Some(request.into());
+        }
+        for (name, part) in self.parts.iter() {
+            let content = match part {
+                Part::Skipped => continue,
+                Part::Shards { tablets, .. } => Content::Shards(Box::new(ShardSpec {
+                    tablets: Tablets { restart_on: Vec::new(), ..(*tablets).clone() },
+                    pod_defaults: self.spec.pod_defaults.clone(),
+                    ..ShardSpec::default()
+                })),
+                Part::Exec(process) | Part::Scheduler(process) => {
+                    self.render(name, part, &process.template.clone().unwrap_or_default())
+                }
+                Part::SchedulerJob(task) | Part::Job(_, task) => self.render(name, part, &task.template),
+            };
+            let target = match part {
+                Part::SchedulerJob(task) | Part::Job(_, task) => {
+                    Release { content, restart: String::new(), version: task.version.clone() }
+                }
+                _ => Release {
+                    content,
+                    restart: self.pass.restart_inputs(part.restart_on(), self.record.restart.as_ref()),
+                    version: None,
+                },
+            };
+            if let Some(release) = self.record.released.remove(name) {
+                self.record.released.insert(name.into(), release.following(&target, name, part));
+            }
+            self.targets.insert(name, target);
+        }
+    }
+
+    /// Digest of everything disruptive in the targets, outside inputs included.
+    pub(super) fn target_inputs(&self) -> String {
+        let updated = self.parts.iter().filter(|(name, part)| follows_updates(name, part));
+        let inputs = updated.filter_map(|(name, _)| self.targets.get(name)).map(|target| match &target.content {
+            Content::Shards(_) => json!(target.restart),
+            Content::Pods(template) => json!([target.restart, template]),
+        });
+        digest(&inputs.collect::<Value>())
+    }
+
+    fn render(&self, name: &str, part: &Part, template: &PodTemplate) -> Content {
+        let mut template = template.0.clone();
+        let is_job = matches!(part, Part::Job(..) | Part::SchedulerJob(_));
+        if let Some((source, desired)) = self.parts.image_source(name).filter(|_| is_job) {
+            // A job that is no part of an update runs the version that is running.
+            let running =
+                self.record.released.get(source).and_then(Release::image).filter(|_| !follows_updates(name, part));
+            pod::inherit_image(&mut template, running.or(Some(desired)));
+        }
+        pod::apply_defaults(&mut template, &self.spec.pod_defaults);
+        self.connections(name, part, if is_job { Access::Admin } else { Access::Application }).add_to(&mut template);
+        Content::Pods(template)
+    }
+
+    fn connections(&self, name: &str, part: &Part, access: Access) -> Connections {
+        let (cluster, mut connections) = (self.owner.name(), Connections::default());
+        let ancestors = self.parts.graph.ancestors(name);
+        for &other in &ancestors {
+            match self.parts.get(other) {
+                Some(Part::Shards { .. }) => {
+                    let ranges = self.record.ranges.get(other).map_or(&[][..], Vec::as_slice);
+                    let first =
+                        groups::serving(ranges).into_iter().filter_map(|(range, serves)| serves.then_some(range)).min();
+                    connections.shards(cluster, other, &first.unwrap_or_default(), ranges, access);
+                }
+                Some(Part::Exec(process) | Part::Scheduler(process)) => {
+                    let port = render::process::ports(process).first().and_then(|port| port["port"].as_u64());
+                    connections.process(cluster, &self.owner.namespace, other, port);
+                }
+                _ => {}
+            }
+        }
+        let has_token = |name: &str| {
+            [SCHEDULER, INIT_USER, ARCHIVE].contains(&name)
+                && self.parts.get(name).is_some_and(|part| !matches!(part, Part::Skipped))
+        };
+        let follows_token = ancestors.iter().any(|name| has_token(name));
+        // The Scheduler gives its own pods the token.
+        if !has_token(name) && (follows_token || (matches!(part, Part::Job(..)) && self.spec.scheduler.is_some())) {
+            connections.token(cluster, follows_token);
+        }
+        connections
+    }
+}

@@ -1,0 +1,150 @@
+//! Loads a shard's record, or makes one that fits whatever data is already there.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    api::{
+        engine::{Description, find_built_in},
+        keys,
+        object::{Kind, Object},
+        protocol::{Leadership, Member, Quorum, RECORD_KEY, Record},
+        shard::ShardSpec,
+        tablets::Durability,
+        validate::{Invalid, Path, parse},
+    },
+    plan::{Pass, status::Stall},
+};
+
+/// The key of [`Kept`] in the record's ConfigMap.
+pub const KEY: &str = "operator";
+
+/// What only the operator needs to remember.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Kept {
+    uid: String,
+    pub generation: i64,
+    cluster: Option<String>,
+    /// The last valid spec. Failover and repair go on from it while the Shard's own is refused.
+    spec: Option<ShardSpec>,
+    /// The last `restart` annotation. Removing the annotation restarts nothing.
+    pub restart: Option<String>,
+    /// The `force-leader` annotation, and the one term for which it is good.
+    pub forced: Option<(String, u64)>,
+    /// How many Switchovers the operator has asked for.
+    pub requests: u32,
+}
+
+pub struct Loaded {
+    pub spec: ShardSpec,
+    pub engine: Description,
+    pub record: Record,
+    pub kept: Kept,
+    /// Why `spec` is not the Shard's own.
+    pub refusal: Option<Stall>,
+}
+
+pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
+    let mut record: Option<Record> = pass.recorded(RECORD_KEY)?;
+    let mut kept: Kept = pass.recorded(KEY)?.unwrap_or_default();
+    let cluster = subject.label(keys::CLUSTER).filter(|_| subject.owner().is_some()).map(String::from);
+    let own = validate(parse(subject.at("/spec"), &Path::spec()));
+
+    if kept.uid != subject.uid() {
+        let (spec, _) = own.as_ref().map_err(Clone::clone)?;
+        let holds_data = |name: &String| {
+            pass.get(Kind::PersistentVolumeClaim, name)
+                .or_else(|| pass.get(Kind::Pod, name))
+                .is_some_and(|object| !object.terminating())
+        };
+        match &mut record {
+            Some(record) if record.tablets.keys().any(holds_data) => {
+                check_heir(&kept, spec, &cluster, subject)?;
+                (record.turn, record.hand_over_to) = (None, None);
+            }
+            // The user removed the volumes too, and expects to start afresh.
+            Some(record) => {
+                *record = Record {
+                    identity: subject.uid().into(),
+                    ordinals: std::mem::take(&mut record.ordinals),
+                    serial: record.serial,
+                    ..Record::default()
+                }
+            }
+            None => {}
+        }
+        kept = Kept { uid: subject.uid().into(), requests: kept.requests, restart: kept.restart, ..Kept::default() };
+    }
+    let (spec, engine, refusal) = match (own, kept.spec.clone()) {
+        // The record can be ahead of a stale cache, and must not be taken back.
+        (_, Some(last)) if subject.generation() < kept.generation => {
+            validate(Ok(last)).map(|(spec, engine)| (spec, engine, None))?
+        }
+        (Ok((spec, engine)), _) => {
+            (kept.spec, kept.generation, kept.cluster) = (Some(spec.clone()), subject.generation(), cluster);
+            (spec, engine, None)
+        }
+        (Err(invalid), Some(last)) => validate(Ok(last)).map(|(spec, engine)| (spec, engine, Some(invalid.into())))?,
+        (Err(invalid), None) => return Err(invalid.into()),
+    };
+    kept.restart = subject.annotation(keys::RESTART).map(String::from).or(kept.restart);
+    let mut record = record.unwrap_or_else(|| rebuild(pass, subject, &spec, &engine));
+    record.failover = spec.tablets.failover;
+    Ok(Loaded { spec, engine, record, kept, refusal })
+}
+
+fn validate(spec: Result<ShardSpec, Invalid>) -> Result<(ShardSpec, Description), Invalid> {
+    let spec = spec?;
+    let engine = find_built_in(&spec.tablets.engine, &Path::spec().field("engine"))?;
+    spec.validate(&engine)?;
+    Ok((spec, engine))
+}
+
+/// Retained data goes only to a Shard that is the same in all that the data depends on.
+fn check_heir(kept: &Kept, spec: &ShardSpec, cluster: &Option<String>, subject: &Object) -> Result<(), Stall> {
+    let name = subject.name();
+    if kept.cluster != *cluster {
+        let whose =
+            kept.cluster.as_ref().map_or("a Shard outside any Cluster".into(), |cluster| format!("Cluster {cluster}"));
+        return Err(Stall::new(
+            "NameCollision",
+            format!(
+                "metadata.name: the volumes of {name} were retained for {whose}; choose another name, or delete them"
+            ),
+        ));
+    }
+    let Some(last) = &kept.spec else { return Ok(()) };
+    let fields = [
+        ("engine", last.tablets.engine.clone(), spec.tablets.engine.clone()),
+        ("database", last.tablets.database.clone(), spec.tablets.database.clone()),
+        ("keyRange", last.key_range.to_string(), spec.key_range.to_string()),
+        ("storage.ephemeral", last.tablets.storage.ephemeral.to_string(), spec.tablets.storage.ephemeral.to_string()),
+    ];
+    fields.into_iter().try_for_each(|(field, was, is)| {
+        let fix = format!("the retained volumes of {name} were made with {was}; set it back, or delete them");
+        Ok(Path::spec().field(field).require(was == is, fix)?)
+    })
+}
+
+/// With no record, volumes or pods that exist hold the data, and only hearing from all of them makes an election safe.
+fn rebuild(pass: &mut Pass, subject: &Object, spec: &ShardSpec, engine: &Description) -> Record {
+    let mut record = Record { identity: subject.uid().into(), ..Record::default() };
+    let pools = spec.tablets.all_pools();
+    let claims = pass.related(Kind::PersistentVolumeClaim).filter(|claim| claim.annotation(keys::RETIRED).is_none());
+    for holder in claims.chain(pass.related(Kind::Pod)).filter(|holder| !holder.terminating()) {
+        let (Some(pool), Some(identity)) = (holder.label(keys::POOL), holder.annotation(keys::IDENTITY)) else {
+            continue;
+        };
+        let kind = pools.iter().find(|other| other.name == pool).map(|pool| pool.kind).unwrap_or_default();
+        record.identity = identity.into();
+        record.tablets.insert(holder.name().into(), Member { pool: pool.into(), kind, ..Member::default() });
+    }
+    if !record.tablets.is_empty() {
+        let members =
+            record.tablets.iter().filter(|(_, member)| member.may_lead()).map(|(name, _)| name.clone()).collect();
+        let sync = spec.tablets.durability(engine) == Durability::Sync;
+        record.quorums = vec![Quorum { epoch: 1, leader: None, members, acks: 1, sync }];
+        record.leadership = Leadership::Electing { previous: None, cause: "the shard's record was lost".into() };
+    }
+    record
+}

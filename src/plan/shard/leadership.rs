@@ -1,0 +1,316 @@
+//! Suspect, fence, promote: the operator's half of leadership. A consensus engine is only followed.
+
+use std::cmp::Reverse;
+
+use super::{
+    Planner,
+    election::{Answer, Ballot},
+    view::Tablet,
+};
+use crate::api::{
+    keys,
+    protocol::{Fork, Lag, Leadership, Lineage, Quorum, Report, Role},
+    status::{Component, State},
+    tablets::Durability,
+};
+
+pub const NAME: &str = "leadership";
+
+impl<'w> Planner<'_, 'w> {
+    pub(super) fn lead(&mut self) -> Component {
+        self.note_override();
+        if self.has_lost_everything() {
+            let term = if self.is_consensus() { 0 } else { self.record.term };
+            let record = &mut self.record;
+            (record.leadership, record.lineage, record.quorums) = Default::default();
+            (record.term, record.refounded) = (term, record.refounded + 1);
+        }
+        let obstacle = match self.record.leadership.clone() {
+            Leadership::Founding { founder } => self.found(founder),
+            _ if self.is_consensus() => self.follow_engine(),
+            Leadership::Led { leader, incarnation } => self.watch(&leader, &incarnation),
+            Leadership::Electing { previous, .. } => self.elect(previous.as_deref()),
+        };
+        self.assess();
+        self.describe_leadership(obstacle)
+    }
+
+    fn reports(&self) -> impl Iterator<Item = (&Tablet<'w>, &Report)> {
+        self.tablets.iter().filter_map(|tablet| Some((tablet, tablet.report.as_ref()?)))
+    }
+
+    fn highest_reported_term(&self) -> u64 {
+        self.reports().map(|(_, report)| report.term).max().unwrap_or(0)
+    }
+
+    /// Binds the `force-leader` annotation to the term in which it first appears.
+    fn note_override(&mut self) {
+        let named = self.subject.annotation(keys::FORCE_LEADER);
+        if self.kept.forced.as_ref().map(|(tablet, _)| tablet.as_str()) != named {
+            self.kept.forced = named.map(|tablet| (tablet.into(), self.record.term));
+        }
+    }
+
+    fn forced(&self) -> Option<&Tablet<'w>> {
+        let (name, _) = self.kept.forced.as_ref().filter(|(_, term)| *term == self.record.term)?;
+        self.tablet(name).filter(|tablet| tablet.member.may_lead())
+    }
+
+    /// Ephemeral data is expected to vanish. Volumes that all turn up empty may yet be restored, so that takes the override.
+    fn has_lost_everything(&self) -> bool {
+        let consented = self.spec.tablets.storage.ephemeral || self.forced().is_some();
+        let settled = self.is_consensus() || self.record.leader().is_none();
+        let is_empty = |tablet: &Tablet| {
+            tablet
+                .report
+                .as_ref()
+                .is_some_and(|report| report.empty && (self.is_consensus() || report.term == self.record.term))
+        };
+        consented
+            && settled
+            && !self.record.is_founding()
+            && self.tablets.iter().filter(|tablet| tablet.member.may_lead()).all(is_empty)
+    }
+
+    /// The first tablet to report founds the shard, so one that cannot be scheduled holds nobody up.
+    fn found(&mut self, founder: Option<String>) -> Option<String> {
+        let able = |name: &String| {
+            self.tablet(name).is_some_and(|tablet| {
+                tablet.member.may_lead() && tablet.report.as_ref().is_some_and(|report| !report.terminating)
+            })
+        };
+        let founder = founder.filter(able).or_else(|| self.record.tablets.keys().find(|name| able(name)).cloned());
+        let founded = founder
+            .as_ref()
+            .and_then(|name| self.tablet(name)?.report.as_ref())
+            .is_some_and(|report| report.position.is_some());
+        self.record.leadership = Leadership::Founding { founder: founder.clone() };
+        if let Some(founder) = founder.filter(|_| founded) {
+            self.record.term = self.record.term.max(self.highest_reported_term()) + u64::from(!self.is_consensus());
+            self.promote(&founder);
+        }
+        None
+    }
+
+    fn follow_engine(&mut self) -> Option<String> {
+        let claims =
+            self.reports().filter(|(_, report)| report.role == Role::Leader && report.term >= self.record.term);
+        let (tablet, report) = claims.max_by_key(|(_, report)| report.term)?;
+        let (leadership, term) =
+            (Leadership::Led { leader: tablet.name.clone(), incarnation: report.incarnation.clone() }, report.term);
+        if self.record.lineage.is_empty() {
+            self.record.lineage = Lineage(vec![Fork { term, leader: tablet.name.clone(), offset: 0 }]);
+        }
+        (self.record.leadership, self.record.term) = (leadership, term);
+        self.record.quorums.clear();
+        None
+    }
+
+    fn watch(&mut self, leader: &str, incarnation: &str) -> Option<String> {
+        let term = self.record.term;
+        let report = self.tablet(leader).and_then(|tablet| tablet.report.as_ref());
+        let suspects = |name: &str| {
+            self.tablet(name)
+                .and_then(|tablet| tablet.report.as_ref())
+                .is_some_and(|report| report.suspects && report.term == term)
+        };
+        let electable = self
+            .record
+            .quorums
+            .iter()
+            .all(|quorum| quorum.is_met_by(suspects) || quorum.leader.as_deref().is_some_and(suspects));
+        let forced = self.forced().is_some_and(|tablet| suspects(&tablet.name));
+        let cause = match report {
+            Some(report) if report.incarnation != incarnation => format!("{leader} restarted"),
+            Some(Report { resigned: Some(why), term: resigned_in, .. }) if *resigned_in == term => {
+                format!("{leader} resigned: {why}")
+            }
+            _ if self.highest_reported_term() > term => "a tablet has seen a later term than the record".into(),
+            _ if forced || (electable && self.record.failover.enabled) => format!("{leader} stopped answering"),
+            _ => {
+                let doubters = self.tablets.iter().filter(|tablet| tablet.is_ready() && suspects(&tablet.name));
+                let doubters: Vec<&str> = doubters.map(|tablet| tablet.name.as_str()).collect();
+                let why =
+                    if self.record.failover.enabled { "too few for a safe election" } else { "failover is turned off" };
+                let obstacle =
+                    (!doubters.is_empty()).then(|| format!("{leader} does not answer {}: {why}", doubters.join(", ")));
+                self.adjust_quorum(leader);
+                return obstacle;
+            }
+        };
+        self.fence(Some(leader.into()), cause);
+        if let Some((_, good_for)) = self.kept.forced.as_mut().filter(|_| forced) {
+            *good_for = self.record.term;
+        }
+        None
+    }
+
+    fn fence(&mut self, previous: Option<String>, cause: String) {
+        self.record.term = self.record.term.max(self.highest_reported_term()) + 1;
+        self.record.leadership = Leadership::Electing { previous, cause };
+        self.record.hand_over_to = None;
+    }
+
+    fn elect(&mut self, previous: Option<&str>) -> Option<String> {
+        // A rebuilt record must get above every term that was ever used.
+        if self.highest_reported_term() > self.record.term
+            || (previous.is_none() && self.reports().any(|(_, report)| report.lineage.last_term() >= self.record.term))
+        {
+            self.fence(previous.map(Into::into), "a tablet has seen a later term than the record".into());
+            return None;
+        }
+        let wish = match self.switchover_wish() {
+            Ok(wish) => wish,
+            Err(wait) => return Some(wait),
+        };
+        let answers = self.reports().filter(|(_, report)| report.term == self.record.term);
+        let answers = answers.filter_map(|(tablet, report)| {
+            Some((tablet.name.as_str(), Answer { position: report.position?, waited: report.waited }))
+        });
+        let ballot = Ballot { quorums: &self.record.quorums, answers: answers.collect(), previous };
+        match self.choose(&ballot, wish.as_deref()) {
+            Ok(leader) => self.promote(&leader),
+            Err(obstacle) => {
+                let forced = self
+                    .forced()
+                    .filter(|tablet| ballot.answers.get(tablet.name.as_str()).is_some_and(|answer| answer.waited));
+                let Some(leader) = forced.map(|tablet| tablet.name.clone()) else { return Some(obstacle) };
+                // What the old quorums guarded is given up.
+                self.record.quorums.drain(..self.record.quorums.len().saturating_sub(1));
+                self.promote(&leader);
+                self.record.quorums.drain(..self.record.quorums.len().saturating_sub(1));
+            }
+        }
+        None
+    }
+
+    fn choose(&self, ballot: &Ballot, wish: Option<&str>) -> Result<String, String> {
+        let restricted = !self.record.failover.enabled && wish.is_none() && ballot.previous.is_some();
+        let answer = |tablet: &Tablet| ballot.answers.get(tablet.name.as_str()).copied();
+        let able = self.reports().filter(|(tablet, report)| {
+            tablet.member.may_lead() && !report.terminating && (!restricted || ballot.previous == Some(&tablet.name))
+        });
+        let safe = able.map(|(tablet, _)| tablet).filter(|tablet| ballot.is_safe(&tablet.name));
+        let sync = self.record.quorums.iter().all(|quorum| quorum.sync);
+        let best = safe.max_by_key(|tablet| {
+            let wished = wish == Some(&tablet.name);
+            // Without synchronous commits, any write that a lesser position lacks may have been acknowledged.
+            (
+                wished && sync,
+                answer(tablet).map(|answer| answer.position),
+                wished,
+                self.fitness(tablet),
+                Reverse(&tablet.name),
+            )
+        });
+        let Some(best) = best else {
+            return Err(match ballot.previous {
+                Some(previous) if restricted => format!("failover is turned off; waiting for {previous}"),
+                _ => ballot.obstacle(),
+            });
+        };
+        let patient = !ballot.answers.values().any(|answer| answer.waited);
+        match wish {
+            Some(wish) if patient && !ballot.answers.contains_key(wish) => Err(format!("waiting for {wish} to answer")),
+            Some(wish) if patient && wish != best.name && ballot.answers.len() < self.tablets.len() => {
+                Err(format!("waiting for the answers that let {wish} lead"))
+            }
+            _ => Ok(best.name.clone()),
+        }
+    }
+
+    /// How well a tablet suits leadership, its data aside; greater is better.
+    pub(super) fn fitness(&self, tablet: &Tablet) -> impl Ord + use<> {
+        let preferred =
+            self.spec.tablets.preferred_leader_zones.iter().any(|zone| Some(zone.as_str()) == tablet.zone());
+        (!tablet.is_draining(), !tablet.is_cordoned(), !self.needs_new_pod(tablet), preferred)
+    }
+
+    fn promote(&mut self, leader: &str) {
+        let Some(report) = self.tablet(leader).and_then(|tablet| tablet.report.clone()) else { return };
+        let offset = report.position.map_or(0, |position| position.offset);
+        self.record.lineage = report.lineage.extended(Fork { term: self.record.term, leader: leader.into(), offset });
+        self.record.leadership = Leadership::Led { leader: leader.into(), incarnation: report.incarnation };
+        if !self.is_consensus() {
+            self.add_quorum(self.wanted_quorum(leader));
+        }
+    }
+
+    /// Those who counted before, and tablets that have caught up since.
+    fn wanted_quorum(&self, leader: &str) -> Quorum {
+        let last = self.record.quorums.last();
+        let counted =
+            |name: &String| last.is_some_and(|last| last.members.contains(name) || last.leader.as_ref() == Some(name));
+        let caught_up = |tablet: &Tablet| {
+            tablet.report.as_ref().is_some_and(|report| report.lag == Lag::InSync && report.term == self.record.term)
+        };
+        let members = self.tablets.iter().filter(|tablet| {
+            tablet.name != leader && tablet.member.may_lead() && (counted(&tablet.name) || caught_up(tablet))
+        });
+        let members: Vec<String> = members.map(|tablet| tablet.name.clone()).collect();
+        Quorum {
+            epoch: last.map_or(0, |last| last.epoch),
+            leader: Some(leader.into()),
+            // With the leader, a majority.
+            acks: members.len().div_ceil(2),
+            members,
+            sync: self.spec.tablets.durability(self.engine) == Durability::Sync,
+        }
+    }
+
+    fn add_quorum(&mut self, quorum: Quorum) {
+        self.record.quorums.retain(|old| Quorum { epoch: quorum.epoch, ..old.clone() } != quorum);
+        self.record.quorums.push(Quorum { epoch: quorum.epoch + 1, ..quorum });
+    }
+
+    /// A new quorum enters the record before the engine, and an old one leaves only when the leader says that the new
+    /// one holds all that the old one guarded.
+    fn adjust_quorum(&mut self, leader: &str) {
+        let Some(confirmed) = self.known_leader().and_then(|leader| leader.report.as_ref()).map(|report| report.quorum)
+        else {
+            return;
+        };
+        if self.record.quorums.iter().any(|quorum| quorum.epoch == confirmed) {
+            self.record.quorums.retain(|quorum| quorum.epoch >= confirmed);
+        }
+        let wanted = self.wanted_quorum(leader);
+        if self.record.quorums.last() != Some(&wanted) {
+            self.add_quorum(wanted);
+        }
+    }
+
+    fn describe_leadership(&self, obstacle: Option<String>) -> Component {
+        let offer =
+            format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
+        let pending = |reason, message| Component::new(NAME, State::Pending, reason, message);
+        let stuck = self.reports().any(|(_, report)| report.waited);
+        match (&self.record.leadership, self.known_leader(), obstacle) {
+            (Leadership::Founding { founder: None }, ..) => {
+                Component::blocked(NAME, self.record.tablets.keys().cloned().collect())
+            }
+            (Leadership::Founding { founder: Some(founder) }, ..) => {
+                pending("Founding", format!("{founder} is creating the data"))
+            }
+            (Leadership::Led { .. }, leader, Some(obstacle)) => {
+                Component::new(NAME, State::Blocked, "LeaderSuspected", format!("{obstacle}; {offer}"))
+                    .healthy(leader.is_some_and(Tablet::is_ready))
+            }
+            (Leadership::Led { .. }, Some(leader), None) if leader.is_ready() => {
+                Component::ready(NAME, format!("{} leads in term {}", leader.name, self.record.term))
+            }
+            (Leadership::Electing { .. }, ..) | (Leadership::Led { .. }, None, None) if self.is_consensus() => pending(
+                "LeaderUnknown",
+                "waiting for the engine to elect a leader, which takes a majority of its members".into(),
+            ),
+            (Leadership::Led { leader, .. }, ..) => {
+                pending("LeaderNotReady", format!("waiting for {leader} to take writes and be ready"))
+            }
+            (Leadership::Electing { cause, .. }, _, Some(obstacle)) if stuck && self.record.turn.is_none() => {
+                Component::new(NAME, State::Blocked, "NoSafeLeader", format!("{cause}; {obstacle}; {offer}"))
+            }
+            (Leadership::Electing { cause, .. }, _, obstacle) => {
+                pending("Electing", obstacle.map_or_else(|| cause.clone(), |obstacle| format!("{cause}; {obstacle}")))
+            }
+        }
+    }
+}

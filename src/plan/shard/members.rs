@@ -1,0 +1,83 @@
+//! Which tablets a shard should have.
+
+use std::cmp::Reverse;
+
+use super::{Planner, view::Tablet};
+use crate::api::{
+    keys, names,
+    object::Kind,
+    protocol::{Member, Standing},
+    tablets::PoolType,
+};
+
+impl Planner<'_, '_> {
+    pub(super) fn resize_pools(&mut self) {
+        let pools = self.spec.tablets.all_pools();
+        for tablet in self.tablets.clone() {
+            let standing = match tablet.member.standing {
+                Standing::Desired if pools.iter().all(|pool| pool.name != tablet.member.pool) => Standing::Surplus,
+                Standing::Desired if tablet.annotation(keys::REPLACE).is_some() => Standing::Replaced,
+                standing => standing,
+            };
+            self.set_standing(&tablet.name, standing);
+        }
+        for pool in pools {
+            let count = |shard: &Self| shard.in_pool(pool.name, Standing::Desired).count() as u32;
+            while count(self) < pool.replicas {
+                match self.in_pool(pool.name, Standing::Surplus).min_by_key(|tablet| self.expendability(tablet)) {
+                    Some(reprieved) => self.set_standing(&reprieved.name.clone(), Standing::Desired),
+                    None => self.add_tablet(pool.name, pool.kind),
+                }
+            }
+            while count(self) > pool.replicas
+                && let Some(victim) =
+                    self.in_pool(pool.name, Standing::Desired).max_by_key(|tablet| self.expendability(tablet))
+            {
+                self.set_standing(&victim.name.clone(), Standing::Surplus);
+            }
+        }
+    }
+
+    fn in_pool(&self, pool: &str, standing: Standing) -> impl Iterator<Item = &Tablet<'_>> {
+        self.tablets.iter().filter(move |tablet| tablet.member.pool == pool && tablet.member.standing == standing)
+    }
+
+    /// The greatest goes first: named in the spec, ill, a follower, from the fullest zone and node, the newest.
+    fn expendability(&self, tablet: &Tablet) -> impl Ord + use<> {
+        let desired = || self.tablets.iter().filter(|other| other.is_desired());
+        let in_zone = desired().filter(|other| other.zone() == tablet.zone()).count();
+        let on_node =
+            desired().filter(|other| other.node.map(|node| node.name()) == tablet.node.map(|node| node.name())).count();
+        let leads = self.record.last_leader() == Some(&tablet.name);
+        (
+            self.spec.tablets.retire.contains(&tablet.name),
+            !tablet.healthy && !leads,
+            Reverse(leads),
+            in_zone,
+            on_node,
+            tablet.name.len(),
+            tablet.name.clone(),
+        )
+    }
+
+    pub(super) fn set_standing(&mut self, name: &str, standing: Standing) {
+        let seen = self.tablets.iter_mut().filter(|tablet| tablet.name == name).map(|tablet| &mut tablet.member);
+        seen.chain(self.record.tablets.get_mut(name)).for_each(|member| member.standing = standing);
+    }
+
+    fn add_tablet(&mut self, pool: &str, kind: PoolType) {
+        let ordinal = self.record.ordinals.entry(pool.into()).or_default();
+        let name = loop {
+            let name = names::tablet(self.owner.name(), pool, *ordinal);
+            *ordinal += 1;
+            // A volume by that name is a retired one, or somebody else's.
+            if !self.record.tablets.contains_key(&name) && self.pass.get(Kind::PersistentVolumeClaim, &name).is_none() {
+                break name;
+            }
+        };
+        let member = Member { pool: pool.into(), kind, ..Member::default() };
+        self.record.tablets.insert(name.clone(), member.clone());
+        let tablet = self.look_at(&name, member);
+        self.tablets.insert(self.tablets.partition_point(|other| other.name < name), tablet);
+    }
+}

@@ -1,0 +1,126 @@
+//! The Shard's state machine: credentials, leadership and each tablet.
+
+mod credentials;
+mod election;
+mod kept;
+mod leadership;
+mod members;
+mod objects;
+mod rollout;
+mod status;
+mod switchover;
+mod turn;
+mod turndown;
+mod view;
+
+use std::collections::BTreeMap;
+
+pub(super) use self::switchover::fail_requests;
+pub use self::view::reports;
+use self::{kept::Kept, view::Tablet};
+use super::{
+    Pass,
+    status::{Stall, Summary},
+};
+use crate::{
+    api::{
+        self,
+        engine::{Coordination, Description},
+        object::Object,
+        parts::Retention,
+        protocol::{RECORD_KEY, Record},
+        shard::{Orphan, ShardSpec},
+    },
+    render::{Owner, tablet::Blueprint},
+};
+
+struct Planner<'a, 'w> {
+    pass: &'a mut Pass<'w>,
+    subject: &'w Object,
+    owner: Owner,
+    /// The last spec that was valid.
+    spec: &'a ShardSpec,
+    engine: &'a Description,
+    restart: &'a str,
+    record: Record,
+    kept: Kept,
+    tablets: Vec<Tablet<'w>>,
+    /// Whether the holder of the turn still wants it.
+    turn_renewed: bool,
+    /// Whether this pass has asked for a switchover.
+    asked: bool,
+    /// What each tablet's pending change or drain waits for.
+    waits: BTreeMap<String, String>,
+    orphans: Vec<Orphan>,
+}
+
+pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Stall> {
+    let loaded = kept::load(pass, subject)?;
+    let kept::Loaded { spec, engine, record, kept, mut refusal } = loaded;
+    let request =
+        (!spec.restart_token.is_empty() || kept.restart.is_some()).then_some((&spec.restart_token, &kept.restart));
+    let restart = pass.restart_inputs(&spec.tablets.restart_on, request.as_ref());
+    let before = record.clone();
+    let (tablets, turn_renewed, asked, waits, orphans) = Default::default();
+    let owner = Owner::of(subject);
+    let mut shard = Planner {
+        pass,
+        subject,
+        owner,
+        spec: &spec,
+        engine: &engine,
+        restart: &restart,
+        record,
+        kept,
+        tablets,
+        turn_renewed,
+        asked,
+        waits,
+        orphans,
+    };
+
+    shard.observe();
+    let leadership = shard.lead();
+    // First of all writes: kube-proxy takes in one change a second, and this one must not wait behind another.
+    shard.point_leader_service();
+    shard.serve_requests();
+    let credentials = shard.ensure_credentials();
+    if !spec.paused {
+        shard.resize_pools();
+        shard.leave_cordoned_node();
+        shard.serve_drains();
+        shard.turn_down();
+        shard.roll_out();
+    }
+    shard.end_turn();
+    shard.ensure_surroundings();
+    shard.ensure_tablets(credentials.is_ready(), &mut refusal);
+
+    if shard.record != before {
+        shard.record.serial += 1;
+    }
+    let data = [(RECORD_KEY, api::json(&shard.record)), (kept::KEY, api::json(&shard.kept))];
+    let retention = shard.retention();
+    shard.pass.commit(&shard.owner, retention, &data);
+    Ok(Summary { stall: refusal, ..shard.summarise(credentials, leadership) })
+}
+
+impl<'a> Planner<'a, '_> {
+    fn is_consensus(&self) -> bool {
+        self.engine.coordination == Coordination::Consensus
+    }
+
+    /// Credentials and the record last as long as any volume does.
+    fn retention(&self) -> Retention {
+        let retained = self.spec.tablets.all_pools().iter().any(|pool| pool.storage.when_deleted == Retention::Retain);
+        if retained { Retention::Retain } else { Retention::Delete }
+    }
+
+    /// A pool that has left the spec falls back on the main pool's settings while its tablets are turned down.
+    fn blueprint(&self, pool: &'_ str) -> Blueprint<'a> {
+        let tablets = &self.spec.tablets;
+        let pool =
+            tablets.all_pools().into_iter().find(|other| other.name == pool).unwrap_or_else(|| tablets.main_pool());
+        Blueprint { tablets, pool, defaults: &self.spec.pod_defaults, engine: self.engine, restart: self.restart }
+    }
+}

@@ -1,0 +1,125 @@
+//! Keeps a shard's pods, claims, Services and permissions in place.
+
+use serde_json::{Value, json};
+
+use super::{Planner, rollout::user_metadata, view::Tablet};
+use crate::{
+    api::{
+        digest, keys, names,
+        object::{Kind, Object, entries, merge},
+        protocol::Purpose,
+    },
+    plan::{Step, pass::ownership, pods, process::grow, status::Stall},
+    render::shard::{self as render, NOBODY},
+};
+
+impl<'w> Planner<'_, 'w> {
+    /// During an election the Service stays where it was, so that moving it takes one write.
+    pub(super) fn point_leader_service(&mut self) {
+        let leader = self.record.last_leader().unwrap_or(NOBODY);
+        self.pass.ensure(render::leader_service(&self.owner, self.engine, leader));
+    }
+
+    pub(super) fn ensure_surroundings(&mut self) {
+        let members = self.record.tablets.values().filter(|member| member.belongs()).count();
+        let switching = self.record.turn.as_ref().is_some_and(|turn| matches!(turn.purpose, Purpose::Switchover(_)));
+        let budget = render::budget(&self.owner, if switching { members } else { members.saturating_sub(1) });
+        let services = render::other_services(&self.owner, self.engine);
+        for object in [budget].into_iter().chain(services).chain(render::permissions(&self.owner, &self.spec.tablets)) {
+            self.pass.ensure(object);
+        }
+        let reports = self.owner.object(Kind::ConfigMap, &names::reports(self.owner.name()), json!({}));
+        if let Some(reports) = self.pass.keep(reports, &[]) {
+            let gone = entries(reports.at("/data")).filter(|(name, _)| !self.record.tablets.contains_key(*name));
+            self.pass.patch(
+                reports,
+                json!({"data": gone.map(|(name, _)| (name.clone(), Value::Null)).collect::<serde_json::Map<_, _>>()}),
+            );
+        }
+    }
+
+    /// `startable` is false while a new pod would lack its credentials.
+    pub(super) fn ensure_tablets(&mut self, startable: bool, refusal: &mut Option<Stall>) {
+        let (repairing, startable) = (!self.spec.paused, startable && !self.spec.paused);
+        for tablet in self.tablets.clone() {
+            let wanted = tablet.member.belongs();
+            let blueprint = self.blueprint(&tablet.member.pool);
+            let mut has_volume = blueprint.pool.storage.ephemeral;
+            if wanted && repairing && !has_volume && (startable || tablet.claim.is_some()) {
+                let claim = blueprint.claim(&self.owner, &tablet.name, &self.record.identity);
+                // An old claim that is being deleted has to be gone before a new pod may name it.
+                has_volume = tablet.claim.is_none_or(|claim| !claim.terminating());
+                if tablet.claim.is_none() || (has_volume && blueprint.pool.name == tablet.member.pool) {
+                    self.pass.keep(claim, &[]);
+                }
+                let grown = tablet
+                    .claim
+                    .filter(|_| tablet.is_desired())
+                    .map(|claim| grow(self.pass, claim, blueprint.pool.storage));
+                if let Some(Err(fix)) = grown {
+                    refusal.get_or_insert(Stall::new("CannotShrink", format!("spec.storage.size: {fix}")));
+                }
+            }
+            match tablet.pod {
+                Some(pod) if repairing && pods::is_finished(pod) => self.pass.delete(pod),
+                Some(pod) if !pod.terminating() => self.relabel(&tablet, pod),
+                None if wanted && startable && has_volume => self.pass.push(Step::Create(self.new_pod(&tablet))),
+                _ => {}
+            }
+        }
+        for claim in self
+            .pass
+            .related(Kind::PersistentVolumeClaim)
+            .filter(|claim| claim.annotation(keys::RETIRED).is_some() && !claim.terminating())
+        {
+            // Retired volumes follow `whenDeleted` too.
+            let blueprint = self.blueprint(claim.label(keys::POOL).unwrap_or_default());
+            if Some(blueprint.pool.name) == claim.label(keys::POOL) {
+                let owners =
+                    ownership(&blueprint.claim(&self.owner, claim.name(), ""), claim)["ownerReferences"].take();
+                self.pass.patch(claim, json!({"metadata": {"ownerReferences": owners}}));
+            }
+        }
+    }
+
+    pub(super) fn new_pod(&self, tablet: &Tablet) -> Object {
+        let mut pod = self.blueprint(&tablet.member.pool).pod(&self.owner, &tablet.name, &self.pass.world.agent_image);
+        merge(&mut pod.body["metadata"], &self.live_metadata(tablet, None));
+        pod
+    }
+
+    fn relabel(&mut self, tablet: &Tablet, pod: &Object) {
+        let mut metadata = self.live_metadata(tablet, Some(pod));
+        let marks = ownership(&self.owner.object(Kind::Pod, pod.name(), json!({})), pod);
+        // Nulls in `metadata` are removals, so it cannot be merged into.
+        for field in ["labels", "annotations"] {
+            entries(&marks[field]).for_each(|(key, value)| metadata[field][key] = value.clone());
+        }
+        metadata["ownerReferences"] = marks["ownerReferences"].clone();
+        self.pass.patch(pod, json!({"metadata": metadata}));
+    }
+
+    /// The labels and annotations that change while a pod runs, as a merge patch.
+    fn live_metadata(&self, tablet: &Tablet, pod: Option<&Object>) -> Value {
+        let mut metadata = user_metadata(pod, self.blueprint(&tablet.member.pool).user_metadata());
+        let leads = self.record.leader() == Some(&tablet.name);
+        let labels = &mut metadata["labels"];
+        labels[keys::TABLET] = tablet.name.as_str().into();
+        labels[keys::POOL] = tablet.member.pool.as_str().into();
+        labels[keys::ROLE] = if leads { "leader" } else { "follower" }.into();
+        // While nobody leads, followers go on serving reads as they were.
+        if pod.is_some() && (leads || self.known_leader().is_some()) {
+            labels[keys::SERVING] = (!leads && tablet.healthy && !self.is_drained(tablet)).then_some("true").into();
+        }
+        let annotations = &mut metadata["annotations"];
+        let drain = tablet.is_draining().then(|| if self.is_drained(tablet) { "Finished" } else { "Acknowledged" });
+        annotations[keys::DRAIN_STATE] = drain.filter(|_| pod.is_some()).into();
+        annotations[keys::IDENTITY] = self.record.identity.as_str().into();
+        let secrets = [names::admin(self.owner.name()), names::credentials(self.owner.name())];
+        let versions = secrets.map(|name| {
+            self.pass.world.objects.get(&Kind::Secret.key(name)).and_then(Option::as_ref).map(Object::version)
+        });
+        annotations[keys::CREDENTIALS] = digest(&versions).into();
+        metadata
+    }
+}

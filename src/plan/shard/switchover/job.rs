@@ -1,0 +1,116 @@
+//! The Job that takes part in a switchover. It runs once: nobody knows what a second run of it would do.
+
+use super::{Planner, Verdict, open_requests, verdict};
+use crate::{
+    api::{
+        digest, names,
+        object::{Kind, Object},
+        protocol::Transfer,
+        status::Phase,
+        switchover::SwitchoverSpec,
+        tablets::{SwitchoverJob, SwitchoverJobs},
+    },
+    plan::{Step, jobs},
+    render::{self, job::Party},
+};
+
+fn job_name(request: &str, uid: &str) -> String {
+    names::run(&request.replace('.', "-"), &digest(&uid))
+}
+
+impl<'a> Planner<'a, '_> {
+    pub(super) fn jobs(&self) -> &'a SwitchoverJobs {
+        self.spec
+            .tablets
+            .switchover
+            .as_ref()
+            .filter(|jobs| **jobs != SwitchoverJobs::default())
+            .unwrap_or(&self.engine.switchover)
+    }
+
+    /// The Job for a request, and whether it is given a candidate.
+    fn action(&self, named: bool) -> Option<(&'a SwitchoverJob, bool)> {
+        let SwitchoverJobs { with_candidate, without_candidate } = self.jobs();
+        let without = without_candidate.as_ref().filter(|_| !named).map(|job| (job, false));
+        without.or(with_candidate.as_ref().map(|job| (job, true)))
+    }
+
+    /// How the request's Job ended, if it has. A request that needs none has succeeded at it.
+    pub(super) fn job_outcome(&mut self, named: bool, transfer: &Transfer) -> Option<Result<(), String>> {
+        if self.action(named).is_none() {
+            return Some(Ok(()));
+        }
+        let name = job_name(&transfer.request, &transfer.uid);
+        match self.pass.mine(Kind::Job, &name) {
+            Some(job) => jobs::outcome(self.pass, job).map(|outcome| outcome.map_err(|(_, message)| message)),
+            None => transfer.job_seen.then(|| Err(format!("Job {name} was deleted before it ended"))),
+        }
+    }
+
+    /// Starts the Job when its time has come. Returns a verdict unless it is out of the way.
+    pub(super) fn run_job(&mut self, spec: &SwitchoverSpec, transfer: &Transfer) -> Option<Verdict> {
+        let named = spec.candidate.is_some();
+        let (action, with_candidate) = self.action(named)?;
+        if let Some(outcome) = self.job_outcome(named, transfer) {
+            return outcome.err().map(|message| verdict(Phase::Failed, "JobFailed", message));
+        }
+        let name = job_name(&transfer.request, &transfer.uid);
+        let party = |name: &str| {
+            let tablet = self.tablet(name)?;
+            let report = tablet.report.as_ref()?;
+            Some(Party {
+                pod: tablet.pod?,
+                address: &report.address,
+                member_id: report.member_id.as_deref().unwrap_or_default(),
+            })
+        };
+        // A replication engine's Job runs in the fenced term, once both tablets have stopped and measured their logs.
+        let fenced = |name: &String| {
+            self.tablet(name)
+                .and_then(|tablet| tablet.report.as_ref())
+                .is_some_and(|report| report.term == self.record.term && report.position.is_some())
+        };
+        let due = if self.is_consensus() {
+            self.record.term == transfer.term
+        } else {
+            [&transfer.from, &transfer.to].into_iter().all(fenced)
+        };
+        let template = party(&transfer.from).zip(party(&transfer.to)).filter(|_| due).map(|(leader, candidate)| {
+            render::job::switchover(
+                &self.owner,
+                action,
+                &leader,
+                Some(&candidate).filter(|_| with_candidate),
+                &self.spec.pod_defaults,
+            )
+        });
+        let overtaken = self.record.leader().is_some() && self.record.term > transfer.term;
+        match (self.pass.mine(Kind::Job, &name), template) {
+            (Some(_), _) => self.transfer_mut().into_iter().for_each(|transfer| transfer.job_seen = true),
+            (None, Some(template)) => {
+                self.pass.push(Step::Create(render::job::job(&self.owner, &name, &template, spec.timeout, 0)))
+            }
+            (None, None) if overtaken => return None,
+            (None, None) => {
+                return Some(verdict(
+                    Phase::Running,
+                    "Fencing",
+                    "waiting for both tablets to stop before the Job starts",
+                ));
+            }
+        }
+        Some(verdict(Phase::Running, "JobRunning", format!("waiting for Job {name}")))
+    }
+
+    /// Stops Jobs whose request has ended or gone, and leaves finished ones to their TTL.
+    pub(super) fn clean_up_jobs(&mut self) {
+        let awaited: Vec<String> =
+            open_requests(self.pass).iter().map(|request| job_name(request.name(), request.uid())).collect();
+        let is_awaited = |name: &str| awaited.iter().any(|awaited| awaited == name);
+        jobs::release_all_but(self.pass, is_awaited);
+        let late = |job: &&Object| {
+            !is_awaited(job.name()) && !jobs::is_over(job) && job.list("/metadata/finalizers").is_empty()
+        };
+        self.pass.related(Kind::Job).filter(late).for_each(|job| self.pass.delete(job));
+    }
+}

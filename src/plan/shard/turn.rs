@@ -1,0 +1,75 @@
+//! One voluntary disruption at a time, each after a roll call.
+
+use std::time::Duration;
+
+use super::Planner;
+use crate::api::protocol::{Purpose, Turn};
+
+/// Answers older than this say little about the present, and the roll is called again.
+const ANSWERS_KEEP: Duration = Duration::from_secs(10);
+/// A restarted tablet holds the turn until it is back, but not for ever.
+const RESTART_DEADLINE: Duration = Duration::from_secs(300);
+
+impl Planner<'_, '_> {
+    /// Claims or keeps the turn. It is granted once every tablet in `needed` has answered the roll call.
+    pub(super) fn take_turn(&mut self, purpose: Purpose, needed: &[String]) -> Result<(), String> {
+        let (since, begun) = match &self.record.turn {
+            Some(turn) if turn.purpose == purpose => (Some(turn.since), turn.begun),
+            Some(turn) => return Err(format!("waiting for {} to end", describe(&turn.purpose))),
+            None => (None, false),
+        };
+        self.turn_renewed = true;
+        let answered = |name: &&String| {
+            self.tablet(name)
+                .and_then(|tablet| tablet.report.as_ref())
+                .is_some_and(|report| report.roll_call == self.record.roll_call)
+        };
+        match (since, needed.iter().find(|name| !answered(name))) {
+            _ if begun => {}
+            (Some(_), Some(silent)) => return Err(format!("waiting for {silent} to answer the roll call")),
+            (Some(since), None) if self.pass.now.duration_since(since).unsigned_abs() < ANSWERS_KEEP => {}
+            _ => {
+                self.record.roll_call += 1;
+                self.record.turn = Some(Turn { purpose, since: self.pass.now, begun: false });
+                return Err("calling the roll".into());
+            }
+        }
+        self.record.turn.iter_mut().for_each(|turn| turn.begun = true);
+        Ok(())
+    }
+
+    /// The desired tablets other than `except`, on whose health a disruption of `except` rests.
+    pub(super) fn witnesses(&self, except: &str) -> Vec<String> {
+        self.tablets
+            .iter()
+            .filter(|tablet| tablet.name != except && tablet.is_desired())
+            .map(|tablet| tablet.name.clone())
+            .collect()
+    }
+
+    /// Frees a turn that nobody asked for in this pass, unless its pod is still on its way back.
+    pub(super) fn end_turn(&mut self) {
+        let Some(turn) = self.record.turn.clone().filter(|_| !self.turn_renewed) else { return };
+        let returning = match &turn.purpose {
+            Purpose::Restart { tablet, pod_uid } | Purpose::Drain { tablet, pod_uid } if turn.begun => {
+                self.tablet(tablet).is_some_and(|tablet| {
+                    let untouched = tablet.pod.is_some_and(|pod| pod.uid() == pod_uid && !pod.terminating());
+                    !untouched && !tablet.healthy && tablet.trouble.is_none()
+                })
+            }
+            _ => false,
+        };
+        if !returning || self.pass.elapsed(turn.since, RESTART_DEADLINE) {
+            (self.record.turn, self.record.hand_over_to) = (None, None);
+        }
+    }
+}
+
+fn describe(purpose: &Purpose) -> String {
+    match purpose {
+        Purpose::Restart { tablet, .. } => format!("the restart of {tablet}"),
+        Purpose::Drain { tablet, .. } => format!("the drain of {tablet}"),
+        Purpose::Retire { tablet } => format!("the turndown of {tablet}"),
+        Purpose::Switchover(transfer) => format!("Switchover {}", transfer.request),
+    }
+}

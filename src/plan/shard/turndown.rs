@@ -1,0 +1,143 @@
+//! Takes tablets out of service: for good, or for an outside tool's drain.
+
+use serde_json::json;
+
+use super::{Planner, view::Tablet};
+use crate::{
+    api::{
+        keys,
+        object::Object,
+        parts::Retention,
+        protocol::{Purpose, Standing},
+        shard::{Orphan, OrphanReason},
+    },
+    plan::{Step, pods, status::stamp},
+};
+
+type Gate = Result<(), (OrphanReason, String)>;
+
+impl<'w> Planner<'_, 'w> {
+    /// The gates that every voluntary disruption of a healthy tablet passes: it is known not to lead, the others are
+    /// available, and it has the turn.
+    pub(super) fn clear_for(&mut self, tablet: &Tablet, purpose: Purpose, why: &str) -> Gate {
+        let Some(leader) = self.known_leader() else {
+            return Err((OrphanReason::LeaderUnknown, "waiting until it is known who leads".into()));
+        };
+        let alone = self.tablets.iter().all(|other| other.name == tablet.name || !other.member.may_lead());
+        let must_hand_over = leader.name == tablet.name && !(alone && tablet.is_desired());
+        match self.first_unavailable(&tablet.name) {
+            Some(wait) if must_hand_over => Err((OrphanReason::Leader, wait)),
+            Some(wait) => Err((OrphanReason::ShardNotHealthy, wait)),
+            None if must_hand_over => Err((OrphanReason::Leader, self.ask_for_switchover(why))),
+            None => {
+                self.take_turn(purpose, &self.witnesses(&tablet.name)).map_err(|wait| (OrphanReason::Draining, wait))
+            }
+        }
+    }
+
+    pub(super) fn serve_drains(&mut self) {
+        for tablet in
+            self.tablets.clone().iter().filter(|tablet| tablet.is_desired() && tablet.annotation(keys::DRAIN).is_some())
+        {
+            let Some(pod) = tablet.pod.filter(|pod| !pod.terminating()) else { continue };
+            if self.is_drained(tablet) {
+                // The tool may be acting on it already, so later ill health does not take it back.
+                self.turn_renewed = true;
+            } else if let Err((_, wait)) = self.clear_for(
+                tablet,
+                Purpose::Drain { tablet: tablet.name.clone(), pod_uid: pod.uid().into() },
+                "drain",
+            ) {
+                self.waits.insert(tablet.name.clone(), wait);
+            }
+        }
+    }
+
+    pub(super) fn is_drained(&self, tablet: &Tablet) -> bool {
+        let holds_turn = |pod: &Object| {
+            self.record.turn.as_ref().is_some_and(|turn| {
+                turn.begun && matches!(&turn.purpose, Purpose::Drain { pod_uid, .. } if pod_uid == pod.uid())
+            })
+        };
+        tablet.member.standing == Standing::Leaving || tablet.pod.is_some_and(holds_turn)
+    }
+
+    pub(super) fn turn_down(&mut self) {
+        let mut orphans: Vec<Tablet> = self.tablets.iter().filter(|tablet| !tablet.is_desired()).cloned().collect();
+        // The ill go first, since they only weaken the quorum.
+        orphans.sort_by_key(|tablet| (tablet.member.belongs(), tablet.healthy));
+        for tablet in orphans {
+            if let Err((reason, message)) = self.retire(&tablet) {
+                self.orphans.push(Orphan { name: tablet.name, reason, message });
+            }
+        }
+        self.orphans.sort_by(|a, b| a.name.cmp(&b.name));
+    }
+
+    fn retire(&mut self, tablet: &Tablet<'w>) -> Gate {
+        let (name, purpose) = (&tablet.name, Purpose::Retire { tablet: tablet.name.clone() });
+        let draining = |message: &str| Err((OrphanReason::Draining, message.into()));
+        if tablet.member.belongs() {
+            // Before there is any data, there is nothing to guard.
+            if !self.record.is_founding() {
+                self.clear_for(tablet, purpose, "turndown")?;
+            }
+            self.set_standing(name, Standing::Leaving);
+            return draining("leaving the engine's membership");
+        }
+        if !self.has_left(name) {
+            self.turn_renewed |= self.record.turn.as_ref().is_some_and(|turn| turn.purpose == purpose);
+            return draining("leaving the engine's membership");
+        }
+        if let Some(pod) = tablet.pod {
+            self.remove_pod(tablet, pod);
+            return draining("waiting for its pod to be gone");
+        }
+        if let Some(claim) =
+            tablet.claim.filter(|claim| !claim.terminating() && claim.annotation(keys::RETIRED).is_none())
+        {
+            let in_spec = self.blueprint(&tablet.member.pool).pool;
+            // A pool that has left the spec no longer says what it wanted.
+            match in_spec.storage.when_retired {
+                Retention::Delete if in_spec.name == tablet.member.pool => self.pass.delete(claim),
+                _ => {
+                    self.pass.patch(claim, json!({"metadata": {"annotations": {keys::RETIRED: stamp(self.pass.now)}}}))
+                }
+            }
+            return draining("releasing its volume");
+        }
+        self.record.tablets.remove(name);
+        self.tablets.retain(|other| other.name != *name);
+        Ok(())
+    }
+
+    fn has_left(&self, name: &String) -> bool {
+        if self.record.is_founding() {
+            return true;
+        }
+        let Some(leader) =
+            self.known_leader().filter(|leader| leader.name != *name).and_then(|leader| leader.report.as_ref())
+        else {
+            return false;
+        };
+        let counted = self
+            .record
+            .quorums
+            .iter()
+            .any(|quorum| quorum.members.contains(name) || quorum.leader.as_ref() == Some(name));
+        // A consensus leader that lists nobody has yet to look.
+        !counted && !leader.members.contains(name) && !(self.is_consensus() && leader.members.is_empty())
+    }
+
+    fn remove_pod(&mut self, tablet: &Tablet, pod: &Object) {
+        let node_lost = tablet.node.is_none_or(|node| node.holds("Ready").is_none());
+        if pods::is_ready(pod) {
+            self.pass.push(Step::Evict { pod: pod.name().into(), uid: pod.uid().into(), successor: None });
+        } else if !pod.terminating() {
+            self.pass.delete(pod);
+        } else if node_lost && pod.annotation(keys::REPLACE).is_some() {
+            // No kubelet is there to confirm, and by asking for a replacement the user has written the node off.
+            self.pass.push(Step::Delete { key: pod.key(), uid: pod.uid().into(), version: None, force: true });
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A tablet of a consensus engine. The engine elects; the leader's agent keeps its membership in line with the record.
+
+use std::time::Duration;
+
+use super::{Action, Answer, Contents, Disk, EngineMember, FRESH, Mind};
+use crate::api::protocol::{Member, Record};
+
+/// A learner that has been silent this long gives its place to the next.
+const LEARNER_PATIENCE: Duration = Duration::from_secs(30);
+
+impl Mind {
+    fn leaders_answer(&self, record: &Record, now: Duration) -> Option<&Answer> {
+        self.fresh_answer(record.leader()?, now).filter(|answer| answer.leading && !answer.members.is_empty())
+    }
+
+    fn own_entry(&self, record: &Record, now: Duration) -> Option<&EngineMember> {
+        self.leaders_answer(record, now)?.members.iter().find(|member| member.tablet == self.me.name)
+    }
+
+    /// A member that has lost its log must not vote again under its old id.
+    pub(super) fn lost_member(&self, record: &Record, now: Duration) -> Option<String> {
+        let idle = !self.is_whole() && self.doing.is_none() && self.to_save.is_none();
+        self.own_entry(record, now).filter(|entry| entry.started && idle).map(|entry| entry.id.clone())
+    }
+
+    /// The engine's members that the record does not want.
+    pub(super) fn strangers<'a>(&'a self, record: &'a Record) -> impl Iterator<Item = &'a EngineMember> {
+        let members = self.seen.iter().flat_map(|(seen, _)| &seen.members);
+        members.filter(|member| !record.tablets.get(&member.tablet).is_some_and(Member::belongs))
+    }
+
+    pub(super) fn decide_consensus(&self, record: &Record, now: Duration) -> Option<Action> {
+        let belongs = record.tablets.get(&self.me.name).is_some_and(Member::belongs);
+        if !self.is_whole() {
+            if self.is_founder(record) {
+                return self.make_room().or(Some(Action::Initialize));
+            }
+            let members = self.leaders_answer(record, now).filter(|_| belongs)?.members.clone();
+            let id = self.own_entry(record, now).filter(|entry| !entry.started).map(|entry| entry.id.clone());
+            return self.make_room().or(id.map(|id| Action::Join { id, members, lineage: record.lineage.clone() }));
+        }
+        let suspect = || self.save(Disk { contents: Contents::Suspect, ..self.disk.clone() });
+        if let Some(first) = record.lineage.0.first().filter(|_| self.disk.lineage.is_empty()) {
+            // It founded a shard of its own if the operator had given up on it.
+            return if first.leader == self.me.name {
+                self.save(Disk { lineage: record.lineage.clone(), ..self.disk.clone() })
+            } else {
+                suspect()
+            };
+        }
+        let seen = self.seen.as_ref().map(|(seen, _)| seen);
+        if let Some(id) = seen.and_then(|seen| seen.member_id.clone()).filter(|_| self.disk.member_id.is_none()) {
+            return self.save(Disk { member_id: Some(id), ..self.disk.clone() });
+        }
+        if !self.running {
+            let removed = |answer: &Answer| {
+                self.disk.member_id.as_ref().is_some_and(|id| answer.members.iter().all(|member| member.id != *id))
+            };
+            return match self.leaders_answer(record, now).is_some_and(removed) {
+                true if belongs => suspect(),
+                true => None,
+                false => Some(Action::Start),
+            };
+        }
+        self.manage(record, &seen.filter(|seen| seen.writable && !seen.members.is_empty())?.members, now)
+    }
+
+    fn manage(&self, record: &Record, members: &[EngineMember], now: Duration) -> Option<Action> {
+        let answer = |tablet: &str| self.fresh_answer(tablet, now);
+        let may_lead = |tablet: &str| record.tablets.get(tablet).is_some_and(Member::may_lead);
+        let heir = members.iter().find(|member| {
+            !member.learner
+                && may_lead(&member.tablet)
+                && answer(&member.tablet).is_some_and(|answer| answer.applied > 0)
+        });
+        if let Some(heir) = heir.filter(|_| !may_lead(&self.me.name)) {
+            return Some(Action::MoveLeader { id: heir.id.clone() });
+        }
+        // A stale record would not know the newest members.
+        let current = self.api_read.is_some_and(|read| now < read + FRESH);
+        let stranger = self.strangers(record).find(|member| current && member.tablet != self.me.name);
+        let amnesiac = members.iter().find(|member| {
+            answer(&member.tablet).is_some_and(|answer| answer.lost_member.as_ref() == Some(&member.id))
+        });
+        if let Some(member) = stranger.or(amnesiac) {
+            return Some(Action::RemoveMember { id: member.id.clone() });
+        }
+        let outside = |tablet: &String| {
+            members.iter().all(|member| member.tablet != *tablet) && answer(tablet).is_some_and(|answer| !answer.whole)
+        };
+        let waiting = record.tablets.iter().find(|(tablet, member)| member.belongs() && outside(tablet));
+        match members.iter().find(|member| member.learner) {
+            Some(learner) if answer(&learner.tablet).is_some_and(|answer| answer.whole) => {
+                Some(Action::PromoteMember { id: learner.id.clone() })
+            }
+            Some(learner) => {
+                let last_heard = self.heard.get(&learner.tablet).map_or(self.started, |heard| heard.asked);
+                (waiting.is_some() && now >= last_heard + LEARNER_PATIENCE)
+                    .then(|| Action::RemoveMember { id: learner.id.clone() })
+            }
+            None => waiting.map(|(tablet, _)| Action::AddMember { tablet: tablet.clone() }),
+        }
+    }
+}

@@ -1,0 +1,439 @@
+//! The agent's decisions. The agent tells a [`Mind`] what it hears and sees, and does what [`Mind::next`] says.
+//!
+//! Times are durations since the agent started, on a monotonic clock.
+
+mod action;
+mod consensus;
+mod replication;
+mod voice;
+
+use std::{collections::BTreeMap, time::Duration};
+
+pub use self::action::{Action, Answer, Contents, Disk, EngineMember, Observation, Outcome};
+use crate::api::{
+    engine::Coordination,
+    protocol::{Leadership, Lineage, Record},
+};
+
+/// An answer older than this says nothing about its sender.
+const FRESH: Duration = Duration::from_secs(2);
+/// Only a leader's hang keeps clients waiting for a failover; other engines get longer.
+const HUNG: Duration = Duration::from_secs(20);
+/// An engine that has run this long is no longer crash-looping.
+const STABLE: Duration = Duration::from_secs(5);
+
+/// Who the agent is and what its engine can do.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub name: String,
+    pub pod_uid: String,
+    pub incarnation: String,
+    pub address: String,
+    pub coordination: Coordination,
+    /// Whether the engine's log, and its position in it, survive a crash.
+    pub durable: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Heard {
+    answer: Answer,
+    /// When the question was sent, which is the latest moment that the answer is sure to cover.
+    asked: Duration,
+}
+
+/// This incarnation's leadership of one term.
+#[derive(Clone, Debug, Default)]
+struct Tenure {
+    term: u64,
+    /// Whether the engine took writes at some point.
+    promoted: bool,
+    writable: bool,
+    /// When and why it gave up.
+    resigned: Option<(Duration, String)>,
+    /// The quorum that the engine uses, and since when.
+    epoch: u64,
+    epoch_since: Duration,
+    /// The leader's position once the engine used that quorum.
+    mark: Option<u64>,
+    confirmed: u64,
+    /// The roll call for which a handover was prepared.
+    prepared: Option<u64>,
+    /// The position that a handover's candidate has to reach, and when it was taken.
+    target: Option<(u64, Duration)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mind {
+    me: Identity,
+    disk: Disk,
+    has_data: bool,
+    running: bool,
+    record: Option<Record>,
+    /// When the record or the role last changed; for a while after, everything is polled fast.
+    stirred: Duration,
+    /// When the last read of the record that bypassed every cache was sent.
+    api_read: Option<Duration>,
+    heard: BTreeMap<String, Heard>,
+    /// The engine's last answer, and when it was asked.
+    seen: Option<(Observation, Duration)>,
+    /// When the engine was asked the first of the questions that it has not answered, and how many there are.
+    silence: Option<(Duration, u32)>,
+    started: Duration,
+    /// When the present term was recorded.
+    fenced: Duration,
+    tenure: Option<Tenure>,
+    /// The term whose leader the engine receives from.
+    following: Option<u64>,
+    /// The term in which the log was measured, and where it ends if the engine knows.
+    measured: Option<(u64, Option<u64>)>,
+    /// The term to whose history the data is about to be rewound. Any other suspect data is cloned afresh.
+    rewinding: Option<u64>,
+    /// Durable state that an action's success has earned.
+    to_save: Option<Disk>,
+    must_kill: bool,
+    terminating: Option<Duration>,
+    failures: u32,
+    retry_at: Duration,
+    last_error: Option<String>,
+    doing: Option<Action>,
+    watch: voice::Watch,
+    /// Digest of the settings in force.
+    pub settings: String,
+    /// Why the engine refused new settings or passwords.
+    pub rejected: Option<String>,
+}
+
+impl Mind {
+    pub fn new(me: Identity, disk: Disk, has_data: bool) -> Self {
+        Self {
+            me,
+            // Enough to go on following while the API server is away.
+            record: disk.record.clone(),
+            disk,
+            has_data,
+            running: false,
+            stirred: Duration::ZERO,
+            api_read: None,
+            heard: BTreeMap::new(),
+            seen: None,
+            silence: None,
+            started: Duration::ZERO,
+            fenced: Duration::ZERO,
+            tenure: None,
+            following: None,
+            measured: None,
+            rewinding: None,
+            to_save: None,
+            must_kill: false,
+            terminating: None,
+            failures: 0,
+            retry_at: Duration::ZERO,
+            last_error: None,
+            doing: None,
+            watch: voice::Watch::default(),
+            settings: String::new(),
+            rejected: None,
+        }
+    }
+
+    fn is_consensus(&self) -> bool {
+        self.me.coordination == Coordination::Consensus
+    }
+
+    /// Takes in a record. `read` is when an uncached read of it was sent; `rebuilt` says that serials began anew.
+    pub fn hear_record(&mut self, record: Record, read: Option<Duration>, rebuilt: bool, now: Duration) {
+        let known = self.record.as_ref().filter(|_| !rebuilt);
+        if known.is_some_and(|known| record.serial < known.serial) {
+            return;
+        }
+        self.api_read = read.or(self.api_read);
+        if known != Some(&record) {
+            if known.is_none_or(|known| known.leadership != record.leadership) {
+                self.watch.begin(now);
+            }
+            (self.record, self.stirred) = (Some(record), now);
+        }
+    }
+
+    pub fn miss_record(&mut self) {
+        self.watch.lose_api();
+    }
+
+    /// Takes in a peer's answer, or its silence.
+    pub fn hear_peer(&mut self, name: &str, answer: Option<Answer>, asked: Duration, now: Duration) {
+        let Some(record) = &self.record else { return };
+        // Addresses get reused, by other tablets and other shards.
+        let answer = answer.filter(|answer| answer.name == name && answer.identity == record.identity);
+        if record.leader() == Some(name) {
+            let vouches =
+                answer.as_ref().filter(|answer| answer.healthy && (self.is_consensus() || answer.term == record.term));
+            self.watch.hear_leader(vouches.map(|answer| answer.flushed), self.api_read, asked, now);
+        }
+        if let Some(answer) = answer.filter(|_| self.heard.get(name).is_none_or(|heard| heard.asked <= asked)) {
+            self.heard.insert(name.into(), Heard { answer, asked });
+        }
+        self.take_stock();
+    }
+
+    /// Takes in the engine's answer, or its silence.
+    pub fn observe(&mut self, observation: Option<Observation>, asked: Duration, now: Duration) {
+        let Some(observation) = observation else {
+            self.silence = Some(self.silence.map_or((asked, 1), |(since, count)| (since, count + 1)));
+            return;
+        };
+        if (observation.writable || observation.streaming) && now >= self.started + STABLE {
+            self.failures = 0;
+        }
+        if observation.writable || observation.streaming {
+            self.last_error.take_if(|_| self.failures < 2 || now >= self.started + STABLE / 5);
+            self.watch.flowing = now;
+        }
+        if self.seen.as_ref().is_none_or(|(seen, _)| seen.writable != observation.writable) {
+            self.stirred = now;
+        }
+        (self.seen, self.silence) = (Some((observation, asked)), None);
+        self.take_stock();
+    }
+
+    fn take_stock(&mut self) {
+        if let Some((seen, _)) = &self.seen {
+            self.watch.hear_engine(seen.applied);
+        }
+        self.confirm_quorum();
+    }
+
+    /// The engine's process ended although nobody asked it to.
+    pub fn engine_exited(&mut self, why: String, now: Duration) {
+        self.resign("its engine exited", now);
+        self.set_running(false, now);
+        self.fail(why, now);
+    }
+
+    pub fn terminate(&mut self, now: Duration) {
+        self.terminating.get_or_insert(now);
+        self.stirred = now;
+    }
+
+    fn resign(&mut self, why: &str, now: Duration) {
+        if let Some(tenure) = &mut self.tenure {
+            tenure.resigned.get_or_insert((now, why.into()));
+        }
+    }
+
+    fn set_running(&mut self, running: bool, now: Duration) {
+        if running && !self.running {
+            self.started = now;
+        }
+        if !running {
+            (self.seen, self.silence, self.following, self.must_kill) = (None, None, None, false);
+            self.measured.take_if(|_| !self.me.durable);
+            if let Some(tenure) = &mut self.tenure {
+                tenure.writable = false;
+                tenure.promoted &= self.me.durable;
+            }
+        }
+        self.running = running;
+    }
+
+    fn fail(&mut self, error: String, now: Duration) {
+        // The first retry is at once: a leader's engine that was killed has an election to answer.
+        self.retry_at =
+            now + (Duration::from_millis(250) * ((1 << self.failures.min(6)) - 1)).min(Duration::from_secs(10));
+        self.failures += 1;
+        self.last_error = Some(error);
+    }
+
+    /// The next thing to do, if any. The agent reports back with [`Mind::done`].
+    pub fn next(&mut self, now: Duration) -> Option<Action> {
+        self.doing = self.decide(now);
+        self.doing.clone()
+    }
+
+    fn decide(&mut self, now: Duration) -> Option<Action> {
+        if self.running && (self.must_kill || self.is_hung(now)) {
+            if !self.must_kill {
+                self.resign("its engine hung", now);
+                self.fail("the engine stopped answering and was killed".into(), now);
+            }
+            return Some(Action::Kill);
+        }
+        if self.must_stop_writes(now) {
+            return Some(Action::Suspend);
+        }
+        if let Some(disk) = self.to_save.clone() {
+            return Some(Action::Save(Box::new(disk)));
+        }
+        let record = self.record.clone().filter(|record| self.foreign_data(record).is_none());
+        if self
+            .terminating
+            .is_some_and(|since| record.as_ref().is_none_or(|record| !self.is_handing_over(record, since, now)))
+        {
+            return Some(if self.running { Action::Stop } else { Action::Exit });
+        }
+        let record = record?;
+        if self.disk.identity != record.identity {
+            return self.save(Disk { identity: record.identity.clone(), ..Disk::default() });
+        }
+        let action = if self.is_consensus() {
+            self.decide_consensus(&record, now)
+        } else {
+            self.decide_replication(&record, now)
+        };
+        let urgent = |action: &Action| {
+            matches!(action, Action::Demote | Action::Kill) || (matches!(action, Action::Save(_)) && self.failures < 3)
+        };
+        action.filter(|action| now >= self.retry_at || urgent(action))
+    }
+
+    fn save(&self, disk: Disk) -> Option<Action> {
+        Some(Action::Save(Box::new(Disk { record: self.record.clone(), ..disk })))
+    }
+
+    /// What is on the volume, if it is not this shard's to touch.
+    fn foreign_data(&self, record: &Record) -> Option<String> {
+        let whose = if self.disk.identity.is_empty() { "that Shardwright did not make" } else { "of another shard" };
+        (self.has_data && self.disk.identity != record.identity).then(|| {
+            format!("its volume holds data {whose}; it is left untouched, so replace the tablet or the volume")
+        })
+    }
+
+    fn is_whole(&self) -> bool {
+        self.has_data && self.disk.contents == Contents::Whole
+    }
+
+    /// Clears the volume for a new copy. Only a copy that was never finished is thrown away.
+    fn make_room(&self) -> Option<Action> {
+        match (self.running, self.has_data, self.disk.contents) {
+            (true, ..) => Some(Action::Kill),
+            (false, true, Contents::Scratch) => Some(Action::Discard),
+            (false, true, Contents::Whole | Contents::Suspect) => Some(Action::SetAside),
+            (false, false, Contents::Scratch) => None,
+            (false, false, _) => self.save(Disk {
+                contents: Contents::Scratch,
+                lineage: Lineage::default(),
+                member_id: None,
+                ..self.disk.clone()
+            }),
+        }
+    }
+
+    fn is_founder(&self, record: &Record) -> bool {
+        matches!(&record.leadership, Leadership::Founding { founder: Some(founder) } if *founder == self.me.name)
+    }
+
+    fn fresh_answer(&self, name: &str, now: Duration) -> Option<&Answer> {
+        self.heard.get(name).filter(|heard| now < heard.asked + FRESH).map(|heard| &heard.answer)
+    }
+
+    fn is_hung(&self, now: Duration) -> bool {
+        let Some((record, (since, count))) = self.record.as_ref().zip(self.silence) else { return false };
+        let replaceable =
+            record.failover.enabled && record.quorums.last().is_some_and(|quorum| !quorum.members.is_empty());
+        let delay = record.failover.delay.0;
+        let patience = if self.is_writable() && replaceable { delay } else { delay.max(HUNG) };
+        // A consensus engine answers nobody until it has first seen a quorum.
+        count > 1 && now >= since + patience && (self.seen.is_some() || !self.is_consensus())
+    }
+
+    fn is_writable(&self) -> bool {
+        self.tenure.as_ref().is_some_and(|tenure| tenure.writable)
+    }
+
+    /// Whether the action under way should be dropped because something more pressing has come up.
+    pub fn interrupts(&self, now: Duration) -> bool {
+        let outdated = self.record.as_ref().is_some_and(|record| record.term > self.disk.term) && !self.is_consensus();
+        match &self.doing {
+            None => self.must_stop_writes(now),
+            Some(
+                Action::Save(_)
+                | Action::Kill
+                | Action::Suspend
+                | Action::Stop
+                | Action::Exit
+                | Action::SetAside
+                | Action::Discard,
+            ) => false,
+            Some(Action::Demote) => self.must_stop_writes(now),
+            Some(Action::Clone { .. } | Action::Rewind { .. } | Action::Promote { .. }) => {
+                outdated || self.terminating.is_some()
+            }
+            Some(Action::Initialize | Action::Join { .. }) => self.terminating.is_some(),
+            Some(Action::Prepare) => self.must_stop_writes(now) || self.terminating.is_some(),
+            Some(_) => {
+                self.must_stop_writes(now)
+                    || self.terminating.is_some_and(|since| now >= since + replication::HANDOVER_DEADLINE)
+            }
+        }
+    }
+
+    /// The result of the action that [`Mind::next`] gave, and the state that it left.
+    pub fn done(&mut self, result: Result<Outcome, String>, running: bool, has_data: bool, now: Duration) {
+        let Some(action) = self.doing.take() else { return };
+        self.rewinding.take_if(|_| !matches!(action, Action::Save(_)));
+        self.has_data = has_data;
+        self.set_running(running, now);
+        match result {
+            Ok(outcome) => self.succeed(action, outcome, now),
+            // The engine refuses changes of membership until the time is right.
+            Err(_) if action.is_advisory() => self.retry_at = now + Duration::from_millis(300),
+            Err(error) => {
+                if action.leaves_engine_in_doubt() {
+                    self.resign(&format!("it failed at {}", action.describe()), now);
+                    self.must_kill = running;
+                }
+                self.fail(format!("{} failed: {error}", action.describe()), now);
+            }
+        }
+    }
+
+    fn succeed(&mut self, action: Action, outcome: Outcome, now: Duration) {
+        let whole = |lineage: &Lineage| Disk {
+            contents: Contents::Whole,
+            lineage: lineage.clone(),
+            record: self.record.clone(),
+            ..self.disk.clone()
+        };
+        match (action, outcome) {
+            (Action::Save(disk), _) => {
+                if disk.term > self.disk.term {
+                    self.fenced = now;
+                }
+                (self.disk, self.to_save) = (*disk, None);
+            }
+            (Action::Initialize, _) => self.to_save = Some(whole(&Lineage::default())),
+            (Action::Join { id, lineage, .. }, _) => {
+                self.to_save = Some(Disk { member_id: Some(id), ..whole(&lineage) })
+            }
+            (Action::Clone { lineage, term, .. } | Action::Rewind { lineage, term, .. }, _) => {
+                self.to_save = Some(whole(&lineage));
+                self.start_following(term, now);
+            }
+            (Action::Follow { term, .. }, _) => self.start_following(term, now),
+            (Action::Measure, Outcome::EndOfLog(end)) => {
+                (self.measured, self.following) = (Some((self.disk.term, end)), None)
+            }
+            (Action::CheckUpstream { .. }, Outcome::Stranded) => {
+                self.to_save = Some(Disk { contents: Contents::Suspect, ..self.disk.clone() })
+            }
+            (Action::CheckUpstream { .. }, _) => self.watch.flowing = now,
+            (Action::SetAside | Action::Discard, _) => self.measured = None,
+            (
+                Action::AddMember { .. }
+                | Action::PromoteMember { .. }
+                | Action::RemoveMember { .. }
+                | Action::MoveLeader { .. },
+                _,
+            ) => {
+                // Look again before the next change.
+                self.seen.iter_mut().for_each(|(seen, _)| seen.members.clear());
+                self.stirred = now;
+            }
+            (action, _) => self.advance_tenure(&action, now),
+        }
+    }
+
+    fn start_following(&mut self, term: u64, now: Duration) {
+        (self.following, self.measured, self.seen) = (Some(term), None, None);
+        (self.watch.flowing, self.stirred) = (now, now);
+    }
+}

@@ -1,0 +1,223 @@
+//! What a tablet says: its report to the operator, its answers to peers, and whom it asks how often.
+
+use std::time::Duration;
+
+use super::{Action, Answer, FRESH, Mind};
+use crate::api::protocol::{LEASE, Lag, Leadership, Position, Record, Report, Role};
+
+/// A follower is in sync if it has applied what the leader held this long ago.
+const IN_SYNC: Duration = Duration::from_secs(5);
+/// Silence for this long is worth asking the API server about.
+const UNEASE: Duration = Duration::from_millis(800);
+/// The time that a leader gets to act on a lease that has run out.
+const LEASE_MARGIN: Duration = Duration::from_millis(500);
+const CALM_PACE: Duration = Duration::from_millis(500);
+const HURRIED_PACE: Duration = Duration::from_millis(20);
+const HURRY: Duration = Duration::from_millis(1500);
+
+/// A follower's watch on its leader.
+#[derive(Clone, Debug, Default)]
+pub struct Watch {
+    /// When the leader last vouched for itself.
+    vouched: Duration,
+    /// Whether a probe failed at a time when the API server answered, so that the fault is not this tablet's own link.
+    doubted: bool,
+    /// A position of the leader's that has yet to be applied here, and when it was asked for.
+    target: Option<(u64, Duration)>,
+    caught_up: Option<Duration>,
+    /// When the engine was last seen to receive.
+    pub flowing: Duration,
+    /// When the present leadership was first heard of.
+    began: Duration,
+}
+
+impl Watch {
+    pub fn begin(&mut self, now: Duration) {
+        *self = Self { vouched: now, flowing: now, began: now, ..Self::default() };
+    }
+
+    pub fn lose_api(&mut self) {
+        self.doubted = false;
+    }
+
+    pub fn hear_leader(&mut self, position: Option<u64>, api_read: Option<Duration>, asked: Duration, now: Duration) {
+        match position {
+            Some(position) => {
+                (self.vouched, self.doubted) = (now, false);
+                self.target = self.target.filter(|(_, at)| now < *at + IN_SYNC).or(Some((position, asked)));
+            }
+            None if asked >= self.vouched => {
+                self.doubted |= api_read.is_some_and(|read| read <= asked && asked < read + FRESH)
+            }
+            None => {}
+        }
+    }
+
+    pub fn hear_engine(&mut self, applied: u64) {
+        if let Some((_, at)) = self.target.take_if(|(position, _)| applied >= *position) {
+            self.caught_up = Some(at);
+        }
+    }
+}
+
+impl Mind {
+    fn is_leading(&self) -> bool {
+        if self.is_consensus() {
+            self.silence.is_none_or(|(_, count)| count < 2) && self.seen.as_ref().is_some_and(|(seen, _)| seen.writable)
+        } else {
+            self.is_writable()
+        }
+    }
+
+    /// Whether the engine answers and holds the shard's data, whatever its role.
+    pub fn is_ready(&self) -> bool {
+        self.running && self.is_whole() && self.silence.is_none() && (self.seen.is_some() || !self.is_consensus())
+    }
+
+    /// How long to wait before asking the engine and the peers again.
+    pub fn pace(&self, now: Duration) -> Duration {
+        if now < self.stirred + HURRY { HURRIED_PACE } else { CALM_PACE }
+    }
+
+    /// The peers to probe, with their addresses: the leader asks all, the others ask the leader.
+    pub fn peers(&self) -> Vec<(String, String)> {
+        let Some(record) = &self.record else { return Vec::new() };
+        let asks_all = self.is_leading() || record.last_leader() == Some(&self.me.name);
+        let peers = record
+            .tablets
+            .iter()
+            .filter(|(name, _)| **name != self.me.name && (asks_all || record.leader() == Some(name)));
+        peers.filter_map(|(name, member)| Some((name.clone(), member.address.clone()?))).collect()
+    }
+
+    /// Whether to read the record afresh rather than trust the watch, which may have stalled.
+    pub fn is_uneasy(&self, now: Duration) -> bool {
+        let Some(record) = &self.record else { return true };
+        let stale = |at: Duration| now >= at.saturating_add(UNEASE);
+        match record.leader() {
+            _ if self.is_consensus() => self.strangers(record).next().is_some(),
+            _ if self.is_overtaken(record) => true,
+            Some(leader) if leader == self.me.name => {
+                !self.is_writable() || self.confirmed_by_followers(record).is_none_or(stale)
+            }
+            _ => stale(self.watch.vouched),
+        }
+    }
+
+    pub fn answer(&self, now: Duration) -> Answer {
+        let seen = self.seen.as_ref().map(|(seen, _)| seen.clone()).unwrap_or_default();
+        let about_to_lead = |record: &Record| {
+            self.is_named(record)
+                && self
+                    .tenure
+                    .as_ref()
+                    .is_none_or(|tenure| tenure.term < record.term || (!tenure.promoted && tenure.resigned.is_none()))
+        };
+        // Until it follows, its positions may belong to another history.
+        let placed =
+            self.is_whole() && (self.is_consensus() || self.is_leading() || self.following == Some(self.disk.term));
+        Answer {
+            name: self.me.name.clone(),
+            identity: self.disk.identity.clone(),
+            term: self.disk.term,
+            healthy: self.is_leading() || self.record.as_ref().is_some_and(about_to_lead),
+            leading: self.is_leading(),
+            terminating: self.terminating.is_some(),
+            whole: self.is_whole(),
+            history: if placed { self.disk.lineage.last_term() } else { 0 },
+            flushed: seen.flushed,
+            applied: seen.applied,
+            members: seen.members,
+            lost_member: self.record.as_ref().and_then(|record| self.lost_member(record, now)),
+        }
+    }
+
+    /// Nothing until it has heard of a record.
+    pub fn report(&self, now: Duration) -> Option<Report> {
+        let record = self.record.as_ref()?;
+        let seen = self.seen.as_ref().map(|(seen, _)| seen);
+        let leading = self.is_leading();
+        let follows = !leading
+            && self.is_whole()
+            && if self.is_consensus() { seen.is_some() } else { self.following == Some(record.term) };
+        let tenure = self.tenure.as_ref().filter(|tenure| tenure.term == self.disk.term);
+        let position = self.position(record);
+        let silent = |name: &&String| {
+            now >= self.heard.get(*name).map_or(Duration::ZERO, |heard| heard.asked).max(self.watch.began)
+                + record.failover.delay.0
+        };
+        let peers = self.peers();
+        Some(Report {
+            pod_uid: self.me.pod_uid.clone(),
+            incarnation: self.me.incarnation.clone(),
+            address: self.me.address.clone(),
+            term: if self.is_consensus() { seen.map_or(0, |seen| seen.term) } else { self.disk.term },
+            roll_call: record.roll_call,
+            role: if leading {
+                Role::Leader
+            } else if follows {
+                Role::Follower
+            } else {
+                Role::None
+            },
+            lag: if follows { self.lag(now) } else { Lag::Detached },
+            settings: self.settings.clone(),
+            empty: !self.has_data && self.doing.is_none(),
+            // Only once writes have really stopped.
+            resigned: tenure
+                .filter(|tenure| !tenure.writable)
+                .and_then(|tenure| tenure.resigned.as_ref())
+                .map(|(_, why)| why.clone()),
+            terminating: self.terminating.is_some(),
+            suspects: self.suspects(record, now),
+            lineage: position.map(|_| self.disk.lineage.clone()).unwrap_or_default(),
+            waited: position.is_some() && now >= self.fenced + LEASE + LEASE_MARGIN,
+            position,
+            quorum: tenure.map_or(0, |tenure| tenure.confirmed),
+            unreachable: peers.iter().map(|(name, _)| name).filter(|name| leading && silent(name)).cloned().collect(),
+            members: seen.iter().flat_map(|seen| &seen.members).map(|member| member.tablet.clone()).collect(),
+            member_id: self.disk.member_id.clone(),
+            activity: self
+                .doing
+                .as_ref()
+                .filter(|action| action.is_slow())
+                .map(|action| Action::describe(action).into()),
+            problem: self.foreign_data(record).or(self.last_error.clone().filter(|_| self.failures > 1)),
+            rejected: self.rejected.clone(),
+        })
+    }
+
+    fn suspects(&self, record: &Record, now: Duration) -> bool {
+        let led_by_another =
+            record.leader().is_some_and(|leader| leader != self.me.name) && record.term == self.disk.term;
+        !self.is_consensus()
+            && led_by_another
+            && self.watch.doubted
+            && now >= self.watch.vouched + record.failover.delay.0
+    }
+
+    fn lag(&self, now: Duration) -> Lag {
+        match (
+            self.seen.as_ref().is_some_and(|(seen, _)| seen.streaming)
+                && self.silence.is_none_or(|(_, count)| count < 2),
+            self.watch.caught_up,
+        ) {
+            (false, _) => Lag::Detached,
+            (true, Some(at)) if now < at + IN_SYNC => Lag::InSync,
+            (true, _) => Lag::Lagging,
+        }
+    }
+
+    fn position(&self, record: &Record) -> Option<Position> {
+        if self.is_consensus() {
+            return (self.is_founder(record) && self.is_whole() && self.is_leading()).then(Position::default);
+        }
+        let asked = matches!(record.leadership, Leadership::Electing { .. }) || self.is_founder(record);
+        let (_, end) = self.measured.filter(|(term, _)| asked && *term == self.disk.term && self.is_whole())?;
+        Some(end.map_or_else(Position::default, |offset| Position {
+            exact: true,
+            term: self.disk.lineage.term_at(offset),
+            offset,
+        }))
+    }
+}

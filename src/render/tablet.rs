@@ -1,0 +1,214 @@
+//! A tablet's pod and volume claim.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{Owner, pod, process};
+use crate::api::{
+    self, digest,
+    engine::Description,
+    keys,
+    names::{self, ENGINE_CONTAINER},
+    object::{Kind, Object, items, merge},
+    parts::PodDefaults,
+    protocol::{
+        AGENT_PORT, CREDENTIALS_DIRECTORY, INIT_SCRIPTS_DIRECTORY, RUN_DIRECTORY, SETTINGS_DIRECTORY, Settings,
+    },
+    tablets::{PoolSettings, Tablets, ZoneSpread},
+};
+
+/// Everything that a pool's pods are made from.
+pub struct Blueprint<'a> {
+    pub tablets: &'a Tablets,
+    pub pool: PoolSettings<'a>,
+    pub defaults: &'a PodDefaults,
+    pub engine: &'a Description,
+    /// Stands for outside inputs that should restart the engine when they change.
+    pub restart: &'a str,
+}
+
+impl Blueprint<'_> {
+    /// Digest of the inputs that take a new pod. The agent's image and our own rendering are left out on purpose:
+    /// upgrading the operator must restart nothing.
+    pub fn revision(&self) -> String {
+        let overlays: Vec<&Value> =
+            self.pool.templates.iter().map(|template| &template.0["spec"]).filter(|spec| !spec.is_null()).collect();
+        let defaults = PodDefaults { labels: BTreeMap::new(), annotations: BTreeMap::new(), ..self.defaults.clone() };
+        digest(&(
+            &self.tablets.image,
+            self.pool.resources,
+            self.pool.zones,
+            self.tablets.zone_spread,
+            overlays,
+            defaults,
+        ))
+    }
+
+    /// Digest of the inputs that take a restart of the engine.
+    pub fn restart_revision(&self) -> String {
+        let config: BTreeMap<_, _> =
+            self.pool.config.iter().filter(|(setting, _)| self.engine.needs_restart(setting)).collect();
+        digest(&(config, self.restart))
+    }
+
+    pub fn settings(&self) -> String {
+        let settings = Settings {
+            engine: self.tablets.engine.clone(),
+            data_path: self.engine.data_path.clone(),
+            database: self.tablets.database.clone(),
+            config: self.pool.config.clone(),
+        };
+        api::json(&settings).to_string()
+    }
+
+    /// The labels and annotations that users ask for, which change live.
+    pub fn user_metadata(&self) -> Value {
+        let mut metadata = json!({"labels": self.defaults.labels, "annotations": self.defaults.annotations});
+        for template in &self.pool.templates {
+            for field in ["labels", "annotations"] {
+                if template.0["metadata"][field].is_object() {
+                    merge(&mut metadata[field], &template.0["metadata"][field]);
+                }
+            }
+        }
+        metadata
+    }
+
+    pub fn pod(&self, owner: &Owner, name: &str, agent_image: &str) -> Object {
+        let base = json!({"spec": self.base_spec(owner, name, agent_image)});
+        let mut body = self.pool.templates.iter().fold(base, |base, overlay| pod::overlay(&base, overlay));
+        pod::apply_defaults(&mut body, self.defaults);
+        pod::restrict(&mut body, self.engine.user);
+        confine_to_zones(&mut body["spec"], self.pool.zones);
+        body["metadata"] = self.user_metadata();
+        let ours = json!({
+            "labels": {keys::POOL: self.pool.name, keys::TABLET: name},
+            "annotations": {
+                keys::REVISION: self.revision(),
+                keys::RESTART_REVISION: self.restart_revision(),
+                keys::SETTINGS: self.settings(),
+                keys::DRAIN_SUPPORTED: "true",
+                "kubectl.kubernetes.io/default-container": ENGINE_CONTAINER,
+            },
+        });
+        merge(&mut body["metadata"], &ours);
+        owner.object(Kind::Pod, name, body)
+    }
+
+    pub fn claim(&self, owner: &Owner, name: &str, identity: &str) -> Object {
+        let metadata = json!({"labels": {keys::POOL: self.pool.name, keys::TABLET: name}, "annotations": {keys::IDENTITY: identity}});
+        let body = json!({"metadata": metadata, "spec": process::claim_spec(self.pool.storage)});
+        owner.kept(Kind::PersistentVolumeClaim, name, self.pool.storage.when_deleted, body)
+    }
+
+    /// Each volume with the path where the engine's container mounts it.
+    fn volumes(&self, shard: &str, name: &str) -> Vec<(&'static str, &str, Value)> {
+        let storage = self.pool.storage;
+        let data = if storage.ephemeral {
+            process::empty_dir(storage)
+        } else {
+            json!({"persistentVolumeClaim": {"claimName": name}})
+        };
+        let account = |secret: String, directory: &str| {
+            let items = ["username", "password"].map(|key| json!({"key": key, "path": format!("{directory}/{key}")}));
+            json!({"secret": {"name": secret, "items": items}})
+        };
+        let accounts = [account(names::admin(shard), "admin"), account(names::credentials(shard), "app")];
+        let settings = json!({"path": "settings.json", "fieldRef": {"fieldPath": format!("metadata.annotations['{}']", keys::SETTINGS)}});
+        let mut volumes = vec![
+            ("shardwright-data", self.engine.data_path.as_str(), data),
+            ("shardwright-run", RUN_DIRECTORY, json!({"emptyDir": {}})),
+            ("shardwright-settings", SETTINGS_DIRECTORY, json!({"downwardAPI": {"items": [settings]}})),
+            ("shardwright-credentials", CREDENTIALS_DIRECTORY, json!({"projected": {"sources": accounts}})),
+            ("shardwright-shm", "/dev/shm", json!({"emptyDir": {"medium": "Memory"}})),
+        ];
+        if let Some(secret) = &self.tablets.init_script_secret {
+            // Optional, so that deleting the script once it has run strands no pod.
+            volumes.push((
+                "shardwright-init",
+                INIT_SCRIPTS_DIRECTORY,
+                json!({"secret": {"secretName": secret, "optional": true}}),
+            ));
+        }
+        volumes
+    }
+
+    fn base_spec(&self, owner: &Owner, name: &str, agent_image: &str) -> Value {
+        let shard = owner.name();
+        let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
+        for (volume, path, mut source) in self.volumes(shard, name) {
+            source["name"] = volume.into();
+            volumes.push(source);
+            mounts.push(json!({"name": volume, "mountPath": path}));
+        }
+        let fields = [
+            ("POD_NAME", "metadata.name"),
+            ("POD_UID", "metadata.uid"),
+            ("POD_IP", "status.podIP"),
+            ("NAMESPACE", "metadata.namespace"),
+        ];
+        let mut env: Vec<Value> = fields.map(|(name, path)| json!({"name": format!("SHARDWRIGHT_{name}"), "valueFrom": {"fieldRef": {"fieldPath": path}}})).into();
+        env.push(pod::variable("SHARDWRIGHT_SHARD", shard));
+        env.extend(self.engine.env.iter().map(api::json));
+        let ports = [("client", Some(self.engine.port)), ("peer", self.engine.peer_port), ("agent", Some(AGENT_PORT))];
+        let probe = |path: &str, period: u32| json!({"httpGet": {"path": path, "port": "agent"}, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": 4});
+        let agent = format!("{RUN_DIRECTORY}/shardwright");
+        let peers = json!({"matchLabels": {keys::SHARD: shard}, "matchExpressions": [{"key": keys::TABLET, "operator": "Exists"}]});
+        let spread = match self.tablets.zone_spread {
+            ZoneSpread::Preferred => "ScheduleAnyway",
+            ZoneSpread::Required => "DoNotSchedule",
+        };
+        json!({
+            "hostname": name,
+            "subdomain": shard,
+            "serviceAccountName": names::agent_account(shard),
+            "securityContext": {"runAsNonRoot": true, "runAsUser": self.engine.user, "runAsGroup": self.engine.user},
+            "volumes": volumes,
+            "initContainers": [{
+                "name": "shardwright-agent",
+                "image": agent_image,
+                "imagePullPolicy": "IfNotPresent",
+                "args": ["install-agent", agent],
+                "resources": self.pool.resources,
+                "volumeMounts": [{"name": "shardwright-run", "mountPath": RUN_DIRECTORY}],
+            }],
+            "containers": [{
+                "name": ENGINE_CONTAINER,
+                "image": self.tablets.image,
+                "command": [agent, "agent"],
+                "env": env,
+                "ports": ports.iter().filter_map(|(name, port)| Some(json!({"name": name, "containerPort": (*port)?}))).collect::<Value>(),
+                "resources": self.pool.resources,
+                "volumeMounts": mounts,
+                "readinessProbe": probe("/ready", 1),
+                "livenessProbe": probe("/live", 10),
+            }],
+            "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [
+                {"weight": 100, "podAffinityTerm": {"labelSelector": peers, "topologyKey": keys::HOSTNAME}},
+            ]}},
+            "topologySpreadConstraints": [
+                {"maxSkew": 1, "topologyKey": keys::ZONE, "whenUnsatisfiable": spread, "labelSelector": peers},
+                {"maxSkew": 1, "topologyKey": keys::HOSTNAME, "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": peers},
+            ],
+        })
+    }
+}
+
+fn confine_to_zones(spec: &mut Value, zones: &[String]) {
+    if !zones.is_empty() {
+        require_of_node(spec, "matchExpressions", json!({"key": keys::ZONE, "operator": "In", "values": zones}));
+    }
+}
+
+/// Node selector terms are alternatives, so a requirement has to go into each.
+fn require_of_node(spec: &mut Value, list: &str, requirement: Value) {
+    let terms =
+        &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
+    if items(terms).is_empty() {
+        *terms = json!([{}]);
+    }
+    for term in terms.as_array_mut().into_iter().flatten() {
+        pod::append(&mut term[list], [requirement.clone()]);
+    }
+}
