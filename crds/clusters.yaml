@@ -1335,6 +1335,11 @@ spec:
                       The revision that may go ahead under `Manual`, as status and `shardwright
                       validate` print it.
                     type: string
+                  maxShards:
+                    description: How many shards of a group may roll out at once; 8 if unset.
+                    maximum: 1024.0
+                    minimum: 1.0
+                    type: integer
                   only:
                     description: Limits updates to these parts and jobs.
                     items:

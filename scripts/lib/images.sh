@@ -16,14 +16,6 @@ pack() {
   rm -rf "$stage" "$root"
 }
 
-# pack_binary FILE NAME TAG ARCHIVE: a static program alone, as the Dockerfile's last stage has it.
-pack_binary() {
-  local root
-  root=$(mktemp -d)
-  install -s "$1" "$root/$2"
-  pack "$root" "$3" "{\"Entrypoint\": [\"/$2\"], \"User\": \"65532:65532\"}" "$4"
-}
-
 # A root file system with Debian's merged /usr.
 new_root() {
   local root directory
@@ -99,7 +91,7 @@ stand_in_postgres() {
   add_user "$root" postgres /var/lib/postgresql
   mkdir -p "$root$prefix"/{bin,lib,share}
   programs=("$conda"/bin/{postgres,initdb,psql,pgbench,createdb,createuser,dropdb,dropuser,vacuumdb} "$conda"/bin/pg_*)
-  mapfile -t modules < <(jq -r --arg at "$conda/" '.files[] | select(test("^lib/[^/]+\\.so$")) | $at + .' "$conda"/conda-meta/postgresql-*.json)
+  mapfile -t modules < <(jq -r --arg at "$conda/" '.files[] | select(test("^lib/[^/]+\\.so$")) | $at + .' "$conda"/conda-meta/{postgresql,libpq}-*.json)
   cp "${programs[@]}" "$root$prefix/bin/"
   cp "${modules[@]}" "$root$prefix/lib/"
   cp -r "$conda"/share/{*.sql,*.sample,*.bki,*.txt,extension,timezonesets,tsearch_data,zoneinfo} "$root$prefix/share/"
@@ -127,7 +119,7 @@ cached_image() {
   local kind=$1 tag=$2 archive
   archive=$CACHE/images/$kind-${tag##*:}-$(cksum <"${BASH_SOURCE[0]}" | cut -d' ' -f1).tar
   if [[ ! -f $archive ]]; then
-    mkdir -p "$CACHE/images" && rm -f "$CACHE/images/$kind-${tag##*:}"-*
+    mkdir -p "$CACHE/images" && rm -f "$CACHE/images/$kind-${tag##*:}"-*.tar
     if [[ $kind =~ postgres|valkey ]] && ! conda_client >/dev/null; then
       say "No conda client to assemble $tag from: pulling the official image"
       buildah pull --quiet "$tag" >&2
@@ -138,4 +130,14 @@ cached_image() {
     fi
   fi
   echo "$archive"
+}
+
+# load_binary FILE NAME TAG: loads a static program alone, as the Dockerfile's last stage has it.
+load_binary() {
+  local root tag=${3##*:} archive
+  archive=$CACHE/images/$2-${tag%-*}.tar
+  root=$(mktemp -d)
+  install -s "$1" "$root/$2"
+  pack "$root" "$3" "{\"Entrypoint\": [\"/$2\"], \"User\": \"65532:65532\"}" "$archive"
+  "$ROOT/scripts/sandbox" load "$archive"
 }

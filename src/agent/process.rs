@@ -161,6 +161,10 @@ impl Child {
         self.exit.borrow().is_none()
     }
 
+    pub fn has_said(&self, words: &str) -> bool {
+        lock(&self.output).iter().any(|line| line.contains(words))
+    }
+
     pub fn signal(&self, signal: Signal) {
         if self.is_running() {
             let _ = kill_process(self.pid, signal);

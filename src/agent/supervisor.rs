@@ -23,7 +23,9 @@ const LAST_WORDS: Duration = Duration::from_millis(50);
 /// Copying and recovery take as long as the data is large; all else has to be quick.
 fn deadline(action: &Action) -> Duration {
     Duration::from_secs(match action {
-        Action::Clone { .. } | Action::Rewind { .. } | Action::Start => 24 * 3600,
+        Action::Clone { .. } | Action::Rewind { .. } | Action::Start { .. } | Action::StartFollowing { .. } => {
+            24 * 3600
+        }
         Action::Initialize
         | Action::Measure
         | Action::SetAside
@@ -183,7 +185,8 @@ async fn perform<D: Driver>(driver: &mut D, action: &Action) -> Result<Outcome> 
             Ok(())
         }
         Action::Initialize => driver.initialize().await,
-        Action::Start => driver.start().await,
+        Action::Start { led } => return driver.start(*led).await,
+        Action::StartFollowing { address, term } => driver.start_following(address, *term).await,
         Action::Stop => driver.stop().await,
         Action::Clone { address, term, .. } => driver.clone_from(address, *term).await,
         Action::Rewind { address, term, .. } => driver.rewind(address, *term).await,

@@ -87,7 +87,13 @@ pub enum Leadership {
     /// Only this incarnation of the leader's agent may enable writes.
     Led { leader: String, incarnation: String },
     /// The term is fenced: tablets stop following and report their positions.
-    Electing { previous: Option<String>, cause: String },
+    Electing {
+        previous: Option<String>,
+        cause: String,
+        /// When the leader stopped of its own accord, if it did.
+        #[serde(default)]
+        planned: Option<Timestamp>,
+    },
 }
 
 impl Default for Leadership {

@@ -22,7 +22,8 @@ impl TryFrom<String> for Duration {
 
     fn try_from(text: String) -> Result<Self, String> {
         // Short numbers keep all later arithmetic on deadlines in range.
-        let modest = text.len() <= 32 && text.split(|c: char| !c.is_ascii_digit()).all(|digits| digits.len() <= 6);
+        let modest =
+            (1..=32).contains(&text.len()) && text.split(|c: char| !c.is_ascii_digit()).all(|digits| digits.len() <= 6);
         match modest.then(|| text.parse::<kube::core::Duration>()) {
             Some(Ok(parsed)) if !parsed.is_negative() => Ok(Self(parsed.into())),
             _ => Err(format!("{text:?} is not a duration; write it like 500ms, 30s or 1h30m")),

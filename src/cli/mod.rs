@@ -1,6 +1,7 @@
 //! The command line.
 
 mod manifests;
+mod reference;
 mod schema;
 mod validate;
 
@@ -44,6 +45,8 @@ enum Command {
         #[arg(long)]
         directory: Option<PathBuf>,
     },
+    /// Print the API reference as Markdown
+    Reference,
     /// Run the controllers
     Operator(controller::Options),
     /// Supervise a tablet's engine
@@ -88,6 +91,7 @@ fn run(cli: Cli) -> Result {
     match cli.command {
         Command::Validate(options) => validate::run(&options),
         Command::Crds { directory } => crds(directory),
+        Command::Reference => Ok(write!(std::io::stdout(), "{}", reference::markdown())?),
         Command::Operator(options) => Ok(tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
             .enable_all()

@@ -47,6 +47,16 @@ pub fn satisfied(desired: &Value, observed: &Value) -> bool {
     }
 }
 
+/// The merge patch that removes the fields of `observed` which `desired` lacks.
+pub fn additions(desired: &Value, observed: &Value) -> Option<Value> {
+    let removal = |(name, value): (&String, &Value)| {
+        Some((name.clone(), desired.get(name).map_or(Some(Value::Null), |wanted| additions(wanted, value))?))
+    };
+    Some(entries(observed).filter_map(removal).collect::<serde_json::Map<_, _>>())
+        .filter(|patch| !patch.is_empty())
+        .map(Value::Object)
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

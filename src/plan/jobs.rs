@@ -45,6 +45,11 @@ struct Failure {
 }
 
 impl History {
+    /// Gives up the run that is under way, which has its Job deleted.
+    pub fn abandon(&mut self) {
+        self.attempt = None;
+    }
+
     /// The Job whose outcome is still to be recorded.
     pub fn running(&self) -> Option<&str> {
         self.attempt.as_ref().filter(|attempt| attempt.failure.is_none()).map(|attempt| attempt.job.as_str())
@@ -128,7 +133,8 @@ pub fn run(pass: &mut Pass, subject: &Object, history: &mut History, wanted: Wan
     working(format!("Job {} is running", attempt.job))
 }
 
-/// Lets go of Jobs whose outcome is recorded or no longer matters. One that is deleted unfinished is let go too.
+/// Lets go of Jobs whose outcome is recorded, and stops those whose outcome no longer matters. One that is deleted
+/// unfinished is let go too.
 pub fn release_all_but(pass: &mut Pass, awaited: impl Fn(&str) -> bool) {
     for job in pass.related(Kind::Job).filter(|job| !awaited(job.name()) || job.terminating()) {
         let finalizers = job.list("/metadata/finalizers");
@@ -137,11 +143,13 @@ pub fn release_all_but(pass: &mut Pass, awaited: impl Fn(&str) -> bool) {
         {
             let others: Vec<_> = finalizers.iter().filter(|finalizer| *finalizer != keys::RECORD_OUTCOME).collect();
             pass.patch(job, json!({"metadata": {"finalizers": others}}));
+        } else if !is_over(job) {
+            pass.delete(job);
         }
     }
 }
 
-pub fn is_over(job: &Object) -> bool {
+fn is_over(job: &Object) -> bool {
     job.holds("Complete").or(job.holds("Failed")).is_some()
 }
 

@@ -71,7 +71,16 @@ impl<'w> Pass<'w> {
         let observed = self.mine(desired.kind, desired.name());
         match observed {
             Some(observed) if observed.terminating() => return None,
-            Some(observed) if drift::satisfied(&desired.body, &observed.body) => return Some(observed),
+            Some(observed) if drift::satisfied(&desired.body, &observed.body) => {
+                // Applying leaves others' additions in place. In our own kinds, nobody else has any business.
+                let Some(added) =
+                    drift::additions(desired.at("/spec"), observed.at("/spec")).filter(|_| desired.kind.is_ours())
+                else {
+                    return Some(observed);
+                };
+                self.patch(observed, json!({"spec": added}));
+                return None;
+            }
             Some(observed) => desired.body["metadata"]["resourceVersion"] = observed.version().into(),
             None => {}
         }

@@ -8,6 +8,8 @@ use crate::api::{key_range::KeyRange, names};
 pub const TOKEN_VARIABLE: &str = "SHARDWRIGHT_TOKEN";
 pub const TOKEN_KEY: &str = "token";
 const DIRECTORY: &str = "/var/run/shardwright";
+/// A pod that mounts the Secrets of more shards than this would soon outgrow the size of an object.
+const MAX_MOUNTED: usize = 128;
 const ACCOUNT_KEYS: [&str; 6] = ["host", "port", "database", "username", "password", "uri"];
 
 /// Whether a pod also gets the superuser's credentials. Jobs do; long-running pods do not.
@@ -46,7 +48,7 @@ impl Connections {
             let items = [file(super::shard::MAP_KEY, super::shard::MAP_KEY.into())];
             self.files.push(json!({"configMap": {"name": names::shard_map(cluster, part), "items": items}}));
         }
-        for range in all.iter().filter(|_| access == Access::Admin) {
+        for range in all.iter().filter(|_| access == Access::Admin && all.len() <= MAX_MOUNTED) {
             let shard = names::shard(cluster, part, range);
             for (secret, prefix, keys) in [
                 (names::credentials(&shard), "", &["host", "password", "uri"][..]),

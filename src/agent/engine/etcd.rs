@@ -14,7 +14,7 @@ use crate::{
         object::{items, text},
         protocol::Settings,
     },
-    plan::tablet::{EngineMember, Observation},
+    plan::tablet::{EngineMember, Observation, Outcome},
 };
 
 const CLIENT_PORT: u16 = 2379;
@@ -182,9 +182,9 @@ impl Driver for Etcd {
         self.context.volume.write(LAST_PASSWORD, self.context.inputs.accounts.admin.password.clone()).await
     }
 
-    async fn start(&mut self) -> Result {
+    async fn start(&mut self, _: bool) -> Result<Outcome> {
         // With "new", a member that had lost its log would found a second cluster.
-        self.launch(&[&self.context.tablet.name.clone()], "existing").await
+        self.launch(&[&self.context.tablet.name.clone()], "existing").await.map(|()| Outcome::Done)
     }
 
     async fn stop(&mut self) -> Result {

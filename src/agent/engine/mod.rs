@@ -17,7 +17,7 @@ use crate::{
         engine::Coordination,
         protocol::{Quorum, RUN_DIRECTORY, Settings},
     },
-    plan::tablet::{EngineMember, Observation},
+    plan::tablet::{EngineMember, Observation, Outcome},
 };
 
 /// How often a driver looks while it waits for its engine. Every wait on the way to a new leader is a write gap.
@@ -97,6 +97,11 @@ fn write_run_file(name: &str, content: &str) -> Result<PathBuf> {
     write_atomically(&path, content, false).during(&format!("writing {name}")).map(|()| path)
 }
 
+/// For questions within a long action: the agent looks for a hung engine only between actions.
+async fn promptly<T>(question: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(Duration::from_secs(5), question).await.during("the engine does not answer")?
+}
+
 fn unsupported<T>() -> Result<T> {
     Err(Error("this engine cannot do that".into()))
 }
@@ -110,13 +115,17 @@ pub trait Driver: Sized {
     fn is_durable(&self) -> bool;
 
     async fn initialize(&mut self) -> Result;
-    async fn start(&mut self) -> Result;
+    async fn start(&mut self, led: bool) -> Result<Outcome>;
     async fn stop(&mut self) -> Result;
     async fn observe(&mut self) -> Result<Observation>;
     /// Applies the context's settings to the running engine, or fails and leaves those from `before` in force.
     async fn reload(&mut self, before: &Settings) -> Result;
     async fn apply_accounts(&mut self, leading: bool) -> Result;
 
+    async fn start_following(&mut self, address: &str, term: u64) -> Result {
+        self.start(false).await?;
+        self.follow(address, term).await
+    }
     async fn clone_from(&mut self, _address: &str, _term: u64) -> Result {
         unsupported()
     }

@@ -6,14 +6,14 @@ use redis::aio::MultiplexedConnection;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use super::{Context, Driver, write_run_file};
+use super::{Context, Driver, promptly, write_run_file};
 use crate::{
     agent::{During, Error, Result, inputs::Accounts, process::Signal},
     api::{
         engine::Coordination,
         protocol::{Quorum, RUN_DIRECTORY, Settings},
     },
-    plan::tablet::Observation,
+    plan::tablet::{Observation, Outcome},
 };
 
 const PORT: &str = "6379";
@@ -190,18 +190,18 @@ impl Driver for Valkey {
     }
 
     async fn initialize(&mut self) -> Result {
-        self.start().await?;
+        self.start(false).await?;
         self.placed = true;
         Ok(())
     }
 
-    async fn start(&mut self) -> Result {
+    async fn start(&mut self, _: bool) -> Result<Outcome> {
         // A newer major version writes files that an older one cannot read.
         self.context.guard_version(program(), |[written, _], [own, _]| own >= written).await?;
         (self.accounts, self.connection, self.placed) = (self.context.inputs.accounts.clone(), None, false);
         let config = write_run_file("valkey.conf", &self.render())?;
         self.context.spawn(Command::new(program()).arg(config))?;
-        self.wait_until(|info| is(info, "loading", "0")).await
+        self.wait_until(|info| is(info, "loading", "0")).await.map(|()| Outcome::Done)
     }
 
     async fn stop(&mut self) -> Result {
@@ -253,7 +253,7 @@ impl Driver for Valkey {
     }
 
     async fn clone_from(&mut self, address: &str, term: u64) -> Result {
-        self.start().await?;
+        self.start(false).await?;
         self.synchronise(address, term).await
     }
 
@@ -266,11 +266,14 @@ impl Driver for Valkey {
     }
 
     async fn measure(&mut self) -> Result<Option<u64>> {
-        self.observe().await?;
-        self.command(&["CONFIG", "SET", "min-replicas-to-write", NEVER]).await?;
-        self.detach().await?;
-        let offset = number(&self.info().await?, "master_repl_offset");
-        Ok(self.placed.then_some(offset))
+        promptly(async {
+            self.observe().await?;
+            self.command(&["CONFIG", "SET", "min-replicas-to-write", NEVER]).await?;
+            self.detach().await?;
+            let offset = number(&self.info().await?, "master_repl_offset");
+            Ok(self.placed.then_some(offset))
+        })
+        .await
     }
 
     async fn promote(&mut self, term: u64, quorum: &Quorum, _: bool) -> Result {

@@ -196,6 +196,16 @@ pub struct Update {
     /// Limits updates to these parts and jobs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub only: Vec<String>,
+    /// How many shards of a group may roll out at once; 8 if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 1024))]
+    pub max_shards: Option<u16>,
+}
+
+impl Update {
+    pub fn max_shards(&self) -> usize {
+        self.max_shards.unwrap_or(8).into()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

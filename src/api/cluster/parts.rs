@@ -7,7 +7,7 @@ use crate::api::{
     engine::Description,
     graph::Graph,
     key_range::KeyRange,
-    names::{ARCHIVE, INIT_USER, MASTER, SCHEDULER},
+    names::{self, ARCHIVE, INIT_USER, MASTER, SCHEDULER},
     parts::{Process, Source, Task},
     tablets::Tablets,
     validate::{Invalid, Path},
@@ -151,6 +151,7 @@ impl ClusterSpec {
             "add a master, tablets, exec pool, scheduler or job",
         )?;
         self.validate_references(&parts)?;
+        validate_names(&parts)?;
         Ok(parts)
     }
 
@@ -176,6 +177,31 @@ impl ClusterSpec {
             Path::spec().field("update.only").index(index).require(parts.get(name).is_some(), fix)
         })
     }
+}
+
+/// Two parts can spell the same Service, as `web` and `web-pods` do.
+fn validate_names(parts: &Parts) -> Result<(), Invalid> {
+    let mut taken = BTreeMap::new();
+    for (name, part) in parts.iter() {
+        let services = match part {
+            Part::Shards { ranges, .. } => {
+                let shards = ranges.iter().map(|range| names::shard("", name, range));
+                shards
+                    .flat_map(|shard| [names::leader_service(&shard), names::replicas_service(&shard), shard])
+                    .collect()
+            }
+            Part::Exec(_) | Part::Scheduler(_) => vec![names::set("", name), names::set_pods(&names::set("", name))],
+            Part::SchedulerJob(_) | Part::Skipped | Part::Job(..) => Vec::new(),
+        };
+        for service in services {
+            if let Some(other) = taken.insert(service.clone(), name) {
+                return Err(Path::spec().invalid(format!(
+                    "{other} and {name} would both make the Service <cluster>{service}; rename one"
+                )));
+            }
+        }
+    }
+    Ok(())
 }
 
 fn named(path: &Path, name: &str) -> Result<Path, Invalid> {

@@ -40,7 +40,7 @@ fn postgres() -> Description {
         env: variables([("PGHOST", RUN_DIRECTORY), ("PGUSER", "postgres")]),
         reserved: words(
             "allow_alter_system config_file data_directory data_sync_retry external_pid_file fsync full_page_writes
-             hba_file hot_standby ident_file include* listen_addresses max_wal_senders password_encryption port
+             hba_file hot_standby ident_file include* lc_messages listen_addresses max_wal_senders password_encryption port
              primary_* promote_trigger_file recovery_end_command recovery_min_apply_delay recovery_target*
              restart_after_crash restore_command synchronous_* unix_socket_* wal_log_hints wal_receiver_*
              wal_retrieve_retry_interval wal_sender_timeout",

@@ -1,6 +1,6 @@
 //! The shards of a master or tablet group, old key ranges included.
 
-use super::Planner;
+use super::{Planner, release::without_disruption};
 use crate::{
     api::{
         self,
@@ -47,8 +47,7 @@ impl<'w> Planner<'_, 'w> {
                 ranges.retain(|range| {
                     let shard = names::shard(self.owner.name(), name, range);
                     desired.contains(range)
-                        || self.record.data_sets.contains_key(&shard)
-                        || self.pass.get(Kind::Shard, &shard).is_some()
+                        || self.pass.get(Kind::ConfigMap, &names::record(Kind::Shard.name(), &shard)).is_some()
                 });
             }
             let added: Vec<KeyRange> = desired.iter().filter(|range| !ranges.contains(range)).cloned().collect();
@@ -75,53 +74,80 @@ impl<'w> Planner<'_, 'w> {
     pub(super) fn run_group(&mut self, name: &str, engine: &Description, spec: &ShardSpec, restart: &str) -> Component {
         let owner = self.owner.part(name);
         let ranges = self.record.ranges.get(name).cloned().unwrap_or_default();
-        let (desired, retired) = match self.parts.get(name) {
-            Some(Part::Shards { ranges, retired, .. }) => (&ranges[..], *retired),
-            _ => (&[][..], &[][..]),
+        let released = ShardSpec { restart_token: restart.into(), ..spec.clone() };
+        let is_rolling = |shard: &&Object| {
+            shard.label(api::keys::COMPONENT) == Some(name) && (!shard.observed() || shard.holds("Updating").is_some())
         };
-        let mut body = serde_json::json!({"spec": ShardSpec { restart_token: restart.into(), ..spec.clone() }});
-        // Spelt out, so that applying it takes a pause back.
-        body["spec"]["paused"] = false.into();
+        let mut rolling = self.pass.related(Kind::Shard).filter(is_rolling).count();
         let mut states = Vec::new();
         for range in &ranges {
             let shard = names::shard(owner.name(), name, range);
-            body["spec"]["keyRange"] = api::json(range);
-            let current =
-                self.pass.ensure(owner.object(Kind::Shard, &shard, body.clone())).is_some_and(Object::observed);
             let observed = self.pass.mine(Kind::Shard, &shard);
-            self.watch_data_set(name, observed);
-            states.push(shard_state(&shard, observed, current));
-            if !desired.contains(range) {
+            let wanted = ShardSpec { key_range: range.clone(), ..released.clone() };
+            // One that is ill or rolling already takes the change at once: it may be the cure.
+            let calm = observed
+                .filter(|shard| !is_rolling(shard) && shard.holds("Healthy").is_some())
+                .and_then(|shard| shard.parse::<ShardSpec>("/spec"));
+            let unchanged = calm.map(|running| ShardSpec {
+                restart_token: running.restart_token.clone(),
+                ..without_disruption(&wanted, &running, engine)
+            });
+            let unchanged = unchanged.filter(|unchanged| *unchanged != wanted);
+            rolling += usize::from(unchanged.is_some());
+            let held = unchanged.filter(|_| rolling > self.spec.update.max_shards());
+
+            let mut body = serde_json::json!({"spec": held.as_ref().unwrap_or(&wanted)});
+            // Spelt out, so that applying it takes a pause back.
+            body["spec"]["paused"] = false.into();
+            let current = self.pass.ensure(owner.object(Kind::Shard, &shard, body)).is_some_and(Object::observed);
+            states.push(match held {
+                Some(_) => Component::new(
+                    &shard,
+                    State::NeedsUpdate,
+                    "Queued",
+                    "waiting for other shards to finish their rollouts",
+                ),
+                None => shard_state(&shard, observed, current),
+            });
+            if !matches!(self.parts.get(name), Some(Part::Shards { ranges: desired, .. }) if desired.contains(range)) {
                 self.retained_shards.push(shard);
             }
         }
-        if name != MASTER {
-            let mut entries = serving(&ranges);
-            entries.sort();
-            let published = self.pass.ensure(render::shard::map(&owner, name, engine.port, &entries)).is_some();
-            // A shard goes only after it has left the map.
-            for range in retired.iter().filter(|range| published && !ranges.contains(range)) {
-                let shard = names::shard(owner.name(), name, range);
-                self.record.data_sets.remove(&shard);
-                self.pass
-                    .related(Kind::Shard)
-                    .filter(|other| other.name() == shard)
-                    .for_each(|shard| self.pass.delete(shard));
-            }
+        let mut entries = serving(&ranges);
+        entries.sort();
+        if name != MASTER && self.pass.ensure(render::shard::map(&owner, name, engine.port, &entries)).is_none() {
+            let summary = summarise(name, &states);
+            return if summary.is_ready() {
+                Component::new(name, State::Pending, "Publishing", "writing the shard map").healthy(true)
+            } else {
+                summary
+            };
         }
         summarise(name, &states)
     }
 
-    /// Jobs that prepared a data set which is gone have to prepare its successor.
-    fn watch_data_set(&mut self, group: &str, shard: Option<&Object>) {
-        let Some((shard, data_set)) = shard.and_then(|shard| Some((shard.name(), shard.text("/status/dataSet")?)))
-        else {
-            return;
-        };
-        if self.record.data_sets.insert(shard.into(), data_set.into()).is_some_and(|before| before != data_set) {
-            self.record.data_losses += 1;
-            for (job, history) in &mut self.record.jobs {
-                history.completed.take_if(|_| self.parts.graph.ancestors(job).contains(group));
+    /// A shard that is cut over goes once it has left the map and no dependent still points at it.
+    pub(super) fn turn_down_retired_shards(&mut self) {
+        for (name, part) in self.parts.iter() {
+            let Part::Shards { retired, .. } = part else { continue };
+            let in_use = self.components.iter().any(|other| {
+                !other.is_ready()
+                    && (other.name == name
+                        || (other.needs_update && self.parts.graph.ancestors(&other.name).contains(name)))
+            });
+            let cut_over = retired
+                .iter()
+                .filter(|range| self.record.ranges.get(name).is_some_and(|ranges| !ranges.contains(range)));
+            let cut_over: Vec<String> = cut_over.map(|range| names::shard(self.owner.name(), name, range)).collect();
+            for shard in self
+                .pass
+                .related(Kind::Shard)
+                .filter(|shard| cut_over.iter().any(|name| name == shard.name()) && !shard.terminating())
+            {
+                self.retained_shards.push(shard.name().into());
+                if !in_use && crate::plan::shard::mark_retired(self.pass, shard.name()) {
+                    self.pass.delete(shard);
+                }
             }
         }
     }

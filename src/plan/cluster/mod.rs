@@ -4,6 +4,7 @@
 //! keeps every part in line with its release, then lets [`update`] decide which parts may move on to the spec. The
 //! decision is recorded before it is acted on, so the operator may die at any point.
 
+mod data_sets;
 mod groups;
 mod record;
 mod release;
@@ -26,8 +27,7 @@ use crate::{
     api::{
         self,
         cluster::{ClusterSpec, ClusterStatus, Part, Parts, Run},
-        digest, keys,
-        names::{self, SCHEDULER},
+        digest, keys, names,
         object::{Kind, Object},
         parts::{Process, Retention, Task},
         protocol::RECORD_KEY,
@@ -122,8 +122,10 @@ impl<'a> Planner<'a, '_> {
             );
         }
         if let Some(idle) = self.idle_hook(name, part) {
+            self.record.jobs.remove(name);
             return idle;
         }
+        self.check_data_sets(name, part);
         let Some(release) = self.record.released.get(name).cloned() else {
             return match self.waits_for(name) {
                 blocked_on if blocked_on.is_empty() => {
@@ -144,7 +146,7 @@ impl<'a> Planner<'a, '_> {
 
     fn run_exec(&mut self, name: &str, process: &Process, template: &serde_json::Value, restart: &str) -> Component {
         let mut restart = restart.to_owned();
-        if self.parts.graph.ancestors(name).contains(SCHEDULER) {
+        if self.follows_token(name) {
             // These pods hold the token, and read it once.
             restart +=
                 &digest(&self.pass.get(Kind::Secret, &names::token(self.owner.name())).map(|token| token.at("/data")));
@@ -184,9 +186,19 @@ impl<'a> Planner<'a, '_> {
                 process::remove(self.pass, &self.owner, name);
             }
         }
+        let parts = self.parts;
+        self.record
+            .jobs
+            .iter_mut()
+            .filter(|(name, _)| parts.get(name).is_none())
+            .for_each(|(_, history)| history.abandon());
+        self.turn_down_retired_shards();
         let holds_data = |name: &str| matches!(self.parts.get(name), Some(Part::Shards { .. }));
         let strays =
             self.pass.related(Kind::Shard).filter(|shard| !shard.label(keys::COMPONENT).is_some_and(holds_data));
-        self.retained_shards.extend(strays.map(|shard| shard.name().to_owned()));
+        for shard in strays {
+            self.pass.patch(shard, serde_json::json!({"spec": {"paused": false}}));
+            self.retained_shards.push(shard.name().into());
+        }
     }
 }

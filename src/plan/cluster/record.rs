@@ -35,9 +35,9 @@ pub struct Record {
     pub jobs: BTreeMap<String, History>,
     /// Each group's shards, oldest first.
     pub ranges: BTreeMap<String, Vec<KeyRange>>,
-    /// The data set last seen in each shard.
-    pub data_sets: BTreeMap<String, String>,
-    /// How often a shard was seen to have begun again empty.
+    /// The data sets that each job's completion holds for, by shard.
+    pub prepared: BTreeMap<String, BTreeMap<String, String>>,
+    /// How often data that the Scheduler's jobs had prepared was lost.
     pub data_losses: u32,
     /// The declared secrets that were generated, with the `retry` annotation as it last stood while they existed.
     pub secrets: BTreeMap<String, Option<String>>,
@@ -62,7 +62,7 @@ impl Record {
         let mut record: Self = pass.recorded(RECORD_KEY)?.unwrap_or_default();
         if record.uid != subject.uid() {
             // The manifest was applied anew: parts start in order again, and only what describes the data carries over.
-            let Self { jobs, data_sets, data_losses, updates, mut ranges, mut secrets, .. } = record;
+            let Self { jobs, prepared, data_losses, updates, mut ranges, mut secrets, .. } = record;
             let had_data = !ranges.is_empty();
             for (group, ranges) in &mut ranges {
                 let record =
@@ -75,7 +75,7 @@ impl Record {
             record = Self {
                 uid: subject.uid().into(),
                 jobs,
-                data_sets,
+                prepared,
                 data_losses,
                 updates,
                 ranges,

@@ -73,7 +73,7 @@ fn follows_updates(name: &str, part: &Part) -> bool {
 }
 
 /// `desired`, with whatever would restart a tablet kept as it is in `running`.
-fn without_disruption(desired: &ShardSpec, running: &ShardSpec, engine: &Description) -> ShardSpec {
+pub fn without_disruption(desired: &ShardSpec, running: &ShardSpec, engine: &Description) -> ShardSpec {
     let config = |new: &BTreeMap<String, String>, old: &BTreeMap<String, String>| {
         let live = new.iter().filter(|(setting, _)| !engine.needs_restart(setting));
         live.chain(old.iter().filter(|(setting, _)| engine.needs_restart(setting)))
@@ -196,7 +196,7 @@ impl Planner<'_, '_> {
     fn connections(&self, name: &str, part: &Part, access: Access) -> Connections {
         let (cluster, mut connections) = (self.owner.name(), Connections::default());
         let ancestors = self.parts.graph.ancestors(name);
-        for &other in &ancestors {
+        for &other in ancestors.iter().filter(|other| !part.is_hook() || self.record.released.contains_key(**other)) {
             match self.parts.get(other) {
                 Some(Part::Shards { .. }) => {
                     let ranges = self.record.ranges.get(other).map_or(&[][..], Vec::as_slice);
@@ -211,15 +211,22 @@ impl Planner<'_, '_> {
                 _ => {}
             }
         }
-        let has_token = |name: &str| {
-            [SCHEDULER, INIT_USER, ARCHIVE].contains(&name)
-                && self.parts.get(name).is_some_and(|part| !matches!(part, Part::Skipped))
-        };
-        let follows_token = ancestors.iter().any(|name| has_token(name));
+        let follows_token = self.follows_token(name);
         // The Scheduler gives its own pods the token.
-        if !has_token(name) && (follows_token || (matches!(part, Part::Job(..)) && self.spec.scheduler.is_some())) {
+        if !self.has_token(name) && (follows_token || (matches!(part, Part::Job(..)) && self.spec.scheduler.is_some()))
+        {
             connections.token(cluster, follows_token);
         }
         connections
+    }
+
+    fn has_token(&self, name: &str) -> bool {
+        [SCHEDULER, INIT_USER, ARCHIVE].contains(&name)
+            && self.parts.get(name).is_some_and(|part| !matches!(part, Part::Skipped))
+    }
+
+    /// Whether the token is sure to exist by the time that a part starts.
+    pub(super) fn follows_token(&self, name: &str) -> bool {
+        self.parts.graph.ancestors(name).iter().any(|other| self.has_token(other))
     }
 }

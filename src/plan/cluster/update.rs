@@ -95,6 +95,10 @@ impl<'a> Planner<'a, '_> {
             if name.starts_with(secrets::PREFIX) {
                 return !other.is_ready() && self.record.update.is_none();
             }
+            // A new part may itself be waiting for the update.
+            if is_hook && !self.record.released.contains_key(name) {
+                return false;
+            }
             // Hooks run against parts that are about to change, and excluded parts are not going to.
             let health_suffices = (is_hook && !self.parts.get(name).is_some_and(Part::is_hook))
                 || (!self.in_scope(name) && self.is_changed(name));
@@ -168,9 +172,10 @@ impl<'a> Planner<'a, '_> {
     fn start_parts(&mut self, names: &[&str], changed: &[&str]) {
         let applying = self.phase() == Some(UpdatePhase::Applying) && self.still_to_stop(changed).is_empty();
         for name in names {
-            // A new part that a changed one depends on, a migration perhaps, belongs to that update.
+            // A new job that a changed part depends on, a migration perhaps, belongs to that update.
+            let is_job = matches!(self.parts.get(name), Some(Part::Job(..) | Part::SchedulerJob(_)));
             let awaits_update =
-                !applying && changed.iter().any(|other| self.parts.graph.ancestors(other).contains(name));
+                is_job && !applying && changed.iter().any(|other| self.parts.graph.ancestors(other).contains(name));
             let is_hook = self.parts.get(name).is_some_and(Part::is_hook);
             if !self.record.released.contains_key(*name)
                 && (is_hook || (!awaits_update && self.waits_for(name).is_empty()))
@@ -184,7 +189,11 @@ impl<'a> Planner<'a, '_> {
     fn advance_phase(&mut self, changed: &[&str]) -> String {
         match self.phase().unwrap_or(UpdatePhase::Checking) {
             UpdatePhase::Held | UpdatePhase::Checking if changed.is_empty() => {
-                self.record.update = None;
+                // A repair that went ahead is an update all the same, and is seen through.
+                if self.record.update.take_if(|update| update.touched.is_empty()).is_none() {
+                    self.record.updates += 1;
+                    self.set_phase(UpdatePhase::Applying);
+                }
                 "nothing is left to change".into()
             }
             UpdatePhase::Held | UpdatePhase::Checking => {
@@ -238,34 +247,40 @@ impl<'a> Planner<'a, '_> {
 
     /// The change may be the cure, so a broken part waits for nobody's health. It still waits for its migrations.
     fn release_repairs(&mut self, changed: &[&str]) {
-        let before = status::components(self.subject);
         for name in changed {
-            let in_order = match self.parts.get(name) {
-                Some(Part::Shards { .. }) => true,
-                Some(Part::Exec(_) | Part::Scheduler(_)) if !self.record.stopped.contains(*name) => self
-                    .parts
-                    .graph
-                    .ancestors(name)
-                    .iter()
-                    .filter_map(|other| self.component(other))
-                    .all(|other| !other.needs_update && self.record.released.contains_key(&other.name)),
-                _ => false,
-            };
-            let Some(component) = self
-                .component(name)
-                .filter(|component| in_order && (!component.healthy || component.state == State::Failed))
-            else {
-                continue;
-            };
-            let ill_since = before
-                .iter()
-                .find(|before| before.name == *name && !before.healthy)
-                .and_then(|before| before.since.parse().ok());
-            if component.state == State::Failed || ill_since.is_some_and(|since| self.pass.elapsed(since, BROKEN_AFTER))
-            {
+            if self.is_in_order(name) && self.is_broken(name) {
                 self.release(name);
             }
         }
+    }
+
+    fn is_in_order(&self, name: &str) -> bool {
+        let settled = |other: &Component| match self.parts.get(&other.name) {
+            Some(Part::Job(..) | Part::SchedulerJob(_) | Part::Skipped) => other.is_ready(),
+            _ => !other.needs_update && self.record.released.contains_key(&other.name),
+        };
+        match self.parts.get(name) {
+            Some(Part::Shards { .. }) => true,
+            Some(Part::Exec(_) | Part::Scheduler(_)) if !self.record.stopped.contains(name) => {
+                self.parts.graph.ancestors(name).iter().filter_map(|other| self.component(other)).all(settled)
+            }
+            _ => false,
+        }
+    }
+
+    fn is_broken(&mut self, name: &str) -> bool {
+        let Some(component) = self.component(name) else { return false };
+        // A follower that lags or clones is no reason to go without the snapshot that a hook would take.
+        let skips_hooks = self.phase() != Some(UpdatePhase::Applying)
+            && self.parts.iter().any(|(_, part)| matches!(part, Part::Job(Run::BeforeUpdate, _)));
+        let ailing = !component.healthy && (!skips_hooks || component.reason.ends_with("NotReady"));
+        let before = status::components(self.subject)
+            .into_iter()
+            .find(|before| before.name == name && !before.healthy && ailing);
+        component.state == State::Failed
+            || before
+                .and_then(|before| before.since.parse().ok())
+                .is_some_and(|since| self.pass.elapsed(since, BROKEN_AFTER))
     }
 
     /// Changed `Recreate` parts that may still have pods.

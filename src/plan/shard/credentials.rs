@@ -61,7 +61,12 @@ impl Planner<'_, '_> {
                 self.engine.admin_user
             )));
         }
-        Ok(own.secret_name == name || self.store(&name, &username, &password))
+        if own.secret_name == name {
+            // It stays the user's, and gains the keys that dependents read.
+            self.pass.patch(secret, self.account(&username, &password));
+            return Ok(true);
+        }
+        Ok(self.store(&name, &username, &password))
     }
 
     /// The password in one of our Secrets. One is generated only while there is no data that another could guard.
@@ -78,11 +83,14 @@ impl Planner<'_, '_> {
         }
     }
 
+    fn account(&self, username: &str, password: &str) -> serde_json::Value {
+        let host = names::host(&names::leader_service(self.owner.name()), &self.owner.namespace);
+        render::secret::account(self.engine, &host, &self.spec.tablets.database, username, password)
+    }
+
     /// Whether the Secret already exists.
     fn store(&mut self, name: &str, username: &str, password: &str) -> bool {
-        let host = names::host(&names::leader_service(self.owner.name()), &self.owner.namespace);
-        let body = render::secret::account(self.engine, &host, &self.spec.tablets.database, username, password);
-        let secret = self.owner.kept(Kind::Secret, name, self.retention(), body);
+        let secret = self.owner.kept(Kind::Secret, name, self.retention(), self.account(username, password));
         // A Secret restored by hand carries no marks. Before there is data, an unmarked one is a stranger's.
         match self
             .pass

@@ -16,6 +16,8 @@ pub struct Ballot<'a> {
     pub quorums: &'a [Quorum],
     pub answers: BTreeMap<&'a str, Answer>,
     pub previous: Option<&'a str>,
+    /// Whether the change was planned, so that even asynchronous replication may lose nothing.
+    pub lossless: bool,
 }
 
 impl Ballot<'_> {
@@ -37,7 +39,8 @@ impl Ballot<'_> {
             .is_some_and(|answer| answer.position.exact || answer.waited || quorum.members.is_empty());
         let by_followers = quorum
             .is_met_by(|member| covered(member).is_some_and(|answer| quorum.sync || leader_stopped || answer.waited));
-        by_leader || by_followers
+        let complete = quorum.sync || !self.lossless || self.previous.and_then(covered).is_some();
+        by_leader || (by_followers && complete)
     }
 
     /// Why nobody is safe yet.
@@ -52,6 +55,7 @@ impl Ballot<'_> {
                 Some(previous) if self.answers.values().all(|answer| !answer.position.exact) => {
                     format!("every tablet that answered has forgotten its position; waiting for {previous}")
                 }
+                Some(previous) if self.lossless => format!("waiting for a tablet that has every write of {previous}"),
                 _ => "waiting for the old leader's lease to run out".into(),
             };
         };
@@ -85,7 +89,8 @@ mod tests {
     }
 
     fn safe(quorums: &[Quorum], answers: &[(&'static str, Answer)]) -> Vec<&'static str> {
-        let ballot = Ballot { quorums, answers: answers.iter().copied().collect(), previous: Some("a") };
+        let ballot =
+            Ballot { quorums, answers: answers.iter().copied().collect(), previous: Some("a"), lossless: false };
         answers.iter().map(|(name, _)| *name).filter(|name| ballot.is_safe(name)).collect()
     }
 
@@ -113,6 +118,15 @@ mod tests {
         assert!(safe(&quorums, &[("b", at(5))]).is_empty());
         assert_eq!(safe(&quorums, &[("b", Answer { waited: true, ..at(5) })]), ["b"]);
         assert_eq!(safe(&quorums, &[("a", at(5)), ("b", at(5))]), ["a", "b"]);
+    }
+
+    #[test]
+    fn a_planned_handover_loses_nothing_even_without_synchronous_commits() {
+        let (quorums, waited) = ([quorum("a", &["b"], 1, false)], Answer { waited: true, ..at(5) });
+        for (leader, safe) in [(None, false), (Some(at(6)), false), (Some(at(5)), true)] {
+            let answers = leader.map(|answer| ("a", answer)).into_iter().chain([("b", waited)]).collect();
+            assert_eq!(Ballot { quorums: &quorums, answers, previous: Some("a"), lossless: true }.is_safe("b"), safe);
+        }
     }
 
     #[test]

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     api::{
         engine::{Description, find_built_in},
-        keys,
+        keys, names,
         object::{Kind, Object},
         protocol::{Leadership, Member, Quorum, RECORD_KEY, Record},
         shard::ShardSpec,
@@ -48,21 +48,26 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     let mut record: Option<Record> = pass.recorded(RECORD_KEY)?;
     let mut kept: Kept = pass.recorded(KEY)?.unwrap_or_default();
     let cluster = subject.label(keys::CLUSTER).filter(|_| subject.owner().is_some()).map(String::from);
-    let own = validate(parse(subject.at("/spec"), &Path::spec()));
+    let own = parse(subject.at("/spec"), &Path::spec());
+    let own =
+        validate(own.and_then(|own| check_storage(own, kept.spec.as_ref().filter(|_| kept.uid == subject.uid()))));
 
     if kept.uid != subject.uid() {
         let (spec, _) = own.as_ref().map_err(Clone::clone)?;
+        let retired = pass
+            .get(Kind::ConfigMap, &names::record(Kind::Shard.name(), subject.name()))
+            .and_then(|map| map.annotation(keys::RETIRED));
         let holds_data = |name: &String| {
             pass.get(Kind::PersistentVolumeClaim, name)
                 .or_else(|| pass.get(Kind::Pod, name))
                 .is_some_and(|object| !object.terminating())
         };
         match &mut record {
-            Some(record) if record.tablets.keys().any(holds_data) => {
+            Some(record) if retired != Some(&record.identity) && record.tablets.keys().any(holds_data) => {
                 check_heir(&kept, spec, &cluster, subject)?;
                 (record.turn, record.hand_over_to) = (None, None);
             }
-            // The user removed the volumes too, and expects to start afresh.
+            // The volumes were removed too, or their rows have moved on.
             Some(record) => {
                 *record = Record {
                     identity: subject.uid().into(),
@@ -91,6 +96,33 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     let mut record = record.unwrap_or_else(|| rebuild(pass, subject, &spec, &engine));
     record.failover = spec.tablets.failover;
     Ok(Loaded { spec, engine, record, kept, refusal })
+}
+
+/// Notes on a shard's record that its data was cut over, so that no Shard of the same name adopts it. Returns whether
+/// the note is there.
+pub fn mark_retired(pass: &mut Pass, shard: &str) -> bool {
+    let Some(map) = pass.get(Kind::ConfigMap, &names::record(Kind::Shard.name(), shard)) else { return true };
+    let Ok(record) = serde_json::from_str::<Record>(crate::api::object::text(&map.body["data"][RECORD_KEY])) else {
+        return true;
+    };
+    pass.patch(map, serde_json::json!({"metadata": {"annotations": {keys::RETIRED: record.identity}}}));
+    map.annotation(keys::RETIRED) == Some(&record.identity)
+}
+
+/// The schema cannot see a pool change its kind of storage by ceasing to inherit the group's.
+fn check_storage(spec: ShardSpec, last: Option<&ShardSpec>) -> Result<ShardSpec, Invalid> {
+    let before = last.map(|last| last.tablets.all_pools()).unwrap_or_default();
+    for (index, pool) in spec.tablets.all_pools().iter().skip(1).enumerate() {
+        let same = before.iter().filter(|old| old.name == pool.name).all(|old| {
+            (old.storage.ephemeral, &old.storage.class_name) == (pool.storage.ephemeral, &pool.storage.class_name)
+        });
+        Path::spec()
+            .field("pools")
+            .index(index)
+            .field("storage")
+            .require(same, "ephemeral and className are immutable; put them back, and add another pool")?;
+    }
+    Ok(spec)
 }
 
 fn validate(spec: Result<ShardSpec, Invalid>) -> Result<(ShardSpec, Description), Invalid> {
@@ -144,7 +176,8 @@ fn rebuild(pass: &mut Pass, subject: &Object, spec: &ShardSpec, engine: &Descrip
             record.tablets.iter().filter(|(_, member)| member.may_lead()).map(|(name, _)| name.clone()).collect();
         let sync = spec.tablets.durability(engine) == Durability::Sync;
         record.quorums = vec![Quorum { epoch: 1, leader: None, members, acks: 1, sync }];
-        record.leadership = Leadership::Electing { previous: None, cause: "the shard's record was lost".into() };
+        record.leadership =
+            Leadership::Electing { previous: None, cause: "the shard's record was lost".into(), planned: None };
     }
     record
 }

@@ -1,6 +1,6 @@
 //! Suspect, fence, promote: the operator's half of leadership. A consensus engine is only followed.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
 use super::{
     Planner,
@@ -15,6 +15,8 @@ use crate::api::{
 };
 
 pub const NAME: &str = "leadership";
+/// After this long, a planned handover that the old leader has not seen through counts as a failure.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 
 impl<'w> Planner<'_, 'w> {
     pub(super) fn lead(&mut self) -> Component {
@@ -29,7 +31,10 @@ impl<'w> Planner<'_, 'w> {
             Leadership::Founding { founder } => self.found(founder),
             _ if self.is_consensus() => self.follow_engine(),
             Leadership::Led { leader, incarnation } => self.watch(&leader, &incarnation),
-            Leadership::Electing { previous, .. } => self.elect(previous.as_deref()),
+            Leadership::Electing { previous, planned, .. } => {
+                let lossless = planned.is_some_and(|since| !self.pass.elapsed(since, HANDOVER_PATIENCE));
+                self.elect(previous.as_deref(), lossless)
+            }
         };
         self.assess();
         self.describe_leadership(obstacle)
@@ -146,12 +151,16 @@ impl<'w> Planner<'_, 'w> {
     }
 
     fn fence(&mut self, previous: Option<String>, cause: String) {
+        let report = previous.as_ref().and_then(|name| self.tablet(name)?.report.as_ref());
+        let willing = report.is_some_and(|report| {
+            report.resigned.is_some() && (report.terminating || self.record.hand_over_to.is_some())
+        });
         self.record.term = self.record.term.max(self.highest_reported_term()) + 1;
-        self.record.leadership = Leadership::Electing { previous, cause };
+        self.record.leadership = Leadership::Electing { previous, cause, planned: willing.then_some(self.pass.now) };
         self.record.hand_over_to = None;
     }
 
-    fn elect(&mut self, previous: Option<&str>) -> Option<String> {
+    fn elect(&mut self, previous: Option<&str>, lossless: bool) -> Option<String> {
         // A rebuilt record must get above every term that was ever used.
         if self.highest_reported_term() > self.record.term
             || (previous.is_none() && self.reports().any(|(_, report)| report.lineage.last_term() >= self.record.term))
@@ -167,7 +176,7 @@ impl<'w> Planner<'_, 'w> {
         let answers = answers.filter_map(|(tablet, report)| {
             Some((tablet.name.as_str(), Answer { position: report.position?, waited: report.waited }))
         });
-        let ballot = Ballot { quorums: &self.record.quorums, answers: answers.collect(), previous };
+        let ballot = Ballot { quorums: &self.record.quorums, answers: answers.collect(), previous, lossless };
         match self.choose(&ballot, wish.as_deref()) {
             Ok(leader) => self.promote(&leader),
             Err(obstacle) => {
@@ -175,10 +184,11 @@ impl<'w> Planner<'_, 'w> {
                     .forced()
                     .filter(|tablet| ballot.answers.get(tablet.name.as_str()).is_some_and(|answer| answer.waited));
                 let Some(leader) = forced.map(|tablet| tablet.name.clone()) else { return Some(obstacle) };
-                // What the old quorums guarded is given up.
-                self.record.quorums.drain(..self.record.quorums.len().saturating_sub(1));
+                // What the old quorums guarded is given up. Followers count again as they catch up.
+                let epoch = self.record.quorums.last().map_or(0, |last| last.epoch);
+                self.record.quorums = vec![Quorum { epoch, ..Quorum::default() }];
                 self.promote(&leader);
-                self.record.quorums.drain(..self.record.quorums.len().saturating_sub(1));
+                self.record.quorums.remove(0);
             }
         }
         None
@@ -228,6 +238,9 @@ impl<'w> Planner<'_, 'w> {
 
     fn promote(&mut self, leader: &str) {
         let Some(report) = self.tablet(leader).and_then(|tablet| tablet.report.clone()) else { return };
+        if let Some((_, good_for)) = &mut self.kept.forced {
+            *good_for = u64::MAX;
+        }
         let offset = report.position.map_or(0, |position| position.offset);
         self.record.lineage = report.lineage.extended(Fork { term: self.record.term, leader: leader.into(), offset });
         self.record.leadership = Leadership::Led { leader: leader.into(), incarnation: report.incarnation };

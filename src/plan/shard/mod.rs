@@ -15,9 +15,9 @@ mod view;
 
 use std::collections::BTreeMap;
 
-pub(super) use self::switchover::fail_requests;
 pub use self::view::reports;
 use self::{kept::Kept, view::Tablet};
+pub(super) use self::{kept::mark_retired, switchover::fail_requests};
 use super::{
     Pass,
     status::{Stall, Summary},

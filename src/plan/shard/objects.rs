@@ -9,7 +9,13 @@ use crate::{
         object::{Kind, Object, entries, merge},
         protocol::Purpose,
     },
-    plan::{Step, pass::ownership, pods, process::grow, status::Stall},
+    plan::{
+        Step, drift,
+        pass::ownership,
+        pods,
+        process::grow,
+        status::{Stall, stamp},
+    },
     render::shard::{self as render, NOBODY},
 };
 
@@ -47,6 +53,13 @@ impl<'w> Planner<'_, 'w> {
             let mut has_volume = blueprint.pool.storage.ephemeral;
             if wanted && repairing && !has_volume && (startable || tablet.claim.is_some()) {
                 let claim = blueprint.claim(&self.owner, &tablet.name, &self.record.identity);
+                if let Some(unbound) = tablet.claim.filter(|old| {
+                    old.text("/spec/volumeName").is_none() && !drift::satisfied(claim.at("/spec"), old.at("/spec"))
+                }) {
+                    // It holds nothing yet and cannot be edited, and its size or class may be why it is not bound.
+                    [unbound].into_iter().chain(tablet.pod).for_each(|object| self.pass.delete(object));
+                    continue;
+                }
                 // An old claim that is being deleted has to be gone before a new pod may name it.
                 has_volume = tablet.claim.is_none_or(|claim| !claim.terminating());
                 if tablet.claim.is_none() || (has_volume && blueprint.pool.name == tablet.member.pool) {
@@ -67,12 +80,20 @@ impl<'w> Planner<'_, 'w> {
                 _ => {}
             }
         }
+        self.keep_retired_claims();
+    }
+
+    /// Claims that no tablet uses are marked, and follow `whenDeleted` like the others.
+    fn keep_retired_claims(&mut self) {
         for claim in self
             .pass
             .related(Kind::PersistentVolumeClaim)
-            .filter(|claim| claim.annotation(keys::RETIRED).is_some() && !claim.terminating())
+            .filter(|claim| !self.record.tablets.contains_key(claim.name()) && !claim.terminating())
         {
-            // Retired volumes follow `whenDeleted` too.
+            if claim.annotation(keys::RETIRED).is_none() {
+                self.pass.patch(claim, json!({"metadata": {"annotations": {keys::RETIRED: stamp(self.pass.now)}}}));
+                continue;
+            }
             let blueprint = self.blueprint(claim.label(keys::POOL).unwrap_or_default());
             if Some(blueprint.pool.name) == claim.label(keys::POOL) {
                 let owners =

@@ -20,11 +20,11 @@ pub struct Disk {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Contents {
-    /// Nothing, or a copy that is not finished.
+    /// Nothing worth keeping: no data, an unfinished copy, or one too far behind to catch up.
     #[default]
     Scratch,
     Whole,
-    /// Once whole, but being rewound or unable to catch up.
+    /// Once whole, but being rewound or of no use as it is.
     Suspect,
 }
 
@@ -81,8 +81,15 @@ pub enum Action {
     /// Moves the data out of the way and keeps it.
     SetAside,
     Discard,
-    /// Starts the engine, neither writable nor following.
-    Start,
+    /// Starts the engine, neither writable nor following. `led` says that it wrote the end of its log itself.
+    Start {
+        led: bool,
+    },
+    /// Starts the engine as a follower of the leader whose history it has.
+    StartFollowing {
+        address: String,
+        term: u64,
+    },
     /// Ends the engine at once.
     Kill,
     /// Shuts the engine down in good order.
@@ -152,6 +159,7 @@ pub enum Outcome {
     Done,
     /// `None` if the engine has forgotten.
     EndOfLog(Option<u64>),
+    /// The data cannot be brought up to date, or cannot be opened without log that nobody is sending.
     Stranded,
 }
 
@@ -162,7 +170,7 @@ impl Action {
             Self::Initialize => "creating the data",
             Self::SetAside => "setting its data aside",
             Self::Discard => "discarding an unfinished copy",
-            Self::Start => "starting the engine",
+            Self::Start { .. } | Self::StartFollowing { .. } => "starting the engine",
             Self::Kill => "killing the engine",
             Self::Stop => "stopping the engine",
             Self::Exit => "exiting",

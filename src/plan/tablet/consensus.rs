@@ -59,7 +59,7 @@ impl Mind {
             return match self.leaders_answer(record, now).is_some_and(removed) {
                 true if belongs => suspect(),
                 true => None,
-                false => Some(Action::Start),
+                false => Some(self.start()),
             };
         }
         self.manage(record, &seen.filter(|seen| seen.writable && !seen.members.is_empty())?.members, now)

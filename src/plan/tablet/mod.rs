@@ -58,6 +58,8 @@ struct Tenure {
     confirmed: u64,
     /// The roll call for which a handover was prepared.
     prepared: Option<u64>,
+    /// The roll call for which it last stopped.
+    handed_over: Option<u64>,
     /// The position that a handover's candidate has to reach, and when it was taken.
     target: Option<(u64, Duration)>,
 }
@@ -146,7 +148,10 @@ impl Mind {
         if known.is_some_and(|known| record.serial < known.serial) {
             return;
         }
-        self.api_read = read.or(self.api_read);
+        if read.is_some() {
+            self.api_read = self.api_read.max(read);
+            self.watch.reach_api(now);
+        }
         if known != Some(&record) {
             if known.is_none_or(|known| known.leadership != record.leadership) {
                 self.watch.begin(now);
@@ -167,7 +172,7 @@ impl Mind {
         if record.leader() == Some(name) {
             let vouches =
                 answer.as_ref().filter(|answer| answer.healthy && (self.is_consensus() || answer.term == record.term));
-            self.watch.hear_leader(vouches.map(|answer| answer.flushed), self.api_read, asked, now);
+            self.watch.hear_leader(vouches.map(|answer| answer.flushed), asked, now);
         }
         if let Some(answer) = answer.filter(|_| self.heard.get(name).is_none_or(|heard| heard.asked <= asked)) {
             self.heard.insert(name.into(), Heard { answer, asked });
@@ -301,7 +306,7 @@ impl Mind {
         self.has_data && self.disk.contents == Contents::Whole
     }
 
-    /// Clears the volume for a new copy. Only a copy that was never finished is thrown away.
+    /// Clears the volume for a new copy. Whatever might hold writes that the leader lacks is set aside.
     fn make_room(&self) -> Option<Action> {
         match (self.running, self.has_data, self.disk.contents) {
             (true, ..) => Some(Action::Kill),
@@ -354,11 +359,18 @@ impl Mind {
                 | Action::Discard,
             ) => false,
             Some(Action::Demote) => self.must_stop_writes(now),
-            Some(Action::Clone { .. } | Action::Rewind { .. } | Action::Promote { .. }) => {
+            Some(Action::Promote { .. }) => {
+                self.terminating.is_some() || !self.record.as_ref().is_some_and(|record| self.has_lease(record, now))
+            }
+            Some(Action::Clone { .. } | Action::Rewind { .. } | Action::StartFollowing { .. }) => {
                 outdated || self.terminating.is_some()
             }
             Some(Action::Initialize | Action::Join { .. }) => self.terminating.is_some(),
-            Some(Action::Prepare) => self.must_stop_writes(now) || self.terminating.is_some(),
+            Some(Action::Prepare) => {
+                self.must_stop_writes(now)
+                    || self.terminating.is_some()
+                    || self.record.as_ref().is_none_or(|record| record.hand_over_to.is_none())
+            }
             Some(_) => {
                 self.must_stop_writes(now)
                     || self.terminating.is_some_and(|since| now >= since + replication::HANDOVER_DEADLINE)
@@ -408,12 +420,16 @@ impl Mind {
                 self.to_save = Some(whole(&lineage));
                 self.start_following(term, now);
             }
-            (Action::Follow { term, .. }, _) => self.start_following(term, now),
+            (Action::Start { .. }, Outcome::Stranded) => {
+                self.to_save = Some(Disk { contents: Contents::Suspect, ..self.disk.clone() })
+            }
+            (Action::Follow { term, .. } | Action::StartFollowing { term, .. }, _) => self.start_following(term, now),
             (Action::Measure, Outcome::EndOfLog(end)) => {
                 (self.measured, self.following) = (Some((self.disk.term, end)), None)
             }
+            // The leader has all that it holds, so there is nothing to keep and the room is needed.
             (Action::CheckUpstream { .. }, Outcome::Stranded) => {
-                self.to_save = Some(Disk { contents: Contents::Suspect, ..self.disk.clone() })
+                self.to_save = Some(Disk { contents: Contents::Scratch, ..self.disk.clone() })
             }
             (Action::CheckUpstream { .. }, _) => self.watch.flowing = now,
             (Action::SetAside | Action::Discard, _) => self.measured = None,

@@ -13,6 +13,8 @@ const RESUME_AFTER: Duration = Duration::from_secs(5);
 const HANDOVER_LAG: Duration = Duration::from_secs(1);
 /// Time for every process of the engine to take in a new quorum.
 const SETTLE: Duration = Duration::from_millis(200);
+/// How long a follower that starts waits to hear from its leader, before it starts without.
+const LEADER_PATIENCE: Duration = Duration::from_secs(1);
 const STRANDED_AFTER: Duration = Duration::from_secs(10);
 
 impl Mind {
@@ -40,7 +42,7 @@ impl Mind {
         self.heard.values().any(|heard| heard.answer.term > record.term && heard.answer.identity == record.identity)
     }
 
-    fn has_lease(&self, record: &Record, now: Duration) -> bool {
+    pub(super) fn has_lease(&self, record: &Record, now: Duration) -> bool {
         let confirmed = self.confirmed_by_followers(record).max(self.api_read);
         self.is_named(record)
             && !self.is_overtaken(record)
@@ -79,9 +81,13 @@ impl Mind {
     /// The steps to a running engine that follows nobody and knows where its log ends.
     fn measure(&self) -> Option<Action> {
         if !self.running {
-            return Some(Action::Start);
+            return Some(self.start());
         }
         self.measured.is_none_or(|(term, _)| term != self.disk.term).then_some(Action::Measure)
+    }
+
+    pub(super) fn start(&self) -> Action {
+        Action::Start { led: self.disk.lineage.0.last().is_some_and(|fork| fork.leader == self.me.name) }
     }
 
     fn lead(&mut self, record: &Record, now: Duration) -> Option<Action> {
@@ -114,7 +120,7 @@ impl Mind {
         Some(if self.running || tenure.promoted {
             Action::Promote { term, quorum, resume: tenure.promoted }
         } else {
-            Action::Start
+            self.start()
         })
     }
 
@@ -126,6 +132,10 @@ impl Mind {
             .filter(|answer| answer.history == record.term && !answer.terminating)
             .map(|answer| answer.applied);
         let (position, tenure) = (self.seen.as_ref().map(|(seen, _)| seen.flushed), self.tenure.as_mut()?);
+        // It resumed because no election came. Stopping again would only keep the shard down while the operator is.
+        if tenure.handed_over == Some(record.roll_call) {
+            return None;
+        }
         if tenure.prepared != Some(record.roll_call) {
             return Some(Action::Prepare);
         }
@@ -150,7 +160,7 @@ impl Mind {
             Action::Prepare => (tenure.prepared, tenure.target, self.seen, self.stirred) = (roll_call, None, None, now),
             Action::Suspend => (tenure.writable, self.seen) = (false, None),
             Action::Demote => {
-                (tenure.writable, self.seen, self.stirred) = (false, None, now);
+                (tenure.writable, tenure.handed_over, self.seen, self.stirred) = (false, roll_call, None, now);
                 self.resign(if terminating { "its pod is shutting down" } else { "it was asked to hand over" }, now);
             }
             _ => {}
@@ -198,6 +208,12 @@ impl Mind {
             return address
                 .filter(|_| now >= self.watch.flowing + STRANDED_AFTER)
                 .map(|address| Action::CheckUpstream { address });
+        }
+        if !self.running
+            && self.disk.lineage == lineage
+            && (address.is_some() || now < self.watch.began + LEADER_PATIENCE)
+        {
+            return address.map(|address| Action::StartFollowing { address, term });
         }
         if let Some(step) = self.measure() {
             return Some(step);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Answer, FRESH, Mind};
+use super::{Action, Answer, Mind};
 use crate::api::protocol::{LEASE, Lag, Leadership, Position, Record, Report, Role};
 
 /// A follower is in sync if it has applied what the leader held this long ago.
@@ -12,7 +12,8 @@ const UNEASE: Duration = Duration::from_millis(800);
 /// The time that a leader gets to act on a lease that has run out.
 const LEASE_MARGIN: Duration = Duration::from_millis(500);
 const CALM_PACE: Duration = Duration::from_millis(500);
-const HURRIED_PACE: Duration = Duration::from_millis(20);
+const BRISK_PACE: Duration = Duration::from_millis(200);
+const HURRIED_PACE: Duration = Duration::from_millis(15);
 const HURRY: Duration = Duration::from_millis(1500);
 
 /// A follower's watch on its leader.
@@ -22,13 +23,15 @@ pub struct Watch {
     vouched: Duration,
     /// Whether a probe failed at a time when the API server answered, so that the fault is not this tablet's own link.
     doubted: bool,
+    /// Since when, in the leader's present silence, the API server has answered.
+    api_since: Option<Duration>,
     /// A position of the leader's that has yet to be applied here, and when it was asked for.
     target: Option<(u64, Duration)>,
     caught_up: Option<Duration>,
     /// When the engine was last seen to receive.
     pub flowing: Duration,
     /// When the present leadership was first heard of.
-    began: Duration,
+    pub began: Duration,
 }
 
 impl Watch {
@@ -36,20 +39,21 @@ impl Watch {
         *self = Self { vouched: now, flowing: now, began: now, ..Self::default() };
     }
 
-    pub fn lose_api(&mut self) {
-        self.doubted = false;
+    pub fn reach_api(&mut self, now: Duration) {
+        self.api_since.get_or_insert(now);
     }
 
-    pub fn hear_leader(&mut self, position: Option<u64>, api_read: Option<Duration>, asked: Duration, now: Duration) {
+    pub fn lose_api(&mut self) {
+        (self.doubted, self.api_since) = (false, None);
+    }
+
+    pub fn hear_leader(&mut self, position: Option<u64>, asked: Duration, now: Duration) {
         match position {
             Some(position) => {
-                (self.vouched, self.doubted) = (now, false);
+                (self.vouched, self.doubted, self.api_since) = (now, false, None);
                 self.target = self.target.filter(|(_, at)| now < *at + IN_SYNC).or(Some((position, asked)));
             }
-            None if asked >= self.vouched => {
-                self.doubted |= api_read.is_some_and(|read| read <= asked && asked < read + FRESH)
-            }
-            None => {}
+            None => self.doubted |= self.api_since.is_some_and(|since| since <= asked),
         }
     }
 
@@ -76,7 +80,23 @@ impl Mind {
 
     /// How long to wait before asking the engine and the peers again.
     pub fn pace(&self, now: Duration) -> Duration {
-        if now < self.stirred + HURRY { HURRIED_PACE } else { CALM_PACE }
+        match self.record.as_ref().filter(|_| now < self.stirred + HURRY) {
+            Some(record) if !self.is_consensus() && self.is_awaited(record) => HURRIED_PACE,
+            Some(_) => BRISK_PACE,
+            None => CALM_PACE,
+        }
+    }
+
+    /// Whether clients may be waiting to write until this tablet has learnt something.
+    fn is_awaited(&self, record: &Record) -> bool {
+        match record.leader() {
+            Some(leader) if leader == self.me.name => !self.is_writable() || record.hand_over_to.is_some(),
+            Some(_) => {
+                (self.is_whole() && self.following != Some(record.term))
+                    || record.hand_over_to.as_ref() == Some(&self.me.name)
+            }
+            None => false,
+        }
     }
 
     /// The peers to probe, with their addresses: the leader asks all, the others ask the leader.

@@ -38,8 +38,8 @@ pub enum Role {
         term: u64,
         quorum: Quorum,
     },
-    /// Reachable only through its socket, while the first data is made.
-    Founding,
+    /// Writable, but reachable only through its socket.
+    Private,
 }
 
 /// The name under which a follower acknowledges commits. The term is part of it, so a follower that has not yet
@@ -67,7 +67,7 @@ pub fn render(
     floors: &BTreeMap<&str, u32>,
 ) -> String {
     let (upstream, standbys) = match role {
-        Role::Founding => (String::new(), String::new()),
+        Role::Private => (String::new(), String::new()),
         Role::Leading { term, quorum } if quorum.sync && quorum.acks > 0 => {
             let names: Vec<String> =
                 quorum.members.iter().map(|member| format!("\"{}\"", standby_name(member, *term))).collect();
@@ -83,7 +83,7 @@ pub fn render(
     };
     let defaults = [("wal_keep_size", "256MB"), ("log_checkpoints", "off")];
     let ours = [
-        ("listen_addresses", if matches!(role, Role::Founding) { "" } else { "*" }),
+        ("listen_addresses", if matches!(role, Role::Private) { "" } else { "*" }),
         ("port", &PORT.to_string()),
         ("unix_socket_directories", RUN_DIRECTORY),
         ("hba_file", &format!("{RUN_DIRECTORY}/pg_hba.conf")),

@@ -12,18 +12,20 @@ use self::{
     config::{FLOORS, Role},
     sql::Session,
 };
-use super::{Context, Driver, write_run_file};
+use super::{Context, Driver, promptly, write_run_file};
 use crate::{
     agent::{During, Error, Result, process::Signal},
     api::{
         engine::Coordination,
         protocol::{Quorum, Settings},
     },
-    plan::tablet::Observation,
+    plan::tablet::{Observation, Outcome},
 };
 
 /// A clean shutdown waits for every follower, dead ones too.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(3);
+/// How long after running out of log a standby may take to open, before it never will.
+const OPENING_PATIENCE: Duration = Duration::from_secs(5);
 /// An open session still answers when the postmaster hangs; only a new one shows that.
 const NEW_SESSION_EVERY: Duration = Duration::from_millis(900);
 /// How long replay must stand still to be at its end, when the log ends in part of a record.
@@ -57,7 +59,15 @@ impl Postgres {
         Ok(self.session.insert(session))
     }
 
+    async fn execute(&mut self, sql: &str) -> Result {
+        self.session().await?.row(sql).await.map(drop)
+    }
+
     async fn guard_version(&self) -> Result {
+        // The image cannot change under a running agent.
+        if self.context.engine.is_some() {
+            return Ok(());
+        }
         self.context.guard_version("postgres", |[written, _], [own, _]| written == own).await
     }
 
@@ -102,8 +112,16 @@ impl Postgres {
         command
     }
 
-    /// Starts the server and waits until it takes connections.
     async fn launch(&mut self, role: Role) -> Result {
+        if self.try_launch(role).await? {
+            Ok(())
+        } else {
+            Err(Error("it needs log that the leader no longer has".into()))
+        }
+    }
+
+    /// Starts the server and waits until it takes connections. False if it never will, for want of more log.
+    async fn try_launch(&mut self, role: Role) -> Result<bool> {
         let (data, standby) = (self.context.volume.data(), matches!(role, Role::Fenced | Role::Following { .. }));
         self.floors = if standby { self.read_floors().await? } else { BTreeMap::new() };
         (self.role, self.session) = (role, None);
@@ -125,10 +143,22 @@ impl Postgres {
             fs::read_to_string(data.join("postmaster.pid"))
                 .is_ok_and(|file| file.lines().nth(7).is_some_and(|state| state.starts_with("ready")))
         };
+        let hopeless = if matches!(self.role, Role::Fenced) {
+            "waiting for WAL to become available"
+        } else {
+            "has already been removed"
+        };
+        let mut stuck_since = None;
         while !accepting() {
+            if self.context.engine.as_ref().is_some_and(|engine| engine.has_said(hopeless))
+                && stuck_since.get_or_insert_with(Instant::now).elapsed() > OPENING_PATIENCE
+            {
+                self.context.processes.kill_all().await;
+                return Ok(false);
+            }
             self.context.while_alive().await?;
         }
-        Ok(())
+        Ok(true)
     }
 
     async fn read_floors(&self) -> Result<BTreeMap<&'static str, u32>> {
@@ -191,11 +221,24 @@ impl Driver for Postgres {
         self.create_data().await
     }
 
-    async fn start(&mut self) -> Result {
-        if self.context.engine.is_none() {
-            self.guard_version().await?;
+    /// A standby stays shut while its log ends within a transaction of over 64 subtransactions.
+    async fn start(&mut self, led: bool) -> Result<Outcome> {
+        self.guard_version().await?;
+        if self.try_launch(Role::Fenced).await? {
+            return Ok(Outcome::Done);
         }
-        self.launch(Role::Fenced).await
+        if !led {
+            return Ok(Outcome::Stranded);
+        }
+        // Crash recovery ends that transaction. It adds to the log, which only the log's own writer may do.
+        self.launch(Role::Private).await?;
+        self.stop().await?;
+        self.launch(Role::Fenced).await.map(|()| Outcome::Done)
+    }
+
+    async fn start_following(&mut self, address: &str, term: u64) -> Result {
+        self.guard_version().await?;
+        self.launch(Role::Following { address: address.into(), term }).await
     }
 
     async fn stop(&mut self) -> Result {
@@ -253,7 +296,7 @@ impl Driver for Postgres {
 
     async fn rewind(&mut self, address: &str, term: u64) -> Result {
         // With nothing left to flush, the shutdown records how far replay got, which is what pg_rewind goes by.
-        self.session().await?.row("CHECKPOINT").await?;
+        self.execute("CHECKPOINT").await?;
         self.stop().await?;
         // Until the leader has checkpointed, its control file shows the old timeline.
         self.remote(address).await?.row("CHECKPOINT").await?;
@@ -287,14 +330,15 @@ impl Driver for Postgres {
 
     async fn measure(&mut self) -> Result<Option<u64>> {
         self.assume(Role::Fenced)?;
-        if self.is_writable().await? {
+        if promptly(self.is_writable()).await? {
             // A switchover Job, or somebody, has promoted it. It acknowledges nothing until the agent agrees.
             return Ok(Some(self.observe().await?.flushed));
         }
-        self.session().await?.row("SELECT pg_wal_replay_resume()").await?;
+        promptly(self.execute("SELECT pg_wal_replay_resume()")).await?;
         let (began, mut resting) = (Instant::now(), None);
         loop {
-            let [at_rest, received, replayed] = self.session().await?.numbers(AT_REST).await?;
+            let [at_rest, received, replayed] =
+                promptly(async { self.session().await?.numbers(AT_REST).await }).await?;
             resting = resting.filter(|(position, _)| at_rest == 1 && *position == replayed);
             match resting {
                 // The receiver's position is no guide: it falls back in a restart, and may end within a record.
@@ -311,10 +355,10 @@ impl Driver for Postgres {
             } else if at_rest == 0 && began.elapsed() > Duration::from_secs(1) {
                 // A reader can hold replay up.
                 let others = "backend_type = 'client backend' AND pid <> pg_backend_pid()";
-                self.session()
-                    .await?
-                    .row(&format!("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}"))
-                    .await?;
+                promptly(
+                    self.execute(&format!("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")),
+                )
+                .await?;
             }
             self.context.while_alive().await?;
         }
@@ -332,7 +376,7 @@ impl Driver for Postgres {
         }
         self.assume(leading.clone())?;
         if !self.is_writable().await? {
-            self.session().await?.row("SELECT pg_promote(false)").await?;
+            self.execute("SELECT pg_promote(false)").await?;
         }
         while !self.is_writable().await? {
             self.context.while_alive().await?;
@@ -350,7 +394,13 @@ impl Driver for Postgres {
     }
 
     async fn prepare(&mut self) -> Result {
-        self.session().await?.row("CHECKPOINT").await.map(drop)
+        // In a session of its own, which may be abandoned while it runs.
+        Session::open(None, &self.context.inputs.accounts.admin)
+            .await
+            .map_err(sql::explain)?
+            .row("CHECKPOINT")
+            .await
+            .map(drop)
     }
 
     /// Only a shutdown ends writes safely: a commit that is cancelled, or let off its wait, looks acknowledged.

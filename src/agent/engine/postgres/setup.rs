@@ -27,7 +27,7 @@ impl Postgres {
             .arg(self.context.volume.data());
         self.context.processes.run(&mut initdb, true).await?;
 
-        self.launch(Role::Founding).await?;
+        self.launch(Role::Private).await?;
         self.set_accounts().await?;
         self.run_init_scripts().await?;
         self.stop().await

@@ -4,7 +4,7 @@ use super::{Planner, Verdict, open_requests, verdict};
 use crate::{
     api::{
         digest, names,
-        object::{Kind, Object},
+        object::Kind,
         protocol::Transfer,
         status::Phase,
         switchover::SwitchoverSpec,
@@ -47,6 +47,19 @@ impl<'a> Planner<'a, '_> {
         }
     }
 
+    fn are_fenced(&self, transfer: &Transfer) -> bool {
+        let reports =
+            [&transfer.from, &transfer.to].map(|name| self.tablet(name).and_then(|tablet| tablet.report.as_ref()));
+        reports
+            .iter()
+            .all(|report| report.is_some_and(|report| report.term == self.record.term && report.position.is_some()))
+    }
+
+    pub(super) fn is_abandoned(&self, transfer: &Transfer) -> bool {
+        !self.are_fenced(transfer)
+            && self.tablets.iter().filter_map(|tablet| tablet.report.as_ref()).any(|report| report.waited)
+    }
+
     /// Starts the Job when its time has come. Returns a verdict unless it is out of the way.
     pub(super) fn run_job(&mut self, spec: &SwitchoverSpec, transfer: &Transfer) -> Option<Verdict> {
         let named = spec.candidate.is_some();
@@ -65,16 +78,7 @@ impl<'a> Planner<'a, '_> {
             })
         };
         // A replication engine's Job runs in the fenced term, once both tablets have stopped and measured their logs.
-        let fenced = |name: &String| {
-            self.tablet(name)
-                .and_then(|tablet| tablet.report.as_ref())
-                .is_some_and(|report| report.term == self.record.term && report.position.is_some())
-        };
-        let due = if self.is_consensus() {
-            self.record.term == transfer.term
-        } else {
-            [&transfer.from, &transfer.to].into_iter().all(fenced)
-        };
+        let due = if self.is_consensus() { self.record.term == transfer.term } else { self.are_fenced(transfer) };
         let template = party(&transfer.from).zip(party(&transfer.to)).filter(|_| due).map(|(leader, candidate)| {
             render::job::switchover(
                 &self.owner,
@@ -90,7 +94,9 @@ impl<'a> Planner<'a, '_> {
             (None, Some(template)) => {
                 self.pass.push(Step::Create(render::job::job(&self.owner, &name, &template, spec.timeout, 0)))
             }
-            (None, None) if overtaken => return None,
+            (None, None) if overtaken => {
+                return Some(verdict(Phase::Failed, "Superseded", "an election came before the Job could start"));
+            }
             (None, None) => {
                 return Some(verdict(
                     Phase::Running,
@@ -106,11 +112,6 @@ impl<'a> Planner<'a, '_> {
     pub(super) fn clean_up_jobs(&mut self) {
         let awaited: Vec<String> =
             open_requests(self.pass).iter().map(|request| job_name(request.name(), request.uid())).collect();
-        let is_awaited = |name: &str| awaited.iter().any(|awaited| awaited == name);
-        jobs::release_all_but(self.pass, is_awaited);
-        let late = |job: &&Object| {
-            !is_awaited(job.name()) && !jobs::is_over(job) && job.list("/metadata/finalizers").is_empty()
-        };
-        self.pass.related(Kind::Job).filter(late).for_each(|job| self.pass.delete(job));
+        jobs::release_all_but(self.pass, |name| awaited.iter().any(|awaited| awaited == name));
     }
 }

@@ -302,6 +302,8 @@ impl<'w> Planner<'_, 'w> {
         match self.job_outcome(named, &transfer) {
             Some(Ok(())) => Ok(Some(transfer.to)),
             Some(Err(_)) => Ok(Some(transfer.from)),
+            // One of the two has failed, so the Job cannot start, and this has become a failover.
+            None if !transfer.job_seen && self.is_abandoned(&transfer) => Ok(None),
             None => Err(format!("waiting for the Job of Switchover {}", transfer.request)),
         }
     }

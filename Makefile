@@ -1,0 +1,46 @@
+CARGO := scripts/cargo
+SCRIPTS := .ci/run $(shell find scripts -type f ! -name '*.yaml')
+# Tests and benchmarks get a sandbox of their own, and remove it however they end.
+OWN_SANDBOX := export SANDBOX=shardwright-test; trap 'scripts/sandbox down' EXIT; trap exit INT TERM; scripts/sandbox down
+
+.PHONY: help demo test test-all bench sandbox down lint unit generate setup
+.NOTPARALLEL:
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
+
+demo: sandbox ## Start the sandbox and bring up examples/full.yaml
+	@scripts/sandbox run scripts/demo
+
+test: lint unit ## Format, lints, and the unit, chart and end-to-end tests
+	$(OWN_SANDBOX); scripts/e2e
+
+test-all: lint unit ## Those, the long end-to-end tests, and the Dockerfile
+	$(OWN_SANDBOX); scripts/e2e --include-ignored shared:: exclusive:: long::
+	scripts/check-image
+
+bench: setup ## Measure write gaps beside Patroni
+	$(OWN_SANDBOX); scripts/bench
+
+sandbox: setup ## Leave three nodes running, with the operator installed
+	@scripts/deploy
+
+down: ## Remove the sandbox
+	scripts/sandbox down
+
+lint: setup
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets --test e2e -- -D warnings
+	shellcheck -x $(SCRIPTS)
+	scripts/check-chart
+
+unit: setup
+	$(CARGO) test --locked
+
+generate: ## Regenerate the CRDs and the API reference from the types
+	$(CARGO) run -- crds --directory crds
+	cp crds/*.yaml charts/shardwright/definitions/
+	$(CARGO) run -- reference >docs/reference.md
+
+setup:
+	@scripts/setup

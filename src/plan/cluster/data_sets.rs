@@ -1,0 +1,59 @@
+//! A job's completion holds only for the data that it ran on.
+
+use std::collections::BTreeMap;
+
+use super::Planner;
+use crate::api::{
+    cluster::{Part, Run},
+    names,
+    object::Kind,
+};
+
+impl Planner<'_, '_> {
+    /// Has a job run again if a shard that it prepared has begun again empty; a `Once` job only if all of them have.
+    pub(super) fn check_data_sets(&mut self, name: &str, part: &Part) {
+        if !matches!(part, Part::Job(Run::Once | Run::OnChange, _) | Part::SchedulerJob(_)) {
+            return;
+        }
+        let Some(current) = self.data_sets(name).filter(|current| !current.is_empty()) else { return };
+        let Some(before) = self.record.prepared.insert(name.into(), current.clone()) else { return };
+        let all_new = before.iter().all(|(shard, data)| current.get(shard) != Some(data));
+        let some_lost = before.iter().any(|(shard, data)| current.get(shard).is_some_and(|now| now != data));
+        // Pointing a job at other data loses none.
+        let mut still_there = before.iter().filter_map(|(shard, data)| {
+            Some(self.pass.get(Kind::Shard, shard).filter(|_| all_new)?.text("/status/dataSet")? == data)
+        });
+        let all_lost = all_new && !still_there.any(|same| same);
+        match part {
+            Part::SchedulerJob(_) if all_lost || some_lost => self.record.data_losses += 1,
+            Part::Job(run, _) if all_lost || (some_lost && *run == Run::OnChange) => {
+                self.record.jobs.entry(name.into()).or_default().completed = None
+            }
+            _ => {}
+        }
+    }
+
+    /// The data set of every shard that a job depends on, once all are known.
+    fn data_sets(&self, job: &str) -> Option<BTreeMap<String, String>> {
+        let groups = self
+            .parts
+            .graph
+            .ancestors(job)
+            .into_iter()
+            .filter(|group| matches!(self.parts.get(group), Some(Part::Shards { .. })));
+        let shards = groups.flat_map(|group| {
+            self.record
+                .ranges
+                .get(group)
+                .into_iter()
+                .flatten()
+                .map(move |range| names::shard(self.owner.name(), group, range))
+        });
+        let known: BTreeMap<&str, &str> = self
+            .pass
+            .related(Kind::Shard)
+            .filter_map(|shard| Some((shard.name(), shard.text("/status/dataSet")?)))
+            .collect();
+        shards.map(|shard| known.get(shard.as_str()).map(|data| (shard, data.to_string()))).collect()
+    }
+}

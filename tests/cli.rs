@@ -1,0 +1,173 @@
+//! The command line, and the files that it generates.
+#![allow(clippy::unwrap_used)]
+
+use std::{
+    fs,
+    io::Write,
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value, json};
+use shardwright::api::{crds, object::merge};
+
+/// Standard output, or standard error after a failure.
+fn shardwright(arguments: &[&str], input: &[u8]) -> Result<String, String> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_shardwright"));
+    let mut child =
+        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    let output = child.wait_with_output().unwrap();
+    if output.status.success() {
+        Ok(String::from_utf8(output.stdout).unwrap())
+    } else {
+        Err(String::from_utf8(output.stderr).unwrap())
+    }
+}
+
+fn validate(text: impl AsRef<[u8]>) -> Result<String, String> {
+    shardwright(&["validate", "-f", "-"], text.as_ref())
+}
+
+fn cluster(spec: Value) -> Result<String, String> {
+    validate(
+        json!({"apiVersion": "shardwright.io/v1alpha1", "kind": "Cluster", "metadata": {"name": "shop"}, "spec": spec})
+            .to_string(),
+    )
+}
+
+fn group(overrides: Value) -> Result<String, String> {
+    let mut group =
+        json!({"name": "db", "engine": "postgres", "image": "postgres:18", "replicas": 3, "storage": {"size": "1Gi"}});
+    merge(&mut group, &overrides);
+    cluster(json!({"tablets": [group]}))
+}
+
+#[test]
+fn generated_files_match_the_types() {
+    let files = crds::files().unwrap();
+    for directory in ["crds", "charts/shardwright/definitions"] {
+        assert_eq!(fs::read_dir(directory).unwrap().count(), files.len());
+        for (name, yaml) in &files {
+            assert!(
+                fs::read_to_string(format!("{directory}/{name}")).unwrap() == *yaml,
+                "{directory}/{name} is stale; run make generate"
+            );
+        }
+    }
+    assert!(
+        fs::read_to_string("docs/reference.md").unwrap() == shardwright(&["reference"], b"").unwrap(),
+        "docs/reference.md is stale; run make generate"
+    );
+}
+
+#[test]
+fn every_crd_fits_in_the_annotation_of_a_client_side_apply() {
+    assert!(crds::all().iter().all(|crd| crd.to_string().len() < 256 * 1024));
+}
+
+#[test]
+fn the_examples_and_the_manifests_in_the_docs_are_valid() {
+    let files =
+        |directory| fs::read_dir(directory).unwrap().map(|entry| fs::read_to_string(entry.unwrap().path()).unwrap());
+    let pages = files("docs").chain([fs::read_to_string("README.md").unwrap()]).collect::<Vec<_>>();
+    let blocks =
+        pages.iter().flat_map(|page| page.split("```yaml\n").skip(1)).filter_map(|rest| rest.split("```").next());
+    let manifests: Vec<String> =
+        blocks.filter(|block| block.starts_with("apiVersion")).map(Into::into).chain(files("examples")).collect();
+    assert!(manifests.len() > 3);
+    for manifest in manifests {
+        assert!(validate(&manifest).is_ok(), "{:?} in\n{manifest}", validate(&manifest));
+    }
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved() {
+    let plain = fs::read_to_string("examples/full.yaml").unwrap();
+    let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let mixed =
+        format!("---\n# nothing\n---\napiVersion: v1\nkind: ConfigMap\ndata: {{a: &x b, c: *x}}\n---\n{plain}---\n");
+    for variant in [format!("\u{feff}{}", plain.replace('\n', "\r\n")).into_bytes(), utf16, mixed.into_bytes()] {
+        assert_eq!(validate(variant).unwrap(), validate(&plain).unwrap());
+    }
+}
+
+#[test]
+fn the_revision_changes_only_with_what_disrupts() {
+    let base = group(json!({})).unwrap();
+    // Stored approvals and running pods depend on this very digest.
+    assert_eq!(base, "Cluster/shop is valid, revision 5fa20486da\n");
+    for live in [
+        json!({"replicas": 5}),
+        json!({"config": {"work_mem": "8MB"}}),
+        json!({"template": {"metadata": {"labels": {"a": "b"}}}}),
+        json!({"storage": {"size": "2Gi"}}),
+    ] {
+        assert_eq!(group(live).unwrap(), base);
+    }
+    for disruptive in [
+        json!({"image": "postgres:18.1"}),
+        json!({"config": {"max_connections": "50"}}),
+        json!({"resources": {"limits": {"cpu": 1}}}),
+    ] {
+        assert_ne!(group(disruptive).unwrap(), base);
+    }
+}
+
+#[test]
+fn the_stated_limits_are_reachable() {
+    group(json!({"shards": 1024, "replicas": 30, "pools": [{"name": "more", "replicas": 2}]})).unwrap();
+    group(json!({"template": {"spec": {"containers": [{"name": "engine", "resources": {"limits": {"cpu": 1, "memory": "1Gi"}}}]}}})).unwrap();
+}
+
+#[test]
+fn a_mistake_is_named_by_its_path() {
+    let pod = json!({"spec": {"containers": [{"name": "a", "image": "b"}]}});
+    let job = |name: &str, run: &str, depends_on: &[&str]| json!({"name": name, "run": run, "dependsOn": depends_on, "template": pod});
+    let engine = |fields: Value| group(json!({"template": {"spec": {"containers": [fields]}}}));
+    for (result, complaint) in [
+        (group(json!({"replicaz": 1})), "spec.tablets[0].replicaz: unknown field"),
+        (group(json!({"name": "archive"})), "spec.tablets[0].name: archive is reserved"),
+        (group(json!({"engine": "postgress"})), "spec.tablets[0].engine: there is no engine"),
+        (
+            group(json!({"replicas": 30, "pools": [{"name": "more", "replicas": 3}]})),
+            "spec.tablets[0].replicas: a shard has from 1 to 32",
+        ),
+        (group(json!({"pools": [{"name": "tie", "type": "Voter", "replicas": 1}]})), "spec.tablets[0].pools[0].type"),
+        (group(json!({"config": {"max_connections": 200}})), "spec.tablets[0].config.max_connections: must be text"),
+        (group(json!({"config": {"Synchronous_Commit": "off"}})), "config.Synchronous_Commit: Shardwright manages"),
+        (group(json!({"config": {"work_mem": "1\nfsync=off"}})), "config.work_mem: write the value on one line"),
+        (group(json!({"engine": "valkey", "durability": "Sync"})), "spec.tablets[0].durability"),
+        (group(json!({"keyRanges": ["-80", "40-"]})), "spec.tablets[0].keyRanges: -80 and 40- overlap"),
+        (group(json!({"retiredKeyRanges": ["-"]})), "spec.tablets[0].retiredKeyRanges[0]"),
+        (
+            group(json!({"template": {"metadata": {"labels": {"shardwright.io/role": "leader"}}}})),
+            "template.metadata.labels",
+        ),
+        (
+            engine(json!({"name": "engine", "env": [{"name": "A", "value": 1}]})),
+            "template.spec.containers[0].env[0].value",
+        ),
+        (
+            engine(json!({"name": "engine", "volumeMounts": [{"name": "a", "mountPath": "/var/lib/postgresql/"}]})),
+            "volumeMounts[0].mountPath",
+        ),
+        (engine(json!({"name": "engin"})), "containers[0].image: give this sidecar an image"),
+        (
+            cluster(json!({"jobs": [job("a", "Once", &["b"]), job("b", "Once", &["a"])]})),
+            "spec.jobs[0].dependsOn: dependency cycle a -> b -> a",
+        ),
+        (
+            cluster(json!({"jobs": [job("a", "Once", &[])], "exec": [{"name": "a", "template": pod}]})),
+            "spec.jobs[0].name: a is taken",
+        ),
+        (
+            cluster(json!({"exec": [{"name": "a", "template": pod}, {"name": "a-pods", "template": pod}]})),
+            "would both make the Service",
+        ),
+        (cluster(json!({"jobs": [job("a", "AfterUpdate", &[]), job("b", "Once", &["a"])]})), "spec.jobs[0].run"),
+        (cluster(json!({"jobs": [job("a", "Once", &[])], "update": {"only": ["b"]}})), "spec.update.only[0]"),
+    ] {
+        let error = result.unwrap_err();
+        assert!(error.contains(complaint), "{error}");
+    }
+}

@@ -1,0 +1,126 @@
+//! Faults: the sandbox's nodes, the processes in its pods, and the operator.
+
+use std::fs;
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, kill_process};
+
+use super::*;
+
+pub const OPERATOR: &str = "shardwright-system";
+
+/// Undoes a fault when dropped, so that a failed test does not fail the next.
+pub struct Fault(Option<Box<dyn FnOnce()>>);
+
+impl Fault {
+    pub fn until_dropped(undo: impl FnOnce() + 'static) -> Self {
+        Self(Some(Box::new(undo)))
+    }
+}
+
+impl Drop for Fault {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|undo| undo());
+    }
+}
+
+fn node_fault(node: &str, cause: &str, cure: &'static str) -> Fault {
+    let number = node.trim_start_matches("node").to_owned();
+    sh(&format!("scripts/sandbox {cause} {number}"));
+    Fault::until_dropped(move || drop(run("scripts/sandbox", &[cure, &number], "")))
+}
+
+pub fn power_off(node: &str) -> Fault {
+    node_fault(node, "kill", "start")
+}
+
+pub fn cut_off(node: &str) -> Fault {
+    node_fault(node, "cut", "heal")
+}
+
+pub fn freeze_api() -> Fault {
+    node_fault("", "freeze", "thaw")
+}
+
+pub fn cordon(node: &str) -> Fault {
+    sh(&format!("kubectl cordon {node}"));
+    let node = node.to_owned();
+    Fault::until_dropped(move || drop(run("kubectl", &["uncordon", &node], "")))
+}
+
+pub struct Process {
+    pub pid: Pid,
+    pub command: String,
+}
+
+/// The processes of one of the sandbox's pods, oldest first, less its pause container.
+pub fn processes(pod: &Object) -> Vec<Process> {
+    let read = |pid: i32, file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let mut pids: Vec<i32> =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
+    pids.retain(|pid| read(*pid, "cgroup").contains(&format!("pod{}", pod.uid())));
+    pids.sort_by_key(|pid| {
+        (read(*pid, "stat").rsplit(") ").next().and_then(|stat| stat.split(' ').nth(19)?.parse::<u64>().ok()), *pid)
+    });
+    let all = pids
+        .into_iter()
+        .map(|pid| Process { pid: Pid::from_raw(pid).unwrap(), command: read(pid, "cmdline").replace('\0', " ") });
+    all.filter(|process| !process.command.starts_with("/busybox")).collect()
+}
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid, signal).ok();
+    }
+
+    pub fn resident_mib(&self) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid.as_raw_nonzero())).unwrap();
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:")?.trim().trim_end_matches(" kB").parse::<f64>().ok())
+            .unwrap()
+            / 1024.0
+    }
+}
+
+/// The engine's main process.
+pub fn engine_process(pod: &Object) -> Process {
+    processes(pod).into_iter().find(|process| !process.command.contains("shardwright agent")).unwrap()
+}
+
+pub fn freeze(processes: Vec<Process>) -> Fault {
+    processes.iter().for_each(|process| process.signal(Signal::STOP));
+    Fault::until_dropped(move || processes.iter().for_each(|process| process.signal(Signal::CONT)))
+}
+
+pub fn operator_pods() -> Vec<Object> {
+    let pods =
+        api(async |client| client.list(OPERATOR, Kind::Pod, "app.kubernetes.io/name=shardwright").await).unwrap();
+    pods.into_iter().filter(|pod| !pod.terminating()).collect()
+}
+
+/// Waits for two replicas, and returns the one that holds the Lease.
+pub fn active_operator() -> Object {
+    eventually("an operator is active and another stands by", || {
+        let ready: Vec<Object> = operator_pods()
+            .into_iter()
+            .filter(|pod| pod.holds("Ready").is_some() && !processes(pod).is_empty())
+            .collect();
+        let holder = sh(&format!("kubectl -n {OPERATOR} get lease shardwright -o jsonpath={{.spec.holderIdentity}}"));
+        ready.iter().find(|pod| pod.name() == holder && ready.len() == 2).cloned()
+    })
+}
+
+/// Gives it no chance to finish a write or to release its Lease.
+pub fn kill_operator(pod: &Object) {
+    processes(pod).iter().for_each(|process| process.signal(Signal::KILL));
+    api(async |client| client.delete(OPERATOR, &pod.key(), pod.uid(), None, true).await).ok();
+}
+
+pub fn stop_operator() -> Fault {
+    sh(&format!("kubectl -n {OPERATOR} scale deployment shardwright --replicas=0"));
+    until("the operator is gone", || sh(&format!("kubectl -n {OPERATOR} get pods -o name")).is_empty());
+    Fault::until_dropped(|| {
+        drop(run("kubectl", &["-n", OPERATOR, "scale", "deployment", "shardwright", "--replicas=2"], ""))
+    })
+}

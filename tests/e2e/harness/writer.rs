@@ -1,0 +1,91 @@
+//! The audited write load: a pod that runs `tests/support/audit`.
+
+use super::*;
+
+pub struct Writer {
+    address: String,
+}
+
+impl Writer {
+    /// Writes through the leader Service, from a node where no leader is.
+    pub fn on(shard: &Shard) -> Self {
+        let tablet = shard.followers().pop().unwrap_or_else(|| shard.leader());
+        Self::start(&shard.ns, Shard::NAME, shard.engine, "writer", Some(&shard.node(&tablet)), &["--timeout-ms=1500"])
+    }
+
+    /// Holds a session with one tablet from that tablet's own node, and waits for it however long it takes.
+    pub fn pinned(shard: &Shard, tablet: &str) -> Self {
+        let pinned = format!("--pinned-to={}", shard.pod(tablet).text("/status/podIP").unwrap());
+        Self::start(
+            &shard.ns,
+            Shard::NAME,
+            shard.engine,
+            "pinned",
+            Some(&shard.node(tablet)),
+            &["--timeout-ms=600000", &pinned],
+        )
+    }
+
+    pub fn start(ns: &Namespace, shard: &str, engine: Engine, name: &str, node: Option<&str>, flags: &[&str]) -> Self {
+        let (engine, writer) = (format!("--engine={}", engine.name()), format!("--writer={name}"));
+        let arguments = [&[engine.as_str(), writer.as_str()], flags].concat();
+        let container = json!({"name": "audit", "image": "localhost/audit:sandbox", "args": arguments, "envFrom": [{"secretRef": {"name": format!("{shard}-credentials")}}]});
+        let mut pod = resource(
+            Kind::Pod,
+            name,
+            json!({"nodeName": node, "restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "containers": [container]}),
+        );
+        pod["metadata"]["labels"] = json!({"writer": name});
+        shardwright::render::pod::restrict(&mut pod, 65532);
+        ns.create(Kind::Pod, pod);
+        let writer = Self {
+            address: eventually("the writer has an address", || {
+                ns.get(Kind::Pod, name).text("/status/podIP").map(Into::into)
+            }),
+        };
+        writer.progresses();
+        writer
+    }
+
+    fn ask(&self, path: &str) -> Option<Value> {
+        http(&self.address, 8000, &format!("/{path}"), None).filter(|answer| answer["error"].is_null())
+    }
+
+    #[track_caller]
+    pub fn report(&self) -> Value {
+        self.ask("report").unwrap_or_else(|| eventually("the writer answers", || self.ask("report")))
+    }
+
+    pub fn acked(&self) -> u64 {
+        self.report()["acked"].as_u64().unwrap()
+    }
+
+    #[track_caller]
+    pub fn progresses(&self) {
+        let before = self.acked();
+        until("writes are acknowledged", || self.acked() > before + 4);
+    }
+
+    /// The acknowledged keys that the leader does not have.
+    #[track_caller]
+    pub fn missing(&self) -> Vec<u64> {
+        serde_json::from_value(eventually("the audit is done", || self.ask("audit"))["missing"].take()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn lost_nothing(&self) {
+        self.progresses();
+        assert_eq!(self.missing(), [0; 0], "acknowledged writes are missing");
+    }
+
+    /// After a failure. Valkey replicates asynchronously, so it may lose its last moment and nothing else.
+    #[track_caller]
+    pub fn lost_nothing_promised(&self, engine: Engine, failures: usize) {
+        if engine != Engine::Valkey {
+            return self.lost_nothing();
+        }
+        self.progresses();
+        let missing = self.missing();
+        assert!(missing.len() <= 3 * failures, "more than the last moment is missing: {missing:?}");
+    }
+}

@@ -1,0 +1,175 @@
+use crate::harness::*;
+
+fn leadership_moves_without_loss(engine: Engine) {
+    let shard = Shard::start("moves", engine, json!({}));
+    let writer = Writer::on(&shard);
+
+    let (first, candidate) = (shard.leader(), shard.followers().remove(0));
+    let queued = [json!({"candidate": candidate}), json!({})]
+        .map(|spec| shard.request(spec))
+        .map(|request| shard.outcome(&request));
+    assert!(
+        queued.iter().all(|outcome| outcome["phase"] == "Succeeded" && outcome["duration"].is_string()),
+        "{queued:?}"
+    );
+    assert_eq!(
+        [&queued[0]["oldLeader"], &queued[0]["newLeader"], &queued[1]["oldLeader"]],
+        [&first, &candidate, &candidate]
+    );
+    shard.ready();
+    writer.lost_nothing();
+
+    let leader = shard.leader();
+    for tablet in [leader].into_iter().chain(shard.followers()) {
+        shard.delete_pod(&tablet);
+        writer.lost_nothing();
+    }
+
+    // The engine alone, which comes back on the same address; then the whole container.
+    for victim in [engine_process as fn(&Object) -> Process, |pod| processes(pod).remove(0)] {
+        let (leader, term) = (shard.leader(), shard.term());
+        victim(&shard.pod(&leader)).signal(Signal::KILL);
+        shard.when("has elected and healed", |shard| {
+            shard.count("/status/term") > term && shard.holds("Ready").is_some()
+        });
+        writer.lost_nothing_promised(engine, 2);
+    }
+
+    let term = shard.term();
+    let _hang = freeze(vec![engine_process(&shard.pod(&shard.leader()))]);
+    shard.when("has replaced the hung engine", |shard| {
+        shard.count("/status/term") > term && shard.holds("Ready").is_some()
+    });
+    writer.lost_nothing_promised(engine, 3);
+    let leaders = shard.ns.list(Kind::Pod, &format!("{}=leader", keys::ROLE));
+    assert_eq!(leaders.iter().map(Object::name).collect::<Vec<_>>(), [shard.leader()]);
+}
+
+#[test]
+fn postgres_loses_nothing_to_switchovers_deleted_pods_kills_and_hangs() {
+    leadership_moves_without_loss(Engine::Postgres);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn valkey_loses_nothing_planned_and_survives_kills_and_hangs() {
+    leadership_moves_without_loss(Engine::Valkey);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn etcd_loses_nothing_to_switchovers_deleted_pods_kills_and_hangs() {
+    leadership_moves_without_loss(Engine::Etcd);
+}
+
+/// Leaves a shard whose only live tablet has missed writes. Returns that tablet, and what keeps the others down.
+fn strand_a_stale_follower(shard: &Shard, writer: &Writer) -> (String, Fault, Fault) {
+    let (leader, followers) = (shard.leader(), shard.followers());
+    let stale = freeze(processes(&shard.pod(&followers[1])));
+    writer.progresses();
+    let (leader_down, other_down) =
+        (freeze(processes(&shard.pod(&leader))), freeze(processes(&shard.pod(&followers[0]))));
+    drop(stale);
+    shard.when("says why nobody is promoted", |shard| {
+        text(&component(shard, "leadership")["message"]).contains(keys::FORCE_LEADER)
+    });
+    throughout(4, "the stale follower is not promoted", || shard.get().text("/status/leader") != Some(&followers[1]));
+    (followers[1].clone(), leader_down, other_down)
+}
+
+#[test]
+fn a_follower_that_may_lack_writes_waits_for_another_and_the_old_leader_rejoins() {
+    let shard = Shard::start("quorum", Engine::Postgres, json!({}));
+    let (leader, writer) = (shard.leader(), Writer::on(&shard));
+    let (_, leader_down, other_down) = strand_a_stale_follower(&shard, &writer);
+    drop(other_down);
+    let successor = shard.new_leader(&leader);
+    writer.lost_nothing();
+    drop(leader_down);
+    shard.when("has its old leader back", |shard| {
+        component(shard, &leader)["message"] == "following" && shard.holds("Ready").is_some()
+    });
+    assert_eq!((shard.leader(), shard.sql(&leader, "SELECT pg_is_in_recovery()")), (successor, "t".into()));
+    writer.lost_nothing();
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn the_lossy_override_promotes_the_named_tablet_for_one_term_only() {
+    let shard = Shard::start("force", Engine::Postgres, json!({}));
+    let (leader, writer) = (shard.leader(), Writer::on(&shard));
+    let (stale, leader_down, other_down) = strand_a_stale_follower(&shard, &writer);
+    shard.ns.annotate(Kind::Shard, Shard::NAME, keys::FORCE_LEADER, Some(&stale));
+    assert_eq!(shard.new_leader(&leader), stale);
+    writer.progresses();
+    drop((leader_down, other_down));
+    shard.when("has every tablet back", |shard| {
+        shard.holds("Ready").is_some() && shard.list("/status/syncSet").len() == 2
+    });
+    shard.switch_to(&leader);
+    throughout(2, "the spent override does nothing", || shard.get().text("/status/leader") == Some(&leader));
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn with_failover_off_the_shard_waits_for_its_own_leader() {
+    let shard = Shard::start("manual", Engine::Postgres, json!({"failover": {"enabled": false, "delay": "1s"}}));
+    let (leader, writer) = (shard.leader(), Writer::on(&shard));
+    let down = freeze(processes(&shard.pod(&leader)));
+    shard.when("says that failover is off", |shard| {
+        text(&component(shard, "leadership")["message"]).contains("turned off")
+    });
+    drop(down);
+    shard.delete_pod(&leader);
+    assert_eq!(shard.leader(), leader);
+    writer.lost_nothing();
+}
+
+/// Has the leader write what no follower gets, and fail. Returns whether it had to set its data aside to rejoin.
+fn rejoins_after_diverging(wal_keep_size: &str) -> bool {
+    let shard = Shard::start("diverge", Engine::Postgres, json!({"config": {"wal_keep_size": wal_keep_size}}));
+    let leader = shard.leader();
+    let mut senders = processes(&shard.pod(&leader));
+    senders.retain(|process| process.command.contains("walsender"));
+    let _unsent = freeze(senders);
+    let diverge = [
+        "SET synchronous_commit = off",
+        "CREATE TABLE diverged ()",
+        "SELECT pg_switch_wal()",
+        "CHECKPOINT",
+        "SELECT pg_switch_wal()",
+        "CHECKPOINT",
+    ];
+    let statements: Vec<&str> = diverge.into_iter().flat_map(|sql| ["-c", sql]).collect();
+    shard.ns.try_kubectl(&[&["exec", &leader, "--", "psql", "app"], &statements[..]].concat(), "").unwrap();
+    let down = freeze(processes(&shard.pod(&leader)));
+    shard.new_leader(&leader);
+    assert_eq!(shard.pod(&leader).count("/status/containerStatuses/0/restartCount"), 0, "the kubelet noticed first");
+    drop(down);
+    shard.when("has its old leader back", |shard| component(shard, &leader)["message"] == "following");
+    assert_eq!(shard.sql(&leader, "SELECT to_regclass('diverged') IS NULL"), "t");
+    shard.ns.kubectl(&format!("exec {leader} -- ls /var/lib/postgresql")).contains("set-aside")
+}
+
+#[test]
+fn a_diverged_leader_is_rewound() {
+    assert!(!rejoins_after_diverging("256MB"));
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn a_diverged_leader_without_the_log_to_rewind_is_cloned_and_its_data_set_aside() {
+    assert!(rejoins_after_diverging("0"));
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn postgres_comes_back_from_a_crash_amid_many_subtransactions() {
+    let shard = Shard::start("subxact", Engine::Postgres, json!({"replicas": 1}));
+    let nested = "SAVEPOINT s; INSERT INTO t VALUES (1);".repeat(70);
+    shard.sql("db-0", "CREATE TABLE t (a int)");
+    let crash = format!("BEGIN; {nested} CHECKPOINT; COPY t TO PROGRAM 'kill -9 $(head -1 postmaster.pid); sleep 5'");
+    shard.ns.psql("db-0", "app", &crash).unwrap_err();
+    shard.when("has recovered", |shard| shard.count("/status/term") > 1 && shard.holds("Ready").is_some());
+    assert_eq!(shard.sql("db-0", "SELECT count(*) FROM t"), "0");
+}

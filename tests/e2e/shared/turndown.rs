@@ -1,0 +1,151 @@
+use crate::harness::*;
+
+fn scales_under_load(engine: Engine) {
+    let shard = Shard::start("scale", engine, json!({}));
+    let writer = Writer::on(&shard);
+    let resize = |spec: Value, count: usize| {
+        shard.change(spec);
+        shard.when(&format!("has {count} tablets"), |shard| {
+            shard.holds("Ready").is_some() && shard.list("/status/tablets").len() == count
+        });
+        writer.lost_nothing();
+    };
+    resize(json!({"replicas": 5}), 5);
+    let doomed = [shard.leader(), shard.followers().remove(0)];
+    resize(json!({"replicas": 3, "retire": doomed}), 3);
+    resize(json!({"replicas": 5}), 5);
+    for tablet in &doomed {
+        assert!(!shard.tablets().contains(tablet) && shard.ns.find(Kind::Pod, tablet).is_none());
+        assert!(shard.ns.get(Kind::PersistentVolumeClaim, tablet).annotation(keys::RETIRED).is_some());
+    }
+
+    let (before, requests) = (shard.pod_uids(), shard.ns.list(Kind::Switchover, "").len());
+    resize(json!({"resources": {"requests": {"memory": "32Mi"}}}), 5);
+    assert!(shard.pod_uids().iter().all(|uid| !before.contains(uid)));
+    assert_eq!(
+        shard.ns.list(Kind::Switchover, "").len(),
+        requests + 1,
+        "a rolling change takes exactly one switchover"
+    );
+    assert_eq!(shard.get().at("/status/lowestPodGeneration"), shard.get().at("/metadata/generation"));
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn postgres_scales_past_its_leader_and_rolls_without_loss() {
+    scales_under_load(Engine::Postgres);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn valkey_scales_past_its_leader_and_rolls_without_loss() {
+    scales_under_load(Engine::Valkey);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn etcd_scales_past_its_leader_and_rolls_without_loss() {
+    scales_under_load(Engine::Etcd);
+}
+
+#[test]
+fn an_orphan_waits_for_the_others_even_if_its_pod_vanishes_and_is_taken_back_by_a_revert() {
+    let shard = Shard::start("orphan", Engine::Valkey, json!({"storage": {"whenRetired": "Delete"}}));
+    let (tablets, orphan) = (shard.tablets(), shard.followers().remove(0));
+    let is_held = |shard: &Object| {
+        shard.at("/status/orphanedTablets/0/name") == &orphan
+            && shard.at("/status/orphanedTablets/0/reason") == "ShardNotHealthy"
+    };
+    shard.change(json!({"replicas": 2, "retire": [orphan], "minReadySeconds": 3600}));
+    shard.when("holds the orphan", is_held);
+    let old = shard.pod(&orphan);
+    shard.ns.delete(Kind::Pod, &orphan);
+    until("the orphan's pod is back", || shard.pod(&orphan).uid() != old.uid());
+    shard.when("still holds it", is_held);
+    assert!(!shard.ns.get(Kind::PersistentVolumeClaim, &orphan).terminating());
+
+    shard.change(json!({"replicas": 3}));
+    shard.ready();
+    assert_eq!((shard.tablets(), shard.pod(&orphan).annotation(keys::DRAIN_STATE)), (tablets, None));
+
+    shard.change(json!({"replicas": 2, "minReadySeconds": 0}));
+    until("the volume is deleted", || shard.ns.find(Kind::PersistentVolumeClaim, &orphan).is_none());
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn an_outside_tool_can_drain_one_tablet_at_a_time_and_have_one_replaced() {
+    let shard = Shard::start("drain", Engine::Postgres, json!({}));
+    let (leader, writer) = (shard.leader(), Writer::on(&shard));
+    let state = |tablet: &str| shard.pod(tablet).annotation(keys::DRAIN_STATE).map(String::from);
+    assert_eq!(shard.pod(&leader).annotation(keys::DRAIN_SUPPORTED), Some("true"));
+    shard.ns.annotate(Kind::Pod, &leader, keys::DRAIN, Some("test"));
+    until("the drain is finished", || state(&leader).as_deref() == Some("Finished"));
+    assert_ne!(shard.leader(), leader);
+
+    let second = shard.followers().into_iter().find(|tablet| *tablet != leader).unwrap();
+    shard.ns.annotate(Kind::Pod, &second, keys::DRAIN, Some("test"));
+    until("the second is acknowledged", || state(&second).is_some());
+    throughout(2, "it is no more than that", || state(&second).as_deref() == Some("Acknowledged"));
+    [&second, &leader].into_iter().for_each(|tablet| shard.ns.annotate(Kind::Pod, tablet, keys::DRAIN, None));
+    until("both are withdrawn", || state(&leader).or(state(&second)).is_none());
+
+    let replaced = shard.leader();
+    shard.ns.annotate(Kind::Pod, &replaced, keys::REPLACE, Some("test"));
+    until("it is replaced", || !shard.tablets().contains(&replaced));
+    assert_eq!(shard.ready().text("/status/readyTablets"), Some("3/3"));
+    writer.lost_nothing();
+}
+
+#[test]
+fn old_shards_serve_until_the_cut_over_and_a_removed_group_keeps_its_data() {
+    let ns = Namespace::new("reshard");
+    let mut manifest = resource(
+        Kind::Cluster,
+        "shop",
+        json!({"tablets": [Engine::Valkey.group("db", 1), Engine::Valkey.group("other", 1)]}),
+    );
+    let mut after = |change: &dyn Fn(&mut Value)| {
+        change(&mut manifest["spec"]["tablets"]);
+        ns.apply(&manifest);
+        let retained = ns.ready(Kind::Cluster, "shop").at("/status/retainedShards").clone();
+        let map = yaml(text(&ns.get(Kind::ConfigMap, "shop-db-shards").body["data"]["shards.json"]));
+        json!([
+            map["shards"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|shard| json!([shard["keyRange"], shard["serving"]]))
+                .collect::<Value>(),
+            retained
+        ])
+    };
+    assert_eq!(after(&|_| ()), json!([[["-", true]], null]));
+    assert_eq!(
+        after(&|groups| groups[0]["shards"] = 2.into()),
+        json!([[["-", true], ["-80", false], ["80-", false]], ["shop-db"]])
+    );
+    assert_eq!(after(&|groups| groups[0]["retiredKeyRanges"] = json!(["-"]))[0], json!([["-80", true], ["80-", true]]));
+    until("the old shard is turned down", || ns.find(Kind::Pod, "shop-db-0").is_none());
+    assert!(!ns.get(Kind::PersistentVolumeClaim, "shop-db-0").terminating());
+
+    assert_eq!(after(&|groups| drop(groups.as_array_mut().unwrap().pop()))[1], json!(["shop-other"]));
+    ns.ready(Kind::Shard, "shop-other");
+
+    after(&|groups| (groups[0]["shards"], groups[0]["retiredKeyRanges"]) = (1.into(), json!([])));
+    assert_eq!(
+        ns.get(Kind::Shard, "shop-db").text("/status/leader"),
+        Some("shop-db-1"),
+        "rows from before the cut-over are back"
+    );
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn a_tablet_that_lost_its_ephemeral_data_is_filled_again() {
+    let shard = Shard::start("ephemeral", Engine::Etcd, json!({"storage": {"size": null, "ephemeral": true}}));
+    let writer = Writer::on(&shard);
+    shard.delete_pod(&shard.leader());
+    writer.lost_nothing();
+    assert!(shard.ns.list(Kind::PersistentVolumeClaim, "").is_empty());
+}

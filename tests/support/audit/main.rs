@@ -1,0 +1,122 @@
+//! A client that writes numbered keys, remembers each acknowledgement, and can later say which of them are missing.
+
+mod session;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use axum::{Json, Router, extract::State, routing::get};
+use clap::Parser;
+use serde_json::{Value, json};
+use tokio::{sync::Mutex, time::timeout};
+
+use self::session::{Result, Session};
+
+/// A writer that a crashed test leaves behind stops by itself.
+const LIFETIME: Duration = Duration::from_secs(3600);
+
+#[derive(Parser)]
+pub struct Options {
+    #[arg(long)]
+    engine: String,
+    /// Tells this writer's keys from others'
+    #[arg(long)]
+    writer: String,
+    /// Write to this address instead of the leader Service
+    #[arg(long)]
+    pinned_to: Option<String>,
+    /// How long a connection or a write may take
+    #[arg(long)]
+    timeout_ms: u64,
+    /// The pause between writes
+    #[arg(long, default_value_t = 50)]
+    pace_ms: u64,
+    #[arg(long, env = "host")]
+    host: String,
+    #[arg(long, env = "username")]
+    username: String,
+    #[arg(long, env = "password")]
+    password: String,
+}
+
+/// An acknowledged write; times are milliseconds of the one clock that all sandbox nodes share.
+struct Ack {
+    key: u64,
+    server: String,
+    began: u128,
+    acked: u128,
+}
+
+struct Writer {
+    options: Options,
+    acks: Mutex<Vec<Ack>>,
+}
+
+fn now() -> u128 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis()
+}
+
+impl Writer {
+    async fn write_until_error(&self, key: &mut u64) -> Result<()> {
+        let options = &self.options;
+        let limit = Duration::from_millis(options.timeout_ms);
+        let mut session =
+            timeout(limit, Session::open(options, options.pinned_to.as_ref().unwrap_or(&options.host))).await??;
+        loop {
+            *key += 1;
+            let began = now();
+            let server = timeout(limit, session.write(&options.writer, *key)).await??;
+            self.acks.lock().await.push(Ack { key: *key, server, began, acked: now() });
+            tokio::time::sleep(Duration::from_millis(self.options.pace_ms)).await;
+        }
+    }
+
+    async fn write(&self) {
+        let (mut key, mut last) = (0, String::new());
+        loop {
+            if let Err(error) = self.write_until_error(&mut key).await
+                && error.to_string() != last
+            {
+                last = error.to_string();
+                println!("{} {error:?}", now());
+            }
+            tokio::time::sleep(Duration::from_millis(self.options.pace_ms)).await;
+        }
+    }
+
+    /// Every pause between acknowledgements, and each stretch of them from one server.
+    async fn report(&self) -> Value {
+        let acks = self.acks.lock().await;
+        let gaps = acks
+            .windows(2)
+            .map(|pair| (pair[0].acked, pair[1].acked - pair[0].acked))
+            .filter(|(_, gap)| *gap > 3 * u128::from(self.options.pace_ms));
+        let stretches = acks.chunk_by(|a, b| a.server == b.server).filter_map(|stretch| {
+            let (first, last) = (stretch.first()?, stretch.last()?);
+            Some(json!({"server": first.server, "firstAcked": first.acked, "lastBegan": last.began}))
+        });
+        json!({"acked": acks.len(), "gaps": gaps.collect::<Vec<_>>(), "stretches": stretches.collect::<Value>()})
+    }
+
+    async fn audit(&self) -> Result<Value> {
+        let acked: Vec<u64> = self.acks.lock().await.iter().map(|ack| ack.key).collect();
+        let stored = Session::open(&self.options, &self.options.host).await?.read(&self.options.writer).await?;
+        Ok(
+            json!({"acked": acked.len(), "missing": acked.iter().filter(|key| !stored.contains(key)).collect::<Vec<_>>()}),
+        )
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let writer = Arc::new(Writer { options: Options::parse(), acks: Mutex::default() });
+    let report = async |State(writer): State<Arc<Writer>>| Json(writer.report().await);
+    let audit = async |State(writer): State<Arc<Writer>>| {
+        Json(writer.audit().await.unwrap_or_else(|error| json!({"error": error.to_string()})))
+    };
+    let routes = Router::new().route("/report", get(report)).route("/audit", get(audit)).with_state(writer.clone());
+    tokio::spawn(axum::serve(tokio::net::TcpListener::bind("0.0.0.0:8000").await?, routes).into_future());
+    timeout(LIFETIME, writer.write()).await.or(Ok(()))
+}

@@ -1,0 +1,133 @@
+//! One connection to each engine.
+
+use std::collections::BTreeSet;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http_body_util::{BodyExt, Full};
+use hyper::{body::Bytes, client::conn::http1};
+use serde_json::{Value, json};
+
+use crate::Options;
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+pub enum Session {
+    Postgres(tokio_postgres::Client),
+    Valkey(redis::aio::MultiplexedConnection, String),
+    Etcd(Gateway),
+}
+
+pub struct Gateway {
+    sender: http1::SendRequest<Full<Bytes>>,
+    token: String,
+}
+
+impl Gateway {
+    async fn post(&mut self, path: &str, body: Value) -> Result<Value> {
+        let mut request = http::Request::post(format!("/v3/{path}")).header("host", "etcd");
+        if !self.token.is_empty() {
+            request = request.header("authorization", &self.token);
+        }
+        self.sender.ready().await?;
+        let (head, body) = self.sender.send_request(request.body(body.to_string().into())?).await?.into_parts();
+        let answer: Value = serde_json::from_slice(&body.collect().await?.to_bytes())?;
+        if head.status.is_success() { Ok(answer) } else { Err(answer["message"].to_string().into()) }
+    }
+}
+
+impl Session {
+    pub async fn open(options: &Options, host: &str) -> Result<Self> {
+        let Options { username, password, .. } = options;
+        match options.engine.as_str() {
+            "postgres" => {
+                let mut config = tokio_postgres::Config::new();
+                let (client, connection) = config
+                    .host(host)
+                    .user(username)
+                    .password(password)
+                    .dbname("app")
+                    .connect(tokio_postgres::NoTls)
+                    .await?;
+                tokio::spawn(connection);
+                Ok(Self::Postgres(client))
+            }
+            "valkey" => {
+                let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
+                let mut connection = redis::Client::open(format!("redis://{host}"))?
+                    .get_multiplexed_async_connection_with_config(&config)
+                    .await?;
+                redis::cmd("AUTH").arg(username).arg(password).exec_async(&mut connection).await?;
+                let info: redis::InfoDict = redis::cmd("INFO").arg("server").query_async(&mut connection).await?;
+                Ok(Self::Valkey(connection, info.get("run_id").ok_or("no run_id")?))
+            }
+            _ => {
+                let (sender, connection) =
+                    http1::handshake(hyper_util::rt::TokioIo::new(tokio::net::TcpStream::connect((host, 2379)).await?))
+                        .await?;
+                tokio::spawn(connection);
+                let mut gateway = Gateway { sender, token: String::new() };
+                let login = gateway.post("auth/authenticate", json!({"name": username, "password": password})).await?;
+                gateway.token = login["token"].as_str().ok_or("no token")?.into();
+                Ok(Self::Etcd(gateway))
+            }
+        }
+    }
+
+    /// Returns what identifies the server that acknowledged the write.
+    pub async fn write(&mut self, writer: &str, key: u64) -> Result<String> {
+        match self {
+            Self::Postgres(client) => {
+                let sql = format!("INSERT INTO audit VALUES ('{writer}', {key}) RETURNING host(inet_server_addr())");
+                let result = client.simple_query(&sql).await;
+                if result
+                    .as_ref()
+                    .is_err_and(|error| error.code() == Some(&tokio_postgres::error::SqlState::UNDEFINED_TABLE))
+                {
+                    client.batch_execute("CREATE TABLE IF NOT EXISTS audit (writer text, key bigint)").await?;
+                }
+                Ok(column(result?).next().ok_or("no row")?)
+            }
+            Self::Valkey(connection, server) => {
+                Ok(redis::cmd("SADD").arg(writer).arg(key).exec_async(connection).await.map(|()| server.clone())?)
+            }
+            Self::Etcd(gateway) => Ok(gateway
+                .post("kv/put", json!({"key": STANDARD.encode(format!("{writer}/{key}"))}))
+                .await?["header"]["member_id"]
+                .to_string()),
+        }
+    }
+
+    pub async fn read(&mut self, writer: &str) -> Result<BTreeSet<u64>> {
+        match self {
+            Self::Postgres(client) => {
+                let rows = client.simple_query(&format!("SELECT key FROM audit WHERE writer = '{writer}'")).await?;
+                Ok(column(rows).filter_map(|key| key.parse().ok()).collect())
+            }
+            Self::Valkey(connection, _) => Ok(redis::cmd("SMEMBERS").arg(writer).query_async(connection).await?),
+            Self::Etcd(gateway) => {
+                let range = json!({"key": STANDARD.encode(format!("{writer}/")), "range_end": STANDARD.encode(format!("{writer}0")), "keys_only": true});
+                let key = |entry: &Value| {
+                    String::from_utf8(STANDARD.decode(entry["key"].as_str()?).ok()?)
+                        .ok()?
+                        .rsplit('/')
+                        .next()?
+                        .parse()
+                        .ok()
+                };
+                Ok(gateway.post("kv/range", range).await?["kvs"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(key)
+                    .collect())
+            }
+        }
+    }
+}
+
+fn column(messages: Vec<tokio_postgres::SimpleQueryMessage>) -> impl Iterator<Item = String> {
+    messages.into_iter().filter_map(|message| match message {
+        tokio_postgres::SimpleQueryMessage::Row(row) => row.get(0).map(Into::into),
+        _ => None,
+    })
+}
