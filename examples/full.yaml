@@ -89,3 +89,4 @@ spec:
                   SQL
 
   update: {policy: Automatic}
+  balance: {leaders: Automatic}

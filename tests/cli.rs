@@ -171,3 +171,44 @@ fn a_mistake_is_named_by_its_path() {
         assert!(error.contains(complaint), "{error}");
     }
 }
+
+fn plan(arguments: &[&str], layout: &str) -> Result<String, String> {
+    shardwright(&[&["plan"], arguments, &["-f", "-"]].concat(), layout.as_bytes())
+}
+
+#[test]
+fn the_plan_in_the_manual_is_what_the_command_prints() {
+    let page = fs::read_to_string("docs/balance.md").unwrap();
+    let block = |start: &str| page.split(start).nth(1).unwrap().split("```").next().unwrap().to_owned();
+    assert_eq!(
+        plan(&["leaders"], &format!("nodes:\n{}", block("```yaml\nnodes:\n"))).unwrap(),
+        block("-f layout.yaml\n")
+    );
+}
+
+#[test]
+fn plans_print_as_json_with_node_names() {
+    let layout = "nodes: [{name: a}, {name: b}, {name: c}]\nshards: [{name: s, leader: a, replicas: [a]}, {name: t, leader: a, replicas: [a, b]}]";
+    let printed = |subject| serde_json::from_str::<Value>(&plan(&[subject, "-o", "json"], layout).unwrap()).unwrap();
+    assert_eq!(printed("leaders"), json!({"switchovers": [{"shard": "t", "from": "a", "to": "b"}]}));
+    assert_eq!(printed("replicas"), json!({"moves": [{"shard": "s", "from": "a", "to": "c"}]}));
+}
+
+#[test]
+fn a_malformed_layout_is_refused_by_its_entry() {
+    for (shards, complaint) in [
+        ("[{name: s, leader: a, replicas: [a, x]}]", "layout.shards[0].replicas[1]: shard s names node x"),
+        ("[{name: s, leader: b, replicas: [a], voters: [b]}]", "layout.shards[0].leader: shard s is led from b"),
+        (
+            "[{name: s, leader: a, replicas: [a], voters: [a]}]",
+            "layout.shards[0].voters[0]: shard s names node a twice",
+        ),
+        ("[{name: s, leader: a, replicas: [a]}, {name: s, leader: a, replicas: [a]}]", "layout.shards[1].name"),
+        ("[{name: s, leader: a, replicas: [a], voter: [b]}]", "layout.shards[0].voter: unknown field"),
+        ("[{name: s, replicas: [a]}]", "layout.shards[0]: missing field `leader`"),
+        ("[{name: s", "line 2"),
+    ] {
+        let error = plan(&["leaders"], &format!("nodes: [{{name: a}}, {{name: b}}]\nshards: {shards}")).unwrap_err();
+        assert!(error.contains(complaint), "{error}");
+    }
+}

@@ -3,7 +3,9 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::{cluster::Cluster, object::merge, scheduler::Scheduler, shard::Shard, switchover::Switchover};
+use super::{
+    cluster::Cluster, object::merge, rebalance::Rebalance, scheduler::Scheduler, shard::Shard, switchover::Switchover,
+};
 
 /// For the kinds whose name goes into Services' names.
 pub const NAME_PATTERN: &str = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$";
@@ -21,7 +23,7 @@ pub fn files() -> Result<Vec<(String, String)>, String> {
 }
 
 pub fn all() -> Vec<Value> {
-    [Cluster::crd(), Shard::crd(), Scheduler::crd(), Switchover::crd()]
+    [Cluster::crd(), Shard::crd(), Scheduler::crd(), Switchover::crd(), Rebalance::crd()]
         .iter()
         .map(|crd| finish(super::json(crd)))
         .collect()

@@ -56,6 +56,10 @@ keys! {
     RETIRED = "retired";
     /// On a Switchover that the operator asked for: the leader to move. It is moot once another leads.
     FROM = "from";
+    /// On a Shard, from a Rebalance: `tablet/node/request`. Removing it undoes a move that is not far along.
+    MOVE = "move";
+    /// On a Rebalance's Switchover: the step of the plan that it is.
+    STEP = "step";
     /// The size to which a stopped StatefulSet returns.
     RESUME_REPLICAS = "resume-replicas";
     /// Finalizer that keeps a Job until its outcome is recorded.

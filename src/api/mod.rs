@@ -10,6 +10,7 @@ pub mod names;
 pub mod object;
 pub mod parts;
 pub mod protocol;
+pub mod rebalance;
 pub mod scheduler;
 pub mod shard;
 pub mod status;

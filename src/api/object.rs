@@ -38,6 +38,7 @@ kinds! {
     Shard: "shardwright.io/v1alpha1" "shards",
     Scheduler: "shardwright.io/v1alpha1" "schedulers",
     Switchover: "shardwright.io/v1alpha1" "switchovers",
+    Rebalance: "shardwright.io/v1alpha1" "rebalances",
     ConfigMap: "v1" "configmaps",
     EndpointSlice: "discovery.k8s.io/v1" "endpointslices",
     Event: "v1" "events",
@@ -61,6 +62,11 @@ impl Kind {
 
     pub fn is_ours(self) -> bool {
         self.api_version().starts_with(keys::PREFIX)
+    }
+
+    /// Stands for every object of this kind.
+    pub fn every(self) -> Key {
+        self.key("")
     }
 
     pub fn key(self, name: impl Into<String>) -> Key {

@@ -10,8 +10,8 @@ use super::{
     key_range::KeyRange,
     parts::PodDefaults,
     protocol::Lag,
-    status::{Common, Component},
-    tablets::{Durability, Tablets},
+    status::{Common, Component, Phase},
+    tablets::{Durability, PoolType, Tablets},
     validate::{Invalid, Path},
 };
 
@@ -62,6 +62,15 @@ pub struct ShardStatus {
     /// The leading pod, while one is known to lead.
     #[serde(default, skip_serializing_if = "is_default")]
     pub leader: Option<String>,
+    /// When the present leader was first seen to lead.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub leader_since: Option<String>,
+    /// Whether a user's Switchover chose the present leader, which automatic balancing then leaves alone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub leader_chosen_by_user: bool,
+    /// The move to another node that is under way, or else the last.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last_move: Option<Move>,
     /// Rises with every election.
     #[serde(default, skip_serializing_if = "is_default")]
     pub term: u64,
@@ -98,6 +107,12 @@ pub struct TabletStatus {
     pub name: String,
     /// The pool that it belongs to.
     pub pool: String,
+    /// Its pool's type.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub r#type: PoolType,
+    /// Whether it could lead now: of type `Replica`, healthy and not draining.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub eligible: bool,
     /// Whether the pod runs.
     pub running: bool,
     /// Whether the engine answers.
@@ -124,6 +139,23 @@ pub struct TabletStatus {
     /// The last generation of the spec that it took on fully.
     #[serde(default, skip_serializing_if = "is_default")]
     pub generation: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Move {
+    /// The annotation that asked for it.
+    pub request: String,
+    /// The tablet that a clone is to replace.
+    pub tablet: String,
+    /// Its node.
+    pub from: String,
+    /// The clone's node.
+    pub to: String,
+    /// `Running`, `Succeeded` or `Failed`.
+    pub phase: Phase,
+    /// Why it failed, or is being undone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: String,
 }
 
 /// How much a change disrupts; the costliest wins.

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod manifests;
+mod plan;
 mod reference;
 mod schema;
 mod validate;
@@ -39,6 +40,8 @@ enum LogFormat {
 enum Command {
     /// Check manifests without a cluster, and print each Cluster's revision
     Validate(validate::Options),
+    /// Show what a Rebalance would do
+    Plan(plan::Options),
     /// Print the CustomResourceDefinitions
     Crds {
         /// Write one file for each into this directory instead
@@ -90,6 +93,7 @@ fn run(cli: Cli) -> Result {
     let single = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match cli.command {
         Command::Validate(options) => validate::run(&options),
+        Command::Plan(options) => Ok(write!(std::io::stdout(), "{}", single()?.block_on(plan::run(&options))?)?),
         Command::Crds { directory } => crds(directory),
         Command::Reference => Ok(write!(std::io::stdout(), "{}", reference::markdown())?),
         Command::Operator(options) => Ok(tokio::runtime::Builder::new_multi_thread()

@@ -115,6 +115,17 @@ impl Cache {
         parse(key.kind, &inner.entries.get(&address)?.json)
     }
 
+    /// Every object of a kind. `subject` is told of all their changes from now on.
+    pub fn read_all(&self, subject: &Subject, kind: Kind) -> Vec<Object> {
+        self.read(subject, &kind.every());
+        let (scope, inner) = (address(&subject.namespace, &kind.every()).namespace, self.lock());
+        let entries =
+            inner.entries.iter().filter(|(address, _)| address.key.kind == kind && address.namespace == scope);
+        let texts: Vec<_> = entries.map(|(_, entry)| entry.json.clone()).collect();
+        drop(inner);
+        texts.iter().filter_map(|json| parse(kind, json)).collect()
+    }
+
     /// Forgets the look-ups that `subject` no longer makes, or that its own objects cover.
     pub fn keep_reads(&self, subject: &Subject, wanted: &BTreeSet<Key>) {
         let inner = &mut *self.lock();
@@ -155,7 +166,9 @@ impl Inner {
     }
 
     fn remove(&mut self, address: &Address) -> BTreeSet<Subject> {
-        let mut affected = self.readers.get(address).cloned().unwrap_or_default();
+        let every = Address { namespace: address.namespace.clone(), key: address.key.kind.every() };
+        let mut affected: BTreeSet<Subject> =
+            [address, &every].into_iter().filter_map(|read| self.readers.get(read)).flatten().cloned().collect();
         for key in self.entries.remove(address).into_iter().flat_map(|entry| entry.subjects) {
             let subject = Subject { namespace: address.namespace.clone(), key };
             unlink(&mut self.related, &subject, &address.key);

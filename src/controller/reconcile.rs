@@ -83,6 +83,13 @@ impl Operator {
                 let exists = matches!(world.objects.get(&subject.key), Some(Some(_)));
                 return Ok((world, plan, unwatched && exists));
             }
+            let (kinds, unknown): (Vec<Key>, Vec<Key>) = unknown.into_iter().partition(|key| *key == key.kind.every());
+            for every in kinds {
+                for object in self.cache.read_all(subject, every.kind) {
+                    world.objects.entry(object.key()).or_insert(Some(object));
+                }
+                world.objects.insert(every, None);
+            }
             let found: Vec<_> = stream::iter(unknown)
                 .map(|key| self.look_up(subject, key))
                 .buffer_unordered(PARALLEL_READS)

@@ -1,6 +1,7 @@
 //! Every decision. A planner maps what was observed, and the time, to steps and status; it has no client, clock or
 //! runtime, so previews and the simulator run the very code that the operator and the agent do.
 
+pub mod balance;
 pub mod cluster;
 mod drift;
 mod jobs;
@@ -33,7 +34,8 @@ pub struct World {
     pub agent_image: String,
     /// The source of secrets.
     pub random: fn(usize) -> Option<Vec<u8>>,
-    /// `None` is known not to exist. A key that is missing has not been looked up.
+    /// `None` is known not to exist. A key that is missing has not been looked up. [`Kind::every`] is
+    /// present once all of a kind are.
     pub objects: BTreeMap<Key, Option<Object>>,
 }
 
@@ -120,7 +122,7 @@ impl Plan {
 /// The resources whose plans an object bears on, beyond those that looked it up by name.
 pub fn subjects(object: &Object) -> Vec<Key> {
     let own = match object.kind {
-        Kind::Cluster | Kind::Shard | Kind::Scheduler => Some(object.key()),
+        Kind::Cluster | Kind::Shard | Kind::Scheduler | Kind::Rebalance => Some(object.key()),
         Kind::Switchover => object.text("/spec/shard").map(|shard| Kind::Shard.key(shard)),
         Kind::EndpointSlice => object.label(keys::LEADER_OF).map(|shard| Kind::Shard.key(shard)),
         _ => None,
@@ -145,9 +147,15 @@ pub fn plan(subject: &Key, world: &World) -> Plan {
         (Kind::Cluster, Some(object)) => cluster::plan(&mut pass, object),
         (Kind::Shard, Some(object)) => shard::plan(&mut pass, object),
         (Kind::Scheduler, Some(object)) => scheduler::plan(&mut pass, object),
+        (Kind::Rebalance, Some(object)) => {
+            balance::plan(&mut pass, object);
+            return pass.finish(None);
+        }
         _ => {
             jobs::release_all_but(&mut pass, |_| false);
-            shard::fail_requests(&mut pass);
+            if subject.kind == Kind::Shard {
+                shard::fail_requests(&mut pass);
+            }
             return pass.finish(None);
         }
     };

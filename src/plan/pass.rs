@@ -50,13 +50,24 @@ impl<'w> Pass<'w> {
         Some(object)
     }
 
+    fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &'w Object> + use<'w> {
+        self.world
+            .objects
+            .range(kind.every()..)
+            .take_while(move |(key, _)| key.kind == kind)
+            .filter_map(|(_, object)| object.as_ref())
+    }
+
     /// The objects of a kind that name the subject as theirs, in order of name.
     pub fn related(&self, kind: Kind) -> impl Iterator<Item = &'w Object> + use<'w> {
         let subject = self.subject.clone();
-        let of_kind = self.world.objects.range(kind.key("")..).take_while(move |(key, _)| key.kind == kind);
-        of_kind
-            .filter_map(|(_, object)| object.as_ref())
-            .filter(move |object| super::subjects(object).contains(&subject))
+        self.of_kind(kind).filter(move |object| super::subjects(object).contains(&subject))
+    }
+
+    /// Every watched object of a kind, in order of name.
+    pub fn all(&mut self, kind: Kind) -> Vec<&'w Object> {
+        self.plan.reads.insert(kind.every());
+        self.of_kind(kind).collect()
     }
 
     pub fn push(&mut self, step: Step) {

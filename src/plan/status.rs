@@ -4,11 +4,11 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Step;
+use super::{Pass, Step};
 use crate::api::{
     self,
     object::{Kind, Object, merge},
-    status::{Component, Condition, State},
+    status::{Component, Condition, Phase, State},
     validate::Invalid,
 };
 
@@ -122,12 +122,32 @@ pub fn root_cause(components: &[Component]) -> Option<&Component> {
 }
 
 /// `Ready`, `Reconciling` and `Stalled`, from the reason and message of a failure or of work in progress.
-pub fn kstatus(stuck: Option<(String, String)>, busy: Option<(String, String)>, done: &str) -> Vec<Condition> {
+fn kstatus(stuck: Option<(String, String)>, busy: Option<(String, String)>, done: &str) -> Vec<Condition> {
     let (stalled, ready) = (stuck.is_some(), stuck.is_none() && busy.is_none());
     let (reason, message) = stuck.or(busy).unwrap_or_else(|| ("Ready".into(), done.into()));
     let condition =
         |kind, holds| Condition::new(kind, holds, &reason, if holds || kind == "Ready" { &message } else { "" });
     vec![condition("Ready", ready), condition("Reconciling", !ready && !stalled), condition("Stalled", stalled)]
+}
+
+/// Writes the status of a one-off request, and an Event when it ends.
+pub(super) fn publish_request(
+    pass: &mut Pass,
+    request: &Object,
+    phase: Phase,
+    reason: &str,
+    message: &str,
+    fields: Value,
+) {
+    let cause = Some((reason.to_owned(), message.to_owned()));
+    let conditions =
+        kstatus(cause.clone().filter(|_| phase == Phase::Failed), cause.filter(|_| !phase.is_finished()), message);
+    if let Some(write) = write(request, fields, conditions, pass.now) {
+        pass.push(write);
+        if phase.is_finished() {
+            pass.push(event(request, phase == Phase::Failed, reason, message, pass.now));
+        }
+    }
 }
 
 pub fn components(object: &Object) -> Vec<Component> {
@@ -139,7 +159,7 @@ pub fn stamp(time: Timestamp) -> String {
 }
 
 /// The step that gives `subject` this status, unless it has it.
-pub fn write(subject: &Object, mut status: Value, mut conditions: Vec<Condition>, now: Timestamp) -> Option<Step> {
+fn write(subject: &Object, mut status: Value, mut conditions: Vec<Condition>, now: Timestamp) -> Option<Step> {
     for condition in &mut conditions {
         let before =
             subject.condition(&condition.r#type).filter(|before| before["status"] == condition.status.as_str());
@@ -155,7 +175,7 @@ pub fn write(subject: &Object, mut status: Value, mut conditions: Vec<Condition>
     })
 }
 
-pub fn event(subject: &Object, warning: bool, reason: &str, message: &str, now: Timestamp) -> Step {
+fn event(subject: &Object, warning: bool, reason: &str, message: &str, now: Timestamp) -> Step {
     let body = json!({
         "apiVersion": "v1",
         "kind": "Event",

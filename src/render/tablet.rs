@@ -195,6 +195,21 @@ impl Blueprint<'_> {
     }
 }
 
+/// Through the scheduler, which has to pick the node before a volume is made there. The spread that it would keep
+/// counts the tablet that is about to go, so it gives way to the mover's own.
+pub fn pin_to_node(pod: &mut Object, node: &str) {
+    let spec = &mut pod.body["spec"];
+    require_of_node(spec, "matchFields", json!({"key": "metadata.name", "operator": "In", "values": [node]}));
+    for constraint in spec["topologySpreadConstraints"]
+        .as_array_mut()
+        .into_iter()
+        .flatten()
+        .filter(|constraint| constraint["topologyKey"] == keys::ZONE)
+    {
+        constraint["whenUnsatisfiable"] = "ScheduleAnyway".into();
+    }
+}
+
 fn confine_to_zones(spec: &mut Value, zones: &[String]) {
     if !zones.is_empty() {
         require_of_node(spec, "matchExpressions", json!({"key": keys::ZONE, "operator": "In", "values": zones}));

@@ -18,6 +18,7 @@ mod shared {
 
 /// These disturb nodes or the operator, and run one at a time.
 mod exclusive {
+    mod balance;
     mod delivery;
     pub mod nodes;
     mod operator;

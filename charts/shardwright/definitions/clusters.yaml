@@ -43,6 +43,23 @@ spec:
           spec:
             description: The parts of the system and how they are updated.
             properties:
+              balance:
+                description: Whether leaders are spread over the nodes without being asked.
+                properties:
+                  coolDown:
+                    description: >-
+                      The least time between two of those, and the least age of a leader that they
+                      move; `5m` if unset.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                  leaders:
+                    description: "`Manual` (the default), or `Automatic`, which makes a Rebalance whenever leaders could be spread better."
+                    enum:
+                    - Automatic
+                    - Manual
+                    type: string
+                type: object
               exec:
                 description: Pools of workers.
                 items:

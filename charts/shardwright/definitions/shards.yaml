@@ -595,8 +595,49 @@ spec:
                 - Sync
                 - Async
                 type: string
+              lastMove:
+                description: The move to another node that is under way, or else the last.
+                properties:
+                  from:
+                    description: Its node.
+                    type: string
+                  message:
+                    description: Why it failed, or is being undone.
+                    type: string
+                  phase:
+                    description: "`Running`, `Succeeded` or `Failed`."
+                    enum:
+                    - Pending
+                    - Running
+                    - Succeeded
+                    - Failed
+                    type: string
+                  request:
+                    description: The annotation that asked for it.
+                    type: string
+                  tablet:
+                    description: The tablet that a clone is to replace.
+                    type: string
+                  to:
+                    description: The clone's node.
+                    type: string
+                required:
+                - from
+                - phase
+                - request
+                - tablet
+                - to
+                type: object
               leader:
                 description: The leading pod, while one is known to lead.
+                type: string
+              leaderChosenByUser:
+                description: >-
+                  Whether a user's Switchover chose the present leader, which automatic balancing
+                  then leaves alone.
+                type: boolean
+              leaderSince:
+                description: When the present leader was first seen to lead.
                 type: string
               lowestPodGeneration:
                 description: The lowest generation of the spec that any tablet has fully taken on.
@@ -646,6 +687,9 @@ spec:
                     available:
                       description: Whether it has been ready for `minReadySeconds` and is not terminating.
                       type: boolean
+                    eligible:
+                      description: "Whether it could lead now: of type `Replica`, healthy and not draining."
+                      type: boolean
                     generation:
                       description: The last generation of the spec that it took on fully.
                       type: integer
@@ -681,6 +725,13 @@ spec:
                     running:
                       description: Whether the pod runs.
                       type: boolean
+                    type:
+                      description: Its pool's type.
+                      enum:
+                      - Replica
+                      - ReadOnly
+                      - Voter
+                      type: string
                     volumeBound:
                       description: Whether its volume is bound.
                       type: boolean

@@ -6,10 +6,10 @@
   resources: [shards, schedulers]
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [shardwright.io]
-  resources: [switchovers]
+  resources: [switchovers, rebalances]
   verbs: [get, list, watch, create, delete]
 - apiGroups: [shardwright.io]
-  resources: [clusters/status, shards/status, schedulers/status, switchovers/status]
+  resources: [clusters/status, shards/status, schedulers/status, switchovers/status, rebalances/status]
   verbs: [update]
 # Setting an owner reference takes the right to delete, even where the operator never deletes.
 - apiGroups: [""]

@@ -8,6 +8,7 @@ use super::{
     is_default,
     key_range::KeyRange,
     parts::{OBJECT_NAME, PodDefaults, Process, Task},
+    rebalance::Balance,
     scheduler::Scheduling,
     status::{Common, Component},
     tablets::Tablets,
@@ -54,6 +55,9 @@ pub struct ClusterSpec {
     /// When changes that disrupt running parts may go ahead.
     #[serde(default, skip_serializing_if = "is_default")]
     pub update: Update,
+    /// Whether leaders are spread over the nodes without being asked.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub balance: Balance,
     /// Settings for every pod and Job.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_defaults: PodDefaults,

@@ -20,13 +20,13 @@ use self::{
     release::{Content, Release},
 };
 use super::{
-    Pass, jobs, process,
+    Pass, balance, jobs, process,
     status::{Stall, Summary},
 };
 use crate::{
     api::{
         self,
-        cluster::{ClusterSpec, ClusterStatus, Part, Parts, Run},
+        cluster::{ClusterSpec, ClusterStatus, Part, Parts, Policy, Run},
         digest, keys, names,
         object::{Kind, Object},
         parts::{Process, Retention, Task},
@@ -90,6 +90,9 @@ impl<'a> Planner<'a, '_> {
         self.components.extend(scheduling::other_components(&scheduler));
         let progress = self.advance_update();
         self.remove_leftovers();
+        if self.spec.balance.leaders == Some(Policy::Automatic) && self.record.update.is_none() {
+            balance::ask_if_uneven(self.pass, &self.owner, self.spec.balance.cool_down);
+        }
 
         let histories = &self.record.jobs;
         jobs::release_all_but(self.pass, |job| histories.values().any(|history| history.running() == Some(job)));

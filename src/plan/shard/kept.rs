@@ -31,6 +31,11 @@ pub struct Kept {
     pub restart: Option<String>,
     /// The `force-leader` annotation, and the one term for which it is good.
     pub forced: Option<(String, u64)>,
+    pub moving: Option<super::moves::Progress>,
+    /// The present leader, and since when it has been.
+    pub leader: Option<(String, jiff::Timestamp)>,
+    /// The term whose leader a user's Switchover chose.
+    pub chosen: Option<u64>,
     /// How many Switchovers the operator has asked for.
     pub requests: u32,
 }

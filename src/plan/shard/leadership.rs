@@ -36,6 +36,11 @@ impl<'w> Planner<'_, 'w> {
                 self.elect(previous.as_deref(), lossless)
             }
         };
+        if let Some(leader) =
+            self.record.leader().filter(|leader| self.kept.leader.as_ref().is_none_or(|(known, _)| known != leader))
+        {
+            self.kept.leader = Some((leader.into(), self.pass.now));
+        }
         self.assess();
         self.describe_leadership(obstacle)
     }

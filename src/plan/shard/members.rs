@@ -26,7 +26,7 @@ impl Planner<'_, '_> {
             while count(self) < pool.replicas {
                 match self.in_pool(pool.name, Standing::Surplus).min_by_key(|tablet| self.expendability(tablet)) {
                     Some(reprieved) => self.set_standing(&reprieved.name.clone(), Standing::Desired),
-                    None => self.add_tablet(pool.name, pool.kind),
+                    None => drop(self.add_tablet(pool.name, pool.kind)),
                 }
             }
             while count(self) > pool.replicas
@@ -65,7 +65,7 @@ impl Planner<'_, '_> {
         seen.chain(self.record.tablets.get_mut(name)).for_each(|member| member.standing = standing);
     }
 
-    fn add_tablet(&mut self, pool: &str, kind: PoolType) {
+    pub(super) fn add_tablet(&mut self, pool: &str, kind: PoolType) -> String {
         let ordinal = self.record.ordinals.entry(pool.into()).or_default();
         let name = loop {
             let name = names::tablet(self.owner.name(), pool, *ordinal);
@@ -79,5 +79,6 @@ impl Planner<'_, '_> {
         self.record.tablets.insert(name.clone(), member.clone());
         let tablet = self.look_at(&name, member);
         self.tablets.insert(self.tablets.partition_point(|other| other.name < name), tablet);
+        name
     }
 }

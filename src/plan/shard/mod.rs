@@ -5,6 +5,7 @@ mod election;
 mod kept;
 mod leadership;
 mod members;
+mod moves;
 mod objects;
 mod rollout;
 mod status;
@@ -86,6 +87,7 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
     shard.serve_requests();
     let credentials = shard.ensure_credentials();
     if !spec.paused {
+        shard.serve_move();
         shard.resize_pools();
         shard.leave_cordoned_node();
         shard.serve_drains();

@@ -16,7 +16,10 @@ use crate::{
         process::grow,
         status::{Stall, stamp},
     },
-    render::shard::{self as render, NOBODY},
+    render::{
+        shard::{self as render, NOBODY},
+        tablet::pin_to_node,
+    },
 };
 
 impl<'w> Planner<'_, 'w> {
@@ -106,6 +109,9 @@ impl<'w> Planner<'_, 'w> {
     pub(super) fn new_pod(&self, tablet: &Tablet) -> Object {
         let mut pod = self.blueprint(&tablet.member.pool).pod(&self.owner, &tablet.name, &self.pass.world.agent_image);
         merge(&mut pod.body["metadata"], &self.live_metadata(tablet, None));
+        if let Some(node) = self.destination(&tablet.name) {
+            pin_to_node(&mut pod, node);
+        }
         pod
     }
 

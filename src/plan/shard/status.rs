@@ -11,7 +11,7 @@ use crate::{
         status::{Component, Condition, State},
         tablets::Durability,
     },
-    plan::status::Summary,
+    plan::status::{Summary, stamp},
 };
 
 impl Planner<'_, '_> {
@@ -24,6 +24,9 @@ impl Planner<'_, '_> {
         let founded = !self.record.is_founding();
         let status = ShardStatus {
             leader: self.known_leader().map(|leader| leader.name.clone()),
+            leader_since: self.kept.leader.as_ref().map(|(_, since)| stamp(*since)),
+            leader_chosen_by_user: self.kept.chosen == Some(self.record.term),
+            last_move: self.kept.moving.as_ref().map(|progress| progress.report.clone()),
             term: self.record.term,
             data_set: if founded { digest(&(&self.record.identity, self.record.refounded)) } else { String::new() },
             durability: Some(self.spec.tablets.durability(self.engine)),
@@ -90,6 +93,8 @@ impl Planner<'_, '_> {
         TabletStatus {
             name: tablet.name.clone(),
             pool: tablet.member.pool.clone(),
+            r#type: tablet.member.kind,
+            eligible: tablet.is_eligible(),
             running: tablet.pod.is_some_and(|pod| pod.text("/status/phase") == Some("Running")),
             ready: tablet.is_ready(),
             available: tablet.available,

@@ -50,6 +50,11 @@ impl Tablet<'_> {
         self.pod?.annotation(key)
     }
 
+    /// Whether leadership could be handed to it now.
+    pub fn is_eligible(&self) -> bool {
+        self.member.may_lead() && self.healthy && !self.is_draining()
+    }
+
     /// Whether it is on its way out, for good or for a drain.
     pub fn is_draining(&self) -> bool {
         !self.is_desired() || self.annotation(keys::DRAIN).is_some()

@@ -38,6 +38,11 @@ pub fn cut_off(node: &str) -> Fault {
     node_fault(node, "cut", "heal")
 }
 
+/// A fourth node, for as long as the result lives.
+pub fn extra_node() -> Fault {
+    node_fault("node4", "add", "remove")
+}
+
 pub fn freeze_api() -> Fault {
     node_fault("", "freeze", "thaw")
 }

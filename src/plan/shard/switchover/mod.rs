@@ -54,24 +54,13 @@ pub fn fail_requests(pass: &mut Pass) {
 
 fn publish(pass: &mut Pass, request: &Object, verdict: Verdict, mut status: SwitchoverStatus) {
     let Verdict { phase, reason, message } = verdict;
-    let cause = Some((reason.to_owned(), message.clone()));
-    let conditions = status::kstatus(
-        cause.clone().filter(|_| phase == Phase::Failed),
-        cause.filter(|_| !phase.is_finished()),
-        &message,
-    );
     if phase.is_finished() {
         let started = status.started_at.as_ref().and_then(|started| started.parse().ok());
         status.duration = started.map(|started| Duration(pass.now.duration_since(started).unsigned_abs()));
         status.finished_at = Some(format!("{:.3}", pass.now));
     }
     let fields = api::json(&SwitchoverStatus { phase, reason: reason.into(), message: message.clone(), ..status });
-    if let Some(write) = status::write(request, fields, conditions, pass.now) {
-        pass.push(write);
-        if phase.is_finished() {
-            pass.push(status::event(request, phase == Phase::Failed, reason, &message, pass.now));
-        }
-    }
+    status::publish_request(pass, request, phase, reason, &message, fields);
 }
 
 impl<'w> Planner<'_, 'w> {
@@ -122,6 +111,12 @@ impl<'w> Planner<'_, 'w> {
                 promoted_at: transfer.as_ref().and_then(|transfer| transfer.promoted_at).map(stamp),
                 ..SwitchoverStatus::default()
             };
+            let led_by_request = self.record.leader().is_some()
+                && (outcome.phase == Phase::Succeeded
+                    || transfer.as_ref().is_some_and(|transfer| self.record.term > transfer.term));
+            if led_by_request && request.annotation(keys::FROM).is_none() {
+                self.kept.chosen = Some(self.record.term);
+            }
             // The turn is freed in the next pass, once the result is known to be stored.
             self.turn_renewed |= transfer.is_some();
             ahead = ahead.or(Some(request.name()));
@@ -180,12 +175,8 @@ impl<'w> Planner<'_, 'w> {
     }
 
     fn best_candidate(&self) -> Option<&Tablet<'w>> {
-        let able = self.tablets.iter().filter(|tablet| {
-            tablet.member.may_lead()
-                && tablet.healthy
-                && !tablet.is_draining()
-                && self.record.leader() != Some(&tablet.name)
-        });
+        let able =
+            self.tablets.iter().filter(|tablet| tablet.is_eligible() && self.record.leader() != Some(&tablet.name));
         able.max_by_key(|tablet| (self.fitness(tablet), Reverse(&tablet.name)))
     }
 

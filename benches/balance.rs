@@ -1,0 +1,48 @@
+//! How the time to plan leaders grows with the number of shards and nodes.
+
+use std::time::Instant;
+
+use shardwright::plan::balance::{Layout, Node, Shard, Tablet, plan_leaders};
+
+/// Three replicas a shard on pseudo-random nodes. If `piled`, each is led from the lowest of its nodes.
+fn layout(shards: usize, nodes: usize, piled: bool) -> Layout {
+    let mut state = 1u64;
+    let mut random = || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 33) as usize % nodes
+    };
+    let shard = |_| {
+        let mut places = Vec::new();
+        while places.len() < 3 {
+            places.extend(Some(random()).filter(|node| !places.contains(node)));
+        }
+        if piled {
+            places.sort();
+        }
+        Shard {
+            tablets: places.into_iter().map(|node| Tablet { node, eligible: true, ..Tablet::default() }).collect(),
+            leader: Some(0),
+            ..Shard::default()
+        }
+    };
+    Layout { shards: (0..shards).map(shard).collect(), nodes: vec![Node::default(); nodes] }
+}
+
+/// The median of five runs, in milliseconds.
+fn time(layout: &Layout) -> f64 {
+    let mut runs = [(); 5].map(|()| {
+        let start = Instant::now();
+        std::hint::black_box(plan_leaders(layout));
+        start.elapsed()
+    });
+    runs.sort();
+    runs[2].as_secs_f64() * 1000.0
+}
+
+fn main() {
+    println!("| Leaders | 1,000 shards on 100 nodes | 10,000 on 1,000 | Growth |\n|---|---|---|---|");
+    for (name, piled) in [("Random", false), ("Piled up", true)] {
+        let [small, large] = [1, 10].map(|scale| time(&layout(1000 * scale, 100 * scale, piled)));
+        println!("| {name} | {small:.1} ms | {large:.0} ms | {:.0} times |", large / small);
+    }
+}

@@ -1,0 +1,159 @@
+//! The best assignment of leaders, as a min-cost flow.
+//!
+//! Costs are compared in order: the sum of squared leader counts, the number of switchovers, and the candidates on
+//! the leaders' nodes. The present assignment has the fewest switchovers for its counts, and passing leadership along
+//! shortest paths keeps that so. Each round finds those paths and uses all that lower the cost. When none does, the
+//! residual graph has no negative cycle, so the assignment is optimal.
+
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, VecDeque},
+};
+
+use super::{Layout, Shard, Shift};
+
+/// Squares, switchovers, candidates.
+type Cost = [i64; 3];
+
+struct Flow {
+    /// The nodes that may lead each shard.
+    options: Vec<Vec<usize>>,
+    original: Vec<usize>,
+    /// The shards that each node leads.
+    led: Vec<Vec<usize>>,
+    candidates: Vec<i64>,
+}
+
+/// The switchovers that lead to the best assignment, in order of shard.
+pub fn plan_leaders(layout: &Layout) -> Vec<Shift> {
+    let nodes = layout.nodes.len();
+    let mut flow =
+        Flow { options: Vec::new(), original: Vec::new(), led: vec![Vec::new(); nodes], candidates: vec![0; nodes] };
+    for (index, shard) in layout.shards.iter().enumerate() {
+        shard.tablets.iter().filter(|tablet| tablet.eligible).for_each(|tablet| flow.candidates[tablet.node] += 1);
+        let leader = shard.leader.map(|leader| shard.tablets[leader].node);
+        let options = leader.map(|leader| options(layout, shard, leader)).unwrap_or_default();
+        // A leader that has to go costs one switchover wherever it goes, so any start is as good as another.
+        if let Some(start) = options.iter().find(|node| Some(**node) == leader).or(options.first()) {
+            flow.led[*start].push(index);
+        }
+        flow.original.push(leader.unwrap_or_default());
+        flow.options.push(options);
+    }
+    while flow.improve() {}
+
+    let assigned = flow.led.iter().enumerate().flat_map(|(to, shards)| shards.iter().map(move |shard| (*shard, to)));
+    let changed = assigned.filter(|(shard, to)| flow.original[*shard] != *to);
+    let mut shifts: Vec<Shift> = changed
+        .filter_map(|(shard, to)| {
+            let tablet = layout.shards[shard].tablets.iter().position(|tablet| tablet.eligible && tablet.node == to)?;
+            Some(Shift { shard, tablet, from: flow.original[shard], to })
+        })
+        .collect();
+    shifts.sort_by_key(|shift| shift.shard);
+    shifts
+}
+
+fn options(layout: &Layout, shard: &Shard, leader: usize) -> Vec<usize> {
+    let movable = !shard.fixed && !layout.nodes[leader].excluded;
+    let able = shard.tablets.iter().filter(|tablet| movable && tablet.eligible && layout.nodes[tablet.node].is_open());
+    let able: Vec<usize> = able.map(|tablet| tablet.node).collect();
+    let is_preferred =
+        |node: &usize| layout.nodes[*node].zone.as_ref().is_some_and(|zone| shard.preferred_zones.contains(zone));
+    let preferred = able.iter().copied().filter(is_preferred).collect();
+    [preferred, able].into_iter().find(|nodes| !nodes.is_empty()).unwrap_or_else(|| vec![leader])
+}
+
+fn sum(a: Cost, b: Cost) -> Cost {
+    [a[0] + b[0], a[1] + b[1], a[2] + b[2]]
+}
+
+impl Flow {
+    /// The cost of a node's leading one shard fewer.
+    fn giving(&self, node: usize) -> Cost {
+        [1 - 2 * self.led[node].len() as i64, 0, -self.candidates[node]]
+    }
+
+    /// The cost of a node's leading one shard more.
+    fn taking(&self, node: usize) -> Cost {
+        [2 * self.led[node].len() as i64 + 1, 0, self.candidates[node]]
+    }
+
+    /// Each way to pass a leadership on from a node: the shard, the next node, and the switchovers that this adds.
+    fn edges(&self, from: usize) -> impl Iterator<Item = (usize, usize, Cost)> {
+        self.led[from].iter().flat_map(move |&shard| {
+            let moved = move |node: usize| i64::from(node != self.original[shard]);
+            self.options[shard]
+                .iter()
+                .filter(move |to| **to != from)
+                .map(move |&to| (shard, to, [0, moved(to) - moved(from), 0]))
+        })
+    }
+
+    /// The least cost at which a leadership can be brought to each node. Undoing a switchover costs less than
+    /// nothing, so a node may be settled more than once.
+    fn distances(&self) -> Vec<Cost> {
+        let mut distances: Vec<Cost> = (0..self.led.len()).map(|node| self.giving(node)).collect();
+        let mut open: BinaryHeap<_> =
+            distances.iter().enumerate().map(|(node, distance)| Reverse((*distance, node))).collect();
+        while let Some(Reverse((distance, from))) = open.pop() {
+            if distance > distances[from] {
+                continue;
+            }
+            for (_, to, cost) in self.edges(from) {
+                if sum(distance, cost) < distances[to] {
+                    distances[to] = sum(distance, cost);
+                    open.push(Reverse((distances[to], to)));
+                }
+            }
+        }
+        distances
+    }
+
+    /// One round. Returns whether anything got better.
+    fn improve(&mut self) -> bool {
+        let distances = self.distances();
+        let sources: Vec<usize> = (0..self.led.len()).filter(|node| distances[*node] == self.giving(*node)).collect();
+        let (mut spent, mut improved) = (vec![false; self.led.len()], false);
+        for source in sources {
+            while let Some(path) = self.path(source, &distances, &mut spent) {
+                for (shard, from, to) in path {
+                    self.led[from].retain(|other| *other != shard);
+                    self.led[to].push(shard);
+                }
+                improved = true;
+            }
+        }
+        improved
+    }
+
+    /// A shortest path along which passing one leadership lowers the cost. Nodes that offer none stay `spent` for the
+    /// round, which can only put an improvement off until the next.
+    fn path(&self, source: usize, distances: &[Cost], spent: &mut [bool]) -> Option<Vec<(usize, usize, usize)>> {
+        // Each entry is a node, the shard that reaches it, and the entry that it was reached from.
+        let (mut reached, mut open) = (vec![(source, 0, 0)], VecDeque::from([0]));
+        if std::mem::replace(&mut spent[source], true) {
+            return None;
+        }
+        while let Some(entry) = open.pop_front() {
+            let from = reached[entry].0;
+            let switchovers = [0, distances[from][1] - distances[source][1], 0];
+            if entry > 0 && sum(sum(self.giving(source), switchovers), self.taking(from)) < [0; 3] {
+                reached.iter().for_each(|(node, ..)| spent[*node] = false);
+                let back =
+                    std::iter::successors(Some(entry), |entry| Some(reached[*entry].2)).take_while(|entry| *entry > 0);
+                return Some(
+                    back.map(|entry| (reached[entry].1, reached[reached[entry].2].0, reached[entry].0)).collect(),
+                );
+            }
+            for (shard, to, cost) in self.edges(from) {
+                if !spent[to] && sum(distances[from], cost) == distances[to] {
+                    spent[to] = true;
+                    open.push_back(reached.len());
+                    reached.push((to, shard, entry));
+                }
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,93 @@
+//! Moves a tablet to another node: a clone joins there, and only then is the old one turned down.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Planner;
+use crate::api::{keys, protocol::Standing, shard::Move, status::Phase};
+
+/// For a clone that neither gets in sync nor shows a fault, if nobody withdraws the request first.
+const DEADLINE: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Progress {
+    pub report: Move,
+    /// The tablet that is to take the old one's place.
+    clone: Option<String>,
+    since: jiff::Timestamp,
+}
+
+impl Planner<'_, '_> {
+    /// The node that a tablet's pod has to start on.
+    pub(super) fn destination(&self, tablet: &str) -> Option<&str> {
+        let progress = self.kept.moving.as_ref().filter(|progress| progress.clone.as_deref() == Some(tablet))?;
+        Some(progress.report.to.as_str()).filter(|_| !progress.report.phase.is_finished())
+    }
+
+    pub(super) fn serve_move(&mut self) {
+        let asked = self.subject.annotation(keys::MOVE);
+        self.kept.moving = match self.kept.moving.take() {
+            Some(progress) if !progress.report.phase.is_finished() => Some(self.follow_move(progress, asked)),
+            Some(progress) if asked.is_none_or(|asked| asked == progress.report.request) => Some(progress),
+            _ => asked.map(|asked| self.begin_move(asked)),
+        };
+    }
+
+    fn begin_move(&mut self, request: &str) -> Progress {
+        let mut words = request.split('/').map(String::from);
+        let (tablet, to) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+        let mut report = Move { request: request.into(), tablet, to, phase: Phase::Failed, ..Move::default() };
+        let occupied = self.tablets.iter().any(|other| other.node.is_some_and(|node| node.name() == report.to));
+        let mut clone = None;
+        match self.tablet(&report.tablet).filter(|old| old.is_desired()).cloned() {
+            None => report.message = format!("{} is not a desired tablet of this shard", report.tablet),
+            Some(_) if occupied || report.to.is_empty() => {
+                report.message = format!("{:?} is not a node without a tablet of this shard", report.to)
+            }
+            Some(old) => {
+                (report.phase, report.from) =
+                    (Phase::Running, old.node.map(|node| node.name().into()).unwrap_or_default());
+                self.set_standing(&old.name, Standing::Replaced);
+                clone = Some(self.add_tablet(&old.member.pool, old.member.kind));
+            }
+        }
+        Progress { report, clone, since: self.pass.now }
+    }
+
+    fn follow_move(&mut self, mut progress: Progress, asked: Option<&str>) -> Progress {
+        let standing = self.tablet(&progress.report.tablet).map(|old| old.member.standing);
+        let clone = progress.clone.as_ref().and_then(|name| self.tablet(name)).cloned();
+        let report = &mut progress.report;
+        match standing {
+            None => report.phase = Phase::Succeeded,
+            // Undone; it has ended once the clone is gone.
+            Some(_) if !report.message.is_empty() => {
+                report.phase = if clone.is_some() { Phase::Running } else { Phase::Failed }
+            }
+            Some(Standing::Leaving) => {}
+            Some(_) => {
+                let fault = match &clone {
+                    _ if asked != Some(&report.request) => Some("the request was withdrawn".into()),
+                    Some(clone) if clone.is_desired() => {
+                        let overdue = self
+                            .pass
+                            .elapsed(progress.since, DEADLINE)
+                            .then(|| format!("{} never got in sync", clone.name));
+                        clone.trouble.clone().map(|(_, message)| message).or(overdue)
+                    }
+                    _ => Some("the pool was scaled in".into()),
+                };
+                if let Some(fault) = fault {
+                    report.message = format!("undone: {fault}");
+                    self.set_standing(&report.tablet, Standing::Desired);
+                    clone
+                        .iter()
+                        .filter(|clone| clone.member.belongs())
+                        .for_each(|clone| self.set_standing(&clone.name, Standing::Replaced));
+                }
+            }
+        }
+        progress
+    }
+}
