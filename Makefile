@@ -19,8 +19,8 @@ test-all: lint unit ## Those, the long end-to-end tests, and the Dockerfile
 	$(OWN_SANDBOX); scripts/e2e --include-ignored shared:: exclusive:: long::
 	scripts/check-image
 
-bench: setup ## Measure the balance planner, and write gaps beside Patroni
-	$(CARGO) bench --locked --bench balance
+bench: setup ## Measure the planners, and write gaps beside Patroni
+	$(CARGO) bench --locked --bench balance --bench placement
 	$(OWN_SANDBOX); scripts/bench
 
 sandbox: setup ## Leave three nodes running, with the operator installed

@@ -1,6 +1,6 @@
 //! How the time to plan leaders grows with the number of shards and nodes.
 
-use std::time::Instant;
+mod timing;
 
 use shardwright::plan::balance::{Layout, Node, Shard, Tablet, plan_leaders};
 
@@ -28,21 +28,12 @@ fn layout(shards: usize, nodes: usize, piled: bool) -> Layout {
     Layout { shards: (0..shards).map(shard).collect(), nodes: vec![Node::default(); nodes] }
 }
 
-/// The median of five runs, in milliseconds.
-fn time(layout: &Layout) -> f64 {
-    let mut runs = [(); 5].map(|()| {
-        let start = Instant::now();
-        std::hint::black_box(plan_leaders(layout));
-        start.elapsed()
-    });
-    runs.sort();
-    runs[2].as_secs_f64() * 1000.0
-}
-
 fn main() {
     println!("| Leaders | 1,000 shards on 100 nodes | 10,000 on 1,000 | Growth |\n|---|---|---|---|");
     for (name, piled) in [("Random", false), ("Piled up", true)] {
-        let [small, large] = [1, 10].map(|scale| time(&layout(1000 * scale, 100 * scale, piled)));
+        let [small, large] = [1, 10]
+            .map(|scale| layout(1000 * scale, 100 * scale, piled))
+            .map(|layout| timing::milliseconds(|| plan_leaders(&layout)));
         println!("| {name} | {small:.1} ms | {large:.0} ms | {:.0} times |", large / small);
     }
 }

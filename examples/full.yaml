@@ -72,6 +72,8 @@ spec:
                   SQL
                   done
 
+    placement: {exec: workers, capacity: 10, strategy: Spread, autoscale: {min: 3, max: 20}}
+
   jobs:
     - name: fixtures
       run: Once

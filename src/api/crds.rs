@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     cluster::Cluster, object::merge, rebalance::Rebalance, scheduler::Scheduler, shard::Shard, switchover::Switchover,
+    workload::Workload,
 };
 
 /// For the kinds whose name goes into Services' names.
@@ -23,7 +24,7 @@ pub fn files() -> Result<Vec<(String, String)>, String> {
 }
 
 pub fn all() -> Vec<Value> {
-    [Cluster::crd(), Shard::crd(), Scheduler::crd(), Switchover::crd(), Rebalance::crd()]
+    [Cluster::crd(), Shard::crd(), Scheduler::crd(), Switchover::crd(), Rebalance::crd(), Workload::crd()]
         .iter()
         .map(|crd| finish(super::json(crd)))
         .collect()

@@ -21,6 +21,8 @@ keys! {
     SERVING = "serving";
     /// The StatefulSet that a pod belongs to.
     SET = "set";
+    /// In a Workload's selector, and on no pod.
+    WORKLOAD = "workload";
     /// On the leader Service, whose EndpointSlices inherit it.
     LEADER_OF = "leader-of";
 }
@@ -32,6 +34,7 @@ keys! {
     RESTART = "restart";
     RETRY = "retry";
     APPROVE = "approve";
+    UNSCHEDULABLE = "unschedulable";
     FORCE_LEADER = "force-leader";
 }
 
@@ -60,6 +63,8 @@ keys! {
     MOVE = "move";
     /// On a Rebalance's Switchover: the step of the plan that it is.
     STEP = "step";
+    /// A worker's file, which reaches it through the downward API.
+    ASSIGNMENTS = "assignments";
     /// The size to which a stopped StatefulSet returns.
     RESUME_REPLICAS = "resume-replicas";
     /// Finalizer that keeps a Job until its outcome is recorded.

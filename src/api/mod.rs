@@ -19,6 +19,7 @@ pub mod tablets;
 pub mod template;
 pub mod validate;
 pub mod values;
+pub mod workload;
 
 use serde::Serialize;
 use sha2::{Digest, Sha256};

@@ -39,6 +39,7 @@ kinds! {
     Scheduler: "shardwright.io/v1alpha1" "schedulers",
     Switchover: "shardwright.io/v1alpha1" "switchovers",
     Rebalance: "shardwright.io/v1alpha1" "rebalances",
+    Workload: "shardwright.io/v1alpha1" "workloads",
     ConfigMap: "v1" "configmaps",
     EndpointSlice: "discovery.k8s.io/v1" "endpointslices",
     Event: "v1" "events",

@@ -11,6 +11,7 @@ use super::{
     parts::{PodDefaults, Process, SecretRef, Task},
     status::{Common, Component},
     validate::{Invalid, Path},
+    workload::{Placement, Totals},
 };
 
 /// What a Cluster's `scheduler` and a Scheduler's own spec have in common.
@@ -32,6 +33,9 @@ pub struct Scheduling {
     /// The job that creates and migrates the operations archive. It runs again whenever its pod changes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub archive: Option<Task>,
+    /// How Workloads are placed on a pool of workers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub placement: Option<Placement>,
 }
 
 impl Scheduling {
@@ -42,7 +46,9 @@ impl Scheduling {
             .filter_map(|(name, field, task)| Some((name, field, task.as_ref()?)))
     }
 
-    pub fn validate(&self, path: &Path) -> Result<(), Invalid> {
+    /// `pools` are the exec pools that the placement may name.
+    pub fn validate(&self, path: &Path, pools: &[&str]) -> Result<(), Invalid> {
+        self.placement.iter().try_for_each(|placement| placement.validate(&path.field("placement"), pools))?;
         if self.process != Process::default() {
             self.process.validate(path)?;
         }
@@ -50,11 +56,13 @@ impl Scheduling {
     }
 }
 
-/// The scheduler process and its jobs.
+/// The scheduler process with its jobs, the placement, or both.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Scheduler", namespaced, status = "SchedulerStatus")]
 #[kube(category = "shardwright", shortname = "swsched")]
-#[kube(doc = "A system's scheduler process with its token, user and operations archive.")]
+#[kube(
+    doc = "A system's scheduler process with its token, user and operations archive, and the placement of Workloads. Either half is optional."
+)]
 #[serde(rename_all = "camelCase")]
 pub struct SchedulerSpec {
     #[serde(flatten)]
@@ -80,7 +88,7 @@ impl SchedulerSpec {
     pub fn validate(&self) -> Result<Graph, Invalid> {
         let (path, parts) = (Path::spec(), &self.scheduling);
         self.pod_defaults.validate(&path.field("podDefaults"))?;
-        parts.validate(&path)?;
+        parts.validate(&path, &[])?;
         let mut graph = Graph::builder();
         if parts.process.template.is_some() {
             graph.add(SCHEDULER, &path, parts.depends_on.as_deref(), []);
@@ -99,7 +107,10 @@ impl SchedulerSpec {
 pub struct SchedulerStatus {
     #[serde(flatten)]
     pub common: Common,
-    /// The state machine: token, scheduler, init-user and archive.
+    /// The state machine: token, scheduler, init-user, archive and placement.
     #[serde(default, skip_serializing_if = "is_default")]
     pub components: Vec<Component>,
+    /// The totals of the pool and its units.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub placement: Option<Totals>,
 }

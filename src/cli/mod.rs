@@ -1,9 +1,11 @@
 //! The command line.
 
+mod connection;
 mod manifests;
 mod plan;
 mod reference;
 mod schema;
+mod snapshot;
 mod validate;
 
 use std::{
@@ -42,6 +44,8 @@ enum Command {
     Validate(validate::Options),
     /// Show what a Rebalance would do
     Plan(plan::Options),
+    /// Print the state of a Scheduler's pool and Workloads as JSON
+    Snapshot(snapshot::Options),
     /// Print the CustomResourceDefinitions
     Crds {
         /// Write one file for each into this directory instead
@@ -94,6 +98,9 @@ fn run(cli: Cli) -> Result {
     match cli.command {
         Command::Validate(options) => validate::run(&options),
         Command::Plan(options) => Ok(write!(std::io::stdout(), "{}", single()?.block_on(plan::run(&options))?)?),
+        Command::Snapshot(options) => {
+            Ok(write!(std::io::stdout(), "{}", single()?.block_on(snapshot::run(&options))?)?)
+        }
         Command::Crds { directory } => crds(directory),
         Command::Reference => Ok(write!(std::io::stdout(), "{}", reference::markdown())?),
         Command::Operator(options) => Ok(tokio::runtime::Builder::new_multi_thread()

@@ -1,12 +1,11 @@
 //! `shardwright plan`: what a Rebalance would do, to a live cluster or to a layout in a file.
 
-use std::{collections::BTreeMap, fmt::Write, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fmt::Write, path::PathBuf};
 
 use clap::ValueEnum;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 
-use super::{Result, manifests};
+use super::{Result, connection::Connection, manifests};
 use crate::{
     api::{
         keys,
@@ -14,7 +13,6 @@ use crate::{
         rebalance::{NodeCounts, RebalanceSpec},
         validate::{Path, parse},
     },
-    client::Client,
     plan::balance::{Layout, LayoutFile, Shift, plan_leaders, plan_replicas, survey},
 };
 
@@ -38,7 +36,7 @@ enum Format {
 pub struct Options {
     subject: Subject,
     /// Plan for this JSON or YAML layout, or - for standard input, instead of the live cluster
-    #[arg(short = 'f', long = "filename", conflicts_with_all = ["cluster", "namespace", "context", "kubeconfig", "selector"])]
+    #[arg(short = 'f', long = "filename", conflicts_with_all = ["cluster", "connection", "selector"])]
     file: Option<PathBuf>,
     /// Only this Cluster's shards [default: every Shard in the namespace]
     #[arg(long)]
@@ -46,15 +44,8 @@ pub struct Options {
     /// Only nodes with these labels, as key=value,...
     #[arg(short = 'l', long, value_delimiter = ',', value_parser = label)]
     selector: Vec<(String, String)>,
-    /// The namespace [default: the context's]
-    #[arg(short, long)]
-    namespace: Option<String>,
-    /// The kubeconfig context to use
-    #[arg(long)]
-    context: Option<String>,
-    /// The kubeconfig file to use
-    #[arg(long)]
-    kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    connection: Connection,
     /// Print data instead of a chart
     #[arg(short, long)]
     output: Option<Format>,
@@ -107,14 +98,7 @@ fn read(file: &std::path::Path) -> Result<Layout> {
 }
 
 async fn observe(options: &Options) -> Result<Layout> {
-    let choice = KubeConfigOptions { context: options.context.clone(), ..Default::default() };
-    let config = match (&options.kubeconfig, &options.context) {
-        (Some(file), _) => kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &choice).await?,
-        (None, Some(_)) => kube::Config::from_kubeconfig(&choice).await?,
-        (None, None) => kube::Config::infer().await?,
-    };
-    let namespace = options.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-    let client = Client::new(config, Duration::from_secs(30))?;
+    let (client, namespace) = options.connection.open().await?;
     let spec = RebalanceSpec {
         cluster: options.cluster.clone(),
         move_replicas: options.subject == Subject::Replicas,

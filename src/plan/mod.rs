@@ -6,6 +6,7 @@ pub mod cluster;
 mod drift;
 mod jobs;
 mod pass;
+pub mod placement;
 mod pods;
 mod process;
 pub mod scheduler;
@@ -124,6 +125,7 @@ pub fn subjects(object: &Object) -> Vec<Key> {
     let own = match object.kind {
         Kind::Cluster | Kind::Shard | Kind::Scheduler | Kind::Rebalance => Some(object.key()),
         Kind::Switchover => object.text("/spec/shard").map(|shard| Kind::Shard.key(shard)),
+        Kind::Workload => object.text("/spec/scheduler").map(|scheduler| Kind::Scheduler.key(scheduler)),
         Kind::EndpointSlice => object.label(keys::LEADER_OF).map(|shard| Kind::Shard.key(shard)),
         _ => None,
     };
@@ -153,8 +155,10 @@ pub fn plan(subject: &Key, world: &World) -> Plan {
         }
         _ => {
             jobs::release_all_but(&mut pass, |_| false);
-            if subject.kind == Kind::Shard {
-                shard::fail_requests(&mut pass);
+            match subject.kind {
+                Kind::Shard => shard::fail_requests(&mut pass),
+                Kind::Scheduler => placement::orphan_workloads(&mut pass),
+                _ => {}
             }
             return pass.finish(None);
         }

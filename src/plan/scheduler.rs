@@ -1,4 +1,4 @@
-//! The Scheduler's state machine: token, then the process and its jobs in dependency order.
+//! The Scheduler's state machine: token, then the process and its jobs in dependency order; and, beside them, placement.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     Pass,
     jobs::{self, History},
-    process,
+    placement, process,
     secrets::{self, Unavailable},
     status::{Stall, Summary},
 };
@@ -39,6 +39,7 @@ pub const TOKEN: &str = "token";
 #[serde(default)]
 struct Record {
     jobs: BTreeMap<String, History>,
+    autoscaler: placement::Memory,
 }
 
 pub(super) fn plan(pass: &mut Pass, subject: &Object) -> Result<Summary, Stall> {
@@ -113,9 +114,19 @@ pub(super) fn plan(pass: &mut Pass, subject: &Object) -> Result<Summary, Stall> 
         process::remove(pass, &owner, SCHEDULER);
     }
 
+    let mut status = SchedulerStatus::default();
+    match &parts.placement {
+        Some(policy) => {
+            let (component, totals) = placement::plan(pass, subject, policy, &mut record.autoscaler);
+            status.placement = totals;
+            components.push(component);
+        }
+        None => placement::orphan_workloads(pass),
+    }
+
     jobs::release_all_but(pass, |job| record.jobs.values().any(|history| history.running() == Some(job)));
     pass.commit(&owner, Retention::Retain, &[(RECORD_KEY, api::json(&record))]);
-    Ok(Summary { conditions, ..Summary::new(components, &SchedulerStatus::default()) })
+    Ok(Summary { conditions, ..Summary::new(components, &status) })
 }
 
 /// The token, once it is stored. Unlike a database's password it guards no data, so a lost one is simply replaced.

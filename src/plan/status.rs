@@ -140,14 +140,22 @@ pub(super) fn publish_request(
     fields: Value,
 ) {
     let cause = Some((reason.to_owned(), message.to_owned()));
-    let conditions =
-        kstatus(cause.clone().filter(|_| phase == Phase::Failed), cause.filter(|_| !phase.is_finished()), message);
-    if let Some(write) = write(request, fields, conditions, pass.now) {
-        pass.push(write);
-        if phase.is_finished() {
-            pass.push(event(request, phase == Phase::Failed, reason, message, pass.now));
-        }
+    let (stuck, busy) = (cause.clone().filter(|_| phase == Phase::Failed), cause.filter(|_| !phase.is_finished()));
+    if publish_plain(pass, request, stuck, busy, message, fields) && phase.is_finished() {
+        pass.push(event(request, phase == Phase::Failed, reason, message, pass.now));
     }
+}
+
+/// Writes the status of a resource that has no components, and says whether it changed.
+pub(super) fn publish_plain(
+    pass: &mut Pass,
+    object: &Object,
+    stuck: Option<(String, String)>,
+    busy: Option<(String, String)>,
+    done: &str,
+    fields: Value,
+) -> bool {
+    write(object, fields, kstatus(stuck, busy, done), pass.now).map(|write| pass.push(write)).is_some()
 }
 
 pub fn components(object: &Object) -> Vec<Component> {

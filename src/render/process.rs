@@ -7,6 +7,7 @@ use crate::api::{
     digest, keys, names,
     object::{Kind, Object, items, merge},
     parts::{Process, Storage},
+    workload::{ASSIGNMENTS_DIRECTORY, ASSIGNMENTS_FILE, NO_ASSIGNMENTS},
 };
 
 pub const DATA_VOLUME: &str = "data";
@@ -22,6 +23,17 @@ pub fn template(owner: &Owner, set: &str, process: &Process, mut template: Value
     if let Some(storage) = &process.storage {
         let ephemeral = storage.ephemeral.then(|| empty_dir(storage));
         pod::mount_everywhere(&mut template, DATA_VOLUME, "/data", ephemeral);
+    }
+    // In every exec pool, so that turning placement on restarts nothing.
+    if owner.key.kind == Kind::Cluster {
+        let file = json!({"path": ASSIGNMENTS_FILE, "fieldRef": {"fieldPath": format!("metadata.annotations['{}']", keys::ASSIGNMENTS)}});
+        pod::mount_everywhere(
+            &mut template,
+            "shardwright-assignments",
+            ASSIGNMENTS_DIRECTORY,
+            Some(json!({"downwardAPI": {"items": [file]}})),
+        );
+        template["metadata"]["annotations"][keys::ASSIGNMENTS] = NO_ASSIGNMENTS.into();
     }
     pod::restrict(&mut template, pod::DEFAULT_USER);
     merge(&mut template, &json!({"metadata": {"labels": {keys::SET: set}, "annotations": {keys::REVISION: revision}}}));

@@ -22,6 +22,7 @@ mod exclusive {
     mod delivery;
     pub mod nodes;
     mod operator;
+    mod placement;
 }
 
 /// Only `make test-all` runs these.

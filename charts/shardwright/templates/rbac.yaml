@@ -1,6 +1,6 @@
 {{- define "shardwright.rules.resources" -}}
 - apiGroups: [shardwright.io]
-  resources: [clusters]
+  resources: [clusters, workloads]
   verbs: [get, list, watch]
 - apiGroups: [shardwright.io]
   resources: [shards, schedulers]
@@ -9,7 +9,7 @@
   resources: [switchovers, rebalances]
   verbs: [get, list, watch, create, delete]
 - apiGroups: [shardwright.io]
-  resources: [clusters/status, shards/status, schedulers/status, switchovers/status, rebalances/status]
+  resources: [clusters/status, shards/status, schedulers/status, switchovers/status, rebalances/status, workloads/status]
   verbs: [update]
 # Setting an owner reference takes the right to delete, even where the operator never deletes.
 - apiGroups: [""]

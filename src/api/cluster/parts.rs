@@ -117,7 +117,7 @@ impl ClusterSpec {
         }
         if let Some(scheduler) = &self.scheduler {
             let path = spec.field("scheduler");
-            scheduler.validate(&path)?;
+            scheduler.validate(&path, &pools)?;
             // A part that is absent passes its own wait on to the next.
             let mut before = [&[MASTER][..], &pools].concat();
             if scheduler.process.template.is_some() {

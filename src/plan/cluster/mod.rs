@@ -88,6 +88,7 @@ impl<'a> Planner<'a, '_> {
             self.components.push(Component { depends_on: self.parts.graph.dependencies(name).to_vec(), ..component });
         }
         self.components.extend(scheduling::other_components(&scheduler));
+        self.await_placement();
         let progress = self.advance_update();
         self.remove_leftovers();
         if self.spec.balance.leaders == Some(Policy::Automatic) && self.record.update.is_none() {
@@ -155,6 +156,17 @@ impl<'a> Planner<'a, '_> {
                 &digest(&self.pass.get(Kind::Secret, &names::token(self.owner.name())).map(|token| token.at("/data")));
         }
         let stopped = self.record.stopped.contains(name);
+        let placement = self.spec.scheduler.as_ref().and_then(|scheduler| scheduler.placement.as_ref());
+        let mut process = process.clone();
+        if let Some(range) = placement
+            .filter(|placement| placement.exec.as_deref() == Some(name))
+            .and_then(|placement| placement.autoscale.as_ref())
+        {
+            // The spec gives the first size; from then on it is the Scheduler's.
+            let exists = self.pass.get(Kind::StatefulSet, &names::set(self.owner.name(), name)).is_some();
+            process.replicas = process.replicas.or(Some(range.min)).filter(|_| !exists);
+        }
+        let process = &process;
         process::run(
             self.pass,
             &self.owner,

@@ -5,12 +5,13 @@ use crate::{
     api::{
         cluster::Part,
         keys,
-        names::{ARCHIVE, INIT_USER, SCHEDULER},
+        names::{self, ARCHIVE, INIT_USER, SCHEDULER},
         object::{Kind, text},
         parts::{Process, Task},
         scheduler::{SchedulerSpec, Scheduling},
         status::{Component, Condition, State},
         template::PodTemplate,
+        workload::Placement,
     },
     plan::{scheduler::archive_conditions, status},
 };
@@ -104,6 +105,7 @@ impl Planner<'_, '_> {
             init_user: task(INIT_USER, &declared.init_user),
             archive: task(ARCHIVE, &declared.archive),
             token: None,
+            placement: declared.placement.clone().and_then(|placement| self.resolve_pool(placement)),
         };
         (scheduling != Scheduling::default()).then(|| SchedulerSpec {
             scheduling: Scheduling { token: declared.token.clone(), ..scheduling },
@@ -120,6 +122,28 @@ impl Planner<'_, '_> {
             stopped: self.record.stopped.contains(SCHEDULER),
             ..SchedulerSpec::default()
         })
+    }
+
+    /// Keeps the Cluster from looking ready before its Scheduler has reported on the placement.
+    pub(super) fn await_placement(&mut self) {
+        let name = format!("{SCHEDULER}/{}", crate::plan::placement::NAME);
+        if let Some(placement) = self
+            .spec
+            .scheduler
+            .as_ref()
+            .and_then(|scheduler| scheduler.placement.as_ref())
+            .filter(|_| self.component(&name).is_none())
+        {
+            self.components
+                .push(Component::blocked(&name, vec![placement.exec.clone().unwrap_or_else(|| SCHEDULER.into())]));
+        }
+    }
+
+    /// A Scheduler knows only StatefulSets, and gets one once its pool has started.
+    fn resolve_pool(&self, placement: Placement) -> Option<Placement> {
+        let Some(pool) = &placement.exec else { return Some(placement) };
+        let stateful_set = Some(names::set(self.owner.name(), pool));
+        self.record.released.contains_key(pool).then(|| Placement { exec: None, stateful_set, ..placement.clone() })
     }
 
     pub(super) fn archive_conditions(&self) -> Vec<Condition> {

@@ -1,0 +1,36 @@
+//! kubectl's flags for choosing a cluster.
+
+use std::{path::PathBuf, time::Duration};
+
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use super::Result;
+use crate::client::Client;
+
+#[derive(clap::Args)]
+#[group(id = "connection", multiple = true)]
+pub struct Connection {
+    /// The namespace [default: the context's]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// The kubeconfig context to use
+    #[arg(long)]
+    context: Option<String>,
+    /// The kubeconfig file to use
+    #[arg(long)]
+    kubeconfig: Option<PathBuf>,
+}
+
+impl Connection {
+    /// A client, and the namespace to use.
+    pub async fn open(&self) -> Result<(Client, String)> {
+        let choice = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        let config = match (&self.kubeconfig, &self.context) {
+            (Some(file), _) => kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &choice).await?,
+            (None, Some(_)) => kube::Config::from_kubeconfig(&choice).await?,
+            (None, None) => kube::Config::infer().await?,
+        };
+        let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+        Ok((Client::new(config, Duration::from_secs(30))?, namespace))
+    }
+}

@@ -1,0 +1,32 @@
+//! `shardwright snapshot`.
+
+use super::{Result, connection::Connection};
+use crate::{
+    api::object::Kind,
+    plan::{World, placement},
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The Scheduler, which in a Cluster has the Cluster's name
+    scheduler: String,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// Returns what to print.
+pub async fn run(options: &Options) -> Result<String> {
+    let (client, namespace) = options.connection.open().await?;
+    let mut world = World {
+        now: jiff::Timestamp::now(),
+        agent_image: String::new(),
+        random: |_| None,
+        objects: Default::default(),
+    };
+    for kind in [Kind::Scheduler, Kind::Workload, Kind::StatefulSet, Kind::Pod, Kind::Node] {
+        world
+            .objects
+            .extend(client.list(&namespace, kind, "").await?.into_iter().map(|object| (object.key(), Some(object))));
+    }
+    Ok(format!("{:#}\n", placement::snapshot(&world, &options.scheduler)?))
+}

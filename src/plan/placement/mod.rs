@@ -1,0 +1,19 @@
+//! Places Workloads' units on a pool of workers, and sizes the pool.
+//!
+//! A Workload's status says where its units are meant to be, and each pod's file where they are. A unit that is in the
+//! first and not yet in the second is reserved, and counts against its pod. A file is written whole, by
+//! compare-and-swap, so no view of the cluster, however stale, can overfill one.
+
+mod autoscale;
+mod deliver;
+mod observe;
+mod place;
+mod state;
+
+pub(super) use self::deliver::{Memory, NAME, orphan_workloads, plan};
+pub use self::{
+    autoscale::{compacted, pods_needed},
+    observe::snapshot,
+    place::{Change, Shortage, place},
+    state::{Demand, State, Worker},
+};
