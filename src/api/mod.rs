@@ -1,4 +1,5 @@
 //! The public interface: resource types, their validation, and the names of everything Shardwright makes.
+#![allow(clippy::duplicated_attributes, reason = "it takes two printer columns of one type for a duplicate")]
 
 pub mod cluster;
 pub mod crds;

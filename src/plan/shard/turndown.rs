@@ -126,7 +126,7 @@ impl<'w> Planner<'_, 'w> {
             .iter()
             .any(|quorum| quorum.members.contains(name) || quorum.leader.as_ref() == Some(name));
         // A consensus leader that lists nobody has yet to look.
-        !counted && !leader.members.contains(name) && !(self.is_consensus() && leader.members.is_empty())
+        !(counted || leader.members.contains(name) || (self.is_consensus() && leader.members.is_empty()))
     }
 
     fn remove_pod(&mut self, tablet: &Tablet, pod: &Object) {
