@@ -752,6 +752,93 @@ spec:
                     required:
                     - template
                     type: object
+                  placement:
+                    description: How Workloads are placed on a pool of workers.
+                    properties:
+                      autoscale:
+                        description: Sizes the pool to fit the units.
+                        properties:
+                          max:
+                            description: The most pods.
+                            maximum: 10000.0
+                            minimum: 1.0
+                            type: integer
+                          min:
+                            default: 1
+                            description: The fewest pods.
+                            maximum: 10000.0
+                            minimum: 0.0
+                            type: integer
+                          quietPeriod:
+                            description: >-
+                              How long the pool must be too large, with demand not rising, before it shrinks;
+                              `5m` if unset.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                          zoneMultiples:
+                            description: Sizes the pool in whole multiples of the number of zones.
+                            type: boolean
+                        required:
+                        - max
+                        type: object
+                      capacity:
+                        description: How many units a pod takes.
+                        maximum: 500.0
+                        minimum: 1.0
+                        type: integer
+                      exec:
+                        description: "In a Cluster: the exec pool whose pods take the units."
+                        type: string
+                      maxPodsPerWorkload:
+                        description: How many pods one Workload may be on.
+                        minimum: 1.0
+                        type: integer
+                      maxSkew:
+                        description: >-
+                          A unit stays pending rather than put its Workload further ahead in one place
+                          than this.
+                        properties:
+                          node:
+                            description: Between nodes.
+                            minimum: 1.0
+                            type: integer
+                          pod:
+                            description: Between pods.
+                            minimum: 1.0
+                            type: integer
+                          zone:
+                            description: Between zones.
+                            minimum: 1.0
+                            type: integer
+                        type: object
+                      shrinkStrategy:
+                        description: >-
+                          Which pods give units up when a Workload shrinks; the same as `strategy` if
+                          unset.
+                        enum:
+                        - Spread
+                        - Pack
+                        type: string
+                      statefulSet:
+                        description: Or else any StatefulSet in this namespace.
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                      strategy:
+                        description: "`Spread` (the default) evens each Workload over zones, then nodes, then pods. `Pack` fills the lowest ordinals."
+                        enum:
+                        - Spread
+                        - Pack
+                        type: string
+                      unreadyAfter:
+                        description: How long a running pod may be unready and keep its units; `1m` if unset.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                        type: string
+                    required:
+                    - capacity
+                    type: object
                   replicas:
                     description: How many pods. If unset it starts at 1 and is left to an autoscaler.
                     maximum: 10000.0

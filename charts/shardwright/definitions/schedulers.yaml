@@ -32,10 +32,12 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A system's scheduler process with its token, user and operations archive.
+        description: >-
+          A system's scheduler process with its token, user and operations archive, and
+          the placement of Workloads. Either half is optional.
         properties:
           spec:
-            description: The scheduler process and its jobs.
+            description: The scheduler process with its jobs, the placement, or both.
             properties:
               archive:
                 description: >-
@@ -108,6 +110,93 @@ spec:
               paused:
                 description: Stops all changes.
                 type: boolean
+              placement:
+                description: How Workloads are placed on a pool of workers.
+                properties:
+                  autoscale:
+                    description: Sizes the pool to fit the units.
+                    properties:
+                      max:
+                        description: The most pods.
+                        maximum: 10000.0
+                        minimum: 1.0
+                        type: integer
+                      min:
+                        default: 1
+                        description: The fewest pods.
+                        maximum: 10000.0
+                        minimum: 0.0
+                        type: integer
+                      quietPeriod:
+                        description: >-
+                          How long the pool must be too large, with demand not rising, before it shrinks;
+                          `5m` if unset.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                        type: string
+                      zoneMultiples:
+                        description: Sizes the pool in whole multiples of the number of zones.
+                        type: boolean
+                    required:
+                    - max
+                    type: object
+                  capacity:
+                    description: How many units a pod takes.
+                    maximum: 500.0
+                    minimum: 1.0
+                    type: integer
+                  exec:
+                    description: "In a Cluster: the exec pool whose pods take the units."
+                    type: string
+                  maxPodsPerWorkload:
+                    description: How many pods one Workload may be on.
+                    minimum: 1.0
+                    type: integer
+                  maxSkew:
+                    description: >-
+                      A unit stays pending rather than put its Workload further ahead in one place
+                      than this.
+                    properties:
+                      node:
+                        description: Between nodes.
+                        minimum: 1.0
+                        type: integer
+                      pod:
+                        description: Between pods.
+                        minimum: 1.0
+                        type: integer
+                      zone:
+                        description: Between zones.
+                        minimum: 1.0
+                        type: integer
+                    type: object
+                  shrinkStrategy:
+                    description: >-
+                      Which pods give units up when a Workload shrinks; the same as `strategy` if
+                      unset.
+                    enum:
+                    - Spread
+                    - Pack
+                    type: string
+                  statefulSet:
+                    description: Or else any StatefulSet in this namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                  strategy:
+                    description: "`Spread` (the default) evens each Workload over zones, then nodes, then pods. `Pack` fills the lowest ordinals."
+                    enum:
+                    - Spread
+                    - Pack
+                    type: string
+                  unreadyAfter:
+                    description: How long a running pod may be unready and keep its units; `1m` if unset.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                required:
+                - capacity
+                type: object
               podDefaults:
                 description: Settings for every pod and Job.
                 properties:
@@ -296,7 +385,7 @@ spec:
             description: What the operator last saw.
             properties:
               components:
-                description: "The state machine: token, scheduler, init-user and archive."
+                description: "The state machine: token, scheduler, init-user, archive and placement."
                 items:
                   description: One part of a resource, and its place in the state machine.
                   properties:
@@ -387,6 +476,49 @@ spec:
                   The generation of the spec that this status describes; -1 until the operator
                   has seen one.
                 type: integer
+              placement:
+                description: The totals of the pool and its units.
+                properties:
+                  expected:
+                    description: Units that Workloads ask for.
+                    minimum: 0.0
+                    type: integer
+                  free:
+                    description: Room left on schedulable pods.
+                    type: integer
+                  lastOrdinal:
+                    description: The highest ordinal that is schedulable or holds units; -1 if none is.
+                    type: integer
+                  pending:
+                    description: Units that have no pod.
+                    minimum: 0.0
+                    type: integer
+                  placed:
+                    description: Units that have a pod.
+                    minimum: 0.0
+                    type: integer
+                  pods:
+                    description: The size of the pool.
+                    minimum: 0.0
+                    type: integer
+                  reserved:
+                    description: Those of them that are not yet seen in their pod's file.
+                    minimum: 0.0
+                    type: integer
+                  schedulablePods:
+                    description: Pods that may hold units.
+                    minimum: 0.0
+                    type: integer
+                required:
+                - expected
+                - free
+                - lastOrdinal
+                - pending
+                - placed
+                - pods
+                - reserved
+                - schedulablePods
+                type: object
             type: object
         required:
         - spec
