@@ -105,6 +105,12 @@ fn hard_limits_leave_units_pending_and_say_which() {
 }
 
 #[test]
+fn a_workload_limited_to_one_pod_takes_one_that_it_fits_on() {
+    let narrow = Placement { max_pods_per_workload: Some(1), ..policy(Strategy::Pack) };
+    assert_eq!(outcome(&narrow, 3, &[(6, &[]), (6, &[]), (4, &[])]), [[6, 0, 0], [0, 6, 0], [4, 0, 0]]);
+}
+
+#[test]
 fn scarce_room_goes_to_whoever_has_least() {
     let totals = |workloads: &[(u32, &[u32])]| {
         outcome(&policy(Strategy::Pack), 2, workloads).iter().map(|counts| counts.iter().sum()).collect::<Vec<usize>>()

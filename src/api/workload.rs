@@ -122,7 +122,7 @@ pub struct Placement {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1))]
     pub max_pods_per_workload: Option<u32>,
-    /// How long a running pod may be unready and keep its units; `1m` if unset.
+    /// How long a pod may be unready and keep its units, or pending and be counted on; `1m` if unset.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unready_after: Option<Duration>,
     /// Sizes the pool to fit the units.

@@ -157,7 +157,7 @@ pub fn plan(subject: &Key, world: &World) -> Plan {
             jobs::release_all_but(&mut pass, |_| false);
             match subject.kind {
                 Kind::Shard => shard::fail_requests(&mut pass),
-                Kind::Scheduler => placement::orphan_workloads(&mut pass),
+                Kind::Scheduler => placement::orphan_workloads(&mut pass, &subject.name),
                 _ => {}
             }
             return pass.finish(None);

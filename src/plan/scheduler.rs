@@ -121,7 +121,7 @@ pub(super) fn plan(pass: &mut Pass, subject: &Object) -> Result<Summary, Stall> 
             status.placement = totals;
             components.push(component);
         }
-        None => placement::orphan_workloads(pass),
+        None => placement::orphan_workloads(pass, subject.name()),
     }
 
     jobs::release_all_but(pass, |job| record.jobs.values().any(|history| history.running() == Some(job)));

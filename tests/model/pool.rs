@@ -60,6 +60,16 @@ fn one_changed_workload_writes_only_itself_and_its_pods() {
     );
 }
 
+#[test]
+fn a_deleted_scheduler_takes_its_units_back() {
+    let mut api = pool();
+    want(&mut api, 0, 5);
+    settle(&mut api);
+    api.remove(&Kind::Scheduler.key("main"));
+    settle(&mut api);
+    assert_eq!((files(&api).concat(), api.get(Kind::Workload, "w0").unwrap().count("/status/pending")), (vec![], 5));
+}
+
 proptest! {
     #![proptest_config(Config { cases: Config::default().cases / 4, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 

@@ -51,6 +51,7 @@ pub struct Tablet {
     pub name: String,
     pub node: usize,
     pub voter: bool,
+    pub read_only: bool,
     /// Whether it could take over now.
     pub eligible: bool,
     /// The nodes that its pod does not fit.
@@ -140,6 +141,7 @@ impl ShardEntry {
                     name,
                     node,
                     voter: field == "voters",
+                    read_only: field == "readOnly",
                     eligible: field == "replicas",
                     barred: Vec::new(),
                 });

@@ -121,11 +121,13 @@ impl Board<'_> {
             .enumerate()
             .any(|(other, (now, before))| other != index && (now.node == to || before.node == to));
         let zone = |node: usize| &self.now.nodes[node].zone;
-        let in_zone = |node: usize| now.tablets.iter().filter(|tablet| zone(tablet.node) == zone(node)).count();
-        let from = now.tablets[index].node;
-        !now.fixed
-            && !taken
-            && !now.tablets[index].barred.contains(&to)
-            && (zone(from) == zone(to) || in_zone(to) < in_zone(from))
+        let (mover, from) = (&now.tablets[index], now.tablets[index].node);
+        // Read-only tablets must not make up for a quorum that sits in one zone.
+        let spreads = [true, false].into_iter().all(|all| {
+            let peers = || now.tablets.iter().filter(|tablet| all || tablet.read_only == mover.read_only);
+            let in_zone = |node: usize| peers().filter(|tablet| zone(tablet.node) == zone(node)).count();
+            zone(from) == zone(to) || in_zone(to) < in_zone(from)
+        });
+        !now.fixed && !taken && !mover.barred.contains(&to) && spreads
     }
 }

@@ -83,7 +83,13 @@ impl Run<'_, '_> {
         let timeout = self.spec.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let shards = self.pass.all(Kind::Shard);
         if self.pass.elapsed(self.request.created(), timeout.0) {
-            self.withdraw(&shards);
+            if let Some(shard) = self.withdraw(&shards) {
+                return (
+                    Phase::Running,
+                    "Undoing",
+                    format!("past its timeout; waiting for {shard} to take in that its move is withdrawn"),
+                );
+            }
             return (
                 Phase::Failed,
                 "TimedOut",
@@ -117,6 +123,17 @@ impl Run<'_, '_> {
             .cloned()
             .collect();
         layout.shards.iter_mut().for_each(|shard| shard.fixed |= failed.iter().any(|step| step.shard == shard.name));
+        // Two failures on one node are more likely the node's fault than the shards'.
+        let is_bad = |node: &usize| {
+            self.status
+                .moves
+                .iter()
+                .filter(|step| step.phase == Phase::Failed && step.to == layout.nodes[*node].name)
+                .count()
+                > 1
+        };
+        let bad: Vec<usize> = (0..layout.nodes.len()).filter(is_bad).collect();
+        layout.shards.iter_mut().flat_map(|shard| &mut shard.tablets).for_each(|tablet| tablet.barred.extend(&bad));
         let moves = if self.spec.move_replicas { plan_replicas(&layout) } else { Vec::new() };
         layout.relocate(&moves);
         let switchovers = plan_leaders(&layout);
@@ -272,10 +289,14 @@ impl Run<'_, '_> {
         busy
     }
 
-    fn withdraw(&mut self, shards: &[&Object]) {
-        for shard in shards.iter().filter(|shard| self.own_move(shard).is_some()).collect::<Vec<_>>() {
-            self.pass.patch(shard, json!({"metadata": {"annotations": {keys::MOVE: null}}}));
+    /// Takes back every move that is under way. Returns a shard that still has the request for one.
+    fn withdraw(&mut self, shards: &[&Object]) -> Option<String> {
+        for step in self.status.moves.iter_mut().filter(|step| step.phase == Phase::Running) {
+            (step.phase, step.message) = (Phase::Failed, "withdrawn at the timeout".into());
         }
+        let asked: Vec<_> = shards.iter().filter(|shard| self.own_move(shard).is_some()).collect();
+        asked.iter().for_each(|shard| self.pass.patch(shard, json!({"metadata": {"annotations": {keys::MOVE: null}}})));
+        asked.first().map(|shard| shard.name().into())
     }
 }
 

@@ -58,6 +58,7 @@ pub fn survey<'a>(
                 node: *index.get(status.node?.as_str())?,
                 name: status.name,
                 voter: status.r#type == PoolType::Voter,
+                read_only: status.r#type == PoolType::ReadOnly,
                 eligible: status.eligible,
                 barred,
             })

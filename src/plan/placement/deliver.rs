@@ -1,22 +1,27 @@
 //! Carries a placement out: Workloads' statuses, workers' files, and the pool's size.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Shortage, compacted,
+    Shortage, Worker, compacted,
     observe::{Pool, observe},
     place, pods_needed,
 };
 use crate::{
     api::{
         self, keys,
-        object::{Kind, Object},
+        object::{Kind, Object, text},
         status::{Component, State},
-        workload::{Assignment, Assignments, Autoscale, Placement, PodUnits, Strategy, Totals, WorkloadStatus},
+        workload::{
+            Assignment, Assignments, Autoscale, NO_ASSIGNMENTS, Placement, PodUnits, Strategy, Totals, WorkloadStatus,
+        },
     },
     plan::{Pass, Step, status},
 };
@@ -39,18 +44,35 @@ pub struct Memory {
 }
 
 /// For a Scheduler that does not exist, or places nothing.
-pub fn orphan_workloads(pass: &mut Pass) {
+pub fn orphan_workloads(pass: &mut Pass, scheduler: &str) {
+    vacate_all_but(pass, &[]);
+    report_unplaced(
+        pass,
+        "NoScheduler",
+        &format!("spec.scheduler: there is no Scheduler named {scheduler} with a placement"),
+    );
+}
+
+fn report_unplaced(pass: &mut Pass, reason: &str, message: &str) {
     for workload in pass.related(Kind::Workload) {
-        let message = format!(
-            "spec.scheduler: there is no Scheduler named {} with a placement",
-            workload.text("/spec/scheduler").unwrap_or_default()
-        );
         let status = WorkloadStatus {
             pending: workload.count("/spec/replicas"),
             selector: selector(workload),
             ..WorkloadStatus::default()
         };
-        status::publish_plain(pass, workload, None, Some(("NoScheduler".into(), message)), "", api::json(&status));
+        status::publish_plain(pass, workload, None, Some((reason.into(), message.into())), "", api::json(&status));
+    }
+}
+
+/// Empties the files of pods that hold units and are no longer of the pool, before the statuses forget them.
+fn vacate_all_but(pass: &mut Pass, pool: &[Worker]) {
+    let placements = pass.related(Kind::Workload).flat_map(|workload| workload.list("/status/placements"));
+    let mut former: BTreeSet<&str> = placements.map(|entry| text(&entry["pod"])).collect();
+    pool.iter().for_each(|pod| _ = former.remove(pod.name.as_str()));
+    for name in former {
+        if let Some(pod) = pass.get(Kind::Pod, name) {
+            pass.patch(pod, json!({"metadata": {"annotations": {keys::ASSIGNMENTS: NO_ASSIGNMENTS}}}));
+        }
     }
 }
 
@@ -63,12 +85,19 @@ pub fn plan(pass: &mut Pass, subject: &Object, policy: &Placement, memory: &mut 
     let first = pass.all(Kind::Scheduler).into_iter().filter(same_pool).min_by_key(|other| other.created());
     if let Some(rival) = first.filter(|first| first.name() != subject.name()) {
         let message = format!("spec.placement: Scheduler {} already places on this pool; choose another", rival.name());
+        vacate_all_but(pass, &[]);
+        report_unplaced(pass, "PoolTaken", &message);
         return (Component::new(NAME, State::Failed, "PoolTaken", message), None);
     }
     let mut pool = match observe(pass, policy) {
         Ok(pool) => pool,
-        Err(message) => return (Component::new(NAME, State::Blocked, "PoolMissing", message), None),
+        Err(message) => {
+            // Pods that outlive their StatefulSet keep their files, from which a successor takes the placement up again.
+            report_unplaced(pass, "PoolMissing", &message);
+            return (Component::new(NAME, State::Blocked, "PoolMissing", message), None);
+        }
     };
+    vacate_all_but(pass, &pool.state.pods);
     let size = pool.set.count("/spec/replicas") as usize;
     // An update has stopped the pool, and will give it its size back.
     let range = policy.autoscale.as_ref().filter(|_| pool.set.annotation(keys::RESUME_REPLICAS).is_none());
@@ -83,7 +112,9 @@ pub fn plan(pass: &mut Pass, subject: &Object, policy: &Placement, memory: &mut 
             pod.text("/status/phase") == Some("Pending") && !pass.elapsed(pod.created(), STARTING)
         })
     };
-    let waiting = policy.strategy == Strategy::Spread && (target > size || pool.pods.iter().take(size).any(young));
+    // If the same size was asked for before, it was refused, and nothing is coming.
+    let growing = target > size && memory.asked != Some((target as u32, false));
+    let waiting = policy.strategy == Strategy::Spread && (growing || pool.pods.iter().take(size).any(young));
     let mut shortages = BTreeMap::new();
     for mut change in place(&pool.state, policy, target) {
         let workload = &mut pool.state.workloads[change.workload];

@@ -18,6 +18,7 @@ use crate::{
     plan::{Pass, World, pods},
 };
 
+const MAX_PODS: u32 = 10_000;
 const DEFAULT_UNREADY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Pool<'w> {
@@ -47,11 +48,15 @@ pub fn observe<'w>(pass: &mut Pass<'w>, policy: &Placement) -> Result<Pool<'w>, 
         .get(Kind::StatefulSet, name)
         .ok_or_else(|| format!("spec.placement: there is no StatefulSet named {name}"))?;
     let (first, size) = (set.count("/spec/ordinals/start"), set.count("/spec/replicas"));
+    let extent = size.max(set.count("/status/replicas"));
+    if extent > MAX_PODS {
+        return Err(format!("spec.placement: StatefulSet {name} has over {MAX_PODS} replicas; lower them"));
+    }
     let nodes: BTreeMap<&str, &Object> = pass.all(Kind::Node).into_iter().map(|node| (node.name(), node)).collect();
     let zones = nodes
         .values()
         .filter(|node| node_fault(Some(node)).is_none())
-        .map(|node| node.label(keys::ZONE))
+        .filter_map(|node| node.label(keys::ZONE))
         .collect::<BTreeSet<_>>()
         .len();
     let mut pool = Pool {
@@ -63,7 +68,7 @@ pub fn observe<'w>(pass: &mut Pass<'w>, policy: &Placement) -> Result<Pool<'w>, 
     };
 
     // Pods beyond the size are on their way out, and may still hold units.
-    for index in 0..size.max(set.count("/status/replicas")) {
+    for index in 0..extent {
         let pod_name = format!("{name}-{}", u64::from(first) + u64::from(index));
         let pod = pass
             .get(Kind::Pod, &pod_name)
@@ -117,11 +122,12 @@ fn pod_fault(pass: &mut Pass, pod: &Object, policy: &Placement) -> Option<&'stat
     if pod.annotation(keys::UNSCHEDULABLE).is_some_and(|value| value != "false") {
         return Some("annotated");
     }
-    let unready = pod
-        .condition("Ready")
-        .filter(|_| pod.text("/status/phase") == Some("Running") && !pods::is_ready(pod) && !pod.terminating())?;
-    let patience = policy.unready_after.map_or(DEFAULT_UNREADY_AFTER, |after| after.0);
-    pass.elapsed(time(&unready["lastTransitionTime"])?, patience).then_some("unready")
+    let (since, fault) = match pod.text("/status/phase") {
+        _ if pod.terminating() || pods::is_ready(pod) => return None,
+        Some("Running") => (time(&pod.condition("Ready")?["lastTransitionTime"])?, "unready"),
+        _ => (pod.created(), "long pending"),
+    };
+    pass.elapsed(since, policy.unready_after.map_or(DEFAULT_UNREADY_AFTER, |after| after.0)).then_some(fault)
 }
 
 impl<'w> Pool<'w> {

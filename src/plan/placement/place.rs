@@ -254,15 +254,26 @@ impl Placer<'_> {
                 }
             }
             for (index, share) in shares {
-                let shortage = (0..share)
-                    .try_for_each(|_| self.pick(&self.spreads[&index]).map(|pod| self.change(index, pod, 1)))
-                    .err();
+                let shortage =
+                    (0..share).try_for_each(|_| self.choose(index).map(|pod| self.change(index, pod, 1))).err();
                 self.spreads.entry(index).or_default().shortage = shortage;
             }
         }
     }
 
-    fn pick(&self, spread: &Spread) -> Result<usize, Shortage> {
+    /// The last pod that a Workload may take has to hold all the rest, so one with that much room is tried first.
+    fn choose(&self, workload: usize) -> Result<usize, Shortage> {
+        let spread = &self.spreads[&workload];
+        let last = self.policy.max_pods_per_workload.is_some_and(|most| spread.counts[POD].len() + 1 == most as usize);
+        let own_room = || spread.counts[POD].keys().map(|pod| self.state.capacity - self.used[*pod]).sum();
+        let rest = || {
+            (self.state.workloads[workload].wanted - spread.total).saturating_sub(own_room()).min(self.state.capacity)
+        };
+        last.then(|| self.pick(spread, rest()).ok()).flatten().map_or_else(|| self.pick(spread, 0), Ok)
+    }
+
+    /// A pod that the Workload is not on yet must have at least `room`.
+    fn pick(&self, spread: &Spread, room: u32) -> Result<usize, Shortage> {
         let skew = self.policy.max_skew;
         // The count that a place must be below to take another unit.
         let ceilings = [(ZONE, skew.zone), (NODE, skew.node), (POD, skew.pod)].map(|(level, skew)| {
@@ -285,7 +296,9 @@ impl Placer<'_> {
             }) {
                 continue;
             }
-            for &rank in open.iter().filter(|(_, pod)| !at_limit || spread.count(POD, *pod) > 0) {
+            for &rank in open.iter().filter(|(_, pod)| {
+                (!at_limit && self.used[*pod] + room <= self.state.capacity) || spread.count(POD, *pod) > 0
+            }) {
                 let crowding = self.crowding(spread, rank.1);
                 if crowding.iter().zip(ceilings).any(|(count, ceiling)| *count >= ceiling) {
                     continue;
