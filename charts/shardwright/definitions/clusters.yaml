@@ -832,7 +832,9 @@ spec:
                         - Pack
                         type: string
                       unreadyAfter:
-                        description: How long a running pod may be unready and keep its units; `1m` if unset.
+                        description: >-
+                          How long a pod may be unready and keep its units, or pending and be counted on;
+                          `1m` if unset.
                         maxLength: 32
                         pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
                         type: string
