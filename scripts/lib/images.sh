@@ -139,5 +139,5 @@ load_binary() {
   root=$(mktemp -d)
   install -s "$1" "$root/$2"
   pack "$root" "$3" "{\"Entrypoint\": [\"/$2\"], \"User\": \"65532:65532\"}" "$archive"
-  "$ROOT/scripts/sandbox" load "$archive"
+  "${BASH_SOURCE[0]%/*}/../sandbox" load "$archive"
 }

@@ -45,6 +45,8 @@ pub struct Summary {
     pub hold: Option<(&'static str, String)>,
     /// Conditions beyond the standard ones.
     pub conditions: Vec<Condition>,
+    /// Leaves status as it is for now, because writing it would delay something more pressing.
+    pub deferred: bool,
     /// The kind's own status fields.
     pub fields: Value,
 }
@@ -66,6 +68,9 @@ impl Summary {
 
     /// The status write and the Events that go with it. `refused` is a step that the API server would not take.
     pub fn publish(mut self, subject: &Object, refused: Option<Stall>, now: Timestamp) -> Vec<Step> {
+        if self.deferred && refused.is_none() {
+            return Vec::new();
+        }
         let previous = components(subject);
         let mut events = Vec::new();
         for component in &mut self.components {

@@ -14,7 +14,7 @@ mod turn;
 mod turndown;
 mod view;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 pub use self::view::reports;
 use self::{kept::Kept, view::Tablet};
@@ -29,7 +29,7 @@ use crate::{
         engine::{Coordination, Description},
         object::Object,
         parts::Retention,
-        protocol::{RECORD_KEY, Record},
+        protocol::{Leadership, RECORD_KEY, Record},
         shard::{Orphan, ShardSpec},
     },
     render::{Owner, tablet::Blueprint},
@@ -104,12 +104,18 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
     let data = [(RECORD_KEY, api::json(&shard.record)), (kept::KEY, api::json(&shard.kept))];
     let retention = shard.retention();
     shard.pass.commit(&shard.owner, retention, &data);
-    Ok(Summary { stall: refusal, ..shard.summarise(credentials, leadership) })
+    Ok(Summary { stall: refusal, deferred: shard.is_mid_handover(), ..shard.summarise(credentials, leadership) })
 }
 
 impl<'a> Planner<'a, '_> {
     fn is_consensus(&self) -> bool {
         self.engine.coordination == Coordination::Consensus
+    }
+
+    /// Clients are waiting on a planned change of leader that should be over in a moment.
+    fn is_mid_handover(&mut self) -> bool {
+        let Leadership::Electing { planned: Some(since), .. } = self.record.leadership else { return false };
+        !self.pass.elapsed(since, Duration::from_secs(1))
     }
 
     /// Credentials and the record last as long as any volume does.

@@ -134,8 +134,10 @@ impl<'w> Planner<'_, 'w> {
         labels[keys::TABLET] = tablet.name.as_str().into();
         labels[keys::POOL] = tablet.member.pool.as_str().into();
         labels[keys::ROLE] = if leads { "leader" } else { "follower" }.into();
-        // While nobody leads, followers go on serving reads as they were.
-        if pod.is_some() && (leads || self.known_leader().is_some()) {
+        // While the leader changes, followers go on serving reads as they were. Taking them out of their Service would
+        // also use up the one change a second that kube-proxy takes in, just before the leader Service needs it.
+        let steady = self.known_leader().is_some_and(|leader| leader.healthy) && self.record.hand_over_to.is_none();
+        if pod.is_some() && (leads || steady) {
             labels[keys::SERVING] = (!leads && tablet.healthy && !self.is_drained(tablet)).then_some("true").into();
         }
         let annotations = &mut metadata["annotations"];

@@ -7,6 +7,7 @@ use crate::api::protocol::{LEASE, Lag, Leadership, Position, Record, Report, Rol
 
 /// A follower is in sync if it has applied what the leader held this long ago.
 const IN_SYNC: Duration = Duration::from_secs(5);
+const RECONNECT: Duration = Duration::from_millis(1500);
 /// Silence for this long is worth asking the API server about.
 const UNEASE: Duration = Duration::from_millis(800);
 /// The time that a leader gets to act on a lease that has run out.
@@ -217,14 +218,14 @@ impl Mind {
     }
 
     fn lag(&self, now: Duration) -> Lag {
-        match (
-            self.seen.as_ref().is_some_and(|(seen, _)| seen.streaming)
-                && self.silence.is_none_or(|(_, count)| count < 2),
-            self.watch.caught_up,
-        ) {
-            (false, _) => Lag::Detached,
-            (true, Some(at)) if now < at + IN_SYNC => Lag::InSync,
-            (true, _) => Lag::Lagging,
+        let streaming = self.seen.as_ref().is_some_and(|(seen, _)| seen.streaming)
+            && self.silence.is_none_or(|(_, count)| count < 2);
+        // A leader that stops is replaced sooner than this, and reports in between would only slow that down.
+        let just_lost = now < self.watch.flowing + RECONNECT;
+        match self.watch.caught_up {
+            Some(at) if now < at + IN_SYNC && (streaming || just_lost) => Lag::InSync,
+            _ if streaming => Lag::Lagging,
+            _ => Lag::Detached,
         }
     }
 

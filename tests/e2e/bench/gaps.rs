@@ -105,11 +105,10 @@ fn each<T: Send>(contenders: &[Contender], work: impl Fn(&Contender) -> T + Sync
     })
 }
 
-/// Has the active operator on `node`, or elsewhere.
-fn place_operator(node: &str, there: bool) {
+fn keep_operator_off(node: &str) {
     until("the operator is in place", || {
         let operator = active_operator();
-        let placed = (operator.text("/spec/nodeName") == Some(node)) == there;
+        let placed = operator.text("/spec/nodeName") != Some(node);
         if !placed {
             sh(&format!("kubectl -n {OPERATOR} delete pod {}", operator.name()));
         }
@@ -128,60 +127,86 @@ fn row(scenario: &str, runs: &[Vec<f64>]) -> String {
     row
 }
 
-#[test]
-fn write_gaps_beside_patroni() {
+fn node(run: usize) -> &'static str {
+    ["node1", "node2"][run % 2]
+}
+
+fn contenders() -> [Contender; 3] {
+    let patroni = |purpose, timings| System::Patroni(Patroni::start(purpose, timings));
+    let systems = thread::scope(|scope| {
+        let rivals = [("patroni", json!({})), ("fastest", json!({"ttl": 20, "loop_wait": 1, "retry_timeout": 3}))]
+            .map(|(purpose, timings)| scope.spawn(move || patroni(purpose, timings)));
+        let [default, fastest] = rivals.map(|task| task.join().unwrap());
+        [System::Shardwright(Shard::start("gaps", Engine::Postgres, json!({}))), default, fastest]
+    });
+    systems.map(Contender::new)
+}
+
+fn measure(scenario: &str, run: impl Fn(usize) -> Vec<f64>) -> String {
     let runs: usize = std::env::var("SHARDWRIGHT_RUNS").map_or(10, |runs| runs.parse().unwrap());
-    let all = [
-        System::Shardwright(Shard::start("gaps", Engine::Postgres, json!({}))),
-        System::Patroni(Patroni::start("patroni", json!({}))),
-        System::Patroni(Patroni::start("fastest", json!({"ttl": 20, "loop_wait": 1, "retry_timeout": 3}))),
-    ]
-    .map(Contender::new);
-    let node = |run: usize| ["node1", "node2"][run % 2];
-    let mut table =
-        vec!["| Median / worst | Shardwright | Patroni, default | Patroni, fastest |\n|---|---|---|---|".to_owned()];
-    let mut measure = |scenario: &str, run: &dyn Fn(usize) -> Vec<f64>| {
-        table.push(row(scenario, &(0..runs).map(run).collect::<Vec<_>>()))
-    };
-    // Where the fault is not shared, the systems take turns, so that none is measured while another is busy.
+    row(scenario, &(0..runs).map(run).collect::<Vec<_>>())
+}
+
+fn conclude(all: &[Contender], rows: &[String]) {
+    let lost = each(all, |contender| format!("{} of {}", contender.writer.missing().len(), contender.writer.acked()));
+    println!("\n| Median / worst | Shardwright | Patroni, default | Patroni, fastest |\n|---|---|---|---|");
+    println!("{}\n| Acknowledged writes lost | {} |", rows.join("\n"), lost.join(" | "));
+    all[0].writer.lost_nothing();
+}
+
+/// The systems take turns, so that none is measured while another is busy.
+#[test]
+fn planned_changes_of_leader() {
+    let all = contenders();
     let in_turn = |run: usize, fault: &dyn Fn(&Contender, &str)| {
-        let leaders = each(&all, |contender| contender.lead_from(node(run)));
-        let gaps = all.iter().zip(leaders).map(|(contender, leader)| {
+        let gaps = all.iter().map(|contender| {
+            // Whichever of the two nodes leads already, which spares a switchover.
+            let leader = eventually("it is healthy", || contender.system.healthy_leader());
+            let leader =
+                if leader == contender.system.tablet_on(CLIENT_NODE) { contender.lead_from(node(run)) } else { leader };
             let since = calm();
             fault(contender, &leader);
             contender.gap(since)
         });
         gaps.collect()
     };
-    let lose_node = |contenders: &[Contender], node: &str, cut: bool, with_operator: bool| {
-        place_operator(node, with_operator);
+    let switch = |contender: &Contender, leader: &str| {
+        let other = [0, 1]
+            .map(|run| contender.system.tablet_on(node(run)))
+            .into_iter()
+            .find(|tablet| tablet != leader)
+            .unwrap();
+        contender.system.switch(leader, &other);
+    };
+    let switchover = measure("Switchover", |run| in_turn(run, &switch));
+    let memory = all.iter().map(|contender| {
+        format!("{:.1} MiB", processes(&contender.system.ns().get(Kind::Pod, "db-0"))[0].resident_mib())
+    });
+    let memory = format!("| Supervisor's resident memory | {} |", memory.collect::<Vec<_>>().join(" | "));
+    let deleted = measure("Leader's pod deleted", |run| {
+        in_turn(run, &|contender, leader| contender.system.ns().delete(Kind::Pod, leader))
+    });
+    conclude(&all, &[switchover, deleted, memory]);
+}
+
+#[test]
+fn lost_nodes() {
+    let all = contenders();
+    let lose = |contenders: &[Contender], node: &str, cut: bool| {
         each(contenders, |contender| contender.lead_from(node));
         let since = calm();
         let _fault = if cut { cut_off(node) } else { power_off(node) };
         each(contenders, |contender| contender.gap(since))
     };
-
-    measure("Switchover", &|run| {
-        in_turn(run, &|contender, leader| contender.system.switch(leader, &contender.system.tablet_on(node(run + 1))))
+    let plain = measure("Leader's node powered off or cut off", |run| {
+        keep_operator_off(node(run));
+        lose(&all, node(run), run % 4 < 2)
     });
-    let memory = all.iter().map(|contender| {
-        format!("{:.1} MiB", processes(&contender.system.ns().get(Kind::Pod, "db-0"))[0].resident_mib())
-    });
-    let memory = format!("| Supervisor's resident memory | {} |", memory.collect::<Vec<_>>().join(" | "));
-    measure("Leader's pod deleted", &|run| {
-        in_turn(run, &|contender, leader| contender.system.ns().delete(Kind::Pod, leader))
-    });
-    measure("Leader's node powered off or cut off", &|run| lose_node(&all, node(run), run % 4 < 2, false));
     // Patroni has no operator, so its figures would be those above.
     each(&all[1..], |contender| contender.lead_from(CLIENT_NODE));
-    measure("The same, with the active operator on it", &|run| {
-        let on_a_victim =
-            || active_operator().text("/spec/nodeName").filter(|node| *node != CLIENT_NODE).map(String::from);
-        place_operator(CLIENT_NODE, false);
-        lose_node(&all[..1], &on_a_victim().unwrap(), run % 2 == 0, true)
+    let with_operator = measure("The same, with the active operator on it", |run| {
+        keep_operator_off(CLIENT_NODE);
+        lose(&all[..1], active_operator().text("/spec/nodeName").unwrap(), run % 2 == 0)
     });
-
-    let lost = each(&all, |contender| format!("{} of {}", contender.writer.missing().len(), contender.writer.acked()));
-    println!("\n{}\n| Acknowledged writes lost | {} |\n{memory}", table.join("\n"), lost.join(" | "));
-    all[0].writer.lost_nothing();
+    conclude(&all, &[plain, with_operator]);
 }

@@ -25,7 +25,7 @@ use shardwright::client::Client;
 pub use writer::Writer;
 
 /// Generous, since tests share two cores with a whole Kubernetes. Nothing here measures speed.
-const PATIENCE: Duration = Duration::from_secs(100);
+const PATIENCE: Duration = Duration::from_secs(180);
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
 static CLIENT: LazyLock<Client> = LazyLock::new(|| {

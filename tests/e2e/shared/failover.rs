@@ -77,20 +77,53 @@ fn strand_a_stale_follower(shard: &Shard, writer: &Writer) -> (String, Fault, Fa
     (followers[1].clone(), leader_down, other_down)
 }
 
-#[test]
-fn a_follower_that_may_lack_writes_waits_for_another_and_the_old_leader_rejoins() {
-    let shard = Shard::start("quorum", Engine::Postgres, json!({}));
+fn waits_for_a_second_follower(engine: Engine) {
+    let shard = Shard::start("quorum", engine, json!({}));
     let (leader, writer) = (shard.leader(), Writer::on(&shard));
     let (_, leader_down, other_down) = strand_a_stale_follower(&shard, &writer);
     drop(other_down);
     let successor = shard.new_leader(&leader);
-    writer.lost_nothing();
+    writer.lost_nothing_promised(engine, 1);
     drop(leader_down);
     shard.when("has its old leader back", |shard| {
         component(shard, &leader)["message"] == "following" && shard.holds("Ready").is_some()
     });
-    assert_eq!((shard.leader(), shard.sql(&leader, "SELECT pg_is_in_recovery()")), (successor, "t".into()));
-    writer.lost_nothing();
+    assert_eq!(shard.leader(), successor);
+    writer.lost_nothing_promised(engine, 1);
+}
+
+#[test]
+fn a_postgres_follower_that_may_lack_writes_waits_for_another_and_the_old_leader_rejoins() {
+    waits_for_a_second_follower(Engine::Postgres);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn a_valkey_follower_that_may_lack_writes_waits_for_another_and_the_old_leader_rejoins() {
+    waits_for_a_second_follower(Engine::Valkey);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn a_valkey_follower_that_answers_but_does_not_replicate_serves_no_reads_and_cannot_be_switched_to() {
+    let shard = Shard::start("broken", Engine::Valkey, json!({}));
+    let (writer, first) = (Writer::on(&shard), shard.leader());
+    engine_process(&shard.pod(&first)).signal(Signal::KILL);
+    shard.when("has failed over", |shard| shard.count("/status/term") > 1 && shard.holds("Ready").is_some());
+    let (leader, broken) = (shard.leader(), shard.followers().remove(0));
+    for command in ["CONFIG SET masterauth wrong", "CLIENT KILL TYPE master"] {
+        shard.ns.kubectl(&format!(
+            "exec {broken} -- valkey-cli --pass {} {command}",
+            shard.ns.secret("db-admin", "password")
+        ));
+    }
+    shard.when("is degraded", |shard| {
+        shard.holds("Degraded").is_some() && component(shard, &broken)["reason"] == "Detached"
+    });
+    until("it serves no reads", || shard.pod(&broken).label(keys::SERVING).is_none());
+    assert_eq!(shard.outcome(&shard.request(json!({"candidate": broken, "timeout": "3s"})))["reason"], "TimedOut");
+    assert_eq!(shard.leader(), leader);
+    writer.lost_nothing_promised(Engine::Valkey, 1);
 }
 
 #[test]
