@@ -215,7 +215,7 @@ fn a_malformed_layout_is_refused_by_its_entry() {
 
 #[test]
 fn a_read_only_tablet_is_no_excuse_for_moving_a_quorum_into_one_zone() {
-    let nodes = "[{name: e1, zone: e}, {name: e2, zone: e}, {name: w, zone: w}, {name: n1, zone: n}, {name: n2, zone: n, cordoned: true}]";
+    let nodes = "[{name: e1, zone: e}, {name: e2, zone: e}, {name: w, zone: w}, {name: n1, zone: north}, {name: n2, zone: north, cordoned: true}]";
     let shards = "[{name: s, leader: w, replicas: [e1, w, n1], readOnly: [n2]}, {name: t, leader: n1, replicas: [n1]}]";
     let moves: Value =
         serde_json::from_str(&plan(&["replicas", "-o", "json"], &format!("nodes: {nodes}\nshards: {shards}")).unwrap())

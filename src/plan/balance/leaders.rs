@@ -2,7 +2,7 @@
 //!
 //! Costs are compared in order: the sum of squared leader counts, the number of switchovers, and the candidates on
 //! the leaders' nodes. The present assignment has the fewest switchovers for its counts, and passing leadership along
-//! shortest paths keeps that so. Each round finds those paths and uses all that lower the cost. When none does, the
+//! shortest paths keeps that so. Each round finds those paths and uses those that gain most. When none does, the
 //! residual graph has no negative cycle, so the assignment is optimal.
 
 use std::{
@@ -40,6 +40,10 @@ pub fn plan_leaders(layout: &Layout) -> Vec<Shift> {
         flow.original.push(leader.unwrap_or_default());
         flow.options.push(options);
     }
+    // The last tie-break sets every node apart, so that few paths are equally good. Without it, rounds are wide.
+    let candidates = std::mem::replace(&mut flow.candidates, vec![0; nodes]);
+    while flow.improve() {}
+    flow.candidates = candidates;
     while flow.improve() {}
 
     let assigned = flow.led.iter().enumerate().flat_map(|(to, shards)| shards.iter().map(move |shard| (*shard, to)));
@@ -113,10 +117,13 @@ impl Flow {
     /// One round. Returns whether anything got better.
     fn improve(&mut self) -> bool {
         let distances = self.distances();
-        let sources: Vec<usize> = (0..self.led.len()).filter(|node| distances[*node] == self.giving(*node)).collect();
+
+        // Settling for less than the best gain would have to be undone later, one path a round.
+        let best = (0..distances.len()).map(|node| sum(distances[node], self.taking(node))).min().unwrap_or_default();
+        let enough = [best[0], best[1], i64::MAX].min([0, 0, -1]);
         let (mut spent, mut improved) = (vec![false; self.led.len()], false);
-        for source in sources {
-            while let Some(path) = self.path(source, &distances, &mut spent) {
+        for source in 0..self.led.len() {
+            while let Some(path) = self.path(source, &distances, enough, &mut spent) {
                 for (shard, from, to) in path {
                     self.led[from].retain(|other| *other != shard);
                     self.led[to].push(shard);
@@ -127,18 +134,24 @@ impl Flow {
         improved
     }
 
-    /// A shortest path along which passing one leadership lowers the cost. Nodes that offer none stay `spent` for the
+    /// A shortest path along which passing one leadership gains `enough`. Nodes that offer none stay `spent` for the
     /// round, which can only put an improvement off until the next.
-    fn path(&self, source: usize, distances: &[Cost], spent: &mut [bool]) -> Option<Vec<(usize, usize, usize)>> {
+    fn path(
+        &self,
+        source: usize,
+        distances: &[Cost],
+        enough: Cost,
+        spent: &mut [bool],
+    ) -> Option<Vec<(usize, usize, usize)>> {
         // Each entry is a node, the shard that reaches it, and the entry that it was reached from.
         let (mut reached, mut open) = (vec![(source, 0, 0)], VecDeque::from([0]));
-        if std::mem::replace(&mut spent[source], true) {
+        if distances[source] != self.giving(source) || std::mem::replace(&mut spent[source], true) {
             return None;
         }
         while let Some(entry) = open.pop_front() {
             let from = reached[entry].0;
             let switchovers = [0, distances[from][1] - distances[source][1], 0];
-            if entry > 0 && sum(sum(self.giving(source), switchovers), self.taking(from)) < [0; 3] {
+            if entry > 0 && sum(sum(self.giving(source), switchovers), self.taking(from)) <= enough {
                 reached.iter().for_each(|(node, ..)| spent[*node] = false);
                 let back =
                     std::iter::successors(Some(entry), |entry| Some(reached[*entry].2)).take_while(|entry| *entry > 0);
