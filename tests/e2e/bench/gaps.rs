@@ -1,6 +1,9 @@
 //! The longest gap between acknowledged writes. The three systems run side by side and meet the same faults.
 
-use std::{thread, time::Duration};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::patroni::Patroni;
 use crate::harness::*;
@@ -30,7 +33,15 @@ impl Contender {
     /// Waits until all is well and the leader is on `node`.
     fn lead_from(&self, node: &str) -> String {
         let tablet = self.system.tablet_on(node);
+        let mut since = Instant::now();
         until("the leader is in place", || match self.system.healthy_leader() {
+            None if since.elapsed() > Duration::from_secs(50)
+                && let System::Patroni(patroni) = &self.system =>
+            {
+                patroni.rebuild_followers();
+                since = Instant::now();
+                false
+            }
             Some(leader) if leader != tablet => {
                 self.system.switch(&leader, &tablet);
                 false
@@ -123,7 +134,7 @@ fn row(scenario: &str, runs: &[Vec<f64>]) -> String {
         format!("{:.2} s / {:.2} s", (gaps[(gaps.len() - 1) / 2] + gaps[gaps.len() / 2]) / 2.0, gaps[gaps.len() - 1])
     });
     let row = format!("| {scenario} | {} |", cells.collect::<Vec<_>>().join(" | "));
-    println!("{row} {runs:?}");
+    println!("{row}");
     row
 }
 
@@ -144,7 +155,7 @@ fn contenders() -> [Contender; 3] {
 
 fn measure(scenario: &str, run: impl Fn(usize) -> Vec<f64>) -> String {
     let runs: usize = std::env::var("SHARDWRIGHT_RUNS").map_or(10, |runs| runs.parse().unwrap());
-    row(scenario, &(0..runs).map(run).collect::<Vec<_>>())
+    row(scenario, &(0..runs).map(run).inspect(|gaps| println!("{scenario}: {gaps:?}")).collect::<Vec<_>>())
 }
 
 fn conclude(all: &[Contender], rows: &[String]) {

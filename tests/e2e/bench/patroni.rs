@@ -87,6 +87,17 @@ impl Patroni {
         .then(|| pod.name().into())
     }
 
+    /// For when a follower does not come back by itself, so that the benchmark can go on.
+    pub fn rebuild_followers(&self) {
+        for pod in self.ns.list(Kind::Pod, "app=patroni,role!=primary") {
+            println!("rebuilding {} in {}", pod.name(), self.ns.name);
+            let address = pod.text("/status/podIP").unwrap_or_default();
+            if http(address, 8008, "/patroni", None).is_none_or(|own| own["replication_state"] != "streaming") {
+                http(address, 8008, "/reinitialize", Some(json!({"force": true})));
+            }
+        }
+    }
+
     pub fn switch(&self, leader: &str, candidate: &str) {
         let address = self.ns.get(Kind::Pod, leader).text("/status/podIP").unwrap().to_owned();
         http(&address, 8008, "/switchover", Some(json!({"leader": leader, "candidate": candidate})));
