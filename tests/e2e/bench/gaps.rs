@@ -142,15 +142,16 @@ fn node(run: usize) -> &'static str {
     ["node1", "node2"][run % 2]
 }
 
-fn contenders() -> [Contender; 3] {
-    let patroni = |purpose, timings| System::Patroni(Patroni::start(purpose, timings));
-    let systems = thread::scope(|scope| {
-        let rivals = [("patroni", json!({})), ("fastest", json!({"ttl": 20, "loop_wait": 1, "retry_timeout": 3}))]
-            .map(|(purpose, timings)| scope.spawn(move || patroni(purpose, timings)));
-        let [default, fastest] = rivals.map(|task| task.join().unwrap());
-        [System::Shardwright(Shard::start("gaps", Engine::Postgres, json!({}))), default, fastest]
-    });
-    systems.map(Contender::new)
+/// Shardwright, then Patroni with its default and its fastest timings unless `SHARDWRIGHT_ALONE` is set.
+fn contenders() -> Vec<Contender> {
+    let rivals = [("patroni", json!({})), ("fastest", json!({"ttl": 20, "loop_wait": 1, "retry_timeout": 3}))];
+    let rivals = rivals.into_iter().filter(|_| std::env::var_os("SHARDWRIGHT_ALONE").is_none());
+    let ours = System::Shardwright(Shard::start("gaps", Engine::Postgres, json!({})));
+    [ours]
+        .into_iter()
+        .chain(rivals.map(|(purpose, timings)| System::Patroni(Patroni::start(purpose, timings))))
+        .map(Contender::new)
+        .collect()
 }
 
 fn measure(scenario: &str, run: impl Fn(usize) -> Vec<f64>) -> String {
@@ -200,24 +201,30 @@ fn planned_changes_of_leader() {
     conclude(&all, &[switchover, deleted, memory]);
 }
 
+fn lose(contenders: &[Contender], node: &str, cut: bool) -> Vec<f64> {
+    each(contenders, |contender| contender.lead_from(node));
+    let since = calm();
+    let _fault = if cut { cut_off(node) } else { power_off(node) };
+    each(contenders, |contender| contender.gap(since))
+}
+
 #[test]
 fn lost_nodes() {
     let all = contenders();
-    let lose = |contenders: &[Contender], node: &str, cut: bool| {
-        each(contenders, |contender| contender.lead_from(node));
-        let since = calm();
-        let _fault = if cut { cut_off(node) } else { power_off(node) };
-        each(contenders, |contender| contender.gap(since))
-    };
-    let plain = measure("Leader's node powered off or cut off", |run| {
+    let row = measure("Leader's node powered off or cut off", |run| {
         keep_operator_off(node(run));
         lose(&all, node(run), run % 4 < 2)
     });
-    // Patroni has no operator, so its figures would be those above.
-    each(&all[1..], |contender| contender.lead_from(CLIENT_NODE));
-    let with_operator = measure("The same, with the active operator on it", |run| {
+    conclude(&all, &[row]);
+}
+
+/// Patroni has no operator, so its figures would be those of any lost node.
+#[test]
+fn lost_operators() {
+    let ours = [Contender::new(System::Shardwright(Shard::start("gaps", Engine::Postgres, json!({}))))];
+    let row = measure("The same, with the active operator on it", |run| {
         keep_operator_off(CLIENT_NODE);
-        lose(&all[..1], active_operator().text("/spec/nodeName").unwrap(), run % 2 == 0)
+        lose(&ours, active_operator().text("/spec/nodeName").unwrap(), run % 2 == 0)
     });
-    conclude(&all, &[plain, with_operator]);
+    conclude(&ours, &[row]);
 }
