@@ -6,7 +6,10 @@ use super::{Action, Answer, Mind};
 use crate::api::protocol::{LEASE, Lag, Leadership, Position, Record, Report, Role};
 
 /// A follower is in sync if it has applied what the leader held this long ago.
-const IN_SYNC: Duration = Duration::from_secs(5);
+const IN_SYNC: Duration = Duration::from_secs(10);
+/// A busy machine misses an answer now and then, and that must not show in status. Elections do not wait for these.
+const UNREACHABLE: Duration = Duration::from_secs(6);
+const MISSED_ANSWERS: u32 = 5;
 const RECONNECT: Duration = Duration::from_millis(1500);
 /// Silence for this long is worth asking the API server about.
 const UNEASE: Duration = Duration::from_millis(800);
@@ -68,7 +71,8 @@ impl Watch {
 impl Mind {
     fn is_leading(&self) -> bool {
         if self.is_consensus() {
-            self.silence.is_none_or(|(_, count)| count < 2) && self.seen.as_ref().is_some_and(|(seen, _)| seen.writable)
+            self.silence.is_none_or(|(_, count)| count < MISSED_ANSWERS)
+                && self.seen.as_ref().is_some_and(|(seen, _)| seen.writable)
         } else {
             self.is_writable()
         }
@@ -165,7 +169,7 @@ impl Mind {
         let position = self.position(record);
         let silent = |name: &&String| {
             now >= self.heard.get(*name).map_or(Duration::ZERO, |heard| heard.asked).max(self.watch.began)
-                + record.failover.delay.0
+                + record.failover.delay.0.max(UNREACHABLE)
         };
         let peers = self.peers();
         Some(Report {
@@ -219,7 +223,7 @@ impl Mind {
 
     fn lag(&self, now: Duration) -> Lag {
         let streaming = self.seen.as_ref().is_some_and(|(seen, _)| seen.streaming)
-            && self.silence.is_none_or(|(_, count)| count < 2);
+            && self.silence.is_none_or(|(_, count)| count < MISSED_ANSWERS);
         // A leader that stops is replaced sooner than this, and reports in between would only slow that down.
         let just_lost = now < self.watch.flowing + RECONNECT;
         match self.watch.caught_up {
