@@ -69,8 +69,13 @@ impl Client {
         Self::new(kube::Config::infer().await.map_err(|error| Error::Transport(error.to_string()))?, timeout)
     }
 
-    pub fn kube(&self) -> &kube::Client {
-        &self.kube
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { kube: self.kube.clone(), timeout }
+    }
+
+    /// The pod's namespace, or the context's.
+    pub fn own_namespace(&self) -> &str {
+        self.kube.default_namespace()
     }
 
     async fn send(&self, method: Method, path: String, content_type: &str, body: Option<&Value>) -> Result<Value> {

@@ -44,6 +44,7 @@ kinds! {
     EndpointSlice: "discovery.k8s.io/v1" "endpointslices",
     Event: "v1" "events",
     Job: "batch/v1" "jobs",
+    Lease: "coordination.k8s.io/v1" "leases",
     Node: "v1" "nodes",
     PersistentVolumeClaim: "v1" "persistentvolumeclaims",
     Pod: "v1" "pods",

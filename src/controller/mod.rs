@@ -1,6 +1,7 @@
 //! The operator: watch, observe, call the planner, apply its steps.
 
 mod cache;
+mod lease;
 mod queue;
 mod reconcile;
 
@@ -16,7 +17,6 @@ use std::{
 use axum::{Router, extract::State, http::StatusCode, routing::get};
 use futures::StreamExt;
 use kube::runtime::watcher;
-use kube_lease_manager::LeaseManagerBuilder;
 use tokio::{
     signal::unix::{SignalKind, signal},
     task::JoinSet,
@@ -24,6 +24,7 @@ use tokio::{
 
 use self::{
     cache::Cache,
+    lease::Lease,
     queue::{Lane, Queue},
 };
 use crate::{
@@ -67,10 +68,6 @@ pub enum Error {
     Client(#[from] client::Error),
     #[error("cannot listen for probes or signals: {0}")]
     Listen(#[from] std::io::Error),
-    #[error("cannot take part in the election: {0}")]
-    Lease(#[from] kube_lease_manager::LeaseManagerError),
-    #[error("another replica took the Lease")]
-    Deposed,
     #[error("a task ended unexpectedly")]
     TaskEnded,
 }
@@ -93,7 +90,8 @@ struct Operator {
 
 pub async fn run(options: Options) -> Result<(), Error> {
     let client = Client::infer(REQUEST_TIMEOUT).await?;
-    let kinds: Vec<Kind> = Kind::ALL.iter().copied().filter(|kind| *kind != Kind::Event).collect();
+    let kinds: Vec<Kind> =
+        Kind::ALL.iter().copied().filter(|kind| !matches!(kind, Kind::Event | Kind::Lease)).collect();
     let unlisted = AtomicUsize::new(kinds.len());
     let operator = Arc::new(Operator {
         client,
@@ -117,72 +115,53 @@ pub async fn run(options: Options) -> Result<(), Error> {
     services.spawn(async { drop(axum::serve(listener, routes).await) });
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (mut workers, mut election) = (JoinSet::new(), None);
-    let outcome = tokio::select! {
-        error = lead(&operator, &options, &mut workers, &mut election) => error,
-        _ = services.join_next() => Err(Error::TaskEnded),
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-    };
-    operator.queue.close();
-    let wind_down = async {
-        workers.join_all().await;
-        // Dropping the last receiver releases the Lease, which spares the standby its wait.
-        if let Some((leading, task)) = election {
-            drop(leading);
-            drop(task.await);
-        }
-    };
-    if outcome.is_ok() && tokio::time::timeout(SHUTDOWN_DEADLINE, wind_down).await.is_err() {
-        tracing::warn!("stopping with work unfinished");
-    }
-    outcome
-}
-
-type Election = (
-    tokio::sync::watch::Receiver<bool>,
-    tokio::task::JoinHandle<kube_lease_manager::Result<kube_lease_manager::LeaseManager>>,
-);
-
-/// Waits for the Lease, then reconciles until it is lost. The Lease only saves duplicate work: what keeps two
-/// operators from doing harm is the precondition on every write.
-async fn lead(
-    operator: &Arc<Operator>,
-    options: &Options,
-    workers: &mut JoinSet<()>,
-    election: &mut Option<Election>,
-) -> Result<(), Error> {
-    while !operator.is_warm() {
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-    let kube = operator.client.kube();
-    let lease = LeaseManagerBuilder::new(kube.clone(), &options.lease).with_namespace(kube.default_namespace());
-    let lease = lease.with_identity(&options.identity).with_duration(7).with_grace(5).build().await?;
-    let (leading, _) = election.insert(lease.watch().await);
-    tracing::info!("standing by");
-    leading.wait_for(|leading| *leading).await.map_err(|_| Error::TaskEnded)?;
-    tracing::info!("active");
-
+    let mut workers = JoinSet::new();
     let lanes = std::iter::repeat_n(Lane::Urgent, URGENT_WORKERS)
         .chain(std::iter::repeat_n(Lane::Normal, options.concurrency.into()));
-    for lane in lanes {
-        let operator = operator.clone();
-        workers.spawn(async move {
-            while let Some(subject) = operator.queue.take(lane).await {
-                let next = operator.reconcile(&subject).await;
-                operator.queue.finish(subject, next);
-            }
-        });
-    }
+    lanes.for_each(|lane| _ = workers.spawn(operator.clone().work(lane)));
+
+    let mut lease = Lease::new(&operator.client, &options.lease, &options.identity);
     tokio::select! {
-        _ = leading.wait_for(|leading| !*leading) => Err(Error::Deposed),
-        _ = workers.join_next() => Err(Error::TaskEnded),
+        () = operator.take_turns(&mut lease) => {}
+        _ = services.join_next() => return Err(Error::TaskEnded),
+        _ = workers.join_next() => return Err(Error::TaskEnded),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    };
+    operator.queue.close();
+    if tokio::time::timeout(SHUTDOWN_DEADLINE, workers.join_all()).await.is_err() {
+        tracing::warn!("stopping with work unfinished");
     }
+    lease.release().await;
+    Ok(())
 }
 
 impl Operator {
     fn is_warm(&self) -> bool {
         self.unlisted.load(Ordering::Relaxed) == 0
+    }
+
+    /// A replica that loses the Lease stands by again. If it exited, the kubelet's back-off would leave no standby.
+    async fn take_turns(&self, lease: &mut Lease) {
+        while !self.is_warm() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        let mut was_active = None;
+        loop {
+            let active = lease.tend().await;
+            if was_active.replace(active) != Some(active) {
+                tracing::info!("{}", if active { "active" } else { "standing by" });
+                self.queue.set_active(active);
+            }
+            tokio::time::sleep(lease::POLL).await;
+        }
+    }
+
+    async fn work(self: Arc<Self>, lane: Lane) {
+        while let Some(subject) = self.queue.take(lane).await {
+            let next = self.reconcile(&subject).await;
+            self.queue.finish(subject, next);
+        }
     }
 
     async fn watch(self: Arc<Self>, namespace: String, kind: Kind) {

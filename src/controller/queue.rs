@@ -43,6 +43,8 @@ struct Inner {
     urgent: VecDeque<Subject>,
     normal: VecDeque<Subject>,
     timers: BTreeSet<(Instant, Subject)>,
+    /// A standby queues work and hands none out.
+    active: bool,
     closed: bool,
 }
 
@@ -59,6 +61,11 @@ impl Queue {
 
     pub fn add(&self, subject: Subject, lane: Lane) {
         self.lock().add(subject, lane);
+        self.changed.notify_waiters();
+    }
+
+    pub fn set_active(&self, active: bool) {
+        self.lock().active = active;
         self.changed.notify_waiters();
     }
 
@@ -80,10 +87,12 @@ impl Queue {
                 if inner.closed {
                     return None;
                 }
-                if let Some(subject) = inner.take(least) {
+                if inner.active
+                    && let Some(subject) = inner.take(least)
+                {
                     return Some(subject);
                 }
-                inner.timers.first().map(|(due, _)| *due).filter(|_| least == Lane::Normal)
+                inner.timers.first().map(|(due, _)| *due).filter(|_| inner.active && least == Lane::Normal)
             };
             match due {
                 Some(due) => drop(tokio::time::timeout_at(due, changed).await),
@@ -163,6 +172,7 @@ mod tests {
     #[tokio::test]
     async fn an_urgent_subject_overtakes_the_backlog_and_runs_once() {
         let queue = Queue::default();
+        queue.set_active(true);
         [("a", Lane::Normal), ("b", Lane::Normal), ("b", Lane::Urgent)]
             .into_iter()
             .for_each(|(name, lane)| queue.add(shard(name), lane));
@@ -174,8 +184,18 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_standby_keeps_its_work_until_it_is_active() {
+        let queue = Queue::default();
+        queue.add(shard("a"), Lane::Urgent);
+        assert_eq!(queue.take(Lane::Normal).now_or_never(), None);
+        queue.set_active(true);
+        assert_eq!(queue.take(Lane::Normal).await, Some(shard("a")));
+    }
+
+    #[tokio::test]
     async fn a_change_during_a_reconcile_causes_another_after_it() {
         let queue = Queue::default();
+        queue.set_active(true);
         queue.add(shard("a"), Lane::Normal);
         queue.take(Lane::Normal).await;
         queue.add(shard("a"), Lane::Normal);

@@ -105,3 +105,16 @@ fn large_unrelated_objects_never_reach_the_operator() {
     ns.ready(Kind::Cluster, "after");
     assert!(received() - before < 40 * bulk.len() / 10, "the operator received {} bytes", received() - before);
 }
+
+#[test]
+fn a_replica_that_lost_the_lease_stands_by_and_can_take_it_again() {
+    let first = active_operator();
+    let paused = freeze(processes(&first));
+    let second =
+        eventually("the standby takes over", || Some(active_operator()).filter(|pod| pod.uid() != first.uid()));
+    drop(paused);
+    let _paused = freeze(processes(&second));
+    let again = eventually("the first takes over", || Some(active_operator()).filter(|pod| pod.uid() == first.uid()));
+    let restarts = |pod: &Object| pod.count("/status/containerStatuses/0/restartCount");
+    assert_eq!(restarts(&again), restarts(&first));
+}
