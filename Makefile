@@ -3,7 +3,7 @@ SCRIPTS := .ci/run $(shell find scripts -type f ! -name '*.yaml')
 # Tests and benchmarks get a sandbox of their own, and remove it however they end.
 OWN_SANDBOX := export SANDBOX=shardwright-test; trap 'scripts/sandbox down' EXIT; trap exit INT TERM; scripts/sandbox down
 
-.PHONY: help demo test test-all bench sandbox down lint unit generate setup
+.PHONY: help demo test test-all chaos bench sandbox down lint unit generate setup
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -15,13 +15,18 @@ demo: sandbox ## Start the sandbox and bring up examples/full.yaml
 test: lint unit ## Format, lints, and the unit, chart and end-to-end tests
 	$(OWN_SANDBOX); scripts/e2e
 
-test-all: lint unit ## Those, the long end-to-end tests, and the Dockerfile
+test-all: lint unit ## Those, the long end-to-end tests, cargo install and the Dockerfile
 	$(OWN_SANDBOX); scripts/e2e --include-ignored shared:: exclusive:: long::
+	scripts/check-install
 	scripts/check-image
 
-bench: setup ## Measure the planners, and write gaps beside Patroni
+chaos: setup ## A hundred random faults on every engine, under audited writes
+	$(OWN_SANDBOX); PROFILE=release scripts/e2e --nocapture chaos::
+
+bench: setup ## Measure the planners, a thousand shards, and write gaps beside Patroni
 	$(CARGO) bench --locked --bench balance --bench placement
-	$(OWN_SANDBOX); scripts/bench
+	scripts/bench scale
+	$(OWN_SANDBOX); scripts/bench gaps
 
 sandbox: setup ## Leave three nodes running, with the operator installed
 	@scripts/deploy
@@ -31,7 +36,8 @@ down: ## Remove the sandbox
 
 lint: setup
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets --test e2e -- -D warnings
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --test e2e -- -D warnings
 	shellcheck -x $(SCRIPTS)
 	scripts/check-chart
 

@@ -286,7 +286,7 @@ spec:
                     - Async
                     type: string
                   engine:
-                    description: "`postgres`, `valkey` or `etcd`. Immutable."
+                    description: "`postgres`, `valkey`, `etcd`, or the name of an Engine in this namespace. Immutable."
                     maxLength: 63
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
@@ -323,6 +323,15 @@ spec:
                     maximum: 86400.0
                     minimum: 0.0
                     type: integer
+                  networkPolicy:
+                    description: |-
+                      Only the shard's own pods reach the agent's and the peer port. `Open` (the default) lets anybody reach the others,
+                      `Closed` leaves those to your own policies, and `None` makes no NetworkPolicy.
+                    enum:
+                    - Open
+                    - Closed
+                    - None
+                    type: string
                   pools:
                     description: Further pools of tablets.
                     items:
@@ -1056,7 +1065,7 @@ spec:
                       - Async
                       type: string
                     engine:
-                      description: "`postgres`, `valkey` or `etcd`. Immutable."
+                      description: "`postgres`, `valkey`, `etcd`, or the name of an Engine in this namespace. Immutable."
                       maxLength: 63
                       pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                       type: string
@@ -1106,6 +1115,15 @@ spec:
                       description: The group's name.
                       maxLength: 40
                       pattern: ^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$
+                      type: string
+                    networkPolicy:
+                      description: |-
+                        Only the shard's own pods reach the agent's and the peer port. `Open` (the default) lets anybody reach the others,
+                        `Closed` leaves those to your own policies, and `None` makes no NetworkPolicy.
+                      enum:
+                      - Open
+                      - Closed
+                      - None
                       type: string
                     pools:
                       description: Further pools of tablets.

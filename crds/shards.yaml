@@ -84,13 +84,444 @@ spec:
                 - Async
                 type: string
               engine:
-                description: "`postgres`, `valkey` or `etcd`. Immutable."
+                description: "`postgres`, `valkey`, `etcd`, or the name of an Engine in this namespace. Immutable."
                 maxLength: 63
                 pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                 type: string
                 x-kubernetes-validations:
                 - message: engine is immutable; put it back, and add a group for the other engine
                   rule: self == oldSelf
+              engineDefinition:
+                description: >-
+                  Stands in for the Engine. A Cluster copies it here, so that an edit waits for
+                  the Cluster's update.
+                properties:
+                  adminUser:
+                    description: The superuser's name; `admin` if unset. Fixed once in use.
+                    maxLength: 63
+                    pattern: ^[-._a-zA-Z0-9]+$
+                    type: string
+                  commands:
+                    description: >-
+                      What the agent runs for each of its actions. One that is left out turns the
+                      matching feature off.
+                    properties:
+                      accounts:
+                        description: Creates the two accounts, or sets their passwords (`10s`).
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      clone:
+                        description: Fills the empty data directory from the leader, with the engine stopped (`24h`).
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      demote:
+                        description: Ends writes and sessions, and lets followers take the rest of the log (`5s`).
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      follow:
+                        description: Makes the engine replicate from the leader (`1m`).
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      initialize:
+                        description: Creates the shard's first data, before the first start (`10m`).
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      join:
+                        description: "Under `Consensus`, on the leader: adds a member (`10s`)."
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      leave:
+                        description: "Under `Consensus`, on the leader: removes a member (`10s`)."
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      probe:
+                        description: >-
+                          Prints the engine's state as JSON (`2s`). Without it, the engine is well while
+                          its port is open.
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      promote:
+                        description: >-
+                          Enables writes, and runs again when the sync set changes (`1m`). Under
+                          `Consensus`, gives a learner its vote.
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      reload:
+                        description: Applies `liveSettings` to the running engine (`10s`).
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      start:
+                        description: >-
+                          Runs the engine in the foreground, read-only and following nobody. Its timeout
+                          (`10m`) is for `probe` to pass.
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                      stopFollowing:
+                        description: Ends replication, and applies whatever was received (`10m`).
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: How long it may take, in place of the default in the command's description.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
+                    required:
+                    - start
+                    type: object
+                  coordination:
+                    default: Replication
+                    description: "`Replication`, where Shardwright elects the leader, or `Consensus`, where the engine does. Fixed once in use."
+                    enum:
+                    - Replication
+                    - Consensus
+                    type: string
+                  dataPath:
+                    description: >-
+                      Where the volume is mounted; `/data` if unset. The engine's files go in `data`
+                      below it.
+                    maxLength: 200
+                    pattern: ^(/[-_a-zA-Z0-9][-._a-zA-Z0-9]*)+$
+                    type: string
+                  env:
+                    description: Variables for the engine's container.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                        value:
+                          description: Its value. `$(OTHER)` stands for an earlier variable.
+                          type: string
+                      required:
+                      - name
+                      - value
+                      type: object
+                    type: array
+                  files:
+                    additionalProperties:
+                      type: string
+                    description: Jinja templates by file name, rendered into the commands' working directory.
+                    type: object
+                  initScripts:
+                    description: Whether `initialize` runs the files of `initScriptSecret`.
+                    type: boolean
+                  liveSettings:
+                    description: >-
+                      Settings that `reload` applies, written in the same way. Any other takes a
+                      restart.
+                    items:
+                      type: string
+                    type: array
+                  maxAcknowledgements:
+                    description: The most followers that a commit can be made to wait for; any number if unset.
+                    maximum: 32.0
+                    minimum: 1.0
+                    type: integer
+                  peerPort:
+                    description: A port that only the shard's own pods may reach. Fixed once in use.
+                    maximum: 65535.0
+                    minimum: 1.0
+                    type: integer
+                  port:
+                    description: The port for clients; 8080 if unset. Fixed once in use.
+                    maximum: 65535.0
+                    minimum: 1.0
+                    type: integer
+                  reservedSettings:
+                    description: >-
+                      Settings that `config` may not touch. Case, and `-` against `_`, are ignored; a
+                      trailing `*` matches any ending.
+                    items:
+                      type: string
+                    type: array
+                  scripts:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      Executable files by name, put as they are into the working directory of
+                      commands and switchover Jobs.
+                    type: object
+                  switchover:
+                    description: >-
+                      Jobs that take part in a switchover. A `Consensus` engine has no switchovers
+                      without one.
+                    properties:
+                      withCandidate:
+                        description: >-
+                          Runs when there is a candidate. If it is the only Job, Shardwright picks one
+                          where the request names none.
+                        properties:
+                          args:
+                            description: Further arguments.
+                            items:
+                              type: string
+                            type: array
+                          command:
+                            description: The program and its arguments. Kubernetes expands `$(VARIABLE)` in them.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          env:
+                            description: Variables that win over the leader's.
+                            items:
+                              properties:
+                                name:
+                                  description: The variable's name.
+                                  type: string
+                                value:
+                                  description: Its value. `$(OTHER)` stands for an earlier variable.
+                                  type: string
+                              required:
+                              - name
+                              - value
+                              type: object
+                            type: array
+                          image:
+                            description: The image; the leader's if unset.
+                            type: string
+                          scriptVolumes:
+                            description: Volumes of the leader's pod to mount where its engine has them, by name.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - command
+                        type: object
+                      withoutCandidate:
+                        description: >-
+                          Runs when the request names no candidate. If it is the only Job, a request that
+                          names one fails.
+                        properties:
+                          args:
+                            description: Further arguments.
+                            items:
+                              type: string
+                            type: array
+                          command:
+                            description: The program and its arguments. Kubernetes expands `$(VARIABLE)` in them.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          env:
+                            description: Variables that win over the leader's.
+                            items:
+                              properties:
+                                name:
+                                  description: The variable's name.
+                                  type: string
+                                value:
+                                  description: Its value. `$(OTHER)` stands for an earlier variable.
+                                  type: string
+                              required:
+                              - name
+                              - value
+                              type: object
+                            type: array
+                          image:
+                            description: The image; the leader's if unset.
+                            type: string
+                          scriptVolumes:
+                            description: Volumes of the leader's pod to mount where its engine has them, by name.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - command
+                        type: object
+                    type: object
+                  synchronous:
+                    description: "Whether `promote` makes commits wait for followers, which offers `durability: Sync`."
+                    type: boolean
+                  uri:
+                    description: >-
+                      The `uri` of the Secrets, with `{username}`, `{password}`, `{host}`, `{port}`
+                      and `{database}` to fill in.
+                    type: string
+                  user:
+                    description: The image's numeric user and group; 65532 if unset.
+                    maximum: 2147483647.0
+                    minimum: 1.0
+                    type: integer
+                required:
+                - commands
+                type: object
               failover:
                 description: Automatic replacement of a failed leader.
                 properties:
@@ -132,6 +563,15 @@ spec:
                 maximum: 86400.0
                 minimum: 0.0
                 type: integer
+              networkPolicy:
+                description: |-
+                  Only the shard's own pods reach the agent's and the peer port. `Open` (the default) lets anybody reach the others,
+                  `Closed` leaves those to your own policies, and `None` makes no NetworkPolicy.
+                enum:
+                - Open
+                - Closed
+                - None
+                type: string
               paused:
                 description: Stops all changes but failover and requested switchovers.
                 type: boolean
@@ -595,6 +1035,28 @@ spec:
                 - Sync
                 - Async
                 type: string
+              lastFailover:
+                description: >-
+                  The last time that a leader failed and was replaced. A consensus engine's own
+                  elections are not noted.
+                properties:
+                  at:
+                    description: >-
+                      When the election began, which for a silent leader is `failover.delay` after
+                      the fault.
+                    type: string
+                  cause:
+                    description: Why it began.
+                    type: string
+                  duration:
+                    description: The time from then until a leader took writes; unset while none does.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                required:
+                - at
+                - cause
+                type: object
               lastMove:
                 description: The move to another node that is under way, or else the last.
                 properties:

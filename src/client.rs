@@ -17,8 +17,6 @@ use crate::api::{
     object::{Key, Kind, Object},
 };
 
-const MANAGER: &str = "shardwright";
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{message}")]
@@ -30,6 +28,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether somebody else was first, or a disruption budget says not yet.
+    pub fn is_overtaken(&self) -> bool {
+        matches!(self.code(), Some(404 | 409 | 429))
+    }
+
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Refused { code, .. } => Some(*code),
@@ -53,6 +56,8 @@ pub enum Change {
 pub struct Client {
     kube: kube::Client,
     timeout: Duration,
+    /// Whom the API server notes as the author of a write.
+    manager: &'static str,
 }
 
 impl Client {
@@ -61,7 +66,7 @@ impl Client {
         config.default_retry = false;
         config.connect_timeout = Some(timeout);
         let kube = config.try_into().map_err(|error: kube::Error| Error::Transport(error.to_string()))?;
-        Ok(Self { kube, timeout })
+        Ok(Self { kube, timeout, manager: "shardwright" })
     }
 
     /// Connects as the pod's service account, or else by the kubeconfig.
@@ -70,7 +75,11 @@ impl Client {
     }
 
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { kube: self.kube.clone(), timeout }
+        Self { timeout, ..self.clone() }
+    }
+
+    pub fn with_manager(self, manager: &'static str) -> Self {
+        Self { manager, ..self }
     }
 
     /// The pod's namespace, or the context's.
@@ -99,8 +108,9 @@ impl Client {
         body: &Value,
     ) -> Result<Object> {
         let separator = if path.contains('?') { '&' } else { '?' };
-        let body =
-            self.send(method, format!("{path}{separator}fieldManager={MANAGER}"), content_type, Some(body)).await?;
+        let body = self
+            .send(method, format!("{path}{separator}fieldManager={}", self.manager), content_type, Some(body))
+            .await?;
         Ok(object(kind, body))
     }
 
@@ -134,6 +144,16 @@ impl Client {
             Err(Error::Refused { code, message }) if code == 409 || message.contains("exceeded quota") => Ok(()),
             result => result.map(drop),
         }
+    }
+
+    /// What `new` would be stored as if it took the place of `old`, or were created. Nothing is stored.
+    pub async fn rehearse_put(&self, mut new: Object, old: Option<&Object>) -> Result<Object> {
+        let (method, path) = match old {
+            Some(_) => (Method::PUT, path(new.namespace(), &new.key())),
+            None => (Method::POST, collection(new.namespace(), new.kind)),
+        };
+        api::object::merge(&mut new.body["metadata"], &json!({"resourceVersion": old.map(Object::version)}));
+        self.write(new.kind, method, format!("{path}?dryRun=All"), JSON, &new.body).await
     }
 
     pub async fn apply(&self, desired: &Object) -> Result<Object> {

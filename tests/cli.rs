@@ -8,7 +8,10 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use shardwright::api::{crds, object::merge};
+use shardwright::api::{
+    crds,
+    object::{entries, merge},
+};
 
 /// Standard output, or standard error after a failure.
 fn shardwright(arguments: &[&str], input: &[u8]) -> Result<String, String> {
@@ -67,13 +70,19 @@ fn every_crd_fits_in_the_annotation_of_a_client_side_apply() {
 
 #[test]
 fn the_examples_and_the_manifests_in_the_docs_are_valid() {
-    let files =
-        |directory| fs::read_dir(directory).unwrap().map(|entry| fs::read_to_string(entry.unwrap().path()).unwrap());
+    let files = |directory| {
+        let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+        paths.filter(|path| path.is_file()).map(|path| fs::read_to_string(path).unwrap())
+    };
     let pages = files("docs").chain([fs::read_to_string("README.md").unwrap()]).collect::<Vec<_>>();
     let blocks =
         pages.iter().flat_map(|page| page.split("```yaml\n").skip(1)).filter_map(|rest| rest.split("```").next());
-    let manifests: Vec<String> =
-        blocks.filter(|block| block.starts_with("apiVersion")).map(Into::into).chain(files("examples")).collect();
+    let manifests: Vec<String> = blocks
+        .filter(|block| block.starts_with("apiVersion"))
+        .map(Into::into)
+        .chain(files("examples"))
+        .chain(files("examples/engines"))
+        .collect();
     assert!(manifests.len() > 3);
     for manifest in manifests {
         assert!(validate(&manifest).is_ok(), "{:?} in\n{manifest}", validate(&manifest));
@@ -221,4 +230,80 @@ fn a_read_only_tablet_is_no_excuse_for_moving_a_quorum_into_one_zone() {
         serde_json::from_str(&plan(&["replicas", "-o", "json"], &format!("nodes: {nodes}\nshards: {shards}")).unwrap())
             .unwrap();
     assert_eq!(moves, json!({"moves": [{"shard": "t", "from": "n1", "to": "e2"}]}));
+}
+
+#[test]
+fn kubectl_explain_has_words_for_every_field() {
+    fn check(schema: &Value, path: &str) {
+        for (name, field) in entries(&schema["properties"]) {
+            assert!(field["description"].is_string(), "{path}.{name}");
+            check(field.get("items").or(field.get("additionalProperties")).unwrap_or(field), &format!("{path}.{name}"));
+        }
+    }
+    crds::all().iter().for_each(|crd| {
+        check(&crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"], &crd["spec"]["names"]["kind"].to_string())
+    });
+}
+
+#[test]
+fn an_engine_is_checked_together_with_what_uses_it() {
+    let check = |engine: Value, tablets: Value| {
+        let document = |kind, mut spec: Value, overrides| {
+            merge(&mut spec, overrides);
+            json!({"apiVersion": "shardwright.io/v1alpha1", "kind": kind, "metadata": {"name": "own"}, "spec": spec})
+        };
+        let shard = document(
+            "Shard",
+            json!({"engine": "own", "image": "own", "replicas": 1, "storage": {"size": "1Gi"}}),
+            &tablets,
+        );
+        validate(format!(
+            "{shard}\n---\n{}",
+            document("Engine", json!({"commands": {"start": {"run": ["own"]}}}), &engine)
+        ))
+    };
+    check(json!({}), json!({})).unwrap();
+    let command = |verb: &str, program: &str| json!({"commands": {verb: {"run": [program]}}});
+    for (engine, tablets, complaint) in [
+        (json!({"commands": {"start": null}}), json!({}), "spec.commands.start: is required"),
+        (command("probe", "./probe.sh"), json!({}), "spec.commands.probe.run: ./probe.sh is not in scripts"),
+        (command("join", "true"), json!({}), "spec.commands.join: has no use under Replication"),
+        (command("promote", "true"), json!({}), "spec.commands.promote: only commands.probe"),
+        (json!({"files": {"../own": ""}}), json!({}), "spec.files.../own: name it"),
+        (json!({"files": {"own": "{% if %}"}}), json!({}), "spec.files.own: syntax error"),
+        (json!({"port": 9190}), json!({}), "spec.port: is taken"),
+        (
+            json!({}),
+            json!({"replicas": 2}),
+            "spec.replicas: Replication is off, since the Engine has no commands.probe",
+        ),
+        (
+            json!({"reservedSettings": ["log_*"]}),
+            json!({"config": {"Log-File": "a"}}),
+            "spec.config.Log-File: Shardwright manages",
+        ),
+    ] {
+        let error = check(engine, tablets).unwrap_err();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn validate_reads_directories_and_prints_data() {
+    let verdicts: Value =
+        serde_json::from_str(&shardwright(&["validate", "-f", "examples", "-o", "json"], b"").unwrap()).unwrap();
+    assert!(
+        verdicts["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|item| item["resource"] == "Cluster/orders" && item["revision"].is_string())
+    );
+}
+
+#[test]
+fn every_shell_gets_a_completion_script() {
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(shardwright(&["completion", shell], b"").unwrap().contains("switchover"));
+    }
 }

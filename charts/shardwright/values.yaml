@@ -30,3 +30,14 @@ nodeSelector: {}
 tolerations: []
 priorityClassName: ""
 podAnnotations: {}
+
+# The first two need the Prometheus Operator's CRDs.
+monitoring:
+  # Scrape the operator and every tablet's agent.
+  podMonitor: false
+  # The alerts in monitoring/alerts.yaml, as a PrometheusRule.
+  rules: false
+  # monitoring/dashboard.json, in a ConfigMap that Grafana's sidecar picks up.
+  dashboard: false
+  # For all three, such as the label that your Prometheus selects by.
+  labels: {}

@@ -46,3 +46,9 @@ architecture() { dpkg --print-architecture; }
 
 # Where scripts/cargo puts what it builds with a profile.
 built() { echo "$CACHE/target/$(uname -m)-unknown-linux-gnu/${1/#dev/debug}"; }
+
+# Builds the end-to-end tests and their client, and prints the tests' path.
+build_tests() {
+  "$ROOT/scripts/cargo" build --locked --test e2e --example audit --message-format json-render-diagnostics |
+    jq -r 'select(.target.name == "e2e").executable'
+}

@@ -65,13 +65,15 @@ stand_in_pause() {
   pack "$root" "$1" '{"Entrypoint": ["/busybox", "sleep", "inf"]}' "$2"
 }
 
-stand_in_busybox() {
+busybox_root() {
   local root applet
   root=$(new_root)
   cp /bin/busybox "$root/bin/"
   for applet in $(/bin/busybox --list); do [[ -e $root/bin/$applet ]] || ln -s busybox "$root/bin/$applet"; done
-  pack "$root" "$1" "$(image_config "" sh)" "$2"
+  echo "$root"
 }
+
+stand_in_busybox() { pack "$(busybox_root)" "$1" "$(image_config "" sh)" "$2"; }
 
 # No shell, like the original.
 stand_in_etcd() {
@@ -114,13 +116,17 @@ stand_in_valkey() {
   rm -rf "$conda"
 }
 
-# cached_image KIND TAG: prints the archive's path, making it if this file has changed since.
+# shellcheck source=scripts/lib/applications.sh
+source "${BASH_SOURCE[0]%/*}/applications.sh"
+
+# cached_image KIND TAG: prints the archive's path, making it if its recipe has changed since.
 cached_image() {
-  local kind=$1 tag=$2 archive
-  archive=$CACHE/images/$kind-${tag##*:}-$(cksum <"${BASH_SOURCE[0]}" | cut -d' ' -f1).tar
+  local kind=$1 tag=$2 archive recipe
+  recipe=$(declare -f "stand_in_$kind" pack {new,busybox}_root copy_libraries add_userland add_user image_config | cksum)
+  archive=$CACHE/images/$kind-${tag##*:}-${recipe% *}.tar
   if [[ ! -f $archive ]]; then
     mkdir -p "$CACHE/images" && rm -f "$CACHE/images/$kind-${tag##*:}"-*.tar
-    if [[ $kind =~ postgres|valkey ]] && ! conda_client >/dev/null; then
+    if [[ $kind =~ postgres|valkey|airflow ]] && ! conda_client >/dev/null; then
       say "No conda client to assemble $tag from: pulling the official image"
       buildah pull --quiet "$tag" >&2
       buildah push --quiet "$tag" "docker-archive:$archive:$tag" >&2

@@ -49,6 +49,7 @@ pub async fn spawn(shared: &Arc<Shared>, client: Client, tablet: Options) -> Res
         Router::new().route("/live", get(async || ())).route("/ready", get(ready)).route("/answer", get(answer));
     tokio::spawn(axum::serve(listener, routes.with_state(shared.clone())).into_future());
 
+    tokio::spawn(super::metrics::serve(shared.clone(), tablet.clone(), any));
     let links = Arc::new(Links { shared: shared.clone(), client, tablet, record: Mutex::default() });
     tokio::spawn(links.clone().watch_record());
     tokio::spawn(links.clone().poll_record());

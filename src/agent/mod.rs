@@ -4,6 +4,7 @@ mod engine;
 mod http;
 mod inputs;
 mod links;
+mod metrics;
 mod process;
 mod supervisor;
 mod volume;
@@ -92,7 +93,14 @@ async fn pause(news: &mut watch::Receiver<()>, limit: Duration) {
 pub async fn run(options: Options) -> Result {
     let inputs = Inputs::read()?;
     let volume = Volume::open(inputs.settings.data_path.as_ref()).await?;
-    let context = engine::Context { tablet: options, processes: Processes::start()?, volume, inputs, engine: None };
+    let context = engine::Context {
+        tablet: options,
+        processes: Processes::start()?,
+        volume,
+        inputs,
+        engine: None,
+        acknowledges: false,
+    };
     engine::supervise(context).await
 }
 

@@ -3,16 +3,21 @@
 use std::{
     collections::{HashMap, VecDeque},
     fs,
-    io::{BufRead, BufReader, Read, Write},
+    io::{BufRead, BufReader, PipeWriter, Read, Write},
     os::unix::process::CommandExt,
     process::{Command, Stdio},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
 pub use rustix::process::Signal;
 use rustix::process::{Pid, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 use tokio::{
+    io::AsyncReadExt,
+    net::unix::pipe,
     signal::unix::{SignalKind, signal},
     sync::watch,
 };
@@ -21,6 +26,9 @@ use super::{During, Error, Result};
 
 const KEPT_LINES: usize = 64;
 const LINE_LIMIT: u64 = 8192;
+/// What somebody else's command may print, and what of that may be its answer.
+const OUTPUT_LIMIT: usize = 1 << 20;
+const ANSWER_LIMIT: usize = 64 << 10;
 
 /// An exit code; a death by signal counts as 128 and the signal's number, as in a shell.
 type Exit = Option<i32>;
@@ -40,6 +48,7 @@ pub struct Child {
     /// Closes when the last line of output has been read.
     drained: watch::Receiver<()>,
     output: Arc<Mutex<VecDeque<String>>>,
+    bytes_printed: Arc<AtomicUsize>,
 }
 
 impl Processes {
@@ -63,10 +72,15 @@ impl Processes {
 
     /// Starts a program. Its output goes to the pod's log if `logged`.
     pub fn spawn(&self, command: &mut Command, logged: bool) -> Result<Child> {
+        self.spawn_with(command, logged, None)
+    }
+
+    fn spawn_with(&self, command: &mut Command, logged: bool, stdout: Option<PipeWriter>) -> Result<Child> {
         let program = command.get_program().to_string_lossy().into_owned();
         let failed = format!("cannot run {program}; check that the image is the engine's");
         let (reader, writer) = std::io::pipe().during(&failed)?;
-        command.stdin(Stdio::null()).stdout(writer.try_clone().during(&failed)?).stderr(writer).process_group(0);
+        let stdout = stdout.map_or_else(|| writer.try_clone(), Ok).during(&failed)?;
+        command.stdin(Stdio::null()).stdout(stdout).stderr(writer).process_group(0);
         // Held across the spawn, so that the reaper cannot see the child before it is listed.
         let mut waiting = lock(&self.0);
         let spawned = command.spawn();
@@ -75,10 +89,12 @@ impl Processes {
         let exit = waiting.entry(pid).or_insert(watch::Sender::new(None)).subscribe();
 
         let (output, (reading, drained)) = (Arc::new(Mutex::new(VecDeque::new())), watch::channel(()));
-        let tail = output.clone();
+        let bytes_printed = Arc::new(AtomicUsize::new(0));
+        let (tail, printed) = (output.clone(), bytes_printed.clone());
         std::thread::spawn(move || {
             let (mut reader, mut line, _reading) = (BufReader::new(reader), Vec::new(), reading);
             while reader.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut line).is_ok_and(|read| read > 0) {
+                printed.fetch_add(line.len(), Ordering::Relaxed);
                 if logged {
                     drop(std::io::stdout().write_all(&line));
                 }
@@ -90,7 +106,7 @@ impl Processes {
                 line.clear();
             }
         });
-        Ok(Child { pid, program, exit, drained, output })
+        Ok(Child { pid, program, exit, drained, output, bytes_printed })
     }
 
     /// Runs a program to its end and returns its last lines. It is killed if the caller stops waiting.
@@ -100,6 +116,31 @@ impl Processes {
         match child.wait().await {
             0 => Ok(child.output().await.join("\n")),
             _ => Err(child.failure().await),
+        }
+    }
+
+    /// Like `run`, for a program that may print without end. The inner result is its own: a failure, or its standard
+    /// output if it `answers`.
+    pub async fn run_guarded(&self, command: &mut Command, answers: bool) -> Result<Result<Vec<u8>>> {
+        let (reader, writer) = std::io::pipe().during("making a pipe")?;
+        let child = self.spawn_with(command, !answers, answers.then_some(writer))?;
+        let _guard = child.kill_on_drop();
+        let flooded = |limit: usize| Error(format!("it printed over {} KiB and was stopped", limit >> 10));
+        let finish = async {
+            let (reader, mut answer) = (pipe::Receiver::from_owned_fd(reader.into()).during("reading")?, Vec::new());
+            if reader.take(ANSWER_LIMIT as u64 + 1).read_to_end(&mut answer).await.during("reading")? > ANSWER_LIMIT {
+                return Err(flooded(ANSWER_LIMIT));
+            }
+            Ok(if child.wait().await == 0 { Ok(answer) } else { Err(child.failure().await) })
+        };
+        let flood = async {
+            while child.bytes_printed.load(Ordering::Relaxed) <= OUTPUT_LIMIT {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        tokio::select! {
+            result = finish => result,
+            () = flood => Err(flooded(OUTPUT_LIMIT)),
         }
     }
 

@@ -39,6 +39,10 @@ fn deadline(action: &Action) -> Duration {
     })
 }
 
+fn limit<D: Driver>(usual: Duration) -> Duration {
+    if D::KEEPS_TIME { Duration::MAX } else { usual }
+}
+
 struct Supervisor<D> {
     driver: D,
     shared: Arc<Shared>,
@@ -66,9 +70,13 @@ pub async fn run<D: Driver>(driver: D, shared: Arc<Shared>) {
         let (now, pace) = shared.ask(|mind, now| (now, mind.pace(now)));
         if supervisor.running && observed.is_none_or(|at| now >= at + pace) {
             observed = Some(now);
-            let observation = unless_interrupted(&shared, OBSERVE_TIMEOUT, supervisor.driver.observe()).await;
+            let observation =
+                unless_interrupted(&shared, limit::<D>(OBSERVE_TIMEOUT), supervisor.driver.observe()).await;
+            let unanswered =
+                observation.as_ref().err().map(|error| supervisor.driver.context().inputs.redact(&error.0));
             shared.tell(|mind, later| {
-                mind.observe(observation.inspect_err(|error| tracing::debug!(%error, "no answer")).ok(), now, later)
+                mind.unanswered = unanswered;
+                mind.observe(observation.ok(), now, later);
             });
         } else if now >= inputs_due {
             inputs_due = now + if supervisor.take_inputs().await { INPUTS_PACE } else { INPUTS_RETRY };
@@ -115,7 +123,9 @@ impl<D: Driver> Supervisor<D> {
         if !self.running {
             self.take_inputs().await;
         }
-        let result = unless_interrupted(&self.shared, deadline(&action), perform(&mut self.driver, &action)).await;
+        self.driver.context().acknowledges = self.shared.ask(|mind, _| mind.acknowledges());
+        let result =
+            unless_interrupted(&self.shared, limit::<D>(deadline(&action)), perform(&mut self.driver, &action)).await;
         let context = self.driver.context();
         let running = context.engine.as_ref().is_some_and(|engine| engine.is_running());
         let result = match result {
@@ -148,21 +158,23 @@ impl<D: Driver> Supervisor<D> {
         if !self.running {
             self.driver.context().inputs = inputs;
         } else if ready {
-            let (driver, shared) = (&mut self.driver, &self.shared);
+            let (driver, shared, patience) = (&mut self.driver, &self.shared, limit::<D>(Duration::from_secs(5)));
             driver.context().inputs.accounts = inputs.accounts.clone();
             if inputs.digest != driver.context().inputs.digest {
                 let before = std::mem::replace(&mut driver.context().inputs, inputs.clone());
-                result = unless_interrupted(shared, Duration::from_secs(5), driver.reload(&before.settings)).await;
+                result = unless_interrupted(shared, patience, driver.reload(&before.settings)).await;
                 if result.is_err() {
                     driver.context().inputs = before;
                 }
             }
             let wanted = Some((inputs.accounts, leading));
             if self.accounts != wanted {
-                let applied = unless_interrupted(shared, Duration::from_secs(5), driver.apply_accounts(leading)).await;
+                let applied = unless_interrupted(shared, patience, driver.apply_accounts(leading)).await;
                 self.accounts = wanted.filter(|_| applied.is_ok());
                 result = result.and(applied);
             }
+            driver.context().acknowledges = shared.ask(|mind, _| mind.acknowledges());
+            result = result.and(unless_interrupted(shared, patience, driver.apply_acknowledging()).await);
         } else {
             return true;
         }

@@ -4,12 +4,14 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    cluster::Cluster, object::merge, rebalance::Rebalance, scheduler::Scheduler, shard::Shard, switchover::Switchover,
-    workload::Workload,
+    cluster::Cluster, engine::Engine, object::merge, rebalance::Rebalance, scheduler::Scheduler, shard::Shard,
+    switchover::Switchover, workload::Workload,
 };
 
 /// For the kinds whose name goes into Services' names.
 pub const NAME_PATTERN: &str = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$";
+
+pub const BUILT_IN: &str = "that engine is built in; choose another name";
 
 /// The name and content of each file in `crds/`.
 pub fn files() -> Result<Vec<(String, String)>, String> {
@@ -24,15 +26,24 @@ pub fn files() -> Result<Vec<(String, String)>, String> {
 }
 
 pub fn all() -> Vec<Value> {
-    [Cluster::crd(), Shard::crd(), Scheduler::crd(), Switchover::crd(), Rebalance::crd(), Workload::crd()]
-        .iter()
-        .map(|crd| finish(super::json(crd)))
-        .collect()
+    [
+        Cluster::crd(),
+        Shard::crd(),
+        Scheduler::crd(),
+        Switchover::crd(),
+        Rebalance::crd(),
+        Workload::crd(),
+        Engine::crd(),
+    ]
+    .iter()
+    .map(|crd| finish(super::json(crd)))
+    .collect()
 }
 
 /// Adds what every kind has in common.
 fn finish(mut crd: Value) -> Value {
     let names_services = matches!(crd["spec"]["names"]["kind"].as_str(), Some("Cluster" | "Shard" | "Scheduler"));
+    let is_engine = crd["spec"]["names"]["kind"] == "Engine";
     let version = &mut crd["spec"]["versions"][0];
     let schema = &mut version["schema"]["openAPIV3Schema"];
     tidy(schema);
@@ -41,6 +52,10 @@ fn finish(mut crd: Value) -> Value {
             "rule": format!("self.metadata.name.matches('{NAME_PATTERN}')"),
             "message": "metadata.name goes into Service names: use up to 63 lowercase letters, digits and '-', starting with a letter",
         }]);
+    }
+    if is_engine {
+        let rule = format!("!(self.metadata.name in {:?})", super::engine::BUILT_IN_NAMES);
+        schema["x-kubernetes-validations"] = json!([{"rule": rule, "message": format!("metadata.name: {BUILT_IN}")}]);
     }
     let mut columns = Vec::new();
     let ready = |field: &str| format!(".status.conditions[?(@.type==\"Ready\")].{field}");

@@ -10,14 +10,19 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    engine::EngineSpec,
     is_default,
     tablets::{Failover, PoolType},
 };
 
 pub const AGENT_PORT: u16 = 9190;
+/// Apart from the agent's own port, which only its peers may reach.
+pub const METRICS_PORT: u16 = 9191;
 pub const AGENT_DIRECTORY: &str = "/.shardwright";
 /// Holds the agent's binary, generated configuration and sockets.
 pub const RUN_DIRECTORY: &str = "/.shardwright/run";
+/// Holds an Engine's scripts and rendered files.
+pub const ENGINE_DIRECTORY: &str = "/.shardwright/run/engine";
 pub const SETTINGS_DIRECTORY: &str = "/.shardwright/settings";
 pub const CREDENTIALS_DIRECTORY: &str = "/.shardwright/credentials";
 pub const INIT_SCRIPTS_DIRECTORY: &str = "/.shardwright/init";
@@ -335,6 +340,8 @@ pub struct Settings {
     pub data_path: String,
     pub database: String,
     pub config: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub definition: Option<Box<EngineSpec>>,
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    engine::Description,
+    engine::{Description, EngineSpec, find_built_in},
     is_default,
     key_range::KeyRange,
     parts::PodDefaults,
@@ -13,6 +13,7 @@ use super::{
     status::{Common, Component, Phase},
     tablets::{Durability, PoolType, Tablets},
     validate::{Invalid, Path},
+    values::Duration,
 };
 
 /// The tablets that make up the shard.
@@ -38,12 +39,26 @@ pub struct ShardSpec {
     /// Any text; changing it restarts the tablets. A Cluster derives it from `restartOn` and its `restart` annotation.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart_token: String,
+    /// Stands in for the Engine. A Cluster copies it here, so that an edit waits for the Cluster's update.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub engine_definition: Option<Box<EngineSpec>>,
     /// Stops all changes but failover and requested switchovers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
 }
 
 impl ShardSpec {
+    /// The engine, if it is built in or the spec holds its definition.
+    pub fn engine(&self) -> Result<Description, Invalid> {
+        find_built_in(&self.tablets.engine, &Path::spec().field("engine")).or_else(|unknown| {
+            let definition = self.engine_definition.as_ref().ok_or(unknown)?;
+            definition
+                .validate()
+                .map_err(|invalid| Path::spec().field("engineDefinition").invalid(invalid.to_string()))?;
+            Ok(definition.describe())
+        })
+    }
+
     pub fn validate(&self, engine: &Description) -> Result<(), Invalid> {
         self.pod_defaults.validate(&Path::spec().field("podDefaults"))?;
         self.tablets.validate(&Path::spec(), engine)
@@ -71,6 +86,9 @@ pub struct ShardStatus {
     /// The move to another node that is under way, or else the last.
     #[serde(default, skip_serializing_if = "is_default")]
     pub last_move: Option<Move>,
+    /// The last time that a leader failed and was replaced. A consensus engine's own elections are not noted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last_failover: Option<Failure>,
     /// Rises with every election.
     #[serde(default, skip_serializing_if = "is_default")]
     pub term: u64,
@@ -156,6 +174,17 @@ pub struct Move {
     /// Why it failed, or is being undone.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Failure {
+    /// When the election began, which for a silent leader is `failover.delay` after the fault.
+    pub at: String,
+    /// Why it began.
+    pub cause: String,
+    /// The time from then until a leader took writes; unset while none does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub duration: Option<Duration>,
 }
 
 /// How much a change disrupts; the costliest wins.

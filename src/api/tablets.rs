@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    engine::{Coordination, Description},
+    engine::{Coordination, Description, Feature},
     is_default,
     names::{ENGINE_CONTAINER, MAIN_POOL},
     parts::{OBJECT_NAME, Resources, SecretRef, Source, Storage},
@@ -21,7 +21,7 @@ pub const MAX_TABLETS: u32 = 32;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Tablets {
-    /// `postgres`, `valkey` or `etcd`. Immutable.
+    /// `postgres`, `valkey`, `etcd`, or the name of an Engine in this namespace. Immutable.
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "engine is immutable; put it back, and add a group for the other engine"}]))]
     pub engine: String,
@@ -80,6 +80,10 @@ pub struct Tablets {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0, max = 86400))]
     pub min_ready_seconds: Option<u32>,
+    /// Only the shard's own pods reach the agent's and the peer port. `Open` (the default) lets anybody reach the others,
+    /// `Closed` leaves those to your own policies, and `None` makes no NetworkPolicy.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub network_policy: NetworkPolicy,
     /// Tablets to remove first when a pool shrinks.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retire: Vec<String>,
@@ -136,6 +140,14 @@ pub enum ZoneSpread {
     #[default]
     Preferred,
     Required,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum NetworkPolicy {
+    #[default]
+    Open,
+    Closed,
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -259,6 +271,9 @@ impl Tablets {
         let total = self.pools.iter().fold(self.replicas, |total, pool| total.saturating_add(pool.replicas));
         let limit = format!("a shard has from 1 to {MAX_TABLETS} tablets, its pools included, not {total}");
         path.field("replicas").require(self.replicas > 0 && total <= MAX_TABLETS, limit)?;
+        if let Some(why) = engine.lacks(Feature::Replication).filter(|_| total > 1) {
+            return Err(path.field("replicas").invalid(format!("{why}; add that, or keep to one tablet")));
+        }
         path.field("failover.delay").require(self.failover.delay >= Duration::seconds(1), "allow at least 1s")?;
         path.field("database").require(!self.database.contains(char::is_control), "remove the control character")?;
         self.validate_against_engine(path, engine)?;
@@ -271,14 +286,14 @@ impl Tablets {
         for (index, pool) in self.pools.iter().enumerate() {
             let path = path.index(index);
             path.field("name").require(pool.name != MAIN_POOL, "main is the group's own pool; choose another name")?;
-            let unfit = match engine.coordination {
-                Coordination::Replication => PoolType::Voter,
-                Coordination::Consensus => PoolType::ReadOnly,
+            let unfit = match pool.r#type {
+                PoolType::Replica => false,
+                PoolType::ReadOnly => engine.coordination == Coordination::Consensus,
+                // No command lets a voter pass on an election that it has won.
+                PoolType::Voter => engine.coordination == Coordination::Replication || engine.definition.is_some(),
             };
-            path.field("type").require(
-                pool.r#type != unfit,
-                format!("{} has no {unfit:?} tablets; choose another type", self.engine),
-            )?;
+            path.field("type")
+                .require(!unfit, format!("{} has no {:?} tablets; choose another type", self.engine, pool.r#type))?;
             pool.storage.iter().try_for_each(|storage| storage.validate(&path.field("storage")))?;
             engine.validate_config(&pool.config, &path.field("config"))?;
             pool.template.iter().try_for_each(|overlay| validate_overlay(overlay, &path.field("template"), engine))?;

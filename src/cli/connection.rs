@@ -8,16 +8,16 @@ use super::Result;
 use crate::client::Client;
 
 #[derive(clap::Args)]
-#[group(id = "connection", multiple = true)]
+#[command(next_help_heading = "Cluster")]
 pub struct Connection {
     /// The namespace [default: the context's]
-    #[arg(short, long)]
+    #[arg(short, long, global = true)]
     namespace: Option<String>,
     /// The kubeconfig context to use
-    #[arg(long)]
+    #[arg(long, global = true)]
     context: Option<String>,
     /// The kubeconfig file to use
-    #[arg(long)]
+    #[arg(long, global = true)]
     kubeconfig: Option<PathBuf>,
 }
 
@@ -28,9 +28,11 @@ impl Connection {
         let config = match (&self.kubeconfig, &self.context) {
             (Some(file), _) => kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &choice).await?,
             (None, Some(_)) => kube::Config::from_kubeconfig(&choice).await?,
-            (None, None) => kube::Config::infer().await?,
+            (None, None) => {
+                kube::Config::infer().await.map_err(|_| "found no usable kubeconfig; set KUBECONFIG or --kubeconfig")?
+            }
         };
         let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        Ok((Client::new(config, Duration::from_secs(30))?, namespace))
+        Ok((Client::new(config, Duration::from_secs(30))?.with_manager("kubectl-shardwright"), namespace))
     }
 }

@@ -1,6 +1,10 @@
 //! Reads YAML and JSON files as people save them.
 
-use std::{io::Read, path::Path};
+use std::{
+    collections::BTreeSet,
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use serde_json::Value;
 
@@ -41,4 +45,21 @@ pub fn read(path: &Path) -> Result<Vec<Value>> {
         if text(&document["kind"]).ends_with("List") { items(&document["items"]).to_vec() } else { vec![document] }
     };
     Ok(documents(path).map_err(|error| format!("{}: {error}", path.display()))?.into_iter().flat_map(unwrap).collect())
+}
+
+/// The files, with each directory's YAML and JSON files in its place.
+pub fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            files.push(path.clone());
+            continue;
+        }
+        let entries = std::fs::read_dir(path).map_err(|error| format!("{}: {error}", path.display()))?;
+        let is_manifest = |file: &PathBuf| {
+            file.extension().is_some_and(|suffix| ["yaml", "yml", "json"].iter().any(|known| suffix == *known))
+        };
+        files.extend(entries.flatten().map(|entry| entry.path()).filter(is_manifest).collect::<BTreeSet<_>>());
+    }
+    Ok(files)
 }

@@ -1,22 +1,29 @@
 //! The command line.
 
+mod act;
+mod completion;
 mod connection;
+mod diff;
 mod manifests;
+mod output;
 mod plan;
 mod reference;
 mod schema;
 mod snapshot;
+mod status;
+mod target;
 mod validate;
 
 use std::{
-    io::{IsTerminal, Write},
+    io::IsTerminal,
     path::PathBuf,
     process::ExitCode,
 };
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
+use self::{connection::Connection, output::print};
 use crate::{agent, api, controller};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -28,8 +35,10 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     /// How the operator and the agent write their logs; RUST_LOG sets the level
-    #[arg(long, global = true, env = "SHARDWRIGHT_LOG_FORMAT", default_value = "text")]
+    #[arg(long, global = true, env = "SHARDWRIGHT_LOG_FORMAT", hide_short_help = true, default_value = "text")]
     log_format: LogFormat,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -40,8 +49,14 @@ enum LogFormat {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show each part and tablet, what is waited for, and what to do next
+    Status(status::Options),
+    /// Show the steps that applying manifests would cause; exits with 1 if they differ, and with 2 on an error
+    Diff(diff::Options),
     /// Check manifests without a cluster, and print each Cluster's revision
     Validate(validate::Options),
+    #[command(flatten)]
+    Act(act::Action),
     /// Show what a Rebalance would do
     Plan(plan::Options),
     /// Print the state of a Scheduler's pool and Workloads as JSON
@@ -54,6 +69,8 @@ enum Command {
     },
     /// Print the API reference as Markdown
     Reference,
+    /// Print a completion script for `shardwright`
+    Completion { shell: clap_complete::Shell },
     /// Run the controllers
     Operator(controller::Options),
     /// Supervise a tablet's engine
@@ -65,8 +82,17 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+    let words: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let is_named = |name: &str| words.first().is_some_and(|program| program.ends_with(name));
+    if is_named("kubectl_complete-shardwright") {
+        return ExitCode::from(u8::from(print(&completion::candidates(Cli::command(), &words[1..])).is_err()));
+    }
+    let name = if is_named("kubectl-shardwright") { "kubectl shardwright" } else { "shardwright" };
+    let cli = Cli::from_arg_matches(&Cli::command().bin_name(name).get_matches()).unwrap_or_else(|error| error.exit());
+    // As with `kubectl diff`, 1 is taken.
+    let failure = if matches!(cli.command, Command::Diff(_)) { 2 } else { 1 };
+    match run(cli) {
+        Ok(code) => code,
         // The reader, `head` perhaps, has had enough.
         Err(error)
             if error
@@ -77,32 +103,39 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             eprintln!("error: {error}");
-            ExitCode::FAILURE
+            ExitCode::from(failure)
         }
     }
 }
 
-fn run(cli: Cli) -> Result {
+fn run(cli: Cli) -> Result<ExitCode> {
     let logs = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
+        .with_ansi(std::io::stderr().is_terminal() && output::wants_colour())
         .with_target(false);
     let logs = logs.with_env_filter(
-        EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,shardwright=info,kube_client=error".into()),
+        EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,shardwright=info,kube_client=off".into()),
     );
     match cli.log_format {
         LogFormat::Text => logs.init(),
         LogFormat::Json => logs.json().init(),
     }
     let single = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let connection = &cli.connection;
     match cli.command {
+        Command::Status(options) => single()?.block_on(status::run(&options, connection)),
+        Command::Diff(options) => return Ok(u8::from(single()?.block_on(diff::run(&options, connection))?).into()),
         Command::Validate(options) => validate::run(&options),
-        Command::Plan(options) => Ok(write!(std::io::stdout(), "{}", single()?.block_on(plan::run(&options))?)?),
-        Command::Snapshot(options) => {
-            Ok(write!(std::io::stdout(), "{}", single()?.block_on(snapshot::run(&options))?)?)
-        }
+        Command::Act(action) => single()?.block_on(act::run(&action, connection)),
+        Command::Plan(options) => print(&single()?.block_on(plan::run(&options, connection))?),
+        Command::Snapshot(options) => print(&single()?.block_on(snapshot::run(&options, connection))?),
         Command::Crds { directory } => crds(directory),
-        Command::Reference => Ok(write!(std::io::stdout(), "{}", reference::markdown())?),
+        Command::Reference => print(&reference::markdown()),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "shardwright", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
         Command::Operator(options) => Ok(tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
             .enable_all()
@@ -111,6 +144,7 @@ fn run(cli: Cli) -> Result {
         Command::Agent(options) => Ok(single()?.block_on(agent::run(options))?),
         Command::InstallAgent { target } => Ok(agent::install(&target)?),
     }
+    .map(|()| ExitCode::SUCCESS)
 }
 
 fn crds(directory: Option<PathBuf>) -> Result {
@@ -119,7 +153,7 @@ fn crds(directory: Option<PathBuf>) -> Result {
             Some(directory) => {
                 std::fs::write(directory.join(&file), yaml).map_err(|error| format!("cannot write {file}: {error}"))?
             }
-            None => write!(std::io::stdout(), "---\n{yaml}")?,
+            None => print(&format!("---\n{yaml}"))?,
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Write, path::PathBuf};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use super::{Result, connection::Connection, manifests};
+use super::{Result, connection::Connection, manifests, output::Format};
 use crate::{
     api::{
         keys,
@@ -26,17 +26,11 @@ enum Subject {
     Replicas,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Json,
-    Yaml,
-}
-
 #[derive(clap::Args)]
 pub struct Options {
     subject: Subject,
     /// Plan for this JSON or YAML layout, or - for standard input, instead of the live cluster
-    #[arg(short = 'f', long = "filename", conflicts_with_all = ["cluster", "connection", "selector"])]
+    #[arg(short = 'f', long = "filename", conflicts_with_all = ["cluster", "selector"])]
     file: Option<PathBuf>,
     /// Only this Cluster's shards [default: every Shard in the namespace]
     #[arg(long)]
@@ -44,8 +38,7 @@ pub struct Options {
     /// Only nodes with these labels, as key=value,...
     #[arg(short = 'l', long, value_delimiter = ',', value_parser = label)]
     selector: Vec<(String, String)>,
-    #[command(flatten)]
-    connection: Connection,
+
     /// Print data instead of a chart
     #[arg(short, long)]
     output: Option<Format>,
@@ -56,10 +49,10 @@ fn label(text: &str) -> std::result::Result<(String, String), &'static str> {
 }
 
 /// Returns what to print.
-pub async fn run(options: &Options) -> Result<String> {
+pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
     let before = match &options.file {
         Some(file) => read(file).map_err(|error| format!("{}: {error}", file.display()))?,
-        None => observe(options).await?,
+        None => observe(options, connection).await?,
     };
     let mut after = before.clone();
     let (noun, shifts) = match options.subject {
@@ -77,8 +70,7 @@ pub async fn run(options: &Options) -> Result<String> {
     };
     let data = json!({format!("{noun}s"): shifts.iter().map(name).map(|[shard, from, to]| json!({"shard": shard, "from": from, "to": to})).collect::<Value>()});
     let mut text = match (options.output, shifts.len()) {
-        (Some(Format::Json), _) => return Ok(format!("{data:#}\n")),
-        (Some(Format::Yaml), _) => return Ok(serde_saphyr::to_string(&data)?),
+        (Some(format), _) => return format.render(&data),
         (None, 0) => "Nothing to do: this is as even as it can be.\n".to_owned(),
         (None, count) => format!("{count} {noun}{}:\n", if count == 1 { "" } else { "s" }),
     };
@@ -97,8 +89,8 @@ fn read(file: &std::path::Path) -> Result<Layout> {
     }
 }
 
-async fn observe(options: &Options) -> Result<Layout> {
-    let (client, namespace) = options.connection.open().await?;
+async fn observe(options: &Options, connection: &Connection) -> Result<Layout> {
+    let (client, namespace) = connection.open().await?;
     let spec = RebalanceSpec {
         cluster: options.cluster.clone(),
         move_replicas: options.subject == Subject::Replicas,

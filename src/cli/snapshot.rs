@@ -10,13 +10,11 @@ use crate::{
 pub struct Options {
     /// The Scheduler, which in a Cluster has the Cluster's name
     scheduler: String,
-    #[command(flatten)]
-    connection: Connection,
 }
 
 /// Returns what to print.
-pub async fn run(options: &Options) -> Result<String> {
-    let (client, namespace) = options.connection.open().await?;
+pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
+    let (client, namespace) = connection.open().await?;
     let mut world = World {
         now: jiff::Timestamp::now(),
         agent_image: String::new(),

@@ -1,18 +1,22 @@
 //! `shardwright validate`.
 
-use std::{io::Write, path::PathBuf};
+use std::path::PathBuf;
 
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::{Result, manifests, schema};
+use super::{
+    Result, manifests,
+    output::{Format, print},
+    schema,
+};
 use crate::{
     api::{
-        self,
         cluster::ClusterSpec,
         crds,
-        engine::find_built_in,
+        engine::{self, EngineSpec},
         keys,
-        object::{Kind, text},
+        object::{Kind, entries, text},
         scheduler::SchedulerSpec,
         shard::ShardSpec,
         validate::{Invalid, Path, parse},
@@ -22,36 +26,73 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A YAML or JSON file, or - for standard input; other kinds in it are passed over
+    /// A YAML or JSON file, a directory of them, or - for standard input. Other kinds are passed over. Include the
+    /// Engines that the manifests name
     #[arg(short = 'f', long = "filename", required = true)]
     files: Vec<PathBuf>,
+    /// Print data instead
+    #[arg(short, long)]
+    output: Option<Format>,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    file: String,
+    resource: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    revision: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
 }
 
 pub fn run(options: &Options) -> Result {
-    let (mut checked, mut invalid) = (0, 0);
-    for file in &options.files {
-        let ours = |document: &Value| text(&document["apiVersion"]).starts_with(keys::PREFIX);
-        for mut document in manifests::read(file)?.into_iter().filter(ours) {
-            let name = format!("{}/{}", text(&document["kind"]), text(&document["metadata"]["name"]));
-            checked += 1;
-            match check(&mut document) {
-                Ok(note) => writeln!(std::io::stdout(), "{name} is valid{note}")?,
-                Err(error) => {
-                    invalid += 1;
-                    eprintln!("{}: {name}: {error}", file.display());
-                }
-            }
+    let (mut documents, mut verdicts) = (Vec::new(), Vec::new());
+    for file in manifests::expand(&options.files)? {
+        for mut document in manifests::read(&file)?
+            .into_iter()
+            .filter(|document| text(&document["apiVersion"]).starts_with(keys::PREFIX))
+        {
+            let kind = check_schema(&mut document);
+            documents.push((file.display().to_string(), document, kind));
         }
     }
-    match (checked, invalid) {
+    for (file, document, kind) in &documents {
+        let engine = |name: &str| {
+            let is_it = |other: &&Value| other["kind"] == Kind::Engine.name() && other["metadata"]["name"] == name;
+            let named = documents.iter().map(|(_, other, _)| other).filter(is_it);
+            Some(
+                &named.max_by_key(|other| other["metadata"]["namespace"] == document["metadata"]["namespace"])?["spec"],
+            )
+        };
+        let result = kind.clone().and_then(|kind| check_spec(kind, document, engine));
+        let resource = format!("{}/{}", text(&document["kind"]), text(&document["metadata"]["name"]));
+        let error = result.as_ref().err().map(ToString::to_string);
+        verdicts.push(Verdict { file: file.clone(), resource, revision: result.unwrap_or_default(), error });
+    }
+    match options.output {
+        Some(format) => print(&format.render(&json!({"items": verdicts}))?)?,
+        None => verdicts.iter().try_for_each(show)?,
+    }
+    match (verdicts.len(), verdicts.iter().filter(|verdict| verdict.error.is_some()).count()) {
         (0, _) => Err("found nothing with apiVersion shardwright.io/v1alpha1".into()),
         (_, 0) => Ok(()),
-        _ => Err(format!("{invalid} of {checked} resources are invalid").into()),
+        (checked, invalid) => Err(format!("{invalid} of {checked} resources are invalid").into()),
     }
 }
 
-/// Returns what else there is to say of a valid resource.
-fn check(document: &mut Value) -> std::result::Result<String, Invalid> {
+fn show(Verdict { file, resource, revision, error }: &Verdict) -> Result {
+    if let Some(error) = error {
+        eprintln!("{file}: {resource}: {error}");
+        return Ok(());
+    }
+    print(&format!(
+        "{resource} is valid{}\n",
+        revision.as_ref().map(|revision| format!(", revision {revision}")).unwrap_or_default()
+    ))
+}
+
+/// What the API server would check of one of our resources.
+pub fn check_schema(document: &mut Value) -> std::result::Result<Kind, Invalid> {
     let all = crds::all();
     let crd = all.iter().find(|crd| crd["spec"]["names"]["kind"] == document["kind"]);
     let kinds: Vec<&str> = all.iter().map(|crd| text(&crd["spec"]["names"]["kind"])).collect();
@@ -60,31 +101,41 @@ fn check(document: &mut Value) -> std::result::Result<String, Invalid> {
         .ok_or_else(|| Path::root("kind").invalid(format!("choose from {}", kinds.join(", "))))?;
     Path::root("apiVersion")
         .require(document["apiVersion"] == kind.api_version(), format!("use {}", kind.api_version()))?;
-    let (path, schema) = (Path::spec(), &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
-    for (field, _) in api::object::entries(document) {
-        Path::root(field).require(
-            ["apiVersion", "kind", "metadata", "spec", "status"].contains(&field.as_str()),
-            "unknown field; check its indentation",
-        )?;
+    let schema = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+    for (field, _) in entries(document) {
+        let known = ["apiVersion", "kind", "metadata", "spec", "status"].contains(&field.as_str());
+        Path::root(field).require(known, "unknown field; check its indentation")?;
     }
-    if schema.get("x-kubernetes-validations").is_some() {
-        let name = serde_json::json!({"type": "string", "pattern": crds::NAME_PATTERN});
-        schema::check(&mut document["metadata"]["name"].clone(), &name, &Path::root("metadata.name"))?;
+    let (name, path) = (&document["metadata"]["name"], Path::root("metadata.name"));
+    path.require(name.is_string() || document["metadata"]["generateName"].is_string(), "is required, as text; add it")?;
+    if matches!(kind, Kind::Cluster | Kind::Shard | Kind::Scheduler) {
+        schema::check(&mut name.clone(), &json!({"type": "string", "pattern": crds::NAME_PATTERN}), &path)?;
     }
-    let spec = &mut document["spec"];
-    schema::check(spec, &schema["properties"]["spec"], &path)?;
+    path.require(kind != Kind::Engine || engine::find_built_in(text(name), &path).is_err(), crds::BUILT_IN)?;
+    schema::check(&mut document["spec"], &schema["properties"]["spec"], &Path::spec()).map(|()| kind)
+}
+
+/// What the operator would check. Returns a Cluster's revision.
+fn check_spec<'a>(
+    kind: Kind,
+    document: &Value,
+    engines: impl Fn(&str) -> Option<&'a Value>,
+) -> std::result::Result<Option<String>, Invalid> {
+    let (spec, path) = (&document["spec"], Path::spec());
+    let mut find = |name: &str, path: &Path| engine::find(name, path, || engines(name));
     match kind {
         Kind::Cluster => {
             let spec: ClusterSpec = parse(spec, &path)?;
-            let parts = spec.validate(&mut find_built_in)?;
-            return Ok(format!(", revision {}", plan::cluster::revision(&spec, &parts)));
+            return Ok(Some(plan::cluster::revision(&spec, &spec.validate(&mut find)?)));
         }
         Kind::Shard => {
             let spec: ShardSpec = parse(spec, &path)?;
-            spec.validate(&find_built_in(&spec.tablets.engine, &path.field("engine"))?)?;
+            let defined = spec.engine_definition.is_some();
+            spec.validate(&if defined { spec.engine() } else { find(&spec.tablets.engine, &path.field("engine")) }?)?;
         }
         Kind::Scheduler => drop(parse::<SchedulerSpec>(spec, &path)?.validate()?),
+        Kind::Engine => parse::<EngineSpec>(spec, &path)?.validate()?,
         _ => {}
     }
-    Ok(String::new())
+    Ok(None)
 }

@@ -126,6 +126,14 @@ impl Cache {
         texts.iter().filter_map(|json| parse(kind, json)).collect()
     }
 
+    /// Every object of a kind in every namespace, parsed one at a time.
+    pub fn everywhere(&self, kind: Kind) -> impl Iterator<Item = Object> + use<> {
+        let inner = self.lock();
+        let entries = inner.entries.iter().filter(|(address, _)| address.key.kind == kind);
+        let texts: Vec<_> = entries.map(|(_, entry)| entry.json.clone()).collect();
+        texts.into_iter().filter_map(move |json| parse(kind, &json))
+    }
+
     /// Forgets the look-ups that `subject` no longer makes, or that its own objects cover.
     pub fn keep_reads(&self, subject: &Subject, wanted: &BTreeSet<Key>) {
         let inner = &mut *self.lock();

@@ -2,6 +2,7 @@
 
 mod cache;
 mod lease;
+mod metrics;
 mod queue;
 mod reconcile;
 
@@ -57,7 +58,7 @@ pub struct Options {
     /// How many resources are reconciled at once
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     concurrency: u16,
-    /// Where to serve /healthz and /readyz
+    /// Where to serve /healthz, /readyz and /metrics
     #[arg(long, default_value = "0.0.0.0:8080")]
     listen: SocketAddr,
 }
@@ -83,6 +84,7 @@ struct Operator {
     client: Client,
     cache: Cache,
     queue: Queue,
+    metrics: metrics::Metrics,
     agent_image: String,
     /// Watches that have yet to finish their first listing.
     unlisted: AtomicUsize,
@@ -97,6 +99,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
         client,
         cache: Cache::default(),
         queue: Queue::default(),
+        metrics: Default::default(),
         agent_image: options.agent_image.clone(),
         unlisted,
     });
@@ -110,8 +113,12 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let ready = async |State(operator): State<Arc<Operator>>| {
         if operator.is_warm() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
     };
-    let routes =
-        Router::new().route("/healthz", get(async || ())).route("/readyz", get(ready)).with_state(operator.clone());
+    let scrape = async |State(operator): State<Arc<Operator>>| operator.scrape();
+    let routes = Router::new()
+        .route("/metrics", get(scrape))
+        .route("/healthz", get(async || ()))
+        .route("/readyz", get(ready))
+        .with_state(operator.clone());
     services.spawn(async { drop(axum::serve(listener, routes).await) });
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -159,7 +166,9 @@ impl Operator {
 
     async fn work(self: Arc<Self>, lane: Lane) {
         while let Some(subject) = self.queue.take(lane).await {
+            let began = tokio::time::Instant::now();
             let next = self.reconcile(&subject).await;
+            self.metrics.reconciled(subject.key.kind, &next, began.elapsed());
             self.queue.finish(subject, next);
         }
     }

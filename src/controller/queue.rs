@@ -74,6 +74,12 @@ impl Queue {
         self.changed.notify_waiters();
     }
 
+    /// Whether it hands work out, and how much waits in each lane.
+    pub fn load(&self) -> (bool, [(&'static str, usize); 2]) {
+        let inner = self.lock();
+        (inner.active, [("urgent", inner.urgent.len()), ("normal", inner.normal.len())])
+    }
+
     pub fn has_urgent(&self, subject: &Subject) -> bool {
         self.lock().slots.get(subject).is_some_and(|slot| slot.wanted == Some(Lane::Urgent))
     }

@@ -57,6 +57,7 @@ impl Operator {
                 if !self.apply(subject, &step, &mut applied).await {
                     break;
                 }
+                self.metrics.published(object, &step);
             }
         }
         let wake = plan.wake.map(|wake| wake.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO));
@@ -113,7 +114,9 @@ impl Operator {
     /// Whether the step took effect.
     async fn apply(&self, subject: &Subject, step: &Step, applied: &mut Applied) -> bool {
         let (namespace, key) = (&subject.namespace, step.key());
-        match self.execute(namespace, step).await {
+        let result = self.execute(namespace, step).await;
+        self.metrics.wrote(step, &result);
+        match result {
             Ok(written) => {
                 if key.kind != Kind::Event && !matches!(step, Step::SetStatus(_)) {
                     tracing::info!(namespace, subject = %subject.key, object = %key, "{}", step.verb());
@@ -123,8 +126,8 @@ impl Operator {
                 }
                 return true;
             }
-            // Somebody else was first, or a disruption budget says not yet: the next plan will see.
-            Err(error) if matches!(error.code(), Some(404 | 409 | 429)) => {
+            // The next plan will see.
+            Err(error) if error.is_overtaken() => {
                 tracing::debug!(namespace, object = %key, %error, "step overtaken")
             }
             Err(error) => {

@@ -8,6 +8,7 @@ mod jobs;
 mod pass;
 pub mod placement;
 mod pods;
+pub mod preview;
 mod process;
 pub mod scheduler;
 mod secrets;
@@ -38,6 +39,13 @@ pub struct World {
     /// `None` is known not to exist. A key that is missing has not been looked up. [`Kind::every`] is
     /// present once all of a kind are.
     pub objects: BTreeMap<Key, Option<Object>>,
+}
+
+impl World {
+    pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Object> {
+        let entries = self.objects.range(kind.every()..).take_while(move |(key, _)| key.kind == kind);
+        entries.filter_map(|(_, object)| object.as_ref())
+    }
 }
 
 /// A write. Those that change or remove an object name the version or UID that was observed.
@@ -93,8 +101,14 @@ impl Step {
         matches!(self, Step::Create(_) | Step::Delete { .. } | Step::Evict { .. })
     }
 
-    fn is_destructive(&self) -> bool {
-        matches!(self, Step::Delete { .. } | Step::Evict { .. })
+    /// Whether it only shows what is so, and the next plan would put a stale one right.
+    fn is_output(&self) -> bool {
+        match self {
+            Step::SetStatus(_) => true,
+            Step::Create(object) => object.kind == Kind::Event,
+            Step::Patch { key, .. } => key.kind == Kind::Pod,
+            Step::Apply(_) | Step::Delete { .. } | Step::Evict { .. } => false,
+        }
     }
 }
 
@@ -145,6 +159,9 @@ pub fn is_urgent(object: &Object) -> bool {
 pub fn plan(subject: &Key, world: &World) -> Plan {
     let mut pass = Pass::new(world, subject);
     let live = pass.get(subject.kind, &subject.name).filter(|object| !object.terminating());
+    if live.is_some_and(|object| object.kind != Kind::Rebalance && pass.is_behind_record(object)) {
+        return pass.finish(None);
+    }
     let outcome = match (subject.kind, live) {
         (Kind::Cluster, Some(object)) => cluster::plan(&mut pass, object),
         (Kind::Shard, Some(object)) => shard::plan(&mut pass, object),

@@ -12,12 +12,18 @@ use super::{
 };
 use crate::{
     api::{
-        self, digest, keys, names,
+        self, digest,
+        engine::{self, Description},
+        keys, names,
         object::{Key, Kind, Object, entries, merge},
         parts::{Retention, Source, SourceKind},
+        validate::{Invalid, Path},
     },
     render::Owner,
 };
+
+/// The key of a record that has the UID and generation of the spec that it was written for.
+const SPEC_KEY: &str = "spec";
 
 pub struct Pass<'w> {
     pub world: &'w World,
@@ -50,24 +56,21 @@ impl<'w> Pass<'w> {
         Some(object)
     }
 
-    fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &'w Object> + use<'w> {
-        self.world
-            .objects
-            .range(kind.every()..)
-            .take_while(move |(key, _)| key.kind == kind)
-            .filter_map(|(_, object)| object.as_ref())
-    }
-
     /// The objects of a kind that name the subject as theirs, in order of name.
     pub fn related(&self, kind: Kind) -> impl Iterator<Item = &'w Object> + use<'w> {
         let subject = self.subject.clone();
-        self.of_kind(kind).filter(move |object| super::subjects(object).contains(&subject))
+        self.world.of_kind(kind).filter(move |object| super::subjects(object).contains(&subject))
     }
 
     /// Every watched object of a kind, in order of name.
     pub fn all(&mut self, kind: Kind) -> Vec<&'w Object> {
         self.plan.reads.insert(kind.every());
-        self.of_kind(kind).collect()
+        self.world.of_kind(kind).collect()
+    }
+
+    /// The engine that the field at `path` names.
+    pub fn engine(&mut self, name: &str, path: &Path) -> Result<Description, Invalid> {
+        engine::find(name, path, || Some(self.get(Kind::Engine, name)?.at("/spec")))
     }
 
     pub fn push(&mut self, step: Step) {
@@ -151,13 +154,20 @@ impl<'w> Pass<'w> {
         })
     }
 
-    /// Writes the subject's record ahead of every step. Call it last: destructive steps force the write, so that
-    /// nothing is destroyed on the word of a stale record.
+    /// Whether the record was written for a later spec than the cache has. Such a pass would take decisions back.
+    pub fn is_behind_record(&mut self, subject: &Object) -> bool {
+        let spec = self.recorded::<(String, i64)>(SPEC_KEY).ok().flatten();
+        spec.is_some_and(|(uid, generation)| uid == subject.uid() && generation > subject.generation())
+    }
+
+    /// Writes the subject's record ahead of every step. Call it last: a step that is more than output forces the
+    /// write, so that nothing is done on the word of a stale record.
     pub fn commit(&mut self, owner: &Owner, retention: Retention, data: &[(&str, Value)]) {
         let name = self.record_name();
-        let data: BTreeMap<_, _> = data.iter().map(|(key, value)| (key, value.to_string())).collect();
+        let mut data: BTreeMap<_, _> = data.iter().map(|(key, value)| (*key, value.to_string())).collect();
+        data.insert(SPEC_KEY, json!([owner.uid, owner.generation]).to_string());
         let observed = self.mine(Kind::ConfigMap, &name);
-        let confirm = observed.filter(|_| self.plan.steps.iter().any(Step::is_destructive)).map(|record| Step::Patch {
+        let confirm = observed.filter(|_| !self.plan.steps.iter().all(Step::is_output)).map(|record| Step::Patch {
             key: record.key(),
             patch: json!({"metadata": {"resourceVersion": record.version()}}),
         });

@@ -1,5 +1,7 @@
 //! Jobs: those that users declare, and those that take part in a switchover.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::{
@@ -12,6 +14,7 @@ use crate::api::{
     names::{self, ENGINE_CONTAINER},
     object::{Kind, Object, entries, items, merge, text},
     parts::PodDefaults,
+    protocol::ENGINE_DIRECTORY,
     tablets::SwitchoverJob,
     values::Duration,
 };
@@ -92,4 +95,17 @@ pub fn switchover(
     pod::prepend_env(&mut template, &variables);
     pod::apply_defaults(&mut template, defaults);
     template
+}
+
+/// Gives a switchover Job an Engine's scripts, as its tablets have them. They travel in the pod's own annotations.
+pub fn add_scripts(template: &mut Value, scripts: &BTreeMap<String, String>) {
+    let mut files = Vec::new();
+    for (name, script) in scripts {
+        let key = format!("{}script-{name}", keys::PREFIX);
+        files.push(json!({"path": name, "fieldRef": {"fieldPath": format!("metadata.annotations['{key}']")}}));
+        template["metadata"]["annotations"][key] = script.as_str().into();
+    }
+    let source = json!({"downwardAPI": {"items": files, "defaultMode": 0o555}});
+    pod::mount_everywhere(template, "shardwright-scripts", ENGINE_DIRECTORY, Some(source));
+    template["spec"]["containers"][0]["workingDir"] = ENGINE_DIRECTORY.into();
 }

@@ -24,6 +24,7 @@ pub struct Owner {
     pub key: Key,
     pub namespace: String,
     pub uid: String,
+    pub generation: i64,
     pub labels: BTreeMap<String, String>,
 }
 
@@ -38,7 +39,7 @@ impl Owner {
             Kind::Shard => labels.insert(keys::SHARD.into(), subject.name().into()),
             _ => None,
         };
-        Self { key: subject.key(), namespace: subject.namespace().into(), uid: subject.uid().into(), labels }
+        Self { key: subject.key(), namespace: subject.namespace().into(), uid: subject.uid().into(), generation: subject.generation(), labels }
     }
 
     pub fn name(&self) -> &str {

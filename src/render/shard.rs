@@ -10,7 +10,8 @@ use crate::api::{
     key_range::KeyRange,
     keys, names,
     object::{Kind, Object},
-    tablets::Tablets,
+    protocol::AGENT_PORT,
+    tablets::{NetworkPolicy, Tablets},
 };
 
 pub const MAP_KEY: &str = "shards.json";
@@ -40,10 +41,29 @@ pub fn other_services(owner: &Owner, engine: &Description) -> [Object; 2] {
         .map(|(name, spec)| owner.object(Kind::Service, &name, json!({"spec": spec})))
 }
 
+/// Selects a shard's tablets, and not its Jobs.
+pub fn tablets_of(owner: &Owner) -> Value {
+    json!({"matchLabels": {keys::SHARD: owner.name()}, "matchExpressions": [{"key": keys::TABLET, "operator": "Exists"}]})
+}
+
+/// A policy can only allow, so keeping two ports private means naming all the others, sidecars' included.
+pub fn network_policy(owner: &Owner, engine: &Description, mode: NetworkPolicy) -> Object {
+    let private: BTreeSet<u32> = engine.peer_port.into_iter().chain([AGENT_PORT]).map(Into::into).collect();
+    let bounds: Vec<u32> = [0].into_iter().chain(private).chain([1 << 16]).collect();
+    let gaps = bounds.windows(2).filter(|pair| pair[0] + 1 < pair[1]);
+    let tcp = gaps.map(|pair| json!({"protocol": "TCP", "port": pair[0] + 1, "endPort": pair[1] - 1}));
+    let others =
+        json!({"ports": tcp.chain(["UDP", "SCTP"].map(|protocol| json!({"protocol": protocol}))).collect::<Value>()});
+    let own = json!({"from": [{"podSelector": {"matchLabels": {keys::SHARD: owner.name()}}}]});
+    let ingress: Value = [own].into_iter().chain((mode == NetworkPolicy::Open).then_some(others)).collect();
+    let spec = json!({"podSelector": tablets_of(owner), "policyTypes": ["Ingress"], "ingress": ingress});
+    owner.object(Kind::NetworkPolicy, owner.name(), json!({"spec": spec}))
+}
+
 pub fn budget(owner: &Owner, min_available: usize) -> Object {
     let spec = json!({
         "minAvailable": min_available,
-        "selector": {"matchLabels": {keys::SHARD: owner.name()}, "matchExpressions": [{"key": keys::TABLET, "operator": "Exists"}]},
+        "selector": tablets_of(owner),
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     });
     owner.object(Kind::PodDisruptionBudget, owner.name(), json!({"spec": spec}))

@@ -13,7 +13,8 @@ use crate::api::{
     object::{Kind, Object, items, merge},
     parts::PodDefaults,
     protocol::{
-        AGENT_PORT, CREDENTIALS_DIRECTORY, INIT_SCRIPTS_DIRECTORY, RUN_DIRECTORY, SETTINGS_DIRECTORY, Settings,
+        AGENT_PORT, CREDENTIALS_DIRECTORY, INIT_SCRIPTS_DIRECTORY, METRICS_PORT, RUN_DIRECTORY, SETTINGS_DIRECTORY,
+        Settings,
     },
     tablets::{PoolSettings, Tablets, ZoneSpread},
 };
@@ -35,14 +36,15 @@ impl Blueprint<'_> {
         let overlays: Vec<&Value> =
             self.pool.templates.iter().map(|template| &template.0["spec"]).filter(|spec| !spec.is_null()).collect();
         let defaults = PodDefaults { labels: BTreeMap::new(), annotations: BTreeMap::new(), ..self.defaults.clone() };
-        digest(&(
+        let pod = digest(&(
             &self.tablets.image,
             self.pool.resources,
             self.pool.zones,
             self.tablets.zone_spread,
             overlays,
             defaults,
-        ))
+        ));
+        self.engine.definition.iter().fold(pod, |pod, definition| digest(&(pod, definition)))
     }
 
     /// Digest of the inputs that take a restart of the engine.
@@ -58,6 +60,7 @@ impl Blueprint<'_> {
             data_path: self.engine.data_path.clone(),
             database: self.tablets.database.clone(),
             config: self.pool.config.clone(),
+            definition: self.engine.definition.clone(),
         };
         api::json(&settings).to_string()
     }
@@ -151,10 +154,15 @@ impl Blueprint<'_> {
         let mut env: Vec<Value> = fields.map(|(name, path)| json!({"name": format!("SHARDWRIGHT_{name}"), "valueFrom": {"fieldRef": {"fieldPath": path}}})).into();
         env.push(pod::variable("SHARDWRIGHT_SHARD", shard));
         env.extend(self.engine.env.iter().map(api::json));
-        let ports = [("client", Some(self.engine.port)), ("peer", self.engine.peer_port), ("agent", Some(AGENT_PORT))];
+        let ports = [
+            ("client", Some(self.engine.port)),
+            ("peer", self.engine.peer_port),
+            ("agent", Some(AGENT_PORT)),
+            ("agent-metrics", Some(METRICS_PORT)),
+        ];
         let probe = |path: &str, period: u32| json!({"httpGet": {"path": path, "port": "agent"}, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": 4});
         let agent = format!("{RUN_DIRECTORY}/shardwright");
-        let peers = json!({"matchLabels": {keys::SHARD: shard}, "matchExpressions": [{"key": keys::TABLET, "operator": "Exists"}]});
+        let peers = super::shard::tablets_of(owner);
         let spread = match self.tablets.zone_spread {
             ZoneSpread::Preferred => "ScheduleAnyway",
             ZoneSpread::Required => "DoNotSchedule",

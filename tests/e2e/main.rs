@@ -1,6 +1,8 @@
 //! End-to-end tests: the operator runs in the sandbox under its chart, with real engines. `scripts/e2e` runs them.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod chaos;
+mod conformance;
 mod harness;
 
 /// These keep to their namespaces, and run side by side.
@@ -8,25 +10,33 @@ mod shared {
     mod bad_input;
     mod bring_up;
     mod credentials;
+    mod engines;
     mod failover;
+    mod gitops;
     mod jobs;
+    mod manual;
+    mod metrics;
+    mod plugin;
     mod rollout;
     mod switchover;
     mod turndown;
     mod updates;
+    mod ytsaurus;
 }
 
 /// These disturb nodes or the operator, and run one at a time.
 mod exclusive {
     mod balance;
+    mod chart;
     mod delivery;
-    pub mod nodes;
+
     mod operator;
     mod placement;
 }
 
 /// Only `make test-all` runs these.
 mod long {
+    mod airflow;
     mod endurance;
     mod engines;
     mod upgrade;
@@ -35,5 +45,7 @@ mod long {
 /// Only `make bench` runs these. They report speed, and assert nothing about it.
 mod bench {
     mod gaps;
+    mod hollow;
     mod patroni;
+    mod scale;
 }

@@ -1,6 +1,6 @@
 {{- define "shardwright.rules.resources" -}}
 - apiGroups: [shardwright.io]
-  resources: [clusters, workloads]
+  resources: [clusters, workloads, engines]
   verbs: [get, list, watch]
 - apiGroups: [shardwright.io]
   resources: [shards, schedulers]
@@ -23,6 +23,9 @@
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
   verbs: [get, list, watch, create, patch, delete]
 # For the agents. Without bind or escalate, it can grant nothing that it does not have.
 - apiGroups: [rbac.authorization.k8s.io]

@@ -1,5 +1,6 @@
 //! Drivers: how each engine does what the agent asks. They decide nothing.
 
+mod commands;
 mod etcd;
 mod postgres;
 mod valkey;
@@ -28,6 +29,7 @@ pub async fn supervise(context: Context) -> Result {
         "postgres" => super::supervise::<postgres::Postgres>(context).await,
         "valkey" => super::supervise::<valkey::Valkey>(context).await,
         "etcd" => super::supervise::<etcd::Etcd>(context).await,
+        _ if context.inputs.settings.definition.is_some() => super::supervise::<commands::Commands>(context).await,
         other => Err(Error(format!("this agent has no driver for {other}"))),
     }
 }
@@ -39,6 +41,8 @@ pub struct Context {
     pub inputs: Inputs,
     /// The engine's process, running or not.
     pub engine: Option<Child>,
+    /// Whether the record has this tablet acknowledge commits.
+    pub acknowledges: bool,
 }
 
 impl Context {
@@ -108,6 +112,9 @@ fn unsupported<T>() -> Result<T> {
 
 /// The methods match [`Action`](crate::plan::tablet::Action), which documents them. Any may be dropped midway.
 pub trait Driver: Sized {
+    /// Whether it keeps deadlines of its own, in place of the supervisor's.
+    const KEEPS_TIME: bool = false;
+
     fn new(context: Context) -> Self;
     fn context(&mut self) -> &mut Context;
     fn coordination(&self) -> Coordination;
@@ -121,6 +128,11 @@ pub trait Driver: Sized {
     /// Applies the context's settings to the running engine, or fails and leaves those from `before` in force.
     async fn reload(&mut self, before: &Settings) -> Result;
     async fn apply_accounts(&mut self, leading: bool) -> Result;
+
+    /// Takes in a change of [`Context::acknowledges`]. A leader that names whom it waits for needs nothing.
+    async fn apply_acknowledging(&mut self) -> Result {
+        Ok(())
+    }
 
     async fn start_following(&mut self, address: &str, term: u64) -> Result {
         self.start(false).await?;

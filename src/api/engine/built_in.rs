@@ -7,13 +7,17 @@ use crate::api::{
     validate::{Invalid, Path},
 };
 
+pub const BUILT_IN_NAMES: [&str; 3] = ["postgres", "valkey", "etcd"];
+
 /// The engine that the field at `path` names.
 pub fn find_built_in(name: &str, path: &Path) -> Result<Description, Invalid> {
     match name {
         "postgres" => Ok(postgres()),
         "valkey" => Ok(valkey()),
         "etcd" => Ok(etcd()),
-        _ => Err(path.invalid(format!("there is no engine named {name:?}; use postgres, valkey or etcd"))),
+        _ => Err(path.invalid(format!(
+            "there is no engine named {name:?}; use postgres, valkey or etcd, or add an Engine of that name"
+        ))),
     }
 }
 

@@ -1,17 +1,24 @@
 //! What the operator knows about a database. Beyond this and the agent's drivers, no code knows an engine by name.
 
 mod built_in;
+pub mod files;
+mod resource;
 
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-pub use self::built_in::find_built_in;
+pub use self::{
+    built_in::{BUILT_IN_NAMES, find_built_in},
+    resource::{Command, Commands, Engine, EngineSpec, Verb},
+};
 use super::{
     tablets::{SwitchoverJobs, Variable},
     validate::{Invalid, Path},
 };
+use crate::api::validate::parse;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Coordination {
@@ -20,11 +27,24 @@ pub enum Coordination {
     Consensus,
 }
 
+/// What an Engine can leave out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feature {
+    Initialization,
+    Probing,
+    Accounts,
+    LiveSettings,
+    Replication,
+    Failover,
+    Switchover,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Description {
     pub coordination: Coordination,
     /// Whether commits can wait for followers.
     pub synchronous: bool,
+    pub max_acknowledgements: Option<usize>,
     pub init_scripts: bool,
     pub port: u16,
     pub peer_port: Option<u16>,
@@ -39,20 +59,57 @@ pub struct Description {
     pub reserved: Vec<String>,
     /// Settings that only a restart applies.
     pub restart: Vec<String>,
+    /// The exceptions among those.
+    pub live: Vec<String>,
     pub switchover: SwitchoverJobs,
+    /// Each with the field whose absence turns it off.
+    pub features_off: BTreeMap<Feature, String>,
+    /// What the `commands` driver needs; a built-in engine has none.
+    pub definition: Option<Box<EngineSpec>>,
+}
+
+/// The engine that the field at `path` names: one that is built in, or else the Engine whose spec `look_up` finds.
+pub fn find<'a>(name: &str, path: &Path, look_up: impl FnOnce() -> Option<&'a Value>) -> Result<Description, Invalid> {
+    find_built_in(name, path).or_else(|unknown| {
+        let spec = parse(look_up().ok_or(unknown)?, &Path::spec());
+        let valid = spec.and_then(|spec: EngineSpec| spec.validate().map(|()| spec.describe()));
+        valid.map_err(|invalid| path.invalid(format!("in Engine {name}, {invalid}")))
+    })
 }
 
 /// A trailing `*` in a pattern matches any ending.
 fn listed(patterns: &[String], setting: &str) -> bool {
-    let setting = setting.to_lowercase();
+    let plain = |name: &str| name.to_lowercase().replace('-', "_");
+    let setting = plain(setting);
     patterns
         .iter()
-        .any(|pattern| pattern.strip_suffix('*').map_or(*pattern == setting, |stem| setting.starts_with(stem)))
+        .map(|pattern| plain(pattern))
+        .any(|pattern| pattern.strip_suffix('*').map_or(pattern == setting, |stem| setting.starts_with(stem)))
 }
 
 impl Description {
     pub fn needs_restart(&self, setting: &str) -> bool {
-        listed(&self.restart, setting)
+        listed(&self.restart, setting) && !listed(&self.live, setting)
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        !self.features_off.contains_key(&feature)
+    }
+
+    /// Why a feature is off, if it is.
+    pub fn lacks(&self, feature: Feature) -> Option<String> {
+        self.features_off.get(&feature).map(|field| format!("{feature:?} is off, since the Engine has no {field}"))
+    }
+
+    /// The first field that tablets of `earlier` and of this could not disagree on and still work together.
+    pub fn breaks_with(&self, earlier: &Self) -> Option<&'static str> {
+        let fields = [
+            ("coordination", self.coordination == earlier.coordination),
+            ("port", self.port == earlier.port),
+            ("peerPort", self.peer_port == earlier.peer_port),
+            ("adminUser", self.admin_user == earlier.admin_user),
+        ];
+        fields.into_iter().find_map(|(field, same)| (!same).then_some(field))
     }
 
     pub fn validate_config(&self, config: &BTreeMap<String, String>, path: &Path) -> Result<(), Invalid> {

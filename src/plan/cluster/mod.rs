@@ -59,7 +59,7 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
         }
         return Ok(Summary::paused(subject));
     }
-    let parts = spec.validate(&mut api::engine::find_built_in)?;
+    let parts = spec.validate(&mut |name, path| pass.engine(name, path))?;
     let record = Record::load(pass, subject, &parts)?;
     let (targets, components, retained_shards) = Default::default();
     Planner {
@@ -88,7 +88,7 @@ impl<'a> Planner<'a, '_> {
             self.components.push(Component { depends_on: self.parts.graph.dependencies(name).to_vec(), ..component });
         }
         self.components.extend(scheduling::other_components(&scheduler));
-        self.await_placement();
+        self.expect_placement();
         let progress = self.advance_update();
         self.remove_leftovers();
         if self.spec.balance.leaders == Some(Policy::Automatic) && self.record.update.is_none() {

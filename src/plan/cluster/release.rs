@@ -10,7 +10,7 @@ use crate::{
     api::{
         cluster::{ClusterSpec, Part, Parts, Run},
         digest,
-        engine::Description,
+        engine::{Description, Feature},
         keys,
         names::{ARCHIVE, INIT_USER, SCHEDULER},
         parts::PodDefaults,
@@ -74,6 +74,8 @@ fn follows_updates(name: &str, part: &Part) -> bool {
 
 /// `desired`, with whatever would restart a tablet kept as it is in `running`.
 pub fn without_disruption(desired: &ShardSpec, running: &ShardSpec, engine: &Description) -> ShardSpec {
+    let defined = running.engine_definition.as_ref().map(|definition| definition.describe());
+    let engine = defined.as_ref().unwrap_or(engine);
     let config = |new: &BTreeMap<String, String>, old: &BTreeMap<String, String>| {
         let live = new.iter().filter(|(setting, _)| !engine.needs_restart(setting));
         live.chain(old.iter().filter(|(setting, _)| engine.needs_restart(setting)))
@@ -106,10 +108,15 @@ pub fn without_disruption(desired: &ShardSpec, running: &ShardSpec, engine: &Des
         (pool.config, pool.template) = (config(&pool.config, &old.config), template(&pool.template, &old.template));
         (pool.resources, pool.zones) = (old.resources.clone(), old.zones.clone());
     }
+    if !engine.has(Feature::Replication) {
+        // More tablets have to wait for the Engine that can replicate.
+        (tablets.replicas, tablets.pools) = (old.replicas, old.pools.clone());
+    }
     let PodDefaults { labels, annotations, .. } = desired.pod_defaults.clone();
     ShardSpec {
         tablets,
         pod_defaults: PodDefaults { labels, annotations, ..running.pod_defaults.clone() },
+        engine_definition: running.engine_definition.clone(),
         ..desired.clone()
     }
 }
@@ -142,9 +149,10 @@ impl Planner<'_, '_> {
         for (name, part) in self.parts.iter() {
             let content = match part {
                 Part::Skipped => continue,
-                Part::Shards { tablets, .. } => Content::Shards(Box::new(ShardSpec {
+                Part::Shards { tablets, engine, .. } => Content::Shards(Box::new(ShardSpec {
                     tablets: Tablets { restart_on: Vec::new(), ..(*tablets).clone() },
                     pod_defaults: self.spec.pod_defaults.clone(),
+                    engine_definition: engine.definition.clone(),
                     ..ShardSpec::default()
                 })),
                 Part::Exec(process) | Part::Scheduler(process) => {

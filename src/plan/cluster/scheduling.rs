@@ -125,7 +125,7 @@ impl Planner<'_, '_> {
     }
 
     /// Keeps the Cluster from looking ready before its Scheduler has reported on the placement.
-    pub(super) fn await_placement(&mut self) {
+    pub(super) fn expect_placement(&mut self) {
         let name = format!("{SCHEDULER}/{}", crate::plan::placement::NAME);
         if let Some(placement) = self
             .spec

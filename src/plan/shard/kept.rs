@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{
-        engine::{Description, find_built_in},
+        engine::{Description, Feature},
         keys, names,
         object::{Kind, Object},
         protocol::{Leadership, Member, Quorum, RECORD_KEY, Record},
-        shard::ShardSpec,
+        shard::{Failure, ShardSpec},
         tablets::Durability,
         validate::{Invalid, Path, parse},
     },
@@ -34,6 +34,7 @@ pub struct Kept {
     pub moving: Option<super::moves::Progress>,
     /// The present leader, and since when it has been.
     pub leader: Option<(String, jiff::Timestamp)>,
+    pub failover: Option<Failure>,
     /// The term whose leader a user's Switchover chose.
     pub chosen: Option<u64>,
     /// How many Switchovers the operator has asked for.
@@ -53,9 +54,9 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     let mut record: Option<Record> = pass.recorded(RECORD_KEY)?;
     let mut kept: Kept = pass.recorded(KEY)?.unwrap_or_default();
     let cluster = subject.label(keys::CLUSTER).filter(|_| subject.owner().is_some()).map(String::from);
-    let own = parse(subject.at("/spec"), &Path::spec());
-    let own =
-        validate(own.and_then(|own| check_storage(own, kept.spec.as_ref().filter(|_| kept.uid == subject.uid()))));
+    let last = kept.spec.as_ref().filter(|_| kept.uid == subject.uid());
+    let own = parse(subject.at("/spec"), &Path::spec()).and_then(|own| define_engine(pass, own, last));
+    let own = validate(own.and_then(|own| check_storage(own, last)));
 
     if kept.uid != subject.uid() {
         let (spec, _) = own.as_ref().map_err(Clone::clone)?;
@@ -86,10 +87,6 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
         kept = Kept { uid: subject.uid().into(), requests: kept.requests, restart: kept.restart, ..Kept::default() };
     }
     let (spec, engine, refusal) = match (own, kept.spec.clone()) {
-        // The record can be ahead of a stale cache, and must not be taken back.
-        (_, Some(last)) if subject.generation() < kept.generation => {
-            validate(Ok(last)).map(|(spec, engine)| (spec, engine, None))?
-        }
         (Ok((spec, engine)), _) => {
             (kept.spec, kept.generation, kept.cluster) = (Some(spec.clone()), subject.generation(), cluster);
             (spec, engine, None)
@@ -100,6 +97,7 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     kept.restart = subject.annotation(keys::RESTART).map(String::from).or(kept.restart);
     let mut record = record.unwrap_or_else(|| rebuild(pass, subject, &spec, &engine));
     record.failover = spec.tablets.failover;
+    record.failover.enabled &= engine.has(Feature::Failover);
     Ok(Loaded { spec, engine, record, kept, refusal })
 }
 
@@ -112,6 +110,22 @@ pub fn mark_retired(pass: &mut Pass, shard: &str) -> bool {
     };
     pass.patch(map, serde_json::json!({"metadata": {"annotations": {keys::RETIRED: record.identity}}}));
     map.annotation(keys::RETIRED) == Some(&record.identity)
+}
+
+/// Copies the Engine into the spec, so that the record keeps it and failover outlives a broken or deleted one.
+fn define_engine(pass: &mut Pass, mut spec: ShardSpec, last: Option<&ShardSpec>) -> Result<ShardSpec, Invalid> {
+    let path = Path::spec().field("engine");
+    if spec.engine_definition.is_none() {
+        spec.engine_definition = pass.engine(&spec.tablets.engine, &path)?.definition;
+    }
+    let definitions = spec.engine_definition.as_ref().zip(last.and_then(|last| last.engine_definition.as_ref()));
+    match definitions.and_then(|(new, old)| new.describe().breaks_with(&old.describe())) {
+        Some(field) => {
+            Err(path
+                .invalid(format!("in Engine {}, spec.{field} is fixed once in use; put it back", spec.tablets.engine)))
+        }
+        None => Ok(spec),
+    }
 }
 
 /// The schema cannot see a pool change its kind of storage by ceasing to inherit the group's.
@@ -132,7 +146,7 @@ fn check_storage(spec: ShardSpec, last: Option<&ShardSpec>) -> Result<ShardSpec,
 
 fn validate(spec: Result<ShardSpec, Invalid>) -> Result<(ShardSpec, Description), Invalid> {
     let spec = spec?;
-    let engine = find_built_in(&spec.tablets.engine, &Path::spec().field("engine"))?;
+    let engine = spec.engine()?;
     spec.validate(&engine)?;
     Ok((spec, engine))
 }

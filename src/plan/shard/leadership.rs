@@ -10,8 +10,10 @@ use super::{
 use crate::api::{
     keys,
     protocol::{Fork, Lag, Leadership, Lineage, Quorum, Report, Role},
+    shard::Failure,
     status::{Component, State},
     tablets::Durability,
+    values,
 };
 
 pub const NAME: &str = "leadership";
@@ -41,8 +43,17 @@ impl<'w> Planner<'_, 'w> {
         {
             self.kept.leader = Some((leader.into(), self.pass.now));
         }
+        self.time_failover();
         self.assess();
         self.describe_leadership(obstacle)
+    }
+
+    fn time_failover(&mut self) {
+        let (led, now) = (self.known_leader().is_some(), self.pass.now);
+        if let Some(failure) = self.kept.failover.as_mut().filter(|failure| led && failure.duration.is_none()) {
+            let began = failure.at.parse().unwrap_or(now);
+            failure.duration = Some(values::Duration(now.duration_since(began).unsigned_abs()));
+        }
     }
 
     fn reports(&self) -> impl Iterator<Item = (&Tablet<'w>, &Report)> {
@@ -148,6 +159,11 @@ impl<'w> Planner<'_, 'w> {
                 return obstacle;
             }
         };
+        let asked_for = self.record.hand_over_to.is_some() && report.is_some_and(|report| report.resigned.is_some());
+        if !asked_for && self.kept.failover.as_ref().is_none_or(|last| last.duration.is_some()) {
+            self.kept.failover =
+                Some(Failure { at: format!("{:.3}", self.pass.now), cause: cause.clone(), duration: None });
+        }
         self.fence(Some(leader.into()), cause);
         if let Some((_, good_for)) = self.kept.forced.as_mut().filter(|_| forced) {
             *good_for = self.record.term;
@@ -269,8 +285,8 @@ impl<'w> Planner<'_, 'w> {
         Quorum {
             epoch: last.map_or(0, |last| last.epoch),
             leader: Some(leader.into()),
-            // With the leader, a majority.
-            acks: members.len().div_ceil(2),
+            // With the leader, a majority. An engine that waits for fewer needs more answers in an election.
+            acks: members.len().div_ceil(2).min(self.engine.max_acknowledgements.unwrap_or(usize::MAX)),
             members,
             sync: self.spec.tablets.durability(self.engine) == Durability::Sync,
         }

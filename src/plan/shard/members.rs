@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use super::{Planner, view::Tablet};
 use crate::api::{
+    engine::Feature,
     keys, names,
     object::Kind,
     protocol::{Member, Standing},
@@ -16,7 +17,11 @@ impl Planner<'_, '_> {
         for tablet in self.tablets.clone() {
             let standing = match tablet.member.standing {
                 Standing::Desired if pools.iter().all(|pool| pool.name != tablet.member.pool) => Standing::Surplus,
-                Standing::Desired if tablet.annotation(keys::REPLACE).is_some() => Standing::Replaced,
+                Standing::Desired
+                    if tablet.annotation(keys::REPLACE).is_some() && self.engine.has(Feature::Replication) =>
+                {
+                    Standing::Replaced
+                }
                 standing => standing,
             };
             self.set_standing(&tablet.name, standing);

@@ -18,7 +18,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 pub use self::view::reports;
 use self::{kept::Kept, view::Tablet};
-pub(super) use self::{kept::mark_retired, switchover::fail_requests};
+pub(super) use self::{
+    kept::{KEY as KEPT_KEY, mark_retired},
+    switchover::fail_requests,
+};
 use super::{
     Pass,
     status::{Stall, Summary},

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Planner;
-use crate::api::{keys, protocol::Standing, shard::Move, status::Phase};
+use crate::api::{engine::Feature, keys, protocol::Standing, shard::Move, status::Phase};
 
 /// For a clone that neither gets in sync nor shows a fault, if nobody withdraws the request first.
 const DEADLINE: Duration = Duration::from_secs(24 * 3600);
@@ -42,6 +42,7 @@ impl Planner<'_, '_> {
         let mut clone = None;
         match self.tablet(&report.tablet).filter(|old| old.is_desired()).cloned() {
             None => report.message = format!("{} is not a desired tablet of this shard", report.tablet),
+            Some(_) if let Some(why) = self.engine.lacks(Feature::Replication) => report.message = why,
             Some(_) if occupied || report.to.is_empty() => {
                 report.message = format!("{:?} is not a node without a tablet of this shard", report.to)
             }

@@ -8,6 +8,7 @@ use crate::{
         digest, keys, names,
         object::{Kind, Object, entries, merge},
         protocol::Purpose,
+        tablets::NetworkPolicy,
     },
     plan::{
         Step, drift,
@@ -36,6 +37,10 @@ impl<'w> Planner<'_, 'w> {
         let services = render::other_services(&self.owner, self.engine);
         for object in [budget].into_iter().chain(services).chain(render::permissions(&self.owner, &self.spec.tablets)) {
             self.pass.ensure(object);
+        }
+        match self.spec.tablets.network_policy {
+            NetworkPolicy::None => self.pass.related(Kind::NetworkPolicy).for_each(|policy| self.pass.delete(policy)),
+            mode => drop(self.pass.ensure(render::network_policy(&self.owner, self.engine, mode))),
         }
         let reports = self.owner.object(Kind::ConfigMap, &names::reports(self.owner.name()), json!({}));
         if let Some(reports) = self.pass.keep(reports, &[]) {

@@ -6,6 +6,7 @@ use super::{Planner, credentials, view::Tablet};
 use crate::{
     api::{
         digest,
+        engine::Feature,
         protocol::{Lag, Role},
         shard::{ShardStatus, TabletStatus},
         status::{Component, Condition, State},
@@ -27,6 +28,7 @@ impl Planner<'_, '_> {
             leader_since: self.kept.leader.as_ref().map(|(_, since)| stamp(*since)),
             leader_chosen_by_user: self.kept.chosen == Some(self.record.term),
             last_move: self.kept.moving.as_ref().map(|progress| progress.report.clone()),
+            last_failover: self.kept.failover.clone(),
             term: self.record.term,
             data_set: if founded { digest(&(&self.record.identity, self.record.refounded)) } else { String::new() },
             durability: Some(self.spec.tablets.durability(self.engine)),
@@ -49,7 +51,7 @@ impl Planner<'_, '_> {
         let mut components: Vec<Component> =
             self.tablets.iter().map(|tablet| self.tablet_component(tablet, &credentials)).collect();
         let ill = components.iter().find(|component| founded && !component.healthy);
-        let conditions = vec![
+        let mut conditions = vec![
             ill.map_or_else(
                 || Condition::new("Degraded", false, "Checked", ""),
                 |ill| Condition::new("Degraded", true, &ill.reason, format!("{}: {}", ill.name, ill.message)),
@@ -57,6 +59,7 @@ impl Planner<'_, '_> {
             Condition::new("Updating", components.iter().any(|component| component.needs_update), "Checked", ""),
             self.fault_tolerance(),
         ];
+        conditions.extend(self.features_off());
         components.splice(0..0, [credentials, leadership]);
         Summary { conditions, hold: self.hold(), ..Summary::new(components, &status) }
     }
@@ -67,6 +70,12 @@ impl Planner<'_, '_> {
         }
         let settled = self.record.quorums.len() <= 1 || self.tablets.iter().any(|tablet| !tablet.healthy);
         (!settled).then(|| ("SyncSetChanging", "waiting for the new sync set to hold every acknowledged write".into()))
+    }
+
+    fn features_off(&self) -> Option<Condition> {
+        let off = self.engine.features_off.iter().map(|(feature, field)| format!("{feature:?} (no {field})"));
+        let off: Vec<String> = off.collect();
+        (!off.is_empty()).then(|| Condition::new("FeaturesOff", true, "LeftOutOfEngine", off.join(", ")))
     }
 
     fn fault_tolerance(&self) -> Condition {
@@ -80,6 +89,7 @@ impl Planner<'_, '_> {
             (2, Durability::Sync) => {
                 ("TwoSyncTablets", "with two synchronous tablets, writes stop while either is down; use three")
             }
+            _ if !self.engine.has(Feature::Failover) => ("FeatureOff", "the Engine has no failover; see FeaturesOff"),
             _ => return Condition::new("FaultTolerant", true, "Replicated", ""),
         };
         Condition::new("FaultTolerant", false, reason, message)
@@ -94,7 +104,7 @@ impl Planner<'_, '_> {
             name: tablet.name.clone(),
             pool: tablet.member.pool.clone(),
             r#type: tablet.member.kind,
-            eligible: tablet.is_eligible(),
+            eligible: tablet.is_eligible() && (leads || self.engine.has(Feature::Switchover)),
             running: tablet.pod.is_some_and(|pod| pod.text("/status/phase") == Some("Running")),
             ready: tablet.is_ready(),
             available: tablet.available,

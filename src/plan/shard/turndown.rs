@@ -5,6 +5,7 @@ use serde_json::json;
 use super::{Planner, view::Tablet};
 use crate::{
     api::{
+        engine::Feature,
         keys,
         object::Object,
         parts::Retention,
@@ -24,7 +25,8 @@ impl<'w> Planner<'_, 'w> {
             return Err((OrphanReason::LeaderUnknown, "waiting until it is known who leads".into()));
         };
         let alone = self.tablets.iter().all(|other| other.name == tablet.name || !other.member.may_lead());
-        let must_hand_over = leader.name == tablet.name && !(alone && tablet.is_desired());
+        let stays_put = alone || !self.engine.has(Feature::Switchover);
+        let must_hand_over = leader.name == tablet.name && !(stays_put && tablet.is_desired());
         match self.first_unavailable(&tablet.name) {
             Some(wait) if must_hand_over => Err((OrphanReason::Leader, wait)),
             Some(wait) => Err((OrphanReason::ShardNotHealthy, wait)),

@@ -103,6 +103,8 @@ pub struct Mind {
     pub settings: String,
     /// Why the engine refused new settings or passwords.
     pub rejected: Option<String>,
+    /// Why the engine did not answer when it was last asked.
+    pub unanswered: Option<String>,
 }
 
 impl Mind {
@@ -135,6 +137,7 @@ impl Mind {
             watch: voice::Watch::default(),
             settings: String::new(),
             rejected: None,
+            unanswered: None,
         }
     }
 
@@ -258,7 +261,8 @@ impl Mind {
         if self.running && (self.must_kill || self.is_hung(now)) {
             if !self.must_kill {
                 self.resign("its engine hung", now);
-                self.fail("the engine stopped answering and was killed".into(), now);
+                let why = self.unanswered.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+                self.fail(format!("the engine stopped answering and was killed{why}"), now);
             }
             return Some(Action::Kill);
         }

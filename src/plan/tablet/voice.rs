@@ -83,6 +83,12 @@ impl Mind {
         self.running && self.is_whole() && self.silence.is_none() && (self.seen.is_some() || !self.is_consensus())
     }
 
+    /// Whether a commit may wait for this tablet. It matters to engines whose leader counts whoever acknowledges.
+    pub fn acknowledges(&self) -> bool {
+        let quorum = self.record.as_ref().and_then(|record| record.quorums.last());
+        quorum.is_some_and(|quorum| quorum.sync && quorum.members.contains(&self.me.name))
+    }
+
     /// How long to wait before asking the engine and the peers again.
     pub fn pace(&self, now: Duration) -> Duration {
         match self.record.as_ref().filter(|_| now < self.stirred + HURRY) {
@@ -207,9 +213,19 @@ impl Mind {
                 .as_ref()
                 .filter(|action| action.is_slow())
                 .map(|action| Action::describe(action).into()),
-            problem: self.foreign_data(record).or(self.last_error.clone().filter(|_| self.failures > 1)),
+            problem: self
+                .foreign_data(record)
+                .or(self.last_error.clone().filter(|_| self.failures > 1))
+                .or_else(|| self.long_silence(now)),
             rejected: self.rejected.clone(),
         })
+    }
+
+    /// Shows a broken probe where no kill will: a consensus engine that has never answered is left to run.
+    fn long_silence(&self, now: Duration) -> Option<String> {
+        let why =
+            self.unanswered.as_ref().filter(|_| self.silence.is_some_and(|(since, _)| now >= since + 2 * super::HUNG));
+        why.map(|why| format!("the engine does not answer: {why}"))
     }
 
     fn suspects(&self, record: &Record, now: Duration) -> bool {
@@ -219,6 +235,12 @@ impl Mind {
             && led_by_another
             && self.watch.doubted
             && now >= self.watch.vouched + record.failover.delay.0
+    }
+
+    /// How old the newest of the leader's positions is that this follower has applied.
+    pub fn staleness(&self, now: Duration) -> Option<Duration> {
+        let followed = self.record.as_ref()?.leader()? != self.me.name;
+        followed.then(|| now.saturating_sub(self.watch.caught_up.unwrap_or(self.watch.began)))
     }
 
     fn lag(&self, now: Duration) -> Lag {

@@ -1,5 +1,6 @@
 //! What the tests have in common.
 
+mod engine;
 mod machine;
 mod namespace;
 mod shard;
@@ -13,10 +14,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use engine::Engine;
 pub use machine::*;
 pub use namespace::Namespace;
 pub use serde_json::{Value, json};
-pub use shard::{Engine, Shard};
+pub use shard::Shard;
 pub use shardwright::api::{
     keys,
     object::{Kind, Object, text},
@@ -113,6 +115,16 @@ pub fn yaml(text: &str) -> Value {
 
 pub fn example(name: &str) -> Value {
     yaml(&std::fs::read_to_string(format!("examples/{name}.yaml")).unwrap())
+}
+
+/// Every document of an example, with some text replaced.
+pub fn examples(name: &str, replacements: &[(&str, &str)]) -> Vec<Value> {
+    let file = std::fs::read_to_string(format!("examples/{name}.yaml")).unwrap();
+    let file = replacements.iter().fold(file, |file, (old, new)| {
+        assert!(file.contains(old), "{name} has no {old}");
+        file.replace(old, new)
+    });
+    serde_saphyr::from_multiple(&file).unwrap()
 }
 
 pub fn resource(kind: Kind, name: &str, spec: Value) -> Value {

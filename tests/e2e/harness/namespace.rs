@@ -27,6 +27,23 @@ impl Namespace {
         sh(&format!("kubectl -n {} {line}", self.name))
     }
 
+    /// The plugin's exit code, and all that it printed.
+    pub fn plugin(&self, line: &str, input: &str) -> (i32, String) {
+        let script = r#"kubectl shardwright "$@" 2>&1; echo "exit $?""#;
+        let words = ["-c", script, "sh", "-n", &self.name].into_iter().chain(line.split_whitespace());
+        let output = run("sh", &words.collect::<Vec<_>>(), input).unwrap();
+        println!("$ kubectl shardwright {line}\n{output}");
+        let (text, code) = output.rsplit_once("exit ").unwrap();
+        (code.parse().unwrap(), text.into())
+    }
+
+    /// Runs the plugin, and expects an exit code and some words.
+    #[track_caller]
+    pub fn expect(&self, line: &str, code: i32, words: &[&str]) {
+        let (actual, output) = self.plugin(line, "");
+        assert!(actual == code && words.iter().all(|word| output.contains(word)), "expected {code} and {words:?}");
+    }
+
     pub fn try_apply(&self, manifest: &Value) -> Result<String, String> {
         self.try_kubectl(&["apply", "-f", "-"], &manifest.to_string())
     }

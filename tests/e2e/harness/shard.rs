@@ -2,36 +2,6 @@
 
 use super::*;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Engine {
-    Postgres,
-    Valkey,
-    Etcd,
-}
-
-impl Engine {
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    /// Three tablets that count as available at once.
-    pub fn spec(self) -> Value {
-        let image = match self {
-            Self::Postgres => "postgres:18",
-            Self::Valkey => "valkey/valkey:9",
-            Self::Etcd => "quay.io/coreos/etcd:v3.4.23",
-        };
-        json!({"engine": self.name(), "image": image, "replicas": 3, "storage": {"size": "1Gi"}, "minReadySeconds": 0})
-    }
-
-    /// The spec of a tablet group.
-    pub fn group(self, name: &str, replicas: u32) -> Value {
-        let mut spec = self.spec();
-        (spec["name"], spec["replicas"]) = (name.into(), replicas.into());
-        spec
-    }
-}
-
 pub struct Shard {
     pub ns: Namespace,
     pub engine: Engine,
@@ -42,6 +12,7 @@ impl Shard {
 
     pub fn start(purpose: &str, engine: Engine, overrides: Value) -> Self {
         let shard = Self { ns: Namespace::new(&format!("{purpose}-{}", engine.name())), engine };
+        engine.install(&shard.ns);
         let mut spec = engine.spec();
         shardwright::api::object::merge(&mut spec, &overrides);
         shard.ns.apply(&resource(Kind::Shard, Self::NAME, spec));

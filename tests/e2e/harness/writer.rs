@@ -1,5 +1,7 @@
 //! The audited write load: a pod that runs `tests/support/audit`.
 
+use shardwright::api::object::merge;
+
 use super::*;
 
 pub struct Writer {
@@ -15,26 +17,52 @@ impl Writer {
 
     /// Holds a session with one tablet from that tablet's own node, and waits for it however long it takes.
     pub fn pinned(shard: &Shard, tablet: &str) -> Self {
-        let pinned = format!("--pinned-to={}", shard.pod(tablet).text("/status/podIP").unwrap());
-        Self::start(
+        let writer = Self::beside(shard, &shard.pod(tablet), "pinned");
+        writer.progresses();
+        writer
+    }
+
+    /// The same, whether or not the tablet takes writes.
+    pub fn beside(shard: &Shard, tablet: &Object, name: &str) -> Self {
+        let pinned = format!("--pinned-to={}", tablet.text("/status/podIP").unwrap());
+        Self::launch(
             &shard.ns,
             Shard::NAME,
             shard.engine,
-            "pinned",
-            Some(&shard.node(tablet)),
+            name,
+            tablet.text("/spec/nodeName"),
             &["--timeout-ms=600000", &pinned],
         )
     }
 
     pub fn start(ns: &Namespace, shard: &str, engine: Engine, name: &str, node: Option<&str>, flags: &[&str]) -> Self {
-        let (engine, writer) = (format!("--engine={}", engine.name()), format!("--writer={name}"));
-        let arguments = [&[engine.as_str(), writer.as_str()], flags].concat();
-        let container = json!({"name": "audit", "image": "localhost/audit:sandbox", "args": arguments, "envFrom": [{"secretRef": {"name": format!("{shard}-credentials")}}]});
-        let mut pod = resource(
-            Kind::Pod,
-            name,
-            json!({"nodeName": node, "restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "containers": [container]}),
+        let writer = Self::launch(ns, shard, engine, name, node, flags);
+        writer.progresses();
+        writer
+    }
+
+    fn launch(ns: &Namespace, shard: &str, engine: Engine, name: &str, node: Option<&str>, flags: &[&str]) -> Self {
+        let own = [format!("--engine={}", engine.name()), format!("--writer={name}")];
+        let mut arguments: Vec<String> = own.into_iter().chain(flags.iter().map(ToString::to_string)).collect();
+        let mut spec = json!({"nodeName": node, "restartPolicy": "Never", "terminationGracePeriodSeconds": 0});
+        let mut container = json!({"name": "audit", "image": "localhost/audit:sandbox"});
+        if let Engine::Described(profile) = engine {
+            container["volumeMounts"] = json!([{"name": "audit", "mountPath": "/.audit"}]);
+            spec["volumes"] = json!([{"name": "audit", "emptyDir": {}}]);
+            spec["initContainers"] = json!([container]);
+            merge(&mut spec["initContainers"][0], &json!({"name": "install", "args": ["install", "/.audit/audit"]}));
+            merge(&mut container, &json!({"image": engine.spec()["image"], "command": ["/.audit/audit"]}));
+            let scripts = [("write", &profile.write), ("read", &profile.read)];
+            arguments.extend(scripts.map(|(flag, script)| format!("--{flag}={}", script.replace('$', "$$"))));
+            // Each write starts a process.
+            arguments.push("--pace-ms=150".into());
+        }
+        merge(
+            &mut container,
+            &json!({"args": arguments, "envFrom": [{"secretRef": {"name": format!("{shard}-credentials")}}]}),
         );
+        spec["containers"] = json!([container]);
+        let mut pod = resource(Kind::Pod, name, spec);
         pod["metadata"]["labels"] = json!({"writer": name});
         shardwright::render::pod::restrict(&mut pod, 65532);
         ns.create(Kind::Pod, pod);
@@ -43,7 +71,7 @@ impl Writer {
                 ns.get(Kind::Pod, name).text("/status/podIP").map(Into::into)
             }),
         };
-        writer.progresses();
+        writer.report();
         writer
     }
 
@@ -78,10 +106,10 @@ impl Writer {
         assert_eq!(self.missing(), [0; 0], "acknowledged writes are missing");
     }
 
-    /// After a failure. Valkey replicates asynchronously, so it may lose its last moment and nothing else.
+    /// After a failure. An engine that replicates asynchronously may lose its last moment and nothing else.
     #[track_caller]
     pub fn lost_nothing_promised(&self, engine: Engine, failures: usize) {
-        if engine != Engine::Valkey {
+        if engine.is_synchronous() {
             return self.lost_nothing();
         }
         self.progresses();

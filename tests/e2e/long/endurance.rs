@@ -14,7 +14,7 @@ fn every_engine(purpose: &str) -> Vec<(Shard, Writer, u32)> {
 fn undisturbed(shards: &[(Shard, Writer, u32)]) {
     for (shard, writer, term) in shards {
         shard.ready();
-        assert_eq!(shard.term(), *term, "{:?} held an election", shard.engine);
+        assert_eq!(shard.term(), *term, "{} held an election", shard.engine.name());
         writer.lost_nothing();
     }
 }

@@ -1,38 +1,13 @@
-use crate::{exclusive::nodes::*, harness::*};
+use crate::{conformance::*, harness::*};
 
 #[test]
-fn valkey_survives_a_lost_node() {
-    survives_a_lost_node(Engine::Valkey, false);
-}
-
-#[test]
-fn etcd_survives_a_lost_node() {
-    survives_a_lost_node(Engine::Etcd, false);
+fn postgres_survives_losing_the_node_of_its_leader_and_of_the_operator() {
+    survives_a_lost_node(Engine::Postgres, true);
 }
 
 #[test]
 fn asynchronous_postgres_has_one_writer_through_a_partition() {
     has_one_writer_through_a_partition(Engine::Postgres, json!({"durability": "Async"}));
-}
-
-#[test]
-fn valkey_has_one_writer_through_a_partition() {
-    has_one_writer_through_a_partition(Engine::Valkey, json!({}));
-}
-
-#[test]
-fn etcd_loses_nothing_in_a_partition() {
-    has_one_writer_through_a_partition(Engine::Etcd, json!({}));
-}
-
-#[test]
-fn valkey_lets_kubectl_drain_its_leader() {
-    lets_kubectl_drain_its_leader(Engine::Valkey);
-}
-
-#[test]
-fn etcd_lets_kubectl_drain_its_leader() {
-    lets_kubectl_drain_its_leader(Engine::Etcd);
 }
 
 #[test]

@@ -12,6 +12,7 @@ fn accepts(shard: &Shard, password: &str) -> bool {
             }
             Engine::Valkey => &["valkey-cli", "-e", "--user", "o'neil", "--pass", password, "DBSIZE"],
             Engine::Etcd => &["etcdctl", &login, "get", "a"],
+            Engine::Described(_) => panic!("the conformance suite changes the passwords of an Engine"),
         };
         shard.ns.try_kubectl(&[&["exec", tablet, "--"], command].concat(), "").is_ok()
     })

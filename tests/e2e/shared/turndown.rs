@@ -1,53 +1,5 @@
 use crate::harness::*;
 
-fn scales_under_load(engine: Engine) {
-    let shard = Shard::start("scale", engine, json!({}));
-    let writer = Writer::on(&shard);
-    let resize = |spec: Value, count: usize| {
-        shard.change(spec);
-        shard.when(&format!("has {count} tablets"), |shard| {
-            shard.holds("Ready").is_some() && shard.list("/status/tablets").len() == count
-        });
-        writer.lost_nothing();
-    };
-    resize(json!({"replicas": 5}), 5);
-    let doomed = [shard.leader(), shard.followers().remove(0)];
-    resize(json!({"replicas": 3, "retire": doomed}), 3);
-    resize(json!({"replicas": 5}), 5);
-    for tablet in &doomed {
-        assert!(!shard.tablets().contains(tablet) && shard.ns.find(Kind::Pod, tablet).is_none());
-        assert!(shard.ns.get(Kind::PersistentVolumeClaim, tablet).annotation(keys::RETIRED).is_some());
-    }
-
-    let (before, requests) = (shard.pod_uids(), shard.ns.list(Kind::Switchover, "").len());
-    resize(json!({"resources": {"requests": {"memory": "32Mi"}}}), 5);
-    assert!(shard.pod_uids().iter().all(|uid| !before.contains(uid)));
-    assert_eq!(
-        shard.ns.list(Kind::Switchover, "").len(),
-        requests + 1,
-        "a rolling change takes exactly one switchover"
-    );
-    assert_eq!(shard.get().at("/status/lowestPodGeneration"), shard.get().at("/metadata/generation"));
-}
-
-#[test]
-#[ignore = "make test-all runs it"]
-fn postgres_scales_past_its_leader_and_rolls_without_loss() {
-    scales_under_load(Engine::Postgres);
-}
-
-#[test]
-#[ignore = "make test-all runs it"]
-fn valkey_scales_past_its_leader_and_rolls_without_loss() {
-    scales_under_load(Engine::Valkey);
-}
-
-#[test]
-#[ignore = "make test-all runs it"]
-fn etcd_scales_past_its_leader_and_rolls_without_loss() {
-    scales_under_load(Engine::Etcd);
-}
-
 #[test]
 fn an_orphan_waits_for_the_others_even_if_its_pod_vanishes_and_is_taken_back_by_a_revert() {
     let shard = Shard::start("orphan", Engine::Valkey, json!({"storage": {"whenRetired": "Delete"}}));

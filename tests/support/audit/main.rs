@@ -33,6 +33,14 @@ pub struct Options {
     /// The pause between writes
     #[arg(long, default_value_t = 50)]
     pace_ms: u64,
+    /// For an engine that is not built in: a script that writes `$key` and prints which server took it
+    #[arg(long, requires = "read")]
+    write: Option<String>,
+    /// And one that prints every key of `$writer`
+    #[arg(long)]
+    read: Option<String>,
+    #[arg(long, env = "database")]
+    database: String,
     #[arg(long, env = "host")]
     host: String,
     #[arg(long, env = "username")]
@@ -111,6 +119,12 @@ impl Writer {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
+    // From an init container, so that it can run where the engine's own client is.
+    if let [_, verb, target] = &std::env::args().collect::<Vec<_>>()[..]
+        && verb == "install"
+    {
+        return Ok(std::fs::copy(std::env::current_exe()?, target).map(drop)?);
+    }
     let writer = Arc::new(Writer { options: Options::parse(), acks: Mutex::default() });
     let report = async |State(writer): State<Arc<Writer>>| Json(writer.report().await);
     let audit = async |State(writer): State<Arc<Writer>>| {

@@ -1,10 +1,11 @@
 //! One connection to each engine.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, process::Stdio};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Bytes, client::conn::http1};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
 use crate::Options;
@@ -15,6 +16,34 @@ pub enum Session {
     Postgres(tokio_postgres::Client),
     Valkey(redis::aio::MultiplexedConnection, String),
     Etcd(Gateway),
+    Scripts(Scripts),
+}
+
+pub struct Scripts {
+    host: String,
+    write: String,
+    read: String,
+}
+
+impl Scripts {
+    async fn run(&self, script: &str, writer: &str, key: u64) -> Result<String> {
+        let mut shell = tokio::process::Command::new("sh");
+        shell.args(["-ec", script]).envs([("host", self.host.as_str()), ("writer", writer), ("key", &key.to_string())]);
+        let shell = shell.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn()?;
+        let _group = Group(shell.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        let output = shell.wait_with_output().await?;
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr).into()) }
+    }
+}
+
+/// Ends a client whose time is up, along with its shell.
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.0.into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+    }
 }
 
 pub struct Gateway {
@@ -38,6 +67,9 @@ impl Gateway {
 impl Session {
     pub async fn open(options: &Options, host: &str) -> Result<Self> {
         let Options { username, password, .. } = options;
+        if let Some((write, read)) = options.write.clone().zip(options.read.clone()) {
+            return Ok(Self::Scripts(Scripts { host: host.into(), write, read }));
+        }
         match options.engine.as_str() {
             "postgres" => {
                 let mut config = tokio_postgres::Config::new();
@@ -45,7 +77,7 @@ impl Session {
                     .host(host)
                     .user(username)
                     .password(password)
-                    .dbname("app")
+                    .dbname(&options.database)
                     .connect(tokio_postgres::NoTls)
                     .await?;
                 tokio::spawn(connection);
@@ -87,6 +119,7 @@ impl Session {
                 }
                 Ok(column(result?).next().ok_or("no row")?)
             }
+            Self::Scripts(scripts) => scripts.run(&scripts.write, writer, key).await,
             Self::Valkey(connection, server) => {
                 Ok(redis::cmd("SADD").arg(writer).arg(key).exec_async(connection).await.map(|()| server.clone())?)
             }
@@ -102,6 +135,10 @@ impl Session {
             Self::Postgres(client) => {
                 let rows = client.simple_query(&format!("SELECT key FROM audit WHERE writer = '{writer}'")).await?;
                 Ok(column(rows).filter_map(|key| key.parse().ok()).collect())
+            }
+            Self::Scripts(scripts) => {
+                let keys = scripts.run(&scripts.read, writer, 0).await?;
+                Ok(keys.split_whitespace().map(str::parse).collect::<std::result::Result<_, _>>()?)
             }
             Self::Valkey(connection, _) => Ok(redis::cmd("SMEMBERS").arg(writer).query_async(connection).await?),
             Self::Etcd(gateway) => {

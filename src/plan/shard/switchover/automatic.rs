@@ -7,6 +7,7 @@ use serde_json::json;
 use super::{Planner, open_requests, phase};
 use crate::{
     api::{
+        engine::Feature,
         keys, names,
         object::{Kind, Object},
         status::Phase,
@@ -33,6 +34,9 @@ impl<'w> Planner<'_, 'w> {
 
     /// Has leadership moved off the present leader, and says what that waits for.
     pub(in crate::plan::shard) fn ask_for_switchover(&mut self, why: &str) -> String {
+        if let Some(why) = self.engine.lacks(Feature::Switchover) {
+            return why;
+        }
         if let Some(request) = open_requests(self.pass).first() {
             return format!("waiting for Switchover {}", request.name());
         }

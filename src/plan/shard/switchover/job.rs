@@ -80,13 +80,15 @@ impl<'a> Planner<'a, '_> {
         // A replication engine's Job runs in the fenced term, once both tablets have stopped and measured their logs.
         let due = if self.is_consensus() { self.record.term == transfer.term } else { self.are_fenced(transfer) };
         let template = party(&transfer.from).zip(party(&transfer.to)).filter(|_| due).map(|(leader, candidate)| {
-            render::job::switchover(
+            let mut template = render::job::switchover(
                 &self.owner,
                 action,
                 &leader,
                 Some(&candidate).filter(|_| with_candidate),
                 &self.spec.pod_defaults,
-            )
+            );
+            self.engine.definition.iter().for_each(|engine| render::job::add_scripts(&mut template, &engine.scripts));
+            template
         });
         let overtaken = self.record.leader().is_some() && self.record.term > transfer.term;
         match (self.pass.mine(Kind::Job, &name), template) {

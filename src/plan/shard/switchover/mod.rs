@@ -8,7 +8,9 @@ use std::cmp::Reverse;
 use super::{Planner, view::Tablet};
 use crate::{
     api::{
-        self, keys,
+        self,
+        engine::Feature,
+        keys,
         object::{Kind, Object, items},
         protocol::{Purpose, Transfer},
         status::Phase,
@@ -193,6 +195,9 @@ impl<'w> Planner<'_, 'w> {
         }
         if let Some(moved) = request.annotation(keys::FROM).filter(|moved| *moved != from) {
             return Ok(verdict(Phase::Succeeded, "AlreadyMoved", format!("{moved} no longer leads")));
+        }
+        if let Some(why) = self.engine.lacks(Feature::Switchover) {
+            return Ok(verdict(Phase::Failed, "FeatureOff", why));
         }
         if self.tablets.iter().all(|tablet| tablet.name == from || !tablet.member.may_lead()) {
             return Ok(verdict(Phase::Failed, "NoCandidate", "no other tablet may lead; raise replicas"));

@@ -1,7 +1,9 @@
+//! Faults of whole nodes.
+
 use crate::harness::*;
 
 /// Puts the leader on the active operator's node, or on another.
-pub fn place_leader(shard: &Shard, with_operator: bool, writer_node: &str) -> Option<String> {
+fn place_leader(shard: &Shard, with_operator: bool, writer_node: &str) -> Option<String> {
     let operator = active_operator();
     let fits = |tablet: &&String| {
         shard.node(tablet) != writer_node
@@ -46,7 +48,7 @@ pub fn survives_a_lost_node(engine: Engine, with_operator: bool) {
 }
 
 pub fn has_one_writer_through_a_partition(engine: Engine, overrides: Value) {
-    let lossless = overrides["durability"] != "Async" && engine != Engine::Valkey;
+    let lossless = overrides["durability"] != "Async" && engine.is_synchronous();
     let (shard, leader, writer) = arrange("cut", engine, overrides, false);
     let pinned = Writer::pinned(&shard, &leader);
     let cut = cut_off(&shard.node(&leader));
@@ -57,8 +59,8 @@ pub fn has_one_writer_through_a_partition(engine: Engine, overrides: Value) {
 
     let stretches = writer.report()["stretches"].as_array().unwrap().clone();
     assert_eq!(stretches.len(), 2, "{stretches:?}");
-    // etcd's followers pass writes on to their leader, so the pinned session rightly goes on after the cut.
-    if engine != Engine::Etcd {
+    // A consensus engine's followers pass writes on to their leader, so the pinned session rightly goes on after the cut.
+    if !engine.is_consensus() {
         let old = pinned.report()["stretches"].as_array().unwrap().last().unwrap().clone();
         assert!(
             old["lastBegan"].as_u64() < stretches[1]["firstAcked"].as_u64(),
@@ -85,21 +87,4 @@ pub fn lets_kubectl_drain_its_leader(engine: Engine) {
     drop(cordoned);
     rejoins(&shard, &leader);
     writer.lost_nothing();
-}
-
-#[test]
-#[ignore = "make test-all runs it"]
-fn postgres_survives_losing_the_node_of_its_leader_and_of_the_operator() {
-    survives_a_lost_node(Engine::Postgres, true);
-}
-
-#[test]
-fn postgres_has_one_writer_through_a_partition() {
-    has_one_writer_through_a_partition(Engine::Postgres, json!({}));
-}
-
-#[test]
-#[ignore = "make test-all runs it"]
-fn postgres_lets_kubectl_drain_its_leader() {
-    lets_kubectl_drain_its_leader(Engine::Postgres);
 }

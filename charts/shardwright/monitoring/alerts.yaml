@@ -1,0 +1,51 @@
+groups:
+  - name: shardwright
+    rules:
+      - alert: ShardwrightOperatorDown
+        expr: absent(shardwright_operator_active == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No operator is active, so no failed leader would be replaced."
+
+      - alert: ShardwrightNoLeader
+        expr: max by (namespace, shard) (shardwright_tablet_role{role="leader"}) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No tablet leads. See kubectl shardwright status shard/{{ $labels.shard }} -n {{ $labels.namespace }}"
+
+      - alert: ShardwrightStalled
+        expr: max by (namespace, kind, name) (shardwright_resource_condition{condition="Stalled"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "It waits for somebody to act. See kubectl shardwright status {{ $labels.kind }}/{{ $labels.name }} -n {{ $labels.namespace }}"
+
+      - alert: ShardwrightUnhealthy
+        expr: max by (namespace, kind, name) (shardwright_resource_condition{condition="Healthy"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A part does not work. See kubectl shardwright status {{ $labels.kind }}/{{ $labels.name }} -n {{ $labels.namespace }}"
+
+      - alert: ShardwrightFollowerLagging
+        expr: max by (namespace, shard) (shardwright_tablet_lag_seconds) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A follower is over a minute behind. See kubectl shardwright status shard/{{ $labels.shard }} -n {{ $labels.namespace }}"
+
+      - alert: ShardwrightUnitsPending
+        expr: max by (namespace, kind, name) (shardwright_pending_units) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some units have no pod. See kubectl shardwright status {{ $labels.kind }}/{{ $labels.name }} -n {{ $labels.namespace }}"
+
+      - alert: ShardwrightWritesFailing
+        expr: sum(rate(shardwright_api_writes_total{result="failed"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The API server keeps refusing the operator. See the operator's log."

@@ -1,0 +1,230 @@
+# MariaDB 10.11 with GTID semi-synchronous replication. docs/engines.md walks through it, and lists its limits.
+#
+#   tablets: [{name: db, engine: mariadb, image: "mariadb:10.11", replicas: 3, storage: {size: 10Gi}}]
+apiVersion: shardwright.io/v1alpha1
+kind: Engine
+metadata: {name: mariadb}
+spec:
+  coordination: Replication
+  synchronous: true
+  maxAcknowledgements: 1 # a semi-synchronous commit waits for one follower, however many there are
+  port: 3306
+  dataPath: /var/lib/mysql
+  user: 999
+  adminUser: root
+  uri: mysql://{username}:{password}@{host}:{port}/{database}
+  initScripts: true
+
+  reservedSettings:
+    [autoset_*, bind_*, binlog_do_*, binlog_format, binlog_ignore_*, datadir, disable_*, enable_*, gtid_*, init_*,
+     innodb_flush_log_at_trx_commit, log_bin*, log_slave_*, loose_*, master_*, pid_file, port, read_only, relay_*,
+     replicate_*, rpl_*, server_id, skip_*, slave_*, socket, sync_*, user, wsrep_*]
+  liveSettings: [interactive_timeout, max_connections, wait_timeout]
+
+  commands:
+    initialize: {run: [./mariadb.sh, initialize]}
+    clone: {run: [./mariadb.sh, clone]}
+    start: {run: [./mariadb.sh, start]}
+    probe: {run: [./mariadb.sh, probe]}
+    accounts: {run: [./mariadb.sh, accounts]}
+    reload: {run: [./mariadb.sh, reload]}
+    follow: {run: [./mariadb.sh, follow]}
+    stopFollowing: {run: [./mariadb.sh, stop_following]}
+    promote: {run: [./mariadb.sh, promote]}
+    demote: {run: [./mariadb.sh, demote]}
+
+  switchover:
+    withCandidate: {command: [./switchover.sh]}
+    withoutCandidate: {command: [./switchover.sh]}
+
+  files:
+    my.cnf: |
+      [mariadbd]
+      character_set_server = utf8mb4
+      binlog_expire_logs_seconds = 86400
+      {% for name, value in config | items %}
+      {{ name }} = {{ value | quote }}
+      {% endfor %}
+
+      # The last value wins, so these stand whatever is above.
+      datadir = {{ data | quote }}
+      socket = {{ files }}/mariadb.sock
+      pid_file = {{ files }}/mariadb.pid
+      port = {{ port }}
+      skip_name_resolve
+      read_only
+      skip_slave_start
+      log_bin = binlog
+      binlog_format = ROW
+      log_slave_updates
+      gtid_strict_mode
+      relay_log = relay
+      max_relay_log_size = 16M
+      slave_net_timeout = 10
+      sync_binlog = 1
+      sync_relay_log = 1
+      innodb_flush_log_at_trx_commit = 1
+      # Nobody reads a write before a follower has it, and a commit waits a year rather than go on without one.
+      rpl_semi_sync_master_wait_point = AFTER_SYNC
+      rpl_semi_sync_master_wait_no_slave = ON
+      rpl_semi_sync_master_timeout = 31536000000
+      rpl_semi_sync_slave_kill_conn_timeout = 1
+
+    # One statement, so that a bad value changes nothing.
+    reload.sql: |
+      {% set live = ["interactive_timeout", "max_connections", "wait_timeout"] %}
+      SET GLOBAL {{ live | join(" = DEFAULT, GLOBAL ") }} = DEFAULT
+      {% for name, value in config | items if name | lower | replace("-", "_") in live %}
+      , GLOBAL {{ name | replace("-", "_") }} = {{ value | int }}
+      {% endfor %}
+
+  scripts:
+    mariadb.sh: |
+      #!/bin/bash
+      set -euo pipefail
+      shopt -s inherit_errexit nullglob
+
+      # Logs in through the socket as the user that runs it. Nothing that it does is replicated, unless it says so.
+      sql() {
+        mariadb --no-defaults --socket="$SHARDWRIGHT_FILES/mariadb.sock" --user=mysql --batch --raw --skip-column-names \
+          --binary-mode --default-character-set=utf8mb4 --init-command="SET sql_mode = '', sql_log_bin = 0" "$@"
+      }
+
+      string() {
+        local escaped=${1//\\/\\\\}
+        printf "'%s'" "${escaped//\'/\'\'}"
+      }
+
+      identifier() { printf '\x60%s\x60' "${1//\`/\`\`}"; }
+
+      start() {
+        local id
+        id=$(cksum <<<"$SHARDWRIGHT_POD_NAME")
+        exec mariadbd --defaults-file="$SHARDWRIGHT_FILES/my.cnf" --server-id="${id% *}" "$@"
+      }
+
+      # Makes the system tables, and runs a function against a server that nobody else can reach.
+      with_new_server() {
+        mariadb-install-db --no-defaults --datadir="$SHARDWRIGHT_DATA" --auth-root-socket-user=mysql \
+          --skip-test-db --skip-name-resolve --force
+        start --skip-networking &
+        until sql -e 'DO 0' 2>/dev/null; do
+          kill -0 $!
+          sleep 0.1
+        done
+        "$1"
+        sql -e SHUTDOWN
+        wait $!
+      }
+
+      create_database() {
+        sql <<<"CREATE DATABASE $(identifier "$SHARDWRIGHT_DATABASE")"
+        for script in "$SHARDWRIGHT_INIT_SCRIPTS"/*; do sql --database="$SHARDWRIGHT_DATABASE" <"$script"; done
+      }
+
+      copy_leader() {
+        MYSQL_PWD=$SHARDWRIGHT_ADMIN_PASSWORD mariadb-dump --no-defaults --host="$SHARDWRIGHT_LEADER_IP" --user=root \
+          --all-databases --routines --events --single-transaction --master-data --gtid --max-allowed-packet=1G | sql
+        # The binary log now begins where the copy was taken.
+        sql -e 'RESET SLAVE ALL; RESET MASTER; SET GLOBAL gtid_binlog_state = @@gtid_slave_pos'
+      }
+
+      initialize() { with_new_server create_database; }
+
+      clone() { with_new_server copy_leader; }
+
+      # The position is the sequence number of the last GTID, which rises across leaders.
+      probe() {
+        local state streaming=false stranded=false
+        state=$(sql --column-names --vertical -e "SHOW SLAVE STATUS; SELECT IF(@@read_only, 'false', 'true') AS writable,
+          CAST(SUBSTRING_INDEX(CONCAT('0-', @@gtid_binlog_pos), '-', -1) AS UNSIGNED) AS position")
+        [[ $state == *'Slave_IO_Running: Yes'*'Slave_SQL_Running: Yes'* ]] && streaming=true
+        [[ $state == *'Last_IO_Errno: 1236'* ]] && stranded=true
+        [[ $state =~ writable:\ (true|false)[[:space:]]+position:\ ([0-9]+)$ ]]
+        printf '{"writable": %s, "position": %s, "streaming": %s, "stranded": %s}\n' \
+          "${BASH_REMATCH[@]:1}" $streaming $stranded
+      }
+
+      accounts() {
+        local app pattern=${SHARDWRIGHT_DATABASE//\\/\\\\}
+        app=$(string "$SHARDWRIGHT_USERNAME")
+        # A grant takes _ and % for wildcards.
+        pattern=${pattern//_/\\_}
+        sql <<SQL
+      CREATE USER IF NOT EXISTS root ACCOUNT LOCK;
+      ALTER USER root IDENTIFIED BY $(string "$SHARDWRIGHT_ADMIN_PASSWORD") ACCOUNT UNLOCK;
+      GRANT ALL ON *.* TO root WITH GRANT OPTION;
+      CREATE USER IF NOT EXISTS $app ACCOUNT LOCK;
+      ALTER USER $app IDENTIFIED BY $(string "$SHARDWRIGHT_PASSWORD") ACCOUNT UNLOCK;
+      GRANT ALL ON $(identifier "${pattern//%/\\%}") . * TO $app;
+      SQL
+      }
+
+      reload() { sql <reload.sql; }
+
+      # A follower acknowledges what is in its relay log, and MariaDB throws that away when it next connects.
+      stop_following() {
+        local applied logs
+        applied=$(sql -e 'STOP SLAVE; SELECT @@gtid_binlog_pos')
+        logs=("$SHARDWRIGHT_DATA"/relay.[0-9]*)
+        if ((${#logs[@]} > 0)); then
+          { echo 'SET sql_log_bin = 1;' &&
+            mariadb-binlog --no-defaults --skip-gtid-strict-mode ${applied:+"--start-position=$applied"} "${logs[@]}"; } | sql
+        fi
+        sql -e 'RESET SLAVE ALL'
+      }
+
+      # Never enabled at start-up: recovery would then cut the binary log short.
+      follow() {
+        local user=root
+        [[ $SHARDWRIGHT_ACKNOWLEDGES == true ]] && user=sync:$SHARDWRIGHT_TERM:$SHARDWRIGHT_POD_NAME
+        stop_following
+        sql <<SQL
+      SET GLOBAL rpl_semi_sync_slave_enabled = $SHARDWRIGHT_ACKNOWLEDGES, GLOBAL gtid_slave_pos = @@gtid_binlog_pos;
+      CHANGE MASTER TO MASTER_HOST = $(string "$SHARDWRIGHT_LEADER_IP"), MASTER_USER = $(string "$user"),
+        MASTER_PASSWORD = $(string "$SHARDWRIGHT_ADMIN_PASSWORD"), MASTER_USE_GTID = slave_pos, MASTER_CONNECT_RETRY = 1;
+      START SLAVE;
+      SQL
+      }
+
+      # MariaDB counts any follower's acknowledgement, so only this term's sync set has accounts to give one with.
+      promote() {
+        local tablet user users="''"
+        for tablet in $SHARDWRIGHT_SYNC_SET; do
+          user=$(string "sync:$SHARDWRIGHT_TERM:$tablet")
+          users+=", $user"
+          sql <<<"GRANT REPLICATION SLAVE ON *.* TO $user IDENTIFIED BY $(string "$SHARDWRIGHT_ADMIN_PASSWORD")"
+        done
+        sql -e "SELECT CONCAT('DROP USER ', QUOTE(user), '; KILL USER ', QUOTE(user), ';')
+          FROM mysql.global_priv WHERE user LIKE 'sync:%' AND user NOT IN ($users)" | sql
+        sql -e "SET GLOBAL rpl_semi_sync_master_enabled = $SHARDWRIGHT_ACKNOWLEDGEMENTS; SET GLOBAL read_only = OFF"
+      }
+
+      # read_only waits for the commits under way, so that turning the wait off afterwards releases none.
+      demote() {
+        local behind="SELECT 1 FROM information_schema.processlist WHERE command = 'Binlog Dump' AND state NOT LIKE '%has sent all%'"
+        sql <<<"SET GLOBAL read_only = ON; SET GLOBAL rpl_semi_sync_master_enabled = OFF; KILL USER $(string "$SHARDWRIGHT_USERNAME")"
+        while [[ -n $(sql -e "$behind") ]] && ((SECONDS < 3)); do sleep 0.05; done
+      }
+
+      "$1"
+
+    # Runs while nobody takes writes. It fails the request unless the candidate, or any other tablet, has every one.
+    switchover.sh: |
+      #!/bin/bash
+      set -euo pipefail
+
+      position() {
+        MYSQL_PWD=$SHARDWRIGHT_ADMIN_PASSWORD mariadb --no-defaults --host="$1" --user=root --connect-timeout=2 \
+          --batch --skip-column-names -e "SELECT CONCAT('at ', @@gtid_binlog_pos) WHERE @@read_only"
+      }
+
+      end=$(position "$SHARDWRIGHT_LEADER_IP")
+      for address in ${SHARDWRIGHT_CANDIDATE_IP:-$(getent hosts "${SHARDWRIGHT_LEADER_FQDN#*.}" | cut -d' ' -f1)}; do
+        if [[ $address != "$SHARDWRIGHT_LEADER_IP" && -n $end && $(position "$address") == "$end" ]]; then
+          echo "$address is $end, like $SHARDWRIGHT_LEADER_NAME"
+          exit
+        fi
+      done
+      echo "nobody who could take over is ${end:-at a known position}, like $SHARDWRIGHT_LEADER_NAME" >&2
+      exit 1

@@ -1,0 +1,38 @@
+# The operator, and then the Cluster, from a repository of yours that holds the chart and these directories.
+apiVersion: source.toolkit.fluxcd.io/v1
+kind: GitRepository
+metadata: {name: platform, namespace: flux-system}
+spec:
+  interval: 1m
+  url: https://git.example.com/platform.git
+  ref: {branch: main}
+---
+apiVersion: helm.toolkit.fluxcd.io/v2
+kind: HelmRelease
+metadata: {name: shardwright, namespace: flux-system}
+spec:
+  interval: 10m
+  releaseName: shardwright
+  targetNamespace: shardwright-system
+  install: {createNamespace: true}
+  chart:
+    spec:
+      chart: ./charts/shardwright
+      sourceRef: {kind: GitRepository, name: platform}
+  values:
+    image: {repository: registry.example.com/shardwright}
+---
+apiVersion: kustomize.toolkit.fluxcd.io/v1
+kind: Kustomization
+metadata: {name: orders, namespace: flux-system}
+spec:
+  interval: 10m
+  # Until the chart has installed the CRDs.
+  retryInterval: 30s
+  sourceRef: {kind: GitRepository, name: platform}
+  path: ./examples/gitops/production
+  targetNamespace: default
+  prune: true
+  # Flux reads Ready, Reconciling and Stalled as they are, so it needs no health check of its own.
+  wait: true
+  timeout: 15m

@@ -1,0 +1,346 @@
+//! Any engine, through the commands of its Engine. A role counts only once the probe has shown it.
+
+mod probe;
+mod surroundings;
+
+use std::time::Duration;
+
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
+
+use self::{probe::Probe, surroundings::Extra};
+use super::{Context, Driver};
+use crate::{
+    agent::{During, Error, Result, inputs::Accounts, process::Signal},
+    api::{
+        engine::{Coordination, EngineSpec, Verb},
+        protocol::{Quorum, Settings},
+    },
+    plan::tablet::{EngineMember, Observation, Outcome},
+};
+
+/// Every look starts a process, so this is slower than the other drivers' pace.
+const POLL: Duration = Duration::from_millis(100);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
+/// How often a starting engine's probe may hang before that is the probe's fault.
+const HANGS: u32 = 5;
+
+/// What the engine was last told to be.
+#[derive(Clone)]
+enum Role {
+    Idle,
+    Following { address: String, term: u64, acknowledges: bool },
+    Leading { term: u64, quorum: Quorum },
+}
+
+/// Why a command gave nothing.
+enum Miss {
+    /// It said so, as a probe will while the engine starts.
+    Failed(Error),
+    Hung(Error),
+    /// It cannot be run, or what it prints is of no use.
+    Broken(Error),
+}
+
+impl From<Miss> for Error {
+    fn from((Miss::Failed(error) | Miss::Hung(error) | Miss::Broken(error)): Miss) -> Self {
+        error
+    }
+}
+
+pub struct Commands {
+    context: Context,
+    engine: EngineSpec,
+    role: Role,
+    /// The accounts that the running engine has, and whether it led when it took them.
+    accounts: Option<(Accounts, bool)>,
+}
+
+impl Commands {
+    fn is_consensus(&self) -> bool {
+        self.engine.coordination == Coordination::Consensus
+    }
+
+    fn has(&self, verb: Verb) -> bool {
+        self.engine.commands.get(verb).is_some()
+    }
+
+    /// Runs a command, if the Engine has it.
+    async fn execute(&self, verb: Verb, extra: Extra<'_>) -> std::result::Result<Vec<u8>, Miss> {
+        let Some(declared) = self.engine.commands.get(verb) else { return Ok(Vec::new()) };
+        let mut command = surroundings::command(&self.context, &self.engine, declared, extra);
+        let (patience, name) = (self.engine.commands.timeout(verb), verb.to_string());
+        match timeout(patience.0, self.context.processes.run_guarded(&mut command, verb == Verb::Probe)).await {
+            Ok(ran) => ran.during(&name).map_err(Miss::Broken)?.during(&name).map_err(Miss::Failed),
+            Err(_) => Err(Miss::Hung(Error(format!("{name}: it ran past its timeout of {patience} and was stopped")))),
+        }
+    }
+
+    async fn run(&self, verb: Verb, extra: Extra<'_>) -> Result {
+        Ok(self.execute(verb, extra).await.map(drop)?)
+    }
+
+    async fn probe(&self) -> std::result::Result<Probe, Miss> {
+        if !self.has(Verb::Probe) {
+            // Such an engine has one tablet, so there is no role to mistake.
+            let knock = TcpStream::connect((self.context.tablet.address.as_str(), self.engine.port()));
+            let open =
+                timeout(self.engine.commands.timeout(Verb::Probe).0, knock).await.is_ok_and(|tried| tried.is_ok());
+            let closed = || Miss::Failed(Error(format!("port {} is closed", self.engine.port())));
+            return open.then(|| Probe::writable(matches!(self.role, Role::Leading { .. }))).ok_or_else(closed);
+        }
+        let output = self.execute(Verb::Probe, &[]).await?;
+        Probe::parse(&output, self.is_consensus()).during(&Verb::Probe.to_string()).map_err(Miss::Broken)
+    }
+
+    /// Runs a command that changes the role, and checks that it did.
+    async fn change_role(&mut self, verb: Verb, extra: Extra<'_>, role: Role) -> Result<Probe> {
+        self.run(verb, extra).await?;
+        let wanted = matches!(role, Role::Leading { .. });
+        self.role = role;
+        let probe = self.probe().await?;
+        // Without `promote` there is one tablet, which is writable from its start.
+        if probe.writable != wanted && (wanted || self.has(Verb::Promote)) {
+            return Err(Error(format!("after {verb}, {} says that writable is {}", Verb::Probe, probe.writable)));
+        }
+        Ok(probe)
+    }
+
+    /// Starts the engine, and waits for a probe that passes `test`.
+    async fn launch(&mut self, extra: Extra<'_>, test: fn(&Probe) -> bool) -> Result<Probe> {
+        self.spawn(extra)?;
+        let (patience, began, mut hangs) = (self.engine.commands.timeout(Verb::Start), Instant::now(), 0);
+        loop {
+            let why: Error = match self.probe().await {
+                Ok(probe) if test(&probe) => return Ok(probe),
+                Ok(_) => Error("it does not lead".into()),
+                Err(miss @ Miss::Failed(_)) => miss.into(),
+                Err(miss @ Miss::Hung(_)) if hangs + 1 < HANGS => {
+                    hangs += 1;
+                    miss.into()
+                }
+                Err(miss) => return Err(miss.into()),
+            };
+            if began.elapsed() >= patience.0 {
+                return Err(Error(format!("{}: not up within {patience}: {why}", Verb::Start)));
+            }
+            sleep(POLL).await;
+            self.context.while_alive().await.during(&Verb::Start.to_string())?;
+        }
+    }
+
+    fn spawn(&mut self, extra: Extra<'_>) -> Result {
+        surroundings::write_files(&self.context, &self.engine)?;
+        (self.role, self.accounts) = (Role::Idle, None);
+        let mut command = surroundings::command(&self.context, &self.engine, &self.engine.commands.start, extra);
+        self.context.spawn(&mut command).during(&Verb::Start.to_string())
+    }
+
+    fn membership(&self, founding: bool, tablets: &[&str]) -> [(&'static str, String); 2] {
+        let members = tablets.iter().map(|tablet| format!("{tablet}={}", surroundings::host(&self.context, tablet)));
+        [("FOUNDING", founding.to_string()), ("MEMBERS", members.collect::<Vec<_>>().join(" "))]
+    }
+
+    /// Runs `initialize` or `clone` on the empty data directory.
+    async fn fill(&mut self, verb: Verb, extra: Extra<'_>) -> Result {
+        self.context.volume.prepare()?;
+        surroundings::write_files(&self.context, &self.engine)?;
+        self.run(verb, extra).await?;
+        // A server that it started for the purpose must not outlive it.
+        self.context.processes.kill_all().await;
+        Ok(())
+    }
+
+    /// An empty directory would be taken for lost data.
+    fn mark_data(&self) -> Result {
+        if self.context.volume.has_data() {
+            return Ok(());
+        }
+        std::fs::write(self.context.volume.data().join(".shardwright"), "").during("marking the data")
+    }
+
+    async fn set_accounts(&mut self, leading: bool) -> Result {
+        self.run(Verb::Accounts, &[("LEADING", leading.to_string())]).await?;
+        self.accounts = Some((self.context.inputs.accounts.clone(), leading));
+        Ok(())
+    }
+
+    /// Tells the engine its role again, because something that went into it has changed.
+    async fn repeat_role(&mut self) -> Result {
+        match self.role.clone() {
+            Role::Idle => Ok(()),
+            Role::Following { address, term, .. } => self.follow(&address, term).await,
+            Role::Leading { term, quorum } => self.set_quorum(term, &quorum).await,
+        }
+    }
+}
+
+impl Driver for Commands {
+    const KEEPS_TIME: bool = true;
+
+    fn new(context: Context) -> Self {
+        // An edit of the Engine comes with a new pod.
+        let engine = *context.inputs.settings.definition.clone().unwrap_or_default();
+        Self { context, engine, role: Role::Idle, accounts: None }
+    }
+
+    fn context(&mut self) -> &mut Context {
+        &mut self.context
+    }
+
+    fn coordination(&self) -> Coordination {
+        self.engine.coordination
+    }
+
+    fn is_durable(&self) -> bool {
+        true
+    }
+
+    async fn initialize(&mut self) -> Result {
+        self.fill(Verb::Initialize, &[]).await?;
+        if self.is_consensus() {
+            self.launch(&self.membership(true, &[&self.context.tablet.name]), |probe| probe.writable).await?;
+            self.set_accounts(true).await?;
+        }
+        self.mark_data()
+    }
+
+    async fn start(&mut self, _: bool) -> Result<Outcome> {
+        if self.is_consensus() {
+            // It may answer nothing until it has seen a quorum.
+            return self.spawn(&self.membership(false, &[&self.context.tablet.name])).map(|()| Outcome::Done);
+        }
+        if self.launch(&[], |_| true).await?.writable && self.has(Verb::Promote) {
+            return Err(Error(format!("{} left the engine writable; only {} may", Verb::Start, Verb::Promote)));
+        }
+        self.set_accounts(false).await.map(|()| Outcome::Done)
+    }
+
+    async fn stop(&mut self) -> Result {
+        // A shutdown may acknowledge commits that still wait for followers.
+        if matches!(&self.role, Role::Leading { quorum, .. } if quorum.sync && quorum.acks > 0) {
+            self.demote().await?;
+        }
+        timeout(STOP_TIMEOUT, self.context.signal_and_wait(Signal::TERM)).await.during("waiting for it to exit")
+    }
+
+    async fn observe(&mut self) -> Result<Observation> {
+        Ok(self.probe().await?.into())
+    }
+
+    async fn reload(&mut self, before: &Settings) -> Result {
+        surroundings::write_files(&self.context, &self.engine)?;
+        let result = self.run(Verb::Reload, &[]).await;
+        if result.is_err() {
+            self.context.inputs.settings = before.clone();
+            surroundings::write_files(&self.context, &self.engine)?;
+        }
+        result
+    }
+
+    async fn apply_accounts(&mut self, leading: bool) -> Result {
+        let accounts = self.context.inputs.accounts.clone();
+        if self.accounts == Some((accounts.clone(), leading)) {
+            return Ok(());
+        }
+        // Replication logs in as the superuser.
+        if self.accounts.as_ref().is_some_and(|(before, _)| before.admin != accounts.admin) {
+            self.repeat_role().await?;
+        }
+        surroundings::write_files(&self.context, &self.engine)?;
+        self.set_accounts(leading).await
+    }
+
+    async fn apply_acknowledging(&mut self) -> Result {
+        match self.role {
+            Role::Following { acknowledges, .. } if acknowledges != self.context.acknowledges => {
+                self.repeat_role().await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn clone_from(&mut self, address: &str, term: u64) -> Result {
+        self.fill(Verb::Clone, &[("LEADER_IP", address.into()), ("TERM", term.to_string())]).await?;
+        self.mark_data()?;
+        self.start_following(address, term).await
+    }
+
+    async fn rewind(&mut self, _: &str, _: u64) -> Result {
+        Err(Error("an Engine has no rewind, so the data is set aside and cloned afresh".into()))
+    }
+
+    async fn follow(&mut self, address: &str, term: u64) -> Result {
+        let acknowledges = self.context.acknowledges;
+        let extra =
+            [("LEADER_IP", address.into()), ("TERM", term.to_string()), ("ACKNOWLEDGES", acknowledges.to_string())];
+        self.change_role(Verb::Follow, &extra, Role::Following { address: address.into(), term, acknowledges })
+            .await
+            .map(drop)
+    }
+
+    async fn can_catch_up(&mut self, _: &str) -> Result<bool> {
+        Ok(!self.probe().await?.stranded)
+    }
+
+    async fn measure(&mut self) -> Result<Option<u64>> {
+        if !self.has(Verb::StopFollowing) && matches!(self.role, Role::Following { .. }) {
+            // Every start follows nobody.
+            self.stop().await?;
+            self.start(false).await?;
+        }
+        let seen = Observation::from(self.change_role(Verb::StopFollowing, &[], Role::Idle).await?);
+        if seen.streaming {
+            return Err(Error(format!("after {}, {} says that it streams", Verb::StopFollowing, Verb::Probe)));
+        }
+        Ok(Some(seen.flushed))
+    }
+
+    async fn promote(&mut self, term: u64, quorum: &Quorum, _: bool) -> Result {
+        if self.context.engine.as_ref().is_none_or(|engine| !engine.is_running()) {
+            self.start(true).await?;
+        }
+        self.set_quorum(term, quorum).await
+    }
+
+    async fn set_quorum(&mut self, term: u64, quorum: &Quorum) -> Result {
+        let (members, acks) = if quorum.sync { (quorum.members.join(" "), quorum.acks) } else { Default::default() };
+        let extra = [("TERM", term.to_string()), ("SYNC_SET", members), ("ACKNOWLEDGEMENTS", acks.to_string())];
+        self.change_role(Verb::Promote, &extra, Role::Leading { term, quorum: quorum.clone() }).await.map(drop)
+    }
+
+    async fn demote(&mut self) -> Result {
+        if !self.has(Verb::Demote) {
+            return self.suspend().await;
+        }
+        self.change_role(Verb::Demote, &[], Role::Idle).await.map(drop)
+    }
+
+    /// A lease that has run out leaves no time for a command.
+    async fn suspend(&mut self) -> Result {
+        self.role = Role::Idle;
+        self.context.processes.kill_all().await;
+        Ok(())
+    }
+
+    async fn join(&mut self, members: &[EngineMember]) -> Result {
+        let tablets: Vec<&str> = members.iter().map(|member| member.tablet.as_str()).collect();
+        self.launch(&self.membership(false, &tablets), |_| true).await?;
+        self.mark_data()
+    }
+
+    async fn add_member(&mut self, tablet: &str) -> Result {
+        let extra = [("MEMBER_NAME", tablet.into()), ("MEMBER_FQDN", surroundings::host(&self.context, tablet))];
+        self.run(Verb::Join, &extra).await
+    }
+
+    async fn promote_member(&mut self, id: &str) -> Result {
+        self.run(Verb::Promote, &[("MEMBER_ID", id.into())]).await
+    }
+
+    async fn remove_member(&mut self, id: &str) -> Result {
+        self.run(Verb::Leave, &[("MEMBER_ID", id.into())]).await
+    }
+}

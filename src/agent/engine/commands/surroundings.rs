@@ -1,0 +1,71 @@
+//! What a command finds when it starts: its variables, and the files in its working directory.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{
+    agent::{During, Error, Result, engine::Context, volume::write_atomically},
+    api::{
+        engine::{self, EngineSpec, files},
+        names,
+        object::entries,
+        protocol::{ENGINE_DIRECTORY, INIT_SCRIPTS_DIRECTORY},
+    },
+};
+
+/// Names and values for one command alone.
+pub type Extra<'a> = &'a [(&'a str, String)];
+
+pub fn host(context: &Context, tablet: &str) -> String {
+    names::tablet_host(tablet, &context.tablet.shard, &context.tablet.namespace)
+}
+
+/// Templates have these under the same names; commands have them in upper case, after `SHARDWRIGHT_`.
+fn values(context: &Context, engine: &EngineSpec) -> Value {
+    let (tablet, accounts) = (&context.tablet, &context.inputs.accounts);
+    json!({
+        "pod_name": tablet.name,
+        "pod_ip": tablet.address,
+        "fqdn": host(context, &tablet.name),
+        "shard": tablet.shard,
+        "namespace": tablet.namespace,
+        "port": engine.port(),
+        "peer_port": engine.peer_port.unwrap_or(0),
+        "data": context.volume.data(),
+        "files": ENGINE_DIRECTORY,
+        "init_scripts": INIT_SCRIPTS_DIRECTORY,
+        "database": context.inputs.settings.database,
+        "username": accounts.app.username,
+        "password": accounts.app.password,
+        "admin_username": accounts.admin.username,
+        "admin_password": accounts.admin.password,
+    })
+}
+
+pub fn command(context: &Context, engine: &EngineSpec, declared: &engine::Command, extra: Extra) -> Command {
+    let mut words = declared.run.iter();
+    let mut command = Command::new(words.next().map_or("", String::as_str));
+    command.args(words).current_dir(ENGINE_DIRECTORY);
+    for (name, value) in entries(&values(context, engine)) {
+        let value = value.as_str().map_or_else(|| value.to_string(), Into::into);
+        command.env(format!("SHARDWRIGHT_{}", name.to_uppercase()), value);
+    }
+    command.envs(extra.iter().map(|(name, value)| (format!("SHARDWRIGHT_{name}"), value)));
+    command
+}
+
+/// Writes all of the files, or none if a template fails.
+pub fn write_files(context: &Context, engine: &EngineSpec) -> Result {
+    let mut values = values(context, engine);
+    values["config"] = json!(context.inputs.settings.config);
+    let rendered = engine.files.iter().map(|(name, source)| Ok((name, files::render(name, source, &values)?, 0o600)));
+    let scripts = engine.scripts.iter().map(|(name, script)| Ok((name, script.clone(), 0o700)));
+    let all = rendered.chain(scripts).collect::<std::result::Result<Vec<_>, String>>().map_err(Error)?;
+    fs::create_dir_all(ENGINE_DIRECTORY).during("making the working directory")?;
+    all.into_iter().try_for_each(|(name, content, mode)| {
+        let path = Path::new(ENGINE_DIRECTORY).join(name);
+        let written = write_atomically(&path, &content, false);
+        written.and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode))).during(name)
+    })
+}

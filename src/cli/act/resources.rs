@@ -1,0 +1,112 @@
+//! `restart`, `approve`, `retry`, `pause` and `resume`.
+
+use serde_json::json;
+
+use super::{Named, Progress, Session, now};
+use crate::{
+    api::{
+        keys,
+        object::{Object, text},
+    },
+    cli::{Result, status::Report, target::spell},
+    plan::{preview::awaits_approval, status::components},
+};
+
+#[derive(clap::Args)]
+pub struct Approve {
+    #[command(flatten)]
+    cluster: Named,
+    /// Refuse unless this is the revision that waits, as `diff` or `status` printed it
+    #[arg(long)]
+    revision: Option<String>,
+}
+
+fn ready<'o>(object: &'o Object, field: &str) -> &'o str {
+    object.condition("Ready").map_or("", |ready| text(&ready[field]))
+}
+
+/// Follows a resource from `written` until it is ready, or waits for somebody anew.
+async fn settle(session: &Session, written: &Object) -> Result {
+    let judge = async |object: &Object| {
+        // A status write names the version that it was planned from, so any later one has seen the annotation.
+        let news = object.version() != written.version() && object.observed();
+        let (message, next) = (ready(object, "message"), Report::new(object, &[]).cause.map(|cause| cause.next));
+        let is_new = news && message != ready(written, "message");
+        Ok(match next {
+            None if news => Progress::Done(format!("{} is ready", object.key())),
+            Some(_) if is_new && object.holds("Stalled").is_some() => Progress::Failed(message.into()),
+            Some(next) if is_new && ready(object, "reason") == "UpdateHeld" => {
+                Progress::Done(format!("the update is held; {next}"))
+            }
+            _ if is_new => Progress::Waiting(message.into()),
+            _ => Progress::Waiting("waiting for the operator".into()),
+        })
+    };
+    session.follow(&written.key(), judge).await
+}
+
+async fn unpaused(session: &Session, named: &Named) -> Result<Object> {
+    let object = session.get(&named.target.0).await?;
+    if object.at("/spec/paused") == true {
+        return Err(format!("{} is paused; resume it, or its Cluster, first", object.key()).into());
+    }
+    Ok(object)
+}
+
+pub async fn restart(session: &Session, named: &Named) -> Result {
+    let key = unpaused(session, named).await?.key();
+    settle(session, &session.annotate(&key, keys::RESTART, Some(&now())).await?).await
+}
+
+pub async fn approve(session: &Session, options: &Approve) -> Result {
+    let cluster = unpaused(session, &options.cluster).await?;
+    let (key, revision) = (cluster.key(), text(cluster.at("/status/revision")));
+    if !cluster.observed() {
+        return Err(format!("the operator has yet to take in the spec of {key}; try again in a moment").into());
+    }
+    if !awaits_approval(&cluster) {
+        return Err(format!("no update of {key} waits for approval").into());
+    }
+    if let Some(expected) = options.revision.as_ref().filter(|expected| *expected != revision) {
+        return Err(format!("the revision that waits is {revision}, not {expected}").into());
+    }
+    settle(session, &session.annotate(&key, keys::APPROVE, Some(revision)).await?).await
+}
+
+pub async fn retry(session: &Session, named: &Named) -> Result {
+    let object = unpaused(session, named).await?;
+    let retried = ["JobFailed", "JobOverdue", "SecretLost", "ReplicasContested"];
+    if !components(&object).iter().any(|part| retried.contains(&part.reason.as_str())) {
+        return Err(
+            format!("{} has no failed job; see kubectl shardwright status {}", object.key(), spell(&object)).into()
+        );
+    }
+    settle(session, &session.annotate(&object.key(), keys::RETRY, Some(&now())).await?).await
+}
+
+pub async fn pause(session: &Session, named: &Named) -> Result {
+    set_paused(session, named, true).await
+}
+
+pub async fn resume(session: &Session, named: &Named) -> Result {
+    set_paused(session, named, false).await
+}
+
+async fn set_paused(session: &Session, named: &Named, paused: bool) -> Result {
+    let key = &named.target.0;
+    if let Some(owner) = session.get(key).await?.owner() {
+        return Err(format!("{key} belongs to {owner}, which would undo this; name that instead").into());
+    }
+    let what = if paused { "set spec.paused" } else { "removed spec.paused" };
+    session.patch(key, &json!({"spec": {"paused": paused.then_some(true)}}), what).await?;
+    let judge = async |object: &Object| {
+        Ok(match object.observed() {
+            true if (object.at("/spec/paused") == true) != paused => {
+                Progress::Failed("something set it back; commit the change instead".into())
+            }
+            true => Progress::Done(format!("{key} {}", if paused { "is paused" } else { "goes on" })),
+            false => Progress::Waiting("waiting for the operator".into()),
+        })
+    };
+    session.follow(key, judge).await
+}

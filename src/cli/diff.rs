@@ -1,0 +1,136 @@
+//! `shardwright diff`.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use serde_json::Value;
+
+use super::{
+    Result,
+    connection::Connection,
+    manifests,
+    output::{Format, plain, print, table},
+    validate,
+};
+use crate::{
+    api::{
+        keys,
+        object::{Kind, Object, entries, merge, text},
+    },
+    client::Client,
+    plan::preview::{Preview, Store, preview},
+    render,
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A YAML or JSON file, a directory of them, or - for standard input
+    #[arg(short = 'f', long = "filename", required = true)]
+    files: Vec<PathBuf>,
+    /// Print data instead
+    #[arg(short, long)]
+    output: Option<Format>,
+}
+
+/// Returns whether anything would change.
+pub async fn run(options: &Options, connection: &Connection) -> Result<bool> {
+    let (client, namespace) = connection.open().await?;
+    let mut by_namespace = BTreeMap::<String, Vec<Object>>::new();
+    for file in manifests::expand(&options.files)? {
+        for document in manifests::read(&file)? {
+            let Some(object) = prepare(document, &namespace).map_err(|error| format!("{}: {error}", file.display()))?
+            else {
+                continue;
+            };
+            by_namespace.entry(object.namespace().into()).or_default().push(object);
+        }
+    }
+    if by_namespace.is_empty() {
+        return Err("found no Cluster, Shard, Scheduler, Engine, ConfigMap or Secret".into());
+    }
+    let mut previews = BTreeMap::new();
+    for (namespace, manifests) in by_namespace {
+        let mut store = Store::new(&namespace, observe(&client, &namespace).await?, jiff::Timestamp::now());
+        let mut admitted = Vec::new();
+        for manifest in manifests {
+            admitted.push(admit(&client, manifest).await?);
+        }
+        previews.insert(namespace, preview(&mut store, &admitted));
+    }
+    print(&match options.output {
+        Some(format) => format.render(&previews)?,
+        None => previews.iter().map(|(namespace, preview)| describe(namespace, preview)).collect::<Vec<_>>().join("\n"),
+    })?;
+    Ok(previews.values().any(|preview| !preview.changed.is_empty()))
+}
+
+/// The document as an object, if a planner would read it.
+fn prepare(mut body: Value, namespace: &str) -> Result<Option<Object>> {
+    let name = format!("{}/{}", text(&body["kind"]), text(&body["metadata"]["name"]));
+    if text(&body["apiVersion"]).starts_with(keys::PREFIX) {
+        validate::check_schema(&mut body).map_err(|error| format!("{name}: {error}"))?;
+    }
+    let read =
+        [Kind::Cluster, Kind::Shard, Kind::Scheduler, Kind::Workload, Kind::Engine, Kind::ConfigMap, Kind::Secret];
+    let Some(kind) =
+        read.into_iter().find(|kind| body["kind"] == kind.name() && body["apiVersion"] == kind.api_version())
+    else {
+        return Ok(None);
+    };
+    let own = body["metadata"]["namespace"].as_str().unwrap_or(namespace).to_owned();
+    let data: Value =
+        entries(&body["stringData"]).map(|(key, value)| (key.clone(), render::secret::data(text(value)))).collect();
+    merge(&mut body, &serde_json::json!({"metadata": {"namespace": own}, "stringData": null}));
+    if entries(&data).next().is_some() {
+        merge(&mut body["data"], &data);
+    }
+    Ok(Some(Object { kind, body }))
+}
+
+async fn observe(client: &Client, namespace: &str) -> Result<Vec<Object>> {
+    let kinds = Kind::ALL.iter().copied().filter(|kind| !matches!(kind, Kind::Event | Kind::Lease | Kind::Rebalance));
+    let lists = kinds.map(async |kind| match client.list(namespace, kind, "").await {
+        // Nodes only sway the choice among candidates, and a namespace's owner often may not read them.
+        Err(error) if kind == Kind::Node && error.code() == Some(403) => Ok(Vec::new()),
+        list => list,
+    });
+    Ok(futures::future::try_join_all(lists).await?.concat())
+}
+
+/// The manifest with the API server's defaults, or the server's refusal: it alone knows what is immutable.
+async fn admit(client: &Client, manifest: Object) -> Result<Object> {
+    if !manifest.kind.is_ours() {
+        return Ok(manifest);
+    }
+    let key = manifest.key();
+    let old = client.get(manifest.namespace(), &key).await?;
+    match client.rehearse_put(manifest.clone(), old.as_ref()).await {
+        Ok(admitted) => Ok(admitted),
+        Err(error) if matches!(error.code(), Some(403 | 404 | 409)) => {
+            eprintln!("warning: the API server has not checked {key}: {error}");
+            Ok(manifest)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn describe(namespace: &str, preview: &Preview) -> String {
+    let mut text = match &preview.changed[..] {
+        [] => format!("In {namespace}, the manifests match what is there.\n"),
+        changed => format!("In {namespace}, this changes {}.\n", changed.join(", ")),
+    };
+    let rows = preview.steps.iter().enumerate();
+    let rows: Vec<_> = rows
+        .map(|(index, step)| {
+            [format!("{:>3}.", index + 1), step.action.into(), step.object.clone(), step.detail.clone()]
+        })
+        .collect();
+    if !rows.is_empty() {
+        text += &format!("If every new pod and job succeeds, these steps follow:\n{}", table(&rows, false));
+    } else if !preview.changed.is_empty() && preview.waiting.is_empty() {
+        text += "Nothing restarts, runs or is removed.\n";
+    }
+    preview
+        .waiting
+        .iter()
+        .fold(text, |text, (subject, why)| text + &format!("{subject} would not be ready: {}\n", plain(why)))
+}

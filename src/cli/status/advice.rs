@@ -1,0 +1,69 @@
+//! The next thing to do, for each reason that status gives.
+
+/// `{}` stands for the resource as the plugin names it, `{part}` for the tablet or part at fault, `{-n}` for the flag
+/// that names their namespace.
+const ADVICE: &[(&[&str], &str)] = &[
+    (
+        &["NotObserved"],
+        "if this lasts, check that the operator runs: kubectl get pods -A -l app.kubernetes.io/name=shardwright",
+    ),
+    (
+        &["InvalidSpec", "CannotShrink", "NameCollision", "SettingsRejected"],
+        "correct the field in the manifest, and apply it",
+    ),
+    (&["Refused"], "fix what the API server objects to: a value in the manifest, a quota or a policy"),
+    (&["ImagePullFailed"], "correct the image in the manifest, or add podDefaults.imagePullSecrets, and apply it"),
+    (&["Unschedulable"], "free or add a node that fits, or ask for less in the manifest"),
+    (
+        &["CrashLooping", "CreateContainerConfigError", "CreateContainerError"],
+        "fix or revert the pod's template, or what it refers to",
+    ),
+    (
+        &["SecretMissing", "SecretUnusable", "CredentialsLost"],
+        "create or correct the Secret; it is read again within seconds",
+    ),
+    (&["SecretLost"], "restore the Secret, or have a new value made: kubectl shardwright retry {} {-n}"),
+    (
+        &["EngineFailing"],
+        "read kubectl logs {part} {-n}; then fix the manifest, or: kubectl shardwright replace {part} {-n}",
+    ),
+    (
+        &["Lagging", "Detached", "Unreachable", "NotReady"],
+        "check its node and kubectl logs {part} {-n}; if it is lost: kubectl shardwright replace {part} {-n}",
+    ),
+    (
+        &["JobFailed", "JobOverdue"],
+        "fix the job in the manifest and apply it, or run it again: kubectl shardwright retry {} {-n}",
+    ),
+    (&["UpdateHeld"], "let it go ahead: kubectl shardwright approve {} {-n}"),
+    (&["LeftOut"], "add the parts to spec.update.only, or remove that field"),
+    (&["Paused"], "kubectl shardwright resume {} {-n}"),
+    (
+        &["LeaderSuspected", "NoSafeLeader"],
+        "bring back a tablet that the message names; force-leader gives up acknowledged writes",
+    ),
+    (
+        &["NoCapacity", "NoSchedulablePods", "MaxSkew", "MaxPodsPerWorkload"],
+        "grow the pool or ease the limit; kubectl shardwright snapshot shows each pod",
+    ),
+    (&["PoolMissing", "PoolTaken"], "correct the pool's name in the placement"),
+    (&["ReplicasContested"], "stop whatever else sizes the pool, then: kubectl shardwright retry {} {-n}"),
+    (&["RecordUnreadable"], "restore the ConfigMap, or delete it to have it rebuilt"),
+];
+
+pub fn next_step(reason: &str, resource: &str, part: &str, namespace: &str) -> String {
+    let advice = ADVICE.iter().find(|(reasons, _)| reasons.contains(&reason)).map(|(_, advice)| *advice);
+    let advice = advice.unwrap_or("nothing yet; follow it with: kubectl shardwright status {} {-n} --watch");
+    advice.replace("{}", resource).replace("{part}", part).replace("{-n}", &format!("-n {namespace}"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_manual_explains_every_reason_that_has_advice() {
+        let page = std::fs::read_to_string("docs/troubleshooting.md").unwrap();
+        for reason in super::ADVICE.iter().flat_map(|(reasons, _)| *reasons) {
+            assert!(page.contains(&format!("`{reason}`")), "{reason}");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! What there is to say of a Cluster, or of a Shard or Scheduler that stands alone.
+
+use serde::Serialize;
+
+use super::advice::next_step;
+use crate::{
+    api::{
+        keys, names,
+        object::{Kind, Object, text},
+        shard::{Failure, TabletStatus},
+        status::{Component, State},
+        workload::Totals,
+    },
+    cli::target,
+    plan::{
+        preview::awaits_approval,
+        status::{components, root_cause},
+    },
+};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub kind: &'static str,
+    pub namespace: String,
+    pub name: String,
+    /// `Ready`, `Reconciling` or `Stalled`.
+    pub state: &'static str,
+    pub update: Option<String>,
+    pub parts: Vec<Component>,
+    pub shards: Vec<ShardReport>,
+    pub placement: Option<Totals>,
+    /// What deserves a look although nothing waits for it.
+    pub notes: Vec<String>,
+    pub cause: Option<Cause>,
+}
+
+#[derive(Serialize)]
+pub struct ShardReport {
+    pub name: String,
+    pub state: &'static str,
+    pub tablets: Vec<TabletReport>,
+}
+
+#[derive(Serialize)]
+pub struct TabletReport {
+    #[serde(flatten)]
+    pub status: TabletStatus,
+    pub state: State,
+}
+
+#[derive(Serialize)]
+pub struct Cause {
+    /// The part, and below it the shard and tablet.
+    pub path: Vec<String>,
+    pub reason: String,
+    pub message: String,
+    pub next: String,
+}
+
+fn state(object: &Object) -> &'static str {
+    ["Ready", "Stalled"]
+        .into_iter()
+        .find(|state| object.observed() && object.holds(state).is_some())
+        .unwrap_or("Reconciling")
+}
+
+impl Report {
+    /// `all` has the Shards and Schedulers that may be `top`'s.
+    pub fn new(top: &Object, all: &[Object]) -> Self {
+        let is_child = |other: &&Object| other.namespace() == top.namespace() && other.owner() == Some(top.key());
+        let family: Vec<&Object> = [top].into_iter().chain(all.iter().filter(is_child)).collect();
+        let shards: Vec<&Object> = family.iter().copied().filter(|object| object.kind == Kind::Shard).collect();
+        let update = top
+            .text("/status/update/phase")
+            .map(|phase| format!("{phase}: {}", text(top.at("/status/update/message"))));
+        let is_tablet = |name: &str| top.list("/status/tablets").iter().any(|tablet| tablet["name"] == name);
+        Self {
+            kind: top.kind.name(),
+            namespace: top.namespace().into(),
+            name: top.name().into(),
+            state: state(top),
+            update,
+            parts: components(top).into_iter().filter(|part| !is_tablet(&part.name)).collect(),
+            shards: shards.iter().map(|shard| ShardReport::new(shard)).collect(),
+            placement: family.iter().find_map(|object| object.parse("/status/placement")),
+            notes: family.iter().flat_map(|object| notes(object)).collect(),
+            cause: (state(top) != "Ready").then(|| Cause::new(top, &shards)),
+        }
+    }
+}
+
+impl ShardReport {
+    fn new(shard: &Object) -> Self {
+        let (parts, statuses) =
+            (components(shard), shard.parse::<Vec<TabletStatus>>("/status/tablets").unwrap_or_default());
+        let state_of =
+            |name: &str| parts.iter().find(|part| part.name == name).map(|part| part.state).unwrap_or_default();
+        let tablets = statuses.into_iter().map(|status| TabletReport { state: state_of(&status.name), status });
+        Self { name: shard.name().into(), state: state(shard), tablets: tablets.collect() }
+    }
+}
+
+fn notes(object: &Object) -> Vec<String> {
+    let fragile = object.condition("FaultTolerant").filter(|condition| condition["status"] == "False");
+    let conditions = [object.holds("ShardsRetained"), object.holds("FeaturesOff"), fragile].into_iter().flatten();
+    let conditions = conditions.map(|condition| match text(&condition["type"]) {
+        "FeaturesOff" => format!("these are off: {}", text(&condition["message"])),
+        _ => text(&condition["message"]).to_owned(),
+    });
+    let failover = object
+        .parse::<Failure>("/status/lastFailover")
+        .map(|last| format!("last failover at {}: {}", last.at, last.cause));
+    conditions.chain(failover).map(|note| format!("{}: {note}", object.name())).collect()
+}
+
+impl Cause {
+    fn new(top: &Object, shards: &[&Object]) -> Self {
+        let mut cause = Self::within(top);
+        let of_part = shards.iter().filter(|shard| {
+            top.kind == Kind::Cluster && shard.label(keys::COMPONENT) == cause.path.first().map(String::as_str)
+        });
+        let worst = of_part
+            .filter(|shard| state(shard) != "Ready")
+            .min_by_key(|shard| (state(shard) != "Stalled", shard.holds("Healthy").is_some()));
+        if let Some(shard) = worst.filter(|_| !cause.path.is_empty()) {
+            let inner = Self::within(shard);
+            cause = Self { path: [cause.path, vec![shard.name().into()], inner.path].concat(), ..inner };
+        }
+        let part = cause.path.last().map_or(names::SCHEDULER, String::as_str);
+        Self { next: next_step(&cause.reason, &target::spell(top), part, top.namespace()), ..cause }
+    }
+
+    /// The cause as one resource tells it.
+    fn within(object: &Object) -> Self {
+        let cause = |path, reason: &str, message: &str| Self {
+            path,
+            reason: reason.into(),
+            message: message.into(),
+            next: String::new(),
+        };
+        let Some(ready) = object.condition("Ready").filter(|_| object.observed()) else {
+            return cause(Vec::new(), "NotObserved", "the operator has yet to take in this spec");
+        };
+        let (reason, parts) = (text(&ready["reason"]), components(object));
+        // An update only passes on what its parts wait for.
+        let is_theirs = |part: &&Component| part.reason == reason || matches!(reason, "Updating" | "UpdateNotPossible");
+        let ill = parts.iter().find(|part| reason == "UpdateNotPossible" && !part.healthy);
+        match ill.or(root_cause(&parts)).filter(is_theirs) {
+            Some(part) => cause(vec![part.name.clone()], &part.reason, &part.message),
+            None if reason == "UpdateHeld" && !awaits_approval(object) => {
+                cause(Vec::new(), "LeftOut", text(&ready["message"]))
+            }
+            None => cause(Vec::new(), reason, text(&ready["message"])),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The steps that a user would want to be told of.
+
+use serde::Serialize;
+
+use super::Store;
+use crate::{
+    api::{
+        keys, names,
+        object::{Kind, Object, text},
+        protocol::{RECORD_KEY, Record},
+    },
+    plan::Step,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Effect {
+    pub action: &'static str,
+    pub object: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub detail: String,
+}
+
+impl Effect {
+    pub fn new(action: &'static str, object: &str, detail: impl Into<String>) -> Self {
+        Self { action, object: object.into(), detail: detail.into() }
+    }
+
+    /// `store` is as it stands before the step. `is_new` says whether a tablet's pod is its first.
+    pub(super) fn of(step: &Step, store: &Store, is_new: bool) -> Option<Self> {
+        let (key, old) = (step.key(), store.at(&step.key()));
+        let effect = |action, detail: &str| Some(Self::new(action, &key.name, detail));
+        match (key.kind, step) {
+            (Kind::Secret, Step::Create(_)) => effect("create secret", ""),
+            (Kind::Shard, Step::Apply(_)) if old.is_none() => effect("create shard", ""),
+            (Kind::Shard, Step::Delete { .. }) => effect("delete shard", "its volumes follow storage.whenDeleted"),
+            (Kind::Pod, Step::Create(_)) if is_new => effect("add tablet", ""),
+            (Kind::Pod, Step::Patch { patch, .. }) if patch["metadata"]["annotations"][keys::SETTINGS].is_string() => {
+                effect("reload settings", "")
+            }
+            (Kind::Pod, Step::Evict { .. } | Step::Delete { .. }) => match standing(store, old?)? {
+                (false, _) => effect("retire tablet", ""),
+                (true, true) => effect("restart tablet", "it leads, so writes stop until it is back"),
+                (true, false) => effect("restart tablet", ""),
+            },
+            (Kind::PersistentVolumeClaim, Step::Delete { .. }) => effect("delete volume", "its data is lost"),
+            (Kind::PersistentVolumeClaim, Step::Patch { patch, .. }) => {
+                match patch["spec"]["resources"]["requests"]["storage"].as_str() {
+                    Some(size) => effect("grow volume", &format!("to {size}")),
+                    None => effect("retire volume", "it is kept")
+                        .filter(|_| patch["metadata"]["annotations"][keys::RETIRED].is_string()),
+                }
+            }
+            (Kind::Switchover, Step::SetStatus(request)) => {
+                let (from, to) = (request.text("/status/oldLeader")?, request.text("/status/newLeader")?);
+                Some(Self::new("switch over", old?.text("/spec/shard")?, format!("{from} -> {to}")))
+            }
+            (Kind::Job, Step::Create(job)) if job.label(keys::SHARD).is_none() => {
+                let (name, image) =
+                    (job.label(keys::COMPONENT)?, text(job.at("/spec/template/spec/containers/0/image")));
+                Some(Self::new(if name == names::ARCHIVE { "run migration" } else { "run job" }, name, image))
+            }
+            (Kind::StatefulSet, Step::Delete { .. }) => effect("remove pods", ""),
+            (Kind::StatefulSet, Step::Apply(set)) => {
+                let revision = |set: &Object| set.at("/spec/template/metadata/annotations")[keys::REVISION].clone();
+                match (old.map_or(0, |old| old.count("/spec/replicas")), set.count("/spec/replicas")) {
+                    (0, 0) => None,
+                    (0, size) => effect("start pods", &format!("{size}")),
+                    (size, 0) => effect("stop pods", &format!("{size}")),
+                    (_, size) if revision(old?) != revision(set) => {
+                        effect("restart pods", &format!("{size}, one at a time"))
+                    }
+                    (before, size) => effect("scale pods", &format!("{before} -> {size}")).filter(|_| before != size),
+                }
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Whether a tablet's pod is to stay in its shard, and whether it leads.
+fn standing(store: &Store, pod: &Object) -> Option<(bool, bool)> {
+    let record = store.get(Kind::ConfigMap, &names::record(Kind::Shard.name(), pod.label(keys::SHARD)?))?;
+    let record: Record = serde_json::from_str(text(&record.body["data"][RECORD_KEY])).ok()?;
+    Some((record.tablets.get(pod.name())?.belongs(), record.leader() == Some(pod.name())))
+}

@@ -1,0 +1,120 @@
+//! Kubelets, Kubernetes' controllers and agents that do at once whatever is asked of them. What is broken already
+//! stays broken until it is replaced.
+
+use serde_json::{Value, json};
+
+use super::Store;
+use crate::{
+    api::{
+        self,
+        engine::Coordination,
+        keys, names,
+        object::{Kind, Object, merge, text},
+        protocol::{Lag, Leadership, Position, Purpose, RECORD_KEY, Record, Report, Role},
+        shard::ShardSpec,
+    },
+    plan::{pods, shard::reports},
+};
+
+pub fn respond(store: &mut Store) {
+    let picked = |store: &Store, kind, test: fn(&Object) -> bool| -> Vec<Object> {
+        store.of_kind(kind).filter(|object| test(object)).cloned().collect()
+    };
+    picked(store, Kind::Pod, Object::terminating).iter().for_each(|pod| store.remove(&pod.key()));
+    picked(store, Kind::StatefulSet, |set| set.owner().is_some()).iter().for_each(|set| run_set(store, set));
+    for pod in picked(store, Kind::Pod, |pod| pod.at("/status").is_null()) {
+        store.patch(pod.key(), &json!({"status": running(store.world.now)}));
+    }
+    for claim in picked(store, Kind::PersistentVolumeClaim, |claim| claim.at("/status").is_null()) {
+        store.patch(claim.key(), &json!({"spec": {"volumeName": claim.name()}, "status": {"phase": "Bound"}}));
+    }
+    for job in picked(store, Kind::Job, |job| job.holds("Complete").or(job.holds("Failed")).is_none()) {
+        store.patch(job.key(), &json!({"status": {"conditions": [{"type": "Complete", "status": "True"}]}}));
+    }
+    let shards: Vec<Object> =
+        store.of_kind(Kind::Shard).filter(|shard| store.touched.contains(&shard.key())).cloned().collect();
+    shards.iter().for_each(|shard| _ = run_shard(store, shard));
+}
+
+/// The status of a pod that is up.
+pub fn running(since: jiff::Timestamp) -> Value {
+    json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": format!("{since:.0}")}]})
+}
+
+fn run_set(store: &mut Store, set: &Object) {
+    let (size, marks) = (set.count("/spec/replicas"), set.at("/spec/template/metadata"));
+    for ordinal in 0..size.max(set.count("/status/replicas")) {
+        let key = Kind::Pod.key(format!("{}-{ordinal}", set.name()));
+        let current = store
+            .at(&key)
+            .is_some_and(|pod| pod.annotation(keys::REVISION) == marks["annotations"][keys::REVISION].as_str());
+        if ordinal >= size || !current {
+            store.remove(&key);
+        }
+        if ordinal < size && !current {
+            let mut pod = json!({"metadata": marks});
+            merge(&mut pod, &json!({"metadata": {"ownerReferences": [{"name": set.name()}]}}));
+            store.patch(key, &pod);
+        }
+    }
+    store.patch(
+        set.key(),
+        &json!({"status": {"observedGeneration": set.generation(), "replicas": size, "readyReplicas": size}}),
+    );
+}
+
+fn run_shard(store: &mut Store, shard: &Object) -> Option<()> {
+    let stored = store.get(Kind::ConfigMap, &names::record(Kind::Shard.name(), shard.name()))?;
+    let record: Record = serde_json::from_str(text(&stored.body["data"][RECORD_KEY])).ok()?;
+    let kept: Value = serde_json::from_str(text(&stored.body["data"][crate::plan::shard::KEPT_KEY])).ok()?;
+    let coordination = serde_json::from_value::<ShardSpec>(kept["spec"].clone()).ok()?.engine().ok()?.coordination;
+    let key = Kind::ConfigMap.key(names::reports(shard.name()));
+    let before = reports(store.at(&key)?);
+    for name in record.tablets.keys() {
+        let Some(pod) = store.get(Kind::Pod, name).filter(|pod| pods::is_ready(pod)) else { continue };
+        let report = report(&record, coordination, pod, before.get(name));
+        store.patch(key.clone(), &json!({"data": {name: api::json(&report).to_string()}}));
+    }
+    let slice = store.of_kind(Kind::EndpointSlice).find(|slice| slice.label(keys::LEADER_OF) == Some(shard.name()));
+    let slice = slice.map_or_else(|| Kind::EndpointSlice.key(shard.name()), Object::key);
+    let endpoints = json!([{"targetRef": {"name": record.last_leader()?}}]);
+    store.patch(slice, &json!({"metadata": {"labels": {keys::LEADER_OF: shard.name()}}, "endpoints": endpoints}));
+    Some(())
+}
+
+/// What the agent in `pod` reports once it has done all that the record asks.
+pub fn report(record: &Record, coordination: Coordination, pod: &Object, before: Option<&Report>) -> Report {
+    let (me, consensus) = (Some(pod.name()), coordination == Coordination::Consensus);
+    let founds = matches!(&record.leadership, Leadership::Founding { founder } if founder.as_deref() == me);
+    let (leader, term) = match record.turn.as_ref().filter(|turn| consensus && turn.begun).map(|turn| &turn.purpose) {
+        Some(Purpose::Switchover(transfer)) => (Some(transfer.to.as_str()), record.term.max(transfer.term + 1)),
+        _ => (record.leader(), record.term),
+    };
+    let (leads, resigns) = (leader == me, leader == me && record.hand_over_to.is_some());
+    let follows = leader.is_some() && !leads;
+    let members = record.tablets.iter().filter(|(_, member)| consensus && leads && member.belongs());
+    let before = before.filter(|before| before.pod_uid == pod.uid());
+    Report {
+        pod_uid: pod.uid().into(),
+        incarnation: before.map_or(pod.uid(), |before| &before.incarnation).into(),
+        address: before.map(|before| before.address.clone()).unwrap_or_default(),
+        term,
+        roll_call: record.roll_call,
+        role: match () {
+            () if follows => Role::Follower,
+            () if leads && !resigns => Role::Leader,
+            () => Role::None,
+        },
+        lag: if follows { Lag::InSync } else { Lag::Detached },
+        settings: api::digest(&pod.annotation(keys::SETTINGS)),
+        resigned: resigns.then(|| "it was asked to hand over".into()),
+        position: (founds || matches!(record.leadership, Leadership::Electing { .. })).then_some(Position {
+            exact: true,
+            term: 0,
+            offset: 0,
+        }),
+        quorum: record.quorums.last().filter(|_| leads).map_or(0, |quorum| quorum.epoch),
+        members: members.map(|(name, _)| name.clone()).collect(),
+        ..Report::default()
+    }
+}

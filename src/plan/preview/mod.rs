@@ -1,0 +1,143 @@
+//! What would happen: the planners, run on a copy of a namespace until they are done, in surroundings where nothing
+//! new goes wrong.
+
+mod effect;
+pub mod ideal;
+mod store;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+
+pub use self::{effect::Effect, store::Store};
+use crate::api::{
+    keys,
+    object::{Key, Kind, Object, entries, merge, text},
+};
+
+/// Far more than the longest rollout takes, so that a plan which never settles still ends.
+const MAX_ROUNDS: usize = 100_000;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Preview {
+    /// The manifests that differ from what is there.
+    pub changed: Vec<String>,
+    pub steps: Vec<Effect>,
+    /// Why each resource that would not end up ready would not.
+    pub waiting: BTreeMap<String, String>,
+}
+
+#[derive(Default)]
+struct Run {
+    preview: Preview,
+    /// What each subject's last plan looked up, and when time alone would change it.
+    planned: BTreeMap<Key, (BTreeSet<Key>, Option<Timestamp>)>,
+    pods: BTreeSet<Key>,
+}
+
+pub fn preview(store: &mut Store, manifests: &[Object]) -> Preview {
+    let mut run = Run { pods: store.of_kind(Kind::Pod).map(Object::key).collect(), ..Run::default() };
+    for manifest in manifests {
+        let before = store.version;
+        apply(store, manifest);
+        run.preview.changed.extend((store.version != before).then(|| manifest.key().to_string()));
+    }
+    let subjects = affected(store, manifests);
+    store.touched.extend(subjects.iter().cloned());
+    for _ in 0..MAX_ROUNDS {
+        if run.round(store, &subjects) || run.approve(store, &subjects) {
+            continue;
+        }
+        let is_ready = |subject: &Key| store.at(subject).is_some_and(|object| object.holds("Ready").is_some());
+        match run.planned.values().filter_map(|(_, wake)| *wake).min() {
+            Some(wake) if !subjects.iter().all(is_ready) => store.world.now = wake,
+            _ => break,
+        }
+    }
+    for subject in &subjects {
+        let ready =
+            store.at(subject).and_then(|object| object.condition("Ready")).filter(|ready| ready["status"] != "True");
+        run.preview.waiting.extend(ready.map(|ready| (subject.to_string(), text(&ready["message"]).into())));
+    }
+    run.preview
+}
+
+/// The manifest's content takes the place of what is there; its labels and annotations are added.
+fn apply(store: &mut Store, manifest: &Object) {
+    store.edit(manifest.key(), |body| {
+        for field in ["spec", "data", "binaryData"]
+            .into_iter()
+            .filter(|field| !body[field].is_null() || !manifest.body[field].is_null())
+            .collect::<Vec<_>>()
+        {
+            body[field] = manifest.body[field].clone();
+        }
+        for field in ["labels", "annotations"] {
+            for (key, value) in entries(&manifest.body["metadata"][field]) {
+                merge(&mut body["metadata"], &json!({field: {key: value}}));
+            }
+        }
+    });
+}
+
+/// The resources that are among the manifests, or that read one of them.
+fn affected(store: &Store, manifests: &[Object]) -> Vec<Key> {
+    let keys: BTreeSet<Key> = manifests.iter().map(Object::key).collect();
+    let all = [Kind::Cluster, Kind::Shard, Kind::Scheduler].into_iter().flat_map(|kind| store.of_kind(kind));
+    let tops = all.filter(|object| object.owner().is_none()).map(Object::key);
+    tops.filter(|subject| !store.plan(subject).reads.is_disjoint(&keys)).collect()
+}
+
+impl Run {
+    /// Plans for every subject, or child of one, that has news. Returns whether any had.
+    fn round(&mut self, store: &mut Store, subjects: &[Key]) -> bool {
+        let touched = std::mem::take(&mut store.touched);
+        let children = store.of_kind(Kind::Shard).chain(store.of_kind(Kind::Scheduler));
+        let children = children.filter(|child| child.owner().is_some_and(|owner| subjects.contains(&owner)));
+        let has_news = |subject: &Key| {
+            self.planned.get(subject).is_none_or(|(reads, wake)| {
+                touched.contains(subject)
+                    || !reads.is_disjoint(&touched)
+                    || wake.is_some_and(|wake| wake <= store.world.now)
+            })
+        };
+        let due: Vec<Key> = subjects.iter().cloned().chain(children.map(Object::key)).filter(has_news).collect();
+        self.planned.retain(|subject, _| store.at(subject).is_some());
+        for subject in &due {
+            let plan = store.plan(subject);
+            for step in plan.writes() {
+                let effect = Effect::of(step, store, !self.pods.contains(&step.key()));
+                if store.execute(step) {
+                    self.preview.steps.extend(effect);
+                    self.pods.extend(Some(step.key()).filter(|key| key.kind == Kind::Pod));
+                }
+            }
+            self.planned.insert(subject.clone(), (plan.reads, plan.wake));
+        }
+        ideal::respond(store);
+        !due.is_empty() || !store.touched.is_empty()
+    }
+
+    /// Goes on past an update that waits for approval, since what it would do is the point of asking.
+    fn approve(&mut self, store: &mut Store, subjects: &[Key]) -> bool {
+        let held = subjects.iter().filter_map(|subject| store.at(subject)).find(|cluster| {
+            awaits_approval(cluster) && cluster.annotation(keys::APPROVE) != cluster.text("/status/revision")
+        });
+        let Some((key, revision)) =
+            held.map(|cluster| (cluster.key(), text(cluster.at("/status/revision")).to_owned()))
+        else {
+            return false;
+        };
+        self.preview.steps.push(Effect::new("wait for approval", &key.name, format!("of revision {revision}")));
+        store.patch(key, &json!({"metadata": {"annotations": {keys::APPROVE: revision}}}));
+        true
+    }
+}
+
+/// An update is also held by `update.only`, which no approval lifts.
+pub fn awaits_approval(cluster: &Object) -> bool {
+    let message = text(cluster.at("/status/update/message"));
+    cluster.text("/status/update/phase") == Some("Held") && message.ends_with(text(cluster.at("/status/revision")))
+}

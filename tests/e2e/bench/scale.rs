@@ -1,0 +1,216 @@
+//! Many shards on one operator, against an API server with nothing else around it.
+
+use std::{
+    fs,
+    process::{Child, Command, Stdio},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream};
+use shardwright::api::object::merge;
+
+use super::hollow::Hollow;
+use crate::harness::*;
+
+/// The operator's default.
+const CONCURRENCY: usize = 8;
+const CANARY: &str = "canary";
+
+struct Operator(Child);
+
+impl Operator {
+    fn start(namespace: &str) -> Self {
+        let flags = [
+            "operator",
+            "--agent-image=agent",
+            "--identity=bench",
+            "--listen=127.0.0.1:8080",
+            "--watch-namespace",
+            namespace,
+        ];
+        let operator = Self(
+            Command::new("shardwright").args(flags).env("RUST_LOG", "warn").stdout(Stdio::null()).spawn().unwrap(),
+        );
+        until("the operator is active", || operator.metric("operator_active") == 1.0);
+        operator
+    }
+
+    /// The sum of a metric's series.
+    fn metric(&self, name: &str) -> f64 {
+        let page = run("curl", &["-sf", "--noproxy", "*", "http://127.0.0.1:8080/metrics"], "").unwrap_or_default();
+        let series = page.lines().filter(|line| line.starts_with(&format!("shardwright_{name}")));
+        series.fold(0.0, |sum, line| sum + line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+    }
+
+    fn process(&self) -> Process {
+        Process { pid: rustix::process::Pid::from_child(&self.0), command: String::new() }
+    }
+
+    fn cpu_seconds(&self) -> f64 {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap();
+        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
+    }
+
+    /// Waits for the queue to drain, and returns the writes so far.
+    fn writes_at_rest(&self) -> f64 {
+        until("the queue is empty", || self.metric("queue_depth") == 0.0);
+        sleep(Duration::from_secs(2));
+        self.metric("api_writes_total")
+    }
+}
+
+impl Drop for Operator {
+    fn drop(&mut self) {
+        self.process().signal(Signal::TERM);
+        self.0.wait().unwrap();
+    }
+}
+
+fn namespace(name: &str) -> String {
+    let name = format!("{name}-{}", hex::encode(shardwright::random(2).unwrap()));
+    sh(&format!("kubectl create namespace {name}"));
+    name
+}
+
+fn create_all(namespace: &str, objects: impl IntoIterator<Item = Object>) {
+    api(async |client| {
+        let create = async |mut object: Object| {
+            object.body["metadata"]["namespace"] = namespace.into();
+            client.create(&object).await.unwrap();
+        };
+        stream::iter(objects).for_each_concurrent(CONCURRENCY, create).await;
+    });
+}
+
+fn shard(name: &str) -> Object {
+    Object { kind: Kind::Shard, body: resource(Kind::Shard, name, Engine::Postgres.spec()) }
+}
+
+/// How long a bare client takes to create what there is in `original`.
+fn baseline(original: &str) -> (usize, f64) {
+    use Kind::*;
+    let kinds = [
+        ServiceAccount,
+        Shard,
+        Secret,
+        ConfigMap,
+        Role,
+        RoleBinding,
+        Service,
+        PodDisruptionBudget,
+        NetworkPolicy,
+        PersistentVolumeClaim,
+        Pod,
+    ];
+    let mut objects: Vec<Object> =
+        kinds.into_iter().flat_map(|kind| api(async |client| client.list(original, kind, "").await.unwrap())).collect();
+    objects.retain(|object| !object.name().starts_with(CANARY));
+    for object in &mut objects {
+        merge(&mut object.body, &json!({"metadata": {"uid": null, "resourceVersion": null}, "status": null}));
+        if object.text("/spec/clusterIP").is_some_and(|address| address != "None") {
+            merge(&mut object.body, &json!({"spec": {"clusterIP": null, "clusterIPs": null}}));
+        }
+    }
+    let (copy, count, began) = (namespace("baseline"), objects.len(), Instant::now());
+    create_all(&copy, objects);
+    (count, began.elapsed().as_secs_f64())
+}
+
+/// From the leader's report until the record names a successor.
+fn fail_over(hollow: &Hollow) -> f64 {
+    api(async |_| {
+        let began = Instant::now();
+        hollow.fail_leader(CANARY).await;
+        loop {
+            if let Some(since) = hollow.shard(CANARY).lock().await.led_since.filter(|since| *since > began) {
+                return (since - began).as_secs_f64();
+            }
+            assert!(began.elapsed() < Duration::from_secs(120), "the canary got no leader");
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    })
+}
+
+/// Seconds to converge, CPU seconds and writes.
+fn converge(count: usize) -> [f64; 3] {
+    let ns = namespace("scale");
+    let operator = Operator::start(&ns);
+    let empty = operator.process().resident_mib();
+    let (hollow, task) = api(async |client| {
+        let hollow = Hollow::new(client, &ns);
+        (hollow.clone(), tokio::spawn(hollow.run()))
+    });
+    let ready = || hollow.ready.lock().unwrap().len();
+    create_all(&ns, [shard(CANARY)]);
+    until("the canary is ready", || ready() == 1);
+
+    let (writes, cpu, began) = (operator.writes_at_rest(), operator.cpu_seconds(), Instant::now());
+    create_all(&ns, (0..count).map(|index| shard(&format!("s{index}"))));
+    let mut reactions = Vec::new();
+    while ready() <= count {
+        assert!(began.elapsed() < Duration::from_secs(1800), "only {} shards are ready", ready());
+        if began.elapsed().as_secs() >= 15 * reactions.len() as u64 {
+            reactions.push(fail_over(&hollow));
+        }
+        sleep(Duration::from_millis(100));
+    }
+    let (took, cpu, total) = (began.elapsed().as_secs_f64(), operator.cpu_seconds() - cpu, operator.writes_at_rest());
+    let memory = operator.process().resident_mib();
+    sleep(Duration::from_secs(15));
+    let idle = operator.writes_at_rest() - total;
+    drop(operator);
+    let after_restart = Operator::start(&ns).writes_at_rest();
+    task.abort();
+
+    let (objects, bare) = baseline(&ns);
+    reactions.sort_by(f64::total_cmp);
+    let (median, worst, writes) = (reactions[reactions.len() / 2], reactions[reactions.len() - 1], total - writes);
+    println!("| {count} shards, {objects} objects | |\n|---|---|");
+    println!("| Time to converge / baseline | {took:.1} s / {bare:.1} s: {:.2} times |", took / bare);
+    println!(
+        "| Operator's CPU and API writes | {cpu:.1} s, {writes} |\n| Resident memory, empty / converged | {empty:.1} MiB / {memory:.1} MiB |"
+    );
+    println!("| Writes when converged / after a restart | {idle} / {after_restart} |");
+    println!("| A failed leader is replaced, median / worst of {} | {median:.2} s / {worst:.2} s |", reactions.len());
+    [took, cpu, writes]
+}
+
+#[test]
+fn a_thousand_shards() {
+    let most = std::env::var("SHARDWRIGHT_SHARDS").map_or(1000, |count| count.parse().unwrap());
+    let (few, many) = (converge(most / 10), converge(most));
+    let [time, cpu, writes] = [0, 1, 2].map(|index| many[index] / few[index]);
+    println!(
+        "Ten times the shards take {time:.1} times the time, {cpu:.1} times the CPU and {writes:.1} times the writes"
+    );
+}
+
+#[test]
+fn unrelated_objects() {
+    let ns = namespace("bulk");
+    let operator = Operator::start(&ns);
+    let (before, bulk) = (operator.process().resident_mib(), "x".repeat(250_000));
+    sh(&format!("kubectl -n {ns} create serviceaccount default"));
+    let object = |index: usize| {
+        let (kind, mut body) = match index % 3 {
+            0 => (Kind::Secret, json!({"stringData": {"bulk": bulk}})),
+            1 => (Kind::ConfigMap, json!({"data": {"bulk": bulk}})),
+            _ => (Kind::Pod, json!({"spec": {"containers": [{"name": "a", "image": "a", "args": [bulk]}]}})),
+        };
+        merge(
+            &mut body,
+            &json!({"apiVersion": "v1", "kind": kind.name(), "metadata": {"name": format!("bulk-{index}")}}),
+        );
+        Object { kind, body }
+    };
+    create_all(&ns, (0..2000).map(object));
+    let running = operator.process().resident_mib();
+    drop(operator);
+    let restarted = Operator::start(&ns).process().resident_mib();
+    println!(
+        "Beside 500 MB of unrelated objects the operator grows by {:.1} MiB, and by {:.1} MiB once restarted",
+        running - before,
+        restarted - before
+    );
+}

@@ -1,0 +1,164 @@
+//! Random faults and operations on every engine at once, under audited writes. Only `make chaos` runs this.
+//!
+//! `SHARDWRIGHT_SEED` fixes what is done to whom, though not the timing; `SHARDWRIGHT_FAULTS` says how many.
+
+use std::{thread::sleep, time::Duration};
+
+use fastrand::Rng;
+
+use crate::{conformance::described, harness::*};
+
+/// The writers' node, which no fault strikes.
+const SAFE_NODE: &str = "node3";
+/// Faults pile up this high before everything has to heal.
+const BURST: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Move {
+    KillEngine,
+    KillAgent,
+    DeletePod,
+    Freeze,
+    Cut,
+    PowerOff,
+    ApiOutage,
+    KillOperator,
+    Switchover,
+    Scale,
+    Rollout,
+    Rebalance,
+}
+
+struct Subject {
+    shard: Shard,
+    writer: Writer,
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(format!("SHARDWRIGHT_{name}")).map_or(default, |value| value.parse().unwrap())
+}
+
+#[test]
+fn a_hundred_random_faults_lose_no_write_make_no_second_writer_and_heal() {
+    use Move::*;
+    let (seed, count) = (setting("SEED", 1), setting("FAULTS", 100) as usize);
+    let mut rng = Rng::with_seed(seed);
+    let subjects = [Engine::Postgres, Engine::Valkey, Engine::Etcd, described()].map(|engine| {
+        let shard = Shard::start("chaos", engine, json!({"storage": {"whenRetired": "Delete"}}));
+        Subject {
+            writer: Writer::start(&shard.ns, Shard::NAME, engine, "writer", Some(SAFE_NODE), &["--timeout-ms=1500"]),
+            shard,
+        }
+    });
+    let moves = [
+        KillEngine,
+        KillAgent,
+        DeletePod,
+        Freeze,
+        Cut,
+        PowerOff,
+        ApiOutage,
+        KillOperator,
+        Switchover,
+        Scale,
+        Rollout,
+        Rebalance,
+    ];
+    for step in 1..=count {
+        let (choice, subject) = (rng.choice(moves).unwrap(), rng.choice(&subjects).unwrap());
+        println!("seed {seed}, step {step}: {choice:?} on {}", subject.shard.engine.name());
+        // Forked, so that what one step draws does not depend on how another turned out.
+        subject.suffer(choice, step, rng.fork());
+        if step % BURST == 0 || step == count {
+            subjects.iter().for_each(|subject| drop(subject.shard.ready()));
+            subjects.iter().for_each(|Subject { shard, writer }| {
+                writer.lost_nothing_promised(shard.engine, shard.term() as usize)
+            });
+        }
+    }
+    for Subject { shard, writer } in &subjects {
+        println!(
+            "{}: term {}, lost {} of {} acknowledged writes",
+            shard.engine.name(),
+            shard.term(),
+            writer.missing().len(),
+            writer.acked()
+        );
+    }
+}
+
+impl Subject {
+    fn suffer(&self, choice: Move, step: usize, mut rng: Rng) {
+        let (shard, hold) = (&self.shard, Duration::from_secs(rng.u64(1..9)));
+        let pods = eventually("a tablet runs", || {
+            let mut pods = shard.ns.list(Kind::Pod, keys::TABLET);
+            pods.retain(|pod| pod.text("/status/podIP").is_some() && !pod.terminating() && !processes(pod).is_empty());
+            pods.sort_by_key(|pod| pod.label(keys::ROLE) != Some("leader"));
+            Some(pods).filter(|pods| !pods.is_empty())
+        });
+        let victim = &pods[if rng.u8(..3) > 0 { 0 } else { rng.usize(..pods.len()) }];
+        let node =
+            victim.text("/spec/nodeName").filter(|node| *node != SAFE_NODE).unwrap_or(["node1", "node2"][step % 2]);
+        // A consensus engine's followers pass writes on, so no client can tell who took them.
+        let watched = matches!(choice, Move::Freeze | Move::Cut | Move::Switchover) && !shard.engine.is_consensus();
+        let pinned = watched.then(|| Writer::beside(shard, &pods[0], &format!("pinned-{step}")));
+        let fault = match choice {
+            Move::Freeze => Some(freeze(processes(victim))),
+            Move::Cut => Some(cut_off(node)),
+            Move::PowerOff => Some(power_off(node)),
+            Move::ApiOutage => Some(freeze_api()),
+            Move::KillEngine | Move::KillAgent => {
+                let doomed = processes(victim)
+                    .into_iter()
+                    .find(|process| process.command.contains("shardwright agent") == (choice == Move::KillAgent));
+                doomed.inspect(|process| process.signal(Signal::KILL)).and(None)
+            }
+            _ => {
+                self.operate(choice, victim, step, &mut rng);
+                None
+            }
+        };
+        sleep(if fault.is_some() || watched { hold } else { hold / 4 });
+        drop(fault);
+        if let Some(pinned) = pinned {
+            sleep(Duration::from_secs(1));
+            self.had_one_writer(&pinned);
+            shard.ns.delete(Kind::Pod, &format!("pinned-{step}"));
+        }
+    }
+
+    fn operate(&self, choice: Move, victim: &Object, step: usize, rng: &mut Rng) {
+        let shard = &self.shard;
+        match choice {
+            Move::DeletePod => {
+                drop(api(async |client| client.delete(&shard.ns.name, &victim.key(), victim.uid(), None, false).await))
+            }
+            Move::KillOperator => kill_operator(&active_operator()),
+            Move::Switchover => drop(shard.request(json!({"timeout": "20s"}))),
+            Move::Scale => shard
+                .change(json!({"replicas": if shard.get().count("/spec/replicas") == 3 { rng.u8(4..=5) } else { 3 }})),
+            Move::Rollout => shard.change(json!({"restartToken": step.to_string()})),
+            _ => shard.ns.apply(&resource(
+                Kind::Rebalance,
+                &format!("step-{step}"),
+                json!({"moveReplicas": true, "timeout": "1m"}),
+            )),
+        }
+    }
+
+    /// A client that held on to one tablet may have had a write acknowledged only while that tablet led.
+    fn had_one_writer(&self, pinned: &Writer) {
+        let Some(last) = pinned.report()["stretches"].as_array().unwrap().last().cloned() else { return };
+        self.writer.progresses();
+        let stretches = self.writer.report()["stretches"].as_array().unwrap().clone();
+        let then =
+            stretches.iter().rposition(|stretch| stretch["firstAcked"].as_u64() < last["lastBegan"].as_u64()).unwrap();
+        // The tablet may have come to lead just before the other client found it.
+        let between = stretches[then]["lastBegan"].as_u64() < last["lastBegan"].as_u64() && then + 1 < stretches.len();
+        assert!(
+            stretches[then]["server"] == last["server"] || between,
+            "two writers at once: {last} and {}",
+            stretches[then]
+        );
+    }
+}

@@ -1,0 +1,40 @@
+# promtool test rules
+rule_files: [../../charts/shardwright/monitoring/alerts.yaml]
+tests:
+  - name: a failover pages nobody, and a shard that stays without a leader does
+    interval: 1m
+    input_series:
+      - {series: 'shardwright_tablet_role{namespace="a", shard="db", tablet="db-0", role="leader"}', values: 1 0 0 0 0 0}
+      - {series: 'shardwright_tablet_role{namespace="a", shard="db", tablet="db-1", role="leader"}', values: 0 0 1 1 0 0}
+    alert_rule_test:
+      - {alertname: ShardwrightNoLeader, eval_time: 3m}
+      - alertname: ShardwrightNoLeader
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, shard: db}
+            exp_annotations: {summary: No tablet leads. See kubectl shardwright status shard/db -n a}
+
+  - name: a standby alone is no operator
+    interval: 1m
+    input_series:
+      - {series: 'shardwright_operator_active{pod="a"}', values: 1 1 1 1 0 0 0}
+      - {series: 'shardwright_operator_active{pod="b"}', values: 0x6}
+    alert_rule_test:
+      - {alertname: ShardwrightOperatorDown, eval_time: 3m}
+      - alertname: ShardwrightOperatorDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No operator is active, so no failed leader would be replaced."}
+
+  - name: a stall stays one alert when the operators change places
+    interval: 1m
+    input_series:
+      - {series: 'shardwright_resource_condition{pod="a", namespace="a", kind="Cluster", name="shop", condition="Stalled"}', values: 1 1 1 stale}
+      - {series: 'shardwright_resource_condition{pod="b", namespace="a", kind="Cluster", name="shop", condition="Stalled"}', values: _ _ _ 1 1 1}
+    alert_rule_test:
+      - alertname: ShardwrightStalled
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, kind: Cluster, name: shop}
+            exp_annotations: {summary: It waits for somebody to act. See kubectl shardwright status Cluster/shop -n a}

@@ -1,0 +1,123 @@
+//! A Cluster that migrates before its pods start, while its spec is edited and reverted.
+
+use std::sync::LazyLock;
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+use shardwright::{
+    api::{
+        keys,
+        object::{Kind, Object},
+    },
+    plan::{
+        Step,
+        preview::{Store, ideal},
+    },
+};
+
+use crate::control::{Control, Trace};
+
+static UP: LazyLock<Control> = LazyLock::new(|| {
+    let mut control = Control::new();
+    release(&mut control, 0);
+    settle(&mut control, &mut Checker::default());
+    control
+});
+
+fn release(control: &mut Control, version: u8) {
+    let pod = |image: Value| json!({"spec": {"containers": [{"name": "main", "image": image}]}});
+    let process = json!({"updateStrategy": "Recreate", "dependsOn": ["archive"], "template": pod(format!("app:{version}").into())});
+    let hook = |name: &str, run: &str| json!({"name": name, "run": run, "template": pod("tool".into())});
+    let (mut workers, mut scheduler) = (process.clone(), process);
+    (workers["name"], scheduler["archive"]) =
+        ("workers".into(), json!({"dependsOn": [], "template": pod(Value::Null)}));
+    let spec = json!({"exec": [workers], "scheduler": scheduler, "jobs": [hook("enter", "BeforeUpdate"), hook("leave", "AfterUpdate")]});
+    control.note(|| format!("the spec moves to app:{version}"));
+    control.store.patch(Kind::Cluster.key("shop"), &json!({"spec": spec}));
+}
+
+fn image(object: &Object) -> &str {
+    object.text("/spec/template/spec/containers/0/image").unwrap()
+}
+
+struct Checker {
+    /// The image of the last migration.
+    schema: String,
+    /// Between the jobs that run before and after an update.
+    in_safe_mode: bool,
+    /// The images that the spec has named since it named the schema's.
+    asked_for: Vec<String>,
+}
+
+impl Default for Checker {
+    fn default() -> Self {
+        Self { schema: String::new(), in_safe_mode: false, asked_for: vec!["app:0".into()] }
+    }
+}
+
+impl Checker {
+    fn wrote(&mut self, step: &Step, store: &Store) {
+        match step {
+            Step::Create(job) if job.kind == Kind::Job => match job.label(keys::COMPONENT).unwrap() {
+                "archive" => self.migrate(image(job), store),
+                hook => self.in_safe_mode = hook == "enter",
+            },
+            Step::Apply(set) if set.kind == Kind::StatefulSet && set.count("/spec/replicas") > 0 => {
+                assert_eq!(image(set), self.schema, "order: {} starts on another version's schema", set.name());
+            }
+            _ => {}
+        }
+    }
+
+    fn migrate(&mut self, to: &str, store: &Store) {
+        assert_ne!(to, self.schema, "guarantee 6: a migration runs twice");
+        assert!(self.in_safe_mode || self.schema.is_empty(), "order: a migration runs outside an update");
+        let position = self.asked_for.iter().position(|asked| asked == to);
+        self.asked_for.drain(..position.expect("guarantee 6: a migration goes back to a spec that was replaced"));
+        let running =
+            store.of_kind(Kind::StatefulSet).find(|set| set.count("/status/replicas") > 0 && image(set) != to);
+        assert!(running.is_none(), "order: {running:?} runs beside a migration");
+        self.schema = to.into();
+    }
+}
+
+fn round(control: &mut Control, checker: &mut Checker) {
+    control.reconcile(&mut |step, store| checker.wrote(step, store));
+    ideal::respond(&mut control.store);
+}
+
+fn settle(control: &mut Control, checker: &mut Checker) {
+    for _ in 0..80 {
+        round(control, checker);
+        if control.is_converged() {
+            break;
+        }
+    }
+    control.assert_converged();
+}
+
+pub fn schedule(rng: &mut Rng, trace: Trace) {
+    let (mut control, mut checker) =
+        (UP.clone().traced(trace), Checker { schema: "app:0".into(), ..Checker::default() });
+    for edit in 0..rng.usize(1..4) {
+        let version = rng.u8(u8::from(edit == 0)..3);
+        release(&mut control, version);
+        checker.asked_for.push(format!("app:{version}"));
+        for _ in 0..rng.usize(..20) {
+            if rng.u8(..4) == 0 {
+                let kinds = [Kind::Cluster, Kind::Scheduler, Kind::ConfigMap, Kind::StatefulSet, Kind::Job];
+                control.misbehave(rng, &kinds, &mut |step, store| checker.wrote(step, store));
+            }
+            round(&mut control, &mut checker);
+        }
+    }
+    control.heal(&mut |step, store| checker.wrote(step, store));
+    settle(&mut control, &mut checker);
+    let wanted = checker.asked_for.last().unwrap();
+    assert!(
+        checker.schema == *wanted && control.store.of_kind(Kind::StatefulSet).all(|set| image(set) == wanted),
+        "order: it ends on {}",
+        checker.schema
+    );
+    assert!(!checker.in_safe_mode, "order: the job after the update never ran");
+}

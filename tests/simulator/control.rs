@@ -1,0 +1,197 @@
+//! The API server, and operators that die between writes, lose replies, read stale caches and run two at a time.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use fastrand::Rng;
+use jiff::Timestamp;
+use shardwright::{
+    api::object::{Key, Kind, Object, text},
+    plan::{Plan, Step, preview::Store},
+};
+
+#[derive(Clone, Copy, Default)]
+pub struct Trace(pub bool);
+
+/// Looks at the store after a write that took effect.
+pub type Check<'a> = &'a mut dyn FnMut(&Step, &Store);
+
+#[derive(Clone)]
+pub struct Control {
+    pub store: Store,
+    trace: Trace,
+    pub down: bool,
+    /// For the next plans, last first: how many writes each gets through.
+    cuts: Vec<usize>,
+    /// What the caches of the second operator show, and whether it is at work.
+    frozen: Vec<Object>,
+    rival_runs: bool,
+    /// The plans of an operator that was paused before it could act on them.
+    paused: Vec<Arc<Plan>>,
+    /// The state for which each subject was last planned, and when time alone would have it planned again.
+    planned: BTreeMap<Key, (u64, Option<Timestamp>)>,
+}
+
+impl Control {
+    pub fn new() -> Self {
+        let (trace, down, cuts, frozen, rival_runs, paused, planned) = Default::default();
+        Self {
+            store: Store::new("test", Vec::new(), Timestamp::UNIX_EPOCH),
+            trace,
+            down,
+            cuts,
+            frozen,
+            rival_runs,
+            paused,
+            planned,
+        }
+    }
+
+    pub fn traced(self, trace: Trace) -> Self {
+        Self { trace, ..self }
+    }
+
+    pub fn die_after(&mut self, writes: usize) {
+        self.note(|| format!("the operator dies after {writes} writes"));
+        self.cuts = vec![writes];
+    }
+
+    pub fn note(&self, line: impl FnOnce() -> String) {
+        if self.trace.0 {
+            println!("{:>8.2}s  {}", self.store.world.now.as_millisecond() as f64 / 1000.0, line());
+        }
+    }
+
+    fn subjects(&self) -> Vec<Key> {
+        [Kind::Cluster, Kind::Scheduler, Kind::Shard]
+            .into_iter()
+            .flat_map(|kind| self.store.of_kind(kind))
+            .map(Object::key)
+            .collect()
+    }
+
+    /// One fault of the operator's. `kinds` are those whose watch may stall.
+    pub fn misbehave(&mut self, rng: &mut Rng, kinds: &[Kind], check: Check) {
+        let what = match rng.u8(..5) {
+            // A lost reply to the commit has the same effect: the write stands, and nothing that rests on it follows.
+            0 | 1 => {
+                self.cuts = (0..rng.usize(2..6)).map(|_| rng.usize(..4)).collect();
+                format!("the operator dies, or loses the reply, after {:?} writes", self.cuts)
+            }
+            2 if self.frozen.is_empty() => {
+                let stalled: Vec<Kind> = kinds.iter().copied().filter(|_| rng.bool()).collect();
+                self.frozen = stalled.iter().flat_map(|kind| self.store.of_kind(*kind)).cloned().collect();
+                format!("a second operator's watches of {stalled:?} stall")
+            }
+            2 | 3 if !self.frozen.is_empty() => {
+                self.rival_runs = true;
+                "the second operator acts on its stale caches".into()
+            }
+            _ if self.paused.is_empty() => {
+                self.paused = self.subjects().iter().map(|subject| Arc::new(self.store.plan(subject))).collect();
+                "an operator plans, and is paused".into()
+            }
+            _ => {
+                self.note(|| "the paused operator carries on".into());
+                return self.resume(check);
+            }
+        };
+        self.note(|| what);
+    }
+
+    fn resume(&mut self, check: Check) {
+        std::mem::take(&mut self.paused).iter().for_each(|plan| self.run(plan, usize::MAX, check));
+    }
+
+    /// Ends every fault, once each has had its last effect.
+    pub fn heal(&mut self, check: Check) {
+        (self.down, self.rival_runs) = (false, !self.frozen.is_empty());
+        self.resume(check);
+        self.cuts.clear();
+        self.reconcile(check);
+    }
+
+    pub fn reconcile(&mut self, check: Check) {
+        if self.down {
+            return;
+        }
+        if std::mem::take(&mut self.rival_runs) {
+            let mut view = self.store.clone();
+            view.world.objects.extend(self.frozen.iter().map(|object| (object.key(), Some(object.clone()))));
+            self.note(|| "second operator:".into());
+            self.subjects().iter().for_each(|subject| self.run(&view.plan(subject), usize::MAX, check));
+            self.note(|| "first operator:".into());
+        }
+        for subject in self.subjects() {
+            let (version, now) = (self.store.version, self.store.world.now);
+            if self
+                .planned
+                .get(&subject)
+                .is_some_and(|(seen, wake)| *seen == version && wake.is_none_or(|wake| wake > now))
+            {
+                continue;
+            }
+            let (plan, cut) = (self.store.plan(&subject), self.cuts.pop());
+            self.run(&plan, cut.unwrap_or(usize::MAX), check);
+            self.planned.insert(subject, (if cut.is_some() { 0 } else { version }, plan.wake));
+        }
+    }
+
+    pub fn run(&mut self, plan: &Plan, writes: usize, check: Check) {
+        for (index, step) in plan.writes().enumerate().take(writes) {
+            let took_effect = self.store.execute(step);
+            self.note(|| {
+                format!(
+                    "  {} {}{}",
+                    step.verb(),
+                    step.key(),
+                    if took_effect { gist(step) } else { ": overtaken".into() }
+                )
+            });
+            if took_effect {
+                every_wait_names_its_cause(step);
+                check(step, &self.store);
+            } else if index == 0 && plan.commit.is_some() {
+                return;
+            }
+        }
+    }
+
+    /// Whether everything is ready, and the operator has seen all that there is and found nothing to write.
+    pub fn is_converged(&self) -> bool {
+        let is_ready =
+            |subject| self.store.at(subject).is_some_and(|object| object.observed() && object.holds("Ready").is_some());
+        self.subjects().iter().all(|subject| {
+            self.planned.get(subject).is_some_and(|(seen, _)| *seen == self.store.version) && is_ready(subject)
+        })
+    }
+
+    #[track_caller]
+    pub fn assert_converged(&self) {
+        let subjects = self.subjects();
+        let statuses = subjects.iter().filter_map(|subject| {
+            Some(format!("{subject}: {}", self.store.at(subject)?.condition("Ready")?["message"]))
+        });
+        assert!(self.is_converged(), "guarantee 9: it does not converge; {}", statuses.collect::<Vec<_>>().join("; "));
+    }
+}
+
+fn every_wait_names_its_cause(step: &Step) {
+    if let Step::SetStatus(object) = step {
+        let ready = object.condition("Ready").unwrap();
+        let named =
+            !text(&ready["reason"]).is_empty() && !text(&ready["message"]).trim_end_matches([':', ' ']).is_empty();
+        assert!(ready["status"] == "True" || named, "guarantee 8: {} waits without a cause", object.key());
+    }
+}
+
+fn gist(step: &Step) -> String {
+    match step {
+        Step::SetStatus(object) => {
+            format!(": {}", object.condition("Ready").map_or("", |ready| text(&ready["message"])))
+        }
+        Step::Patch { patch, .. } if patch["data"]["record"].is_string() => {
+            format!(": {}", text(&patch["data"]["record"]))
+        }
+        _ => String::new(),
+    }
+}

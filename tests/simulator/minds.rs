@@ -1,0 +1,90 @@
+//! One agent's decisions, where the schedules do not reach.
+
+use std::time::Duration;
+
+use shardwright::{
+    api::{
+        engine::Coordination,
+        protocol::{Fork, Leadership, Lineage, Member, Record},
+    },
+    plan::tablet::{Action, Answer, Contents, Disk, EngineMember, Identity, Mind, Observation},
+};
+
+#[test]
+fn a_volume_with_another_shards_data_is_left_alone() {
+    let me = Identity {
+        name: "a".into(),
+        pod_uid: "u".into(),
+        incarnation: "i".into(),
+        address: "a".into(),
+        coordination: Coordination::Replication,
+        durable: true,
+    };
+    let mut mind = Mind::new(me, Disk { identity: "theirs".into(), ..Disk::default() }, true);
+    let record = Record {
+        identity: "ours".into(),
+        leadership: Leadership::Founding { founder: Some("a".into()) },
+        ..Record::default()
+    };
+    mind.hear_record(record, None, true, Duration::ZERO);
+    assert_eq!(mind.next(Duration::ZERO), None);
+    assert!(mind.report(Duration::ZERO).unwrap().problem.unwrap().contains("another shard"));
+}
+
+#[test]
+fn a_join_whose_reply_is_lost_is_not_made_twice() {
+    let at = Duration::from_secs;
+    let lineage = Lineage(vec![Fork { term: 1, leader: "a".into(), offset: 0 }]);
+    let me = Identity {
+        name: "a".into(),
+        pod_uid: "u".into(),
+        incarnation: "i".into(),
+        address: "a".into(),
+        coordination: Coordination::Consensus,
+        durable: true,
+    };
+    let disk = Disk {
+        identity: "x".into(),
+        contents: Contents::Whole,
+        lineage: lineage.clone(),
+        member_id: Some("a".into()),
+        ..Disk::default()
+    };
+    let tablets = ["a", "b"].map(|name| (name.to_owned(), Member::default())).into();
+    let mut mind = Mind::new(me, disk, true);
+    mind.hear_record(
+        Record {
+            identity: "x".into(),
+            lineage,
+            tablets,
+            leadership: Leadership::Led { leader: "a".into(), incarnation: "i".into() },
+            ..Record::default()
+        },
+        None,
+        true,
+        at(0),
+    );
+    assert_eq!(mind.next(at(0)), Some(Action::Start { led: true }));
+    mind.done(Ok(shardwright::plan::tablet::Outcome::Done), true, true, at(0));
+
+    let mut next = |now, members: &[(&str, bool)], whole| {
+        let members = members
+            .iter()
+            .map(|&(name, learner)| EngineMember { id: name.into(), tablet: name.into(), learner, started: !learner })
+            .collect();
+        mind.observe(Some(Observation { writable: true, members, ..Observation::default() }), now, now);
+        mind.hear_peer(
+            "b",
+            Some(Answer { name: "b".into(), identity: "x".into(), whole, ..Answer::default() }),
+            now,
+            now,
+        );
+        let action = mind.next(now);
+        mind.done(Err("the reply was lost".into()), true, true, now);
+        action
+    };
+    assert_eq!(next(at(1), &[("a", false)], false), Some(Action::AddMember { tablet: "b".into() }));
+    assert_eq!(next(at(2), &[("a", false), ("b", true)], false), None);
+    assert_eq!(next(at(3), &[("a", false), ("b", true)], true), Some(Action::PromoteMember { id: "b".into() }));
+    assert_eq!(next(at(4), &[("a", false), ("b", false)], true), None);
+}

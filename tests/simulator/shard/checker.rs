@@ -1,0 +1,125 @@
+//! The guarantees, held against what clients, volumes and the API server show. It shares no logic with the planners.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use shardwright::{
+    api::{
+        keys,
+        object::{Kind, Object},
+        protocol::{Purpose, Record, Standing},
+    },
+    plan::{Step, preview::Store},
+};
+
+use super::{
+    read_record,
+    tablets::{Entry, Volume},
+};
+
+#[derive(Clone, Default)]
+pub struct Checker {
+    pub acknowledged: Vec<Entry>,
+    /// Set once an asynchronous shard has met a fault that nobody planned.
+    pub may_lose: bool,
+    record: Record,
+    founded: bool,
+    secrets: BTreeSet<String>,
+    retired: BTreeSet<String>,
+    /// The pod that was last evicted for a restart.
+    evicted: Option<(String, String)>,
+}
+
+impl Checker {
+    pub fn acknowledge(&mut self, leader: &str, log: &[Entry]) {
+        let (entry, last) = (*log.last().unwrap(), self.acknowledged.last().map_or(0, |last| last.term));
+        assert!(
+            entry.term >= last,
+            "guarantee 2: {leader} acknowledged a write of term {} after one of term {last}",
+            entry.term
+        );
+        // Within a term a log only grows, so its newest write vouches for the rest.
+        let recent = self.acknowledged.iter().rev().take(if entry.term == last { 1 } else { usize::MAX });
+        let lost = recent.filter(|_| !self.may_lose).find(|entry| log.binary_search(entry).is_err());
+        assert!(lost.is_none(), "guarantee 1: {leader} leads without the acknowledged write {lost:?}");
+        self.acknowledged.push(entry);
+    }
+
+    pub fn initializes(&self, tablet: &str) {
+        assert!(!self.founded, "guarantee 5: {tablet} creates new data in a shard that has some");
+    }
+
+    pub fn volumes(&self, volumes: &BTreeMap<String, Volume>) {
+        let Some(last) = self.acknowledged.last().filter(|_| !self.may_lose) else { return };
+        let kept = volumes.values().filter_map(|volume| volume.log.as_ref()).any(|log| log.binary_search(last).is_ok());
+        assert!(kept, "guarantee 3: no volume has the acknowledged write {last:?} any more");
+    }
+
+    pub fn wrote(&mut self, step: &Step, store: &Store) {
+        let key = step.key();
+        match (key.kind, step) {
+            (Kind::ConfigMap, _) if key.name.ends_with("record") => self.recorded(read_record(store).unwrap()),
+            (Kind::Secret, Step::Create(_)) => {
+                assert!(self.secrets.insert(key.name), "guarantee 5: credentials are made twice")
+            }
+            (Kind::PersistentVolumeClaim, Step::Delete { .. }) => {
+                let in_use =
+                    self.record.tablets.get(&key.name).is_some_and(|member| member.standing != Standing::Leaving);
+                assert!(!in_use, "guarantee 3: the volume of {}, which is a member, is deleted", key.name);
+            }
+            (Kind::Pod, Step::Evict { pod, uid, successor: Some(_) }) => {
+                let is_away = |(name, old): &&(String, String)| {
+                    let back = store.get(Kind::Pod, name).is_some_and(|pod| pod.uid() != old);
+                    name != pod
+                        && !back
+                        && self.record.tablets.get(name).is_some_and(|member| member.standing == Standing::Desired)
+                };
+                let other =
+                    self.evicted.as_ref().filter(is_away).map(|(name, _)| name).or(self.record.hand_over_to.as_ref());
+                assert!(other.is_none(), "guarantee 4: {pod} is evicted while {other:?} is being disrupted");
+                self.evicted = Some((pod.clone(), uid.clone()));
+            }
+            _ => {}
+        }
+    }
+
+    fn recorded(&mut self, record: Record) {
+        let before = std::mem::replace(&mut self.record, record);
+        let record = &self.record;
+        self.founded |= !record.is_founding();
+        assert!(record.term >= before.term, "guarantee 2: the term falls");
+        let changed = record.leader().zip(before.leader()).is_some_and(|(new, old)| new != old);
+        assert!(!changed || record.term > before.term, "guarantee 2: one term has two leaders");
+        if let Some(leader) = record.leader() {
+            assert_ne!(record.tablets[leader].standing, Standing::Leaving, "guarantee 3: the leader is turned down");
+            let begins = record.turn.as_ref().filter(|turn| turn.begun && before.turn.as_ref() != Some(turn));
+            let restarts =
+                begins.is_some_and(|turn| matches!(&turn.purpose, Purpose::Restart { tablet, .. } if tablet == leader));
+            let has_heir =
+                record.tablets.iter().any(|(name, member)| name != leader && member.standing != Standing::Leaving);
+            assert!(!(restarts && has_heir), "guarantee 4: the leader is restarted without a switchover");
+        }
+        self.retired.extend(before.tablets.keys().filter(|name| !record.tablets.contains_key(*name)).cloned());
+        assert!(
+            record.tablets.keys().all(|name| !self.retired.contains(name)),
+            "guarantee 5: a retired name is used again"
+        );
+    }
+
+    /// Once converged, what exists is what the spec asks for.
+    pub fn at_rest(&self, store: &Store, replicas: usize) {
+        let members: Vec<&str> = self.record.tablets.keys().map(String::as_str).collect();
+        assert_eq!(members.len(), replicas, "guarantee 6: it ends with {members:?}");
+        for kind in [Kind::Pod, Kind::PersistentVolumeClaim] {
+            let in_use = store.of_kind(kind).filter(|object| object.annotation(keys::RETIRED).is_none());
+            assert_eq!(
+                in_use.map(Object::name).collect::<Vec<_>>(),
+                members,
+                "guarantee 6: a {kind:?} is left over or missing"
+            );
+        }
+        let selected = store.get(Kind::Service, "db-leader").unwrap().at("/spec/selector")[keys::TABLET].as_str();
+        assert_eq!(selected, self.record.leader(), "guarantee 6: the Service points elsewhere");
+        let open = store.of_kind(Kind::Switchover).find(|request| request.text("/status/finishedAt").is_none());
+        assert!(open.is_none(), "guarantee 8: {open:?} never ends");
+    }
+}

@@ -1,0 +1,178 @@
+//! What a schedule does to a shard.
+
+use std::sync::LazyLock;
+
+use fastrand::Rng;
+use serde_json::json;
+use shardwright::api::{
+    keys,
+    object::{Key, Kind, Object},
+};
+
+use super::{API, REPORTS, Shard};
+use crate::control::Trace;
+
+static READY: LazyLock<Vec<Shard>> = LazyLock::new(|| {
+    let shapes =
+        [(3, "Sync"), (3, "Sync"), (3, "Sync"), (2, "Sync"), (4, "Sync"), (3, "Async"), (3, "Async"), (2, "Async")];
+    shapes.map(|(replicas, durability)| Shard::ready(replicas, durability)).into()
+});
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    CrashEngine,
+    CrashAgent,
+    LoseNode,
+    Freeze,
+    /// Some of a tablet's links are cut, each in one direction.
+    Partition,
+    /// Nobody reaches it and it reaches no API server, while it still reaches its peers.
+    Shun,
+    Heal,
+    ReplayReport,
+    Operator,
+    ToggleOperator,
+    DeletePod,
+    Switchover,
+    Resize,
+    Retire,
+    Replace,
+    /// Changes the image, or changes it back.
+    Release,
+    DeleteAndApplyAgain,
+}
+
+const FAULTS: &[Fault] = {
+    use Fault::*;
+    &[
+        CrashEngine,
+        CrashAgent,
+        LoseNode,
+        Freeze,
+        Partition,
+        Partition,
+        Shun,
+        Heal,
+        ReplayReport,
+        Operator,
+        Operator,
+        Operator,
+        ToggleOperator,
+        DeletePod,
+        Switchover,
+        Resize,
+        Retire,
+        Replace,
+        Release,
+        DeleteAndApplyAgain,
+    ]
+};
+
+pub fn schedule(rng: &mut Rng, trace: Trace) {
+    let mut shard = rng.choice(&*READY).unwrap().clone();
+    shard.control = shard.control.traced(trace);
+    shard.control.note(|| format!("it begins with {}", shard.object().at("/spec")));
+    for _ in 0..rng.usize(3..7) {
+        // Half of all faults strike the leader.
+        let victim =
+            rng.choice(shard.record().tablets.keys()).filter(|_| rng.bool()).cloned().unwrap_or_else(|| shard.leader());
+        shard.strike(*rng.choice(FAULTS).unwrap(), &victim, rng);
+        let ticks = if rng.bool() { rng.u8(1..6) } else { rng.u8(6..36) };
+        (0..ticks).for_each(|_| shard.tick());
+    }
+    shard.settle();
+    if rng.u8(..8) == 0 {
+        shard.serves_without_the_control_plane();
+    }
+}
+
+impl Shard {
+    fn strike(&mut self, fault: Fault, victim: &str, rng: &mut Rng) {
+        use Fault::*;
+        self.control.note(|| format!("FAULT {fault:?} {victim}"));
+        // With the operator away, a deleted leader cannot hand over, and that is a failover too.
+        let unplanned = matches!(
+            fault,
+            CrashEngine
+                | CrashAgent
+                | LoseNode
+                | Freeze
+                | Partition
+                | Shun
+                | ToggleOperator
+                | DeleteAndApplyAgain
+                | DeletePod
+        );
+        self.checker.may_lose |= unplanned && self.object().text("/spec/durability") == Some("Async");
+        let (pod, others) = (Kind::Pod.key(victim), self.names().into_iter().filter(|name| name != victim));
+        let store = &mut self.control.store;
+        match fault {
+            CrashEngine => self.crash_engine(victim),
+            CrashAgent => drop(self.agents.remove(victim)),
+            LoseNode => drop(self.lost.insert(victim.into())),
+            Freeze => drop(self.frozen.insert(victim.into())),
+            Partition => {
+                let links = others
+                    .chain([API.into()])
+                    .flat_map(|other| [(victim.into(), other.clone()), (other, victim.into())]);
+                self.blocked.extend(links.filter(|_| rng.u8(..3) > 0));
+                self.control.note(|| format!("cut: {:?}", self.blocked));
+            }
+            Shun => {
+                self.blocked.extend(others.map(|other| (other, victim.into())).chain([(victim.into(), API.into())]))
+            }
+            Heal => (self.blocked, self.frozen, self.lost) = Default::default(),
+            ReplayReport => {
+                let (name, report) = rng.choice(&self.sent).unwrap();
+                if store.get(Kind::ConfigMap, REPORTS).is_some() {
+                    store.patch(Kind::ConfigMap.key(REPORTS), &json!({"data": {name: report}}));
+                }
+                self.agents.get_mut(name).into_iter().for_each(|agent| agent.published = None);
+            }
+            Operator => {
+                let kinds = [Kind::Shard, Kind::ConfigMap, Kind::Pod, Kind::PersistentVolumeClaim, Kind::Switchover];
+                self.control.misbehave(rng, &kinds, &mut |step, store| self.checker.wrote(step, store));
+            }
+            ToggleOperator => self.control.down ^= true,
+            DeletePod => store.delete(pod),
+            Switchover => {
+                let spec = json!({"shard": "db", "timeout": "20s", "candidate": rng.choice(others.collect::<Vec<_>>()).filter(|_| rng.bool())});
+                store.patch(Kind::Switchover.key(format!("move-{}", store.version)), &json!({"spec": spec}));
+            }
+            Resize => self.change(json!({"replicas": rng.u8(1..=5)})),
+            Retire => {
+                self.change(json!({"replicas": self.object().count("/spec/replicas").max(2) - 1, "retire": [victim]}))
+            }
+            Replace if store.at(&pod).is_some() => {
+                store.patch(pod, &json!({"metadata": {"annotations": {keys::REPLACE: "yes"}}}))
+            }
+            Replace => {}
+            Release => {
+                self.change(json!({"image": if self.object().text("/spec/image") == Some("a") { "b" } else { "a" }}))
+            }
+            DeleteAndApplyAgain => self.delete_and_apply_again(),
+        }
+    }
+
+    fn delete_and_apply_again(&mut self) {
+        let (spec, store) = (self.object().at("/spec").clone(), &mut self.control.store);
+        let owned = store
+            .world
+            .objects
+            .values()
+            .flatten()
+            .filter(|object| object.kind == Kind::Shard || !object.list("/metadata/ownerReferences").is_empty());
+        owned.map(Object::key).collect::<Vec<Key>>().into_iter().for_each(|key| store.delete(key));
+        self.agents.values_mut().for_each(|agent| agent.published = None);
+        self.change(spec);
+    }
+
+    fn serves_without_the_control_plane(&mut self) {
+        self.control.note(|| "the operator and the API server go away".into());
+        self.control.down = true;
+        self.blocked.extend(self.names().into_iter().map(|name| (name, API.into())));
+        let before = self.checker.acknowledged.len();
+        self.pass(8);
+        assert_eq!(self.checker.acknowledged.len(), before + 32, "guarantee 7: writes stopped");
+    }
+}

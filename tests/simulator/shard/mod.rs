@@ -1,0 +1,178 @@
+//! A shard of a replication engine: the real planner and the real minds, around models of the kubelet and the log.
+
+mod checker;
+mod faults;
+mod stories;
+mod tablets;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+use shardwright::{
+    api::{
+        keys,
+        object::{Kind, Object, text},
+        protocol::{RECORD_KEY, Record},
+    },
+    plan::preview::Store,
+};
+
+pub use self::faults::schedule;
+use self::{
+    checker::Checker,
+    tablets::{Agent, Volume},
+};
+use crate::control::Control;
+
+const TICK: Duration = Duration::from_millis(250);
+/// Stands for the API server at one end of a link.
+const API: &str = "api";
+const RECORD: &str = "db.shard-record";
+const REPORTS: &str = "db.reports";
+
+#[derive(Clone)]
+pub struct Shard {
+    control: Control,
+    checker: Checker,
+    agents: BTreeMap<String, Agent>,
+    volumes: BTreeMap<String, Volume>,
+    /// The record as last stored.
+    record: Option<Record>,
+    /// Links that are cut, from the end that would open them.
+    blocked: Vec<(String, String)>,
+    /// Tablets that run nothing for now, neither agent nor engine.
+    frozen: BTreeSet<String>,
+    /// Tablets whose node is off.
+    lost: BTreeSet<String>,
+    /// Every report so far, any of which may arrive again.
+    sent: Vec<(String, String)>,
+    elapsed: Duration,
+    serial: u64,
+}
+
+fn read_record(store: &Store) -> Option<Record> {
+    serde_json::from_str(text(&store.get(Kind::ConfigMap, RECORD)?.body["data"][RECORD_KEY])).ok()
+}
+
+impl Shard {
+    fn ready(replicas: u32, durability: &str) -> Self {
+        let (checker, agents, volumes, record, blocked, frozen, lost, sent, elapsed, serial) = Default::default();
+        let mut shard = Self {
+            control: Control::new(),
+            checker,
+            agents,
+            volumes,
+            record,
+            blocked,
+            frozen,
+            lost,
+            sent,
+            elapsed,
+            serial,
+        };
+        let storage = json!({"size": "1Gi", "whenRetired": "Delete"});
+        shard.change(json!({"engine": "postgres", "image": "a", "replicas": replicas, "storage": storage, "minReadySeconds": 0, "durability": durability}));
+        shard.settle();
+        shard
+    }
+
+    fn change(&mut self, spec: Value) {
+        self.control.store.patch(Kind::Shard.key("db"), &json!({"spec": spec}));
+    }
+
+    fn object(&self) -> &Object {
+        self.control.store.get(Kind::Shard, "db").unwrap()
+    }
+
+    fn record(&self) -> &Record {
+        self.record.as_ref().unwrap()
+    }
+
+    fn leader(&self) -> String {
+        self.record().last_leader().unwrap().into()
+    }
+
+    fn names(&self) -> Vec<String> {
+        self.agents.keys().cloned().collect()
+    }
+
+    fn pass(&mut self, seconds: u32) {
+        (0..seconds * 4).for_each(|_| self.tick());
+    }
+
+    /// Ends every fault, and runs until the shard is ready, takes writes and plans nothing.
+    #[track_caller]
+    fn settle(&mut self) {
+        self.control.note(|| "every fault ends".into());
+        (self.blocked, self.frozen, self.lost) = Default::default();
+        self.control.heal(&mut |step, store| self.checker.wrote(step, store));
+        for _ in 0..400 {
+            let before = (self.control.store.version, self.checker.acknowledged.len());
+            self.pass(1);
+            let is_open = |request: &Object| request.text("/status/finishedAt").is_none();
+            let quiet =
+                self.control.store.version == before.0 && !self.control.store.of_kind(Kind::Switchover).any(is_open);
+            if quiet && self.checker.acknowledged.len() == before.1 + 4 && self.control.is_converged() {
+                return self.checker.at_rest(&self.control.store, self.object().count("/spec/replicas") as usize);
+            }
+        }
+        self.control.assert_converged();
+        panic!("guarantee 9: it is ready, but takes no writes or does not fall silent");
+    }
+
+    fn tick(&mut self) {
+        self.elapsed += TICK;
+        self.control.store.world.now += TICK;
+        self.control.reconcile(&mut |step, store| self.checker.wrote(step, store));
+        if std::mem::take(&mut self.control.store.touched).contains(&Kind::ConfigMap.key(RECORD)) {
+            self.record = read_record(&self.control.store);
+        }
+        self.run_kubelet();
+        let is_sync = self.object().text("/spec/durability") == Some("Sync");
+        for name in self.names().iter().filter(|name| !self.frozen.contains(*name)).collect::<Vec<_>>() {
+            // After a thaw, clients may get their chance before the agent does. Asynchronous shards assume otherwise.
+            if is_sync {
+                self.write(name);
+            }
+            self.run_agent(name);
+            if !is_sync {
+                self.write(name);
+            }
+        }
+        self.checker.volumes(&self.volumes);
+    }
+
+    fn run_kubelet(&mut self) {
+        let store = &mut self.control.store;
+        self.agents.retain(|name, agent| {
+            !self.lost.contains(name) && store.get(Kind::Pod, name).is_some_and(|pod| pod.uid() == agent.pod_uid)
+        });
+        self.volumes
+            .retain(|name, _| store.get(Kind::PersistentVolumeClaim, name).is_some() || self.agents.contains_key(name));
+        let mut changes = Vec::new();
+        for pod in store.of_kind(Kind::Pod).filter(|pod| !self.lost.contains(pod.name())) {
+            if !self.agents.contains_key(pod.name()) {
+                let agent = Agent::new(pod, self.volumes.entry(pod.name().into()).or_default(), self.elapsed);
+                self.agents.insert(pod.name().into(), agent);
+            }
+            let agent = self.agents.get_mut(pod.name()).unwrap();
+            if pod.terminating() {
+                agent.mind.terminate(self.elapsed - agent.born);
+            }
+            let status = if agent.mind.is_ready() { "True" } else { "False" };
+            if pod.condition("Ready").is_none_or(|ready| ready["status"] != status) {
+                changes.push((pod.key(), json!({"status": {"conditions": [{"type": "Ready", "status": status, "lastTransitionTime": store.world.now}]}})));
+            }
+        }
+        let leader = store.get(Kind::Service, "db-leader").map(|service| &service.at("/spec/selector")[keys::TABLET]);
+        if leader != store.get(Kind::EndpointSlice, "db").map(|slice| slice.at("/endpoints/0/targetRef/name"))
+            && leader.is_some()
+        {
+            changes.push((Kind::EndpointSlice.key("db"), json!({"metadata": {"labels": {keys::LEADER_OF: "db"}}, "endpoints": [{"targetRef": {"name": leader}}]})));
+        }
+        changes.into_iter().for_each(|(key, patch)| store.patch(key, &patch));
+    }
+}

@@ -1,0 +1,101 @@
+//! Particular sequences, with outcomes beyond the guarantees.
+
+use serde_json::json;
+use shardwright::{
+    api::{keys, object::Kind},
+    plan::Step,
+};
+
+use super::{REPORTS, Shard};
+
+#[test]
+fn a_late_report_of_an_earlier_term_or_pod_moves_no_role() {
+    let mut shard = Shard::ready(3, "Sync");
+    let old = shard.leader();
+    let claim = shard.control.store.get(Kind::ConfigMap, REPORTS).unwrap().body["data"][&old].clone();
+    for fault in [
+        |shard: &mut Shard, name: &str| shard.frozen.extend([name.into()]),
+        |shard: &mut Shard, name: &str| shard.control.store.delete(Kind::Pod.key(name)),
+    ] {
+        fault(&mut shard, &old);
+        shard.pass(6);
+        shard.settle();
+        let (leader, term) = (shard.leader(), shard.record().term);
+        assert_ne!(leader, old);
+        shard.control.store.patch(Kind::ConfigMap.key(REPORTS), &json!({"data": {&old: claim}}));
+        shard.control.reconcile(&mut |_, _| ());
+        let labelled = shard.control.store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::ROLE) == Some("leader"));
+        assert_eq!(labelled.map(|pod| pod.name()).collect::<Vec<_>>(), [&leader]);
+        shard.agents.get_mut(&old).unwrap().published = None;
+        shard.settle();
+        assert_eq!((shard.leader(), shard.record().term), (leader, term));
+    }
+}
+
+#[test]
+fn an_operator_with_a_view_frozen_during_a_scale_in_destroys_nothing_after_it() {
+    let mut shard = Shard::ready(2, "Sync");
+    shard.change(json!({"replicas": 1}));
+    let mut frozen = Vec::new();
+    for _ in 0..40 {
+        frozen.push(shard.control.store.plan(&Kind::Shard.key("db")));
+        shard.tick();
+    }
+    let destructive = |step: &Step| matches!(step, Step::Delete { .. } | Step::Evict { .. });
+    assert!(
+        frozen.iter().filter(|plan| plan.steps.iter().any(destructive)).count() >= 2,
+        "the pod and the volume were removed"
+    );
+    shard.change(json!({"replicas": 2}));
+    shard.settle();
+    let before = shard.control.store.version;
+    frozen.iter().for_each(|plan| shard.control.run(plan, usize::MAX, &mut |_, _| ()));
+    assert_eq!(shard.control.store.version, before);
+}
+
+#[test]
+fn one_bad_link_does_not_unseat_the_leader() {
+    let mut shard = Shard::ready(3, "Sync");
+    let (leader, term) = (shard.leader(), shard.record().term);
+    let follower = shard.names().into_iter().find(|name| *name != leader).unwrap();
+    shard.blocked = vec![(follower.clone(), leader.clone()), (leader, follower)];
+    shard.pass(20);
+    assert_eq!(shard.record().term, term);
+    assert!(shard.object().holds("Degraded").is_some());
+}
+
+#[test]
+fn a_leader_whose_engine_crashes_while_the_operator_is_down_carries_on() {
+    let mut shard = Shard::ready(3, "Sync");
+    shard.control.down = true;
+    shard.crash_engine(&shard.leader());
+    let before = shard.checker.acknowledged.len();
+    shard.pass(10);
+    assert!(shard.checker.acknowledged.len() > before);
+    shard.settle();
+}
+
+#[test]
+fn a_leader_that_hands_over_to_an_operator_that_has_died_carries_on() {
+    let mut shard = Shard::ready(3, "Sync");
+    shard.control.store.patch(Kind::Switchover.key("move"), &json!({"spec": {"shard": "db", "timeout": "10s"}}));
+    while shard.record().hand_over_to.is_none() {
+        shard.tick();
+    }
+    shard.control.down = true;
+    shard.pass(10);
+    let before = shard.checker.acknowledged.len();
+    shard.pass(10);
+    assert_eq!(shard.checker.acknowledged.len(), before + 40, "a write in every tick");
+    shard.settle();
+}
+
+#[test]
+fn an_asynchronous_leader_whose_pod_is_deleted_hands_every_write_over() {
+    let mut shard = Shard::ready(3, "Async");
+    let old = shard.leader();
+    shard.tick();
+    shard.control.store.delete(Kind::Pod.key(&old));
+    shard.settle();
+    assert!(shard.leader() != old && !shard.checker.may_lose);
+}
