@@ -125,8 +125,8 @@ spec:
       copy_leader() {
         MYSQL_PWD=$SHARDWRIGHT_ADMIN_PASSWORD mariadb-dump --no-defaults --host="$SHARDWRIGHT_LEADER_IP" --user=root \
           --all-databases --routines --events --single-transaction --master-data --gtid --max-allowed-packet=1G | sql
-        # The binary log now begins where the copy was taken.
-        sql -e 'RESET SLAVE ALL; RESET MASTER; SET GLOBAL gtid_binlog_state = @@gtid_slave_pos'
+        # The binary log now begins where the copy was taken. The server deadlocks if one is set straight from the other.
+        sql -e 'SET @at = @@gtid_slave_pos; RESET SLAVE ALL; RESET MASTER; SET GLOBAL gtid_binlog_state = @at'
       }
 
       initialize() { with_new_server create_database; }
@@ -180,7 +180,8 @@ spec:
         [[ $SHARDWRIGHT_ACKNOWLEDGES == true ]] && user=sync:$SHARDWRIGHT_TERM:$SHARDWRIGHT_POD_NAME
         stop_following
         sql <<SQL
-      SET GLOBAL rpl_semi_sync_slave_enabled = $SHARDWRIGHT_ACKNOWLEDGES, GLOBAL gtid_slave_pos = @@gtid_binlog_pos;
+      SET @at = @@gtid_binlog_pos;
+      SET GLOBAL rpl_semi_sync_slave_enabled = $SHARDWRIGHT_ACKNOWLEDGES, GLOBAL gtid_slave_pos = @at;
       CHANGE MASTER TO MASTER_HOST = $(string "$SHARDWRIGHT_LEADER_IP"), MASTER_USER = $(string "$user"),
         MASTER_PASSWORD = $(string "$SHARDWRIGHT_ADMIN_PASSWORD"), MASTER_USE_GTID = slave_pos, MASTER_CONNECT_RETRY = 1;
       START SLAVE;
