@@ -388,7 +388,9 @@ spec:
                       type: string
                     type: array
                   maxAcknowledgements:
-                    description: The most followers that a commit can be made to wait for; any number if unset.
+                    description: >-
+                      The most followers that a commit can be made to wait for; any number if unset.
+                      Fixed once in use.
                     maximum: 32.0
                     minimum: 1.0
                     type: integer
@@ -507,7 +509,7 @@ spec:
                         type: object
                     type: object
                   synchronous:
-                    description: "Whether `promote` makes commits wait for followers, which offers `durability: Sync`."
+                    description: "Whether `promote` makes commits wait for followers, which offers `durability: Sync`. Fixed once in use."
                     type: boolean
                   uri:
                     description: >-

@@ -21,6 +21,7 @@ spec:
 
   scheduler:
     dependsOn: [archive]
+    restartOn: &dags [{kind: ConfigMap, name: airflow-dags}]
     updateStrategy: Recreate
     template:
       spec:
@@ -81,6 +82,7 @@ spec:
 
     - name: dag-processor
       replicas: 1
+      restartOn: *dags
       dependsOn: [archive]
       updateStrategy: Recreate
       template:
@@ -90,6 +92,7 @@ spec:
 
     - name: workers
       replicas: 2
+      restartOn: *dags
       dependsOn: [api]
       updateStrategy: Recreate
       template:

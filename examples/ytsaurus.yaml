@@ -4,6 +4,7 @@
 # You supply the image (it is named in three places), and a ConfigMap `yt-config` with client.yson and a
 # ytserver-<role>.yson for each server. In those, the master is yt-master-0.yt-master.<namespace>.svc, and it and the
 # tablet nodes keep their files in /data/data. These Engines only start a process, so there is a single master.
+# Each pod's host name is its FQDN, which may have 64 characters: keep names short, and the namespace's within 10.
 apiVersion: shardwright.io/v1alpha1
 kind: Engine
 metadata: {name: yt-master}
@@ -44,7 +45,7 @@ spec:
 
   # YTsaurus replicates tablet cells itself, so each node is a shard of one.
   tablets:
-    - name: tablet-nodes
+    - name: tnd
       engine: yt-tablet-node
       image: ytsaurus/ytsaurus:stable
       shards: 3
@@ -106,7 +107,7 @@ spec:
                 - |
                   tool=/usr/bin/init_operations_archive
                   [ -x $tool ] || tool=/usr/bin/init_operation_archive # in older images
-                  $tool --force --latest --proxy "$SHARDWRIGHT_HTTP_PROXIES_HOST"
+                  $tool --force --latest --proxy "$SHARDWRIGHT_HTTP_HOST"
                   config=//sys/cluster_nodes/@config
                   [ "$(/usr/bin/yt exists $config)" = true ] || /usr/bin/yt set $config '{}'
                   # Only this one key, so that the rest of a config that exists stays.
@@ -149,7 +150,7 @@ spec:
               command: [/usr/bin/ytserver-node, --config, /config/ytserver-exec-node.yson]
               ports: [{name: rpc, containerPort: 9029}, {name: monitoring, containerPort: 10029}]
 
-    - name: controller-agents
+    - name: agents
       replicas: 1
       restartOn: *configs
       template:
@@ -160,7 +161,7 @@ spec:
               command: [/usr/bin/ytserver-controller-agent, --config, /config/ytserver-controller-agent.yson]
               ports: [{name: rpc, containerPort: 9014}, {name: monitoring, containerPort: 10014}]
 
-    - name: http-proxies
+    - name: http
       replicas: 1
       restartOn: *configs
       template:
@@ -171,7 +172,7 @@ spec:
               command: [/usr/bin/ytserver-http-proxy, --config, /config/ytserver-http-proxy.yson]
               ports: [{name: http, containerPort: 80}, {name: rpc, containerPort: 9016}, {name: monitoring, containerPort: 10016}]
 
-    - name: rpc-proxies
+    - name: rpc
       replicas: 1
       restartOn: *configs
       template:

@@ -122,6 +122,15 @@ impl Client {
         }
     }
 
+    /// For each writer of an object, the fields that it has set.
+    pub async fn managed_fields(&self, namespace: &str, key: &Key) -> Result<Vec<Value>> {
+        let body = self.send(Method::GET, path(namespace, key), JSON, None).await?;
+        Ok(api::object::items(&body["metadata"]["managedFields"])
+            .iter()
+            .map(|entry| entry["fieldsV1"].clone())
+            .collect())
+    }
+
     /// An empty namespace means all of them.
     pub async fn list(&self, namespace: &str, kind: Kind, labels: &str) -> Result<Vec<Object>> {
         let path =

@@ -307,3 +307,37 @@ fn every_shell_gets_a_completion_script() {
         assert!(shardwright(&["completion", shell], b"").unwrap().contains("switchover"));
     }
 }
+
+#[test]
+fn a_file_mode_is_read_as_octal_as_kubectl_reads_it() {
+    let manifest = |mode: &str| {
+        let pod =
+            format!("{{containers: [{{name: a, image: a}}], volumes: [{{name: v, secret: {{defaultMode: {mode}}}}}]}}");
+        validate(format!(
+            "{{apiVersion: shardwright.io/v1alpha1, kind: Cluster, metadata: {{name: a}}, spec: {{exec: [{{name: w, template: {{spec: {pod}}}}}]}}}}"
+        ))
+    };
+    assert_eq!(manifest("0440").unwrap(), manifest("288").unwrap());
+}
+
+#[test]
+fn mistakes_outside_the_spec_and_oversized_data_are_named() {
+    for (mistake, complaint) in [
+        (json!({"apiVersion": null, "apiversion": "shardwright.io/v1alpha1"}), "apiVersion"),
+        (json!({"metadata": {"namespce": "a"}}), "metadata.namespce"),
+        (json!({"metadata": {"labels": {"v": 1}}}), "metadata.labels.v"),
+        (json!({"metadata": {"name": "Bad_Name"}}), "metadata.name"),
+        (json!({"spec": {"data": {"a": "x".repeat(5000)}}}), "spec.data"),
+    ] {
+        let mut workload = json!({"apiVersion": "shardwright.io/v1alpha1", "kind": "Workload", "metadata": {"name": "a"}, "spec": {"scheduler": "a"}});
+        merge(&mut workload, &mistake);
+        let error = validate(workload.to_string()).unwrap_err();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn subdirectories_are_read_on_request() {
+    let read = |flags: &[&str]| shardwright(&[&["validate", "-f", "tests"], flags].concat(), b"");
+    assert!(read(&[]).is_err() && read(&["-R"]).unwrap().contains("Engine/raft"));
+}

@@ -104,3 +104,31 @@ fn ytsaurus_starts_master_nodes_scheduler_user_and_archive_in_that_order() {
     ];
     assert_in_order(&steps, &expected);
 }
+
+#[test]
+fn a_renamed_node_selector_restarts_every_part() {
+    let (mut store, mut manifests) = (Store::new("test", Vec::new(), Default::default()), example("full"));
+    let mut select = |selector: Value| {
+        manifests[0].body["spec"]["podDefaults"] = json!({"nodeSelector": selector});
+        steps(&mut store, &manifests)
+    };
+    select(json!({"pool": "a"}));
+    assert_in_order(&select(json!({"tier": "b"})), &["restart tablet shop-master-0", "restart pods shop-scheduler"]);
+}
+
+#[test]
+fn a_smaller_workload_shows_the_workers_that_autoscaling_removes() {
+    let mut store = Store::new("test", Vec::new(), Default::default());
+    let object =
+        |kind: Kind, name: &str, spec: Value| Object { kind, body: json!({"metadata": {"name": name}, "spec": spec}) };
+    let workers = json!({"name": "workers", "template": {"spec": {"containers": [{"name": "a", "image": "a"}]}}});
+    let placement = json!({"exec": "workers", "capacity": 10, "autoscale": {"min": 1, "max": 9}});
+    let cluster = object(Kind::Cluster, "shop", json!({"exec": [workers], "scheduler": {"placement": placement}}));
+    let workload = |units: u32| object(Kind::Workload, "clicks", json!({"scheduler": "shop", "replicas": units}));
+    steps(&mut store, &[cluster, workload(40)]);
+    let shrink = preview(&mut store, &[workload(10)]).steps;
+    assert_eq!(
+        shrink.iter().map(|step| (step.action, step.detail.as_str())).collect::<Vec<_>>(),
+        [("scale pods", "4 -> 1")]
+    );
+}

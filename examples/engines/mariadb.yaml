@@ -15,10 +15,11 @@ spec:
   uri: mysql://{username}:{password}@{host}:{port}/{database}
   initScripts: true
 
+  # MariaDB takes any unique prefix for an option, hence the short patterns.
   reservedSettings:
-    [autoset_*, bind_*, binlog_do_*, binlog_format, binlog_ignore_*, datadir, disable_*, enable_*, gtid_*, init_*,
-     innodb_flush_log_at_trx_commit, log_bin*, log_slave_*, loose_*, master_*, pid_file, port, read_only, relay_*,
-     replicate_*, rpl_*, server_id, skip_*, slave_*, socket, sync_*, user, wsrep_*]
+    [autoset_*, bind_*, binlog_do*, binlog_format, binlog_i*, datadir, debug*, disable_*, enable_*, gtid_*, init_*,
+     innodb_flush_log*, innodb_flush_m*, log_bin*, log_slave_*, loose_*, master_*, max_allowed_packet, pid_file, port,
+     read_only, relay_*, replicate_*, rpl_*, server_id, skip_*, slave_*, socket, sync_*, user, wsrep_*]
   liveSettings: [interactive_timeout, max_connections, wait_timeout]
 
   commands:
@@ -58,6 +59,8 @@ spec:
       binlog_format = ROW
       log_slave_updates
       gtid_strict_mode
+      # stop_following replays all the rows of a statement in one packet.
+      max_allowed_packet = 1G
       relay_log = relay
       max_relay_log_size = 16M
       slave_net_timeout = 10
@@ -87,7 +90,8 @@ spec:
       # Logs in through the socket as the user that runs it. Nothing that it does is replicated, unless it says so.
       sql() {
         mariadb --no-defaults --socket="$SHARDWRIGHT_FILES/mariadb.sock" --user=mysql --batch --raw --skip-column-names \
-          --binary-mode --default-character-set=utf8mb4 --init-command="SET sql_mode = '', sql_log_bin = 0" "$@"
+          --binary-mode --max-allowed-packet=1G --default-character-set=utf8mb4 \
+          --init-command="SET sql_mode = '', sql_log_bin = 0" "$@"
       }
 
       string() {
@@ -154,6 +158,7 @@ spec:
       CREATE USER IF NOT EXISTS root ACCOUNT LOCK;
       ALTER USER root IDENTIFIED BY $(string "$SHARDWRIGHT_ADMIN_PASSWORD") ACCOUNT UNLOCK;
       GRANT ALL ON *.* TO root WITH GRANT OPTION;
+      REVOKE READ_ONLY ADMIN ON *.* FROM root;
       CREATE USER IF NOT EXISTS $app ACCOUNT LOCK;
       ALTER USER $app IDENTIFIED BY $(string "$SHARDWRIGHT_PASSWORD") ACCOUNT UNLOCK;
       GRANT ALL ON $(identifier "${pattern//%/\\%}") . * TO $app;
@@ -206,6 +211,7 @@ spec:
         local behind="SELECT 1 FROM information_schema.processlist WHERE command = 'Binlog Dump' AND state NOT LIKE '%has sent all%'"
         sql <<<"SET GLOBAL read_only = ON; SET GLOBAL rpl_semi_sync_master_enabled = OFF; KILL USER $(string "$SHARDWRIGHT_USERNAME")"
         while [[ -n $(sql -e "$behind") ]] && ((SECONDS < 3)); do sleep 0.05; done
+        sql -e 'KILL USER root'
       }
 
       "$1"

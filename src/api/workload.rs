@@ -18,6 +18,8 @@ pub const ASSIGNMENTS_DIRECTORY: &str = "/etc/shardwright";
 pub const ASSIGNMENTS_FILE: &str = "assignments.json";
 pub const NO_ASSIGNMENTS: &str = r#"{"workloads":[]}"#;
 
+pub const MAX_DATA: usize = 4096;
+
 /// The units to place.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Workload", namespaced, status = "WorkloadStatus")]
@@ -44,6 +46,15 @@ pub struct WorkloadSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "opaque")]
     pub data: Value,
+}
+
+impl WorkloadSpec {
+    pub fn check_data(&self, limit: usize) -> Result<(), Invalid> {
+        let size = self.data.to_string().len();
+        let fix =
+            format!("is {size} bytes as JSON, and the workers' files leave room for {limit}; keep the rest elsewhere");
+        Path::spec().field("data").require(size <= limit, fix)
+    }
 }
 
 fn one() -> u32 {
@@ -133,7 +144,7 @@ pub struct Placement {
 impl Placement {
     /// A pod's file is an annotation, and all of those may take 256 KiB; a name and a unit take under 300 bytes.
     pub fn data_limit(&self) -> usize {
-        (200 * 1024 / self.capacity.max(1) as usize).saturating_sub(300).min(4096)
+        (200 * 1024 / self.capacity.max(1) as usize).saturating_sub(300).min(MAX_DATA)
     }
 
     /// `pools` are the exec pools that it may name.

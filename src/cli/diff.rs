@@ -1,8 +1,8 @@
 //! `shardwright diff`.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     Result,
@@ -12,10 +12,7 @@ use super::{
     validate,
 };
 use crate::{
-    api::{
-        keys,
-        object::{Kind, Object, entries, merge, text},
-    },
+    api::object::{Kind, Object, entries, merge, text},
     client::Client,
     plan::preview::{Preview, Store, preview},
     render,
@@ -23,9 +20,8 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A YAML or JSON file, a directory of them, or - for standard input
-    #[arg(short = 'f', long = "filename", required = true)]
-    files: Vec<PathBuf>,
+    #[command(flatten)]
+    files: manifests::Files,
     /// Print data instead
     #[arg(short, long)]
     output: Option<Format>,
@@ -35,7 +31,7 @@ pub struct Options {
 pub async fn run(options: &Options, connection: &Connection) -> Result<bool> {
     let (client, namespace) = connection.open().await?;
     let mut by_namespace = BTreeMap::<String, Vec<Object>>::new();
-    for file in manifests::expand(&options.files)? {
+    for file in options.files.expand()? {
         for document in manifests::read(&file)? {
             let Some(object) = prepare(document, &namespace).map_err(|error| format!("{}: {error}", file.display()))?
             else {
@@ -66,7 +62,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<bool> {
 /// The document as an object, if a planner would read it.
 fn prepare(mut body: Value, namespace: &str) -> Result<Option<Object>> {
     let name = format!("{}/{}", text(&body["kind"]), text(&body["metadata"]["name"]));
-    if text(&body["apiVersion"]).starts_with(keys::PREFIX) {
+    if validate::is_ours(&body) {
         validate::check_schema(&mut body).map_err(|error| format!("{name}: {error}"))?;
     }
     let read =
@@ -79,7 +75,7 @@ fn prepare(mut body: Value, namespace: &str) -> Result<Option<Object>> {
     let own = body["metadata"]["namespace"].as_str().unwrap_or(namespace).to_owned();
     let data: Value =
         entries(&body["stringData"]).map(|(key, value)| (key.clone(), render::secret::data(text(value)))).collect();
-    merge(&mut body, &serde_json::json!({"metadata": {"namespace": own}, "stringData": null}));
+    merge(&mut body, &json!({"metadata": {"namespace": own}, "stringData": null}));
     if entries(&data).next().is_some() {
         merge(&mut body["data"], &data);
     }
@@ -97,12 +93,20 @@ async fn observe(client: &Client, namespace: &str) -> Result<Vec<Object>> {
 }
 
 /// The manifest with the API server's defaults, or the server's refusal: it alone knows what is immutable.
-async fn admit(client: &Client, manifest: Object) -> Result<Object> {
+async fn admit(client: &Client, mut manifest: Object) -> Result<Object> {
     if !manifest.kind.is_ours() {
         return Ok(manifest);
     }
     let key = manifest.key();
     let old = client.get(manifest.namespace(), &key).await?;
+    // Applying a manifest leaves in place a pause that came from elsewhere, such as the `pause` command.
+    let by_itself = |fields: &Value| fields["f:spec"] == json!({"f:paused": {}});
+    if old.as_ref().is_some_and(|old| old.at("/spec/paused") == true)
+        && manifest.at("/spec/paused").is_null()
+        && client.managed_fields(manifest.namespace(), &key).await?.iter().any(by_itself)
+    {
+        manifest.body["spec"]["paused"] = true.into();
+    }
     match client.rehearse_put(manifest.clone(), old.as_ref()).await {
         Ok(admitted) => Ok(admitted),
         Err(error) if matches!(error.code(), Some(403 | 404 | 409)) => {

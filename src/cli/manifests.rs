@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    fs::DirEntry,
     io::Read,
     path::{Path, PathBuf},
 };
@@ -35,7 +36,9 @@ fn read_text(path: &Path) -> Result<String> {
 
 /// The documents of a file that are not empty.
 pub fn documents(path: &Path) -> Result<Vec<Value>> {
-    let documents: Vec<Value> = serde_saphyr::from_multiple(&read_text(path)?)?;
+    // kubectl reads a file mode such as 0440 as octal.
+    let options = serde_saphyr::options! { legacy_octal_numbers: true };
+    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&read_text(path)?, options)?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
@@ -47,19 +50,35 @@ pub fn read(path: &Path) -> Result<Vec<Value>> {
     Ok(documents(path).map_err(|error| format!("{}: {error}", path.display()))?.into_iter().flat_map(unwrap).collect())
 }
 
-/// The files, with each directory's YAML and JSON files in its place.
-pub fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for path in paths {
+#[derive(clap::Args)]
+pub struct Files {
+    /// A YAML or JSON file, a directory of them, or - for standard input. Other kinds are passed over
+    #[arg(short = 'f', long = "filename", required = true)]
+    files: Vec<PathBuf>,
+    /// Read subdirectories too
+    #[arg(short = 'R', long)]
+    recursive: bool,
+}
+
+impl Files {
+    /// The files, with each directory's YAML and JSON files in its place.
+    pub fn expand(&self) -> Result<Vec<PathBuf>> {
+        Ok(self.files.iter().map(|path| self.below(path)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn below(&self, path: &Path) -> Result<Vec<PathBuf>> {
         if !path.is_dir() {
-            files.push(path.clone());
-            continue;
+            return Ok(vec![path.into()]);
         }
         let entries = std::fs::read_dir(path).map_err(|error| format!("{}: {error}", path.display()))?;
-        let is_manifest = |file: &PathBuf| {
-            file.extension().is_some_and(|suffix| ["yaml", "yml", "json"].iter().any(|known| suffix == *known))
+        let is_wanted = |entry: &DirEntry| match entry.file_type() {
+            Ok(kind) if kind.is_dir() => self.recursive,
+            _ => entry
+                .path()
+                .extension()
+                .is_some_and(|suffix| ["yaml", "yml", "json"].iter().any(|known| suffix == *known)),
         };
-        files.extend(entries.flatten().map(|entry| entry.path()).filter(is_manifest).collect::<BTreeSet<_>>());
+        let paths: BTreeSet<PathBuf> = entries.flatten().filter(is_wanted).map(|entry| entry.path()).collect();
+        Ok(paths.iter().map(|path| self.below(path)).collect::<Result<Vec<_>>>()?.concat())
     }
-    Ok(files)
 }

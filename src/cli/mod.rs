@@ -14,11 +14,7 @@ mod status;
 mod target;
 mod validate;
 
-use std::{
-    io::IsTerminal,
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
@@ -53,7 +49,7 @@ enum Command {
     Status(status::Options),
     /// Show the steps that applying manifests would cause; exits with 1 if they differ, and with 2 on an error
     Diff(diff::Options),
-    /// Check manifests without a cluster, and print each Cluster's revision
+    /// Check manifests, with the Engines that they name, without a cluster, and print each Cluster's revision
     Validate(validate::Options),
     #[command(flatten)]
     Act(act::Action),

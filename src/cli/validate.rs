@@ -1,7 +1,6 @@
 //! `shardwright validate`.
 
-use std::path::PathBuf;
-
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -20,16 +19,17 @@ use crate::{
         scheduler::SchedulerSpec,
         shard::ShardSpec,
         validate::{Invalid, Path, parse},
+        workload::{MAX_DATA, WorkloadSpec},
     },
     plan,
 };
 
+const ANY_NAME: &str = "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
+
 #[derive(clap::Args)]
 pub struct Options {
-    /// A YAML or JSON file, a directory of them, or - for standard input. Other kinds are passed over. Include the
-    /// Engines that the manifests name
-    #[arg(short = 'f', long = "filename", required = true)]
-    files: Vec<PathBuf>,
+    #[command(flatten)]
+    files: manifests::Files,
     /// Print data instead
     #[arg(short, long)]
     output: Option<Format>,
@@ -47,11 +47,8 @@ struct Verdict {
 
 pub fn run(options: &Options) -> Result {
     let (mut documents, mut verdicts) = (Vec::new(), Vec::new());
-    for file in manifests::expand(&options.files)? {
-        for mut document in manifests::read(&file)?
-            .into_iter()
-            .filter(|document| text(&document["apiVersion"]).starts_with(keys::PREFIX))
-        {
+    for file in options.files.expand()? {
+        for mut document in manifests::read(&file)?.into_iter().filter(is_ours) {
             let kind = check_schema(&mut document);
             documents.push((file.display().to_string(), document, kind));
         }
@@ -91,6 +88,14 @@ fn show(Verdict { file, resource, revision, error }: &Verdict) -> Result {
     ))
 }
 
+/// One of our kinds that lacks an `apiVersion` counts, so that a misspelling does not hide it.
+pub fn is_ours(document: &Value) -> bool {
+    match document["apiVersion"].as_str() {
+        Some(version) => version.starts_with(keys::PREFIX),
+        None => Kind::named(text(&document["kind"])).is_some_and(Kind::is_ours),
+    }
+}
+
 /// What the API server would check of one of our resources.
 pub fn check_schema(document: &mut Value) -> std::result::Result<Kind, Invalid> {
     let all = crds::all();
@@ -108,9 +113,12 @@ pub fn check_schema(document: &mut Value) -> std::result::Result<Kind, Invalid> 
     }
     let (name, path) = (&document["metadata"]["name"], Path::root("metadata.name"));
     path.require(name.is_string() || document["metadata"]["generateName"].is_string(), "is required, as text; add it")?;
-    if matches!(kind, Kind::Cluster | Kind::Shard | Kind::Scheduler) {
-        schema::check(&mut name.clone(), &json!({"type": "string", "pattern": crds::NAME_PATTERN}), &path)?;
+    let names_services = matches!(kind, Kind::Cluster | Kind::Shard | Kind::Scheduler);
+    let pattern = if names_services { crds::NAME_PATTERN } else { ANY_NAME };
+    if !name.is_null() {
+        schema::check(&mut name.clone(), &json!({"type": "string", "pattern": pattern, "maxLength": 253}), &path)?;
     }
+    parse::<ObjectMeta>(&document["metadata"], &Path::root("metadata"))?;
     path.require(kind != Kind::Engine || engine::find_built_in(text(name), &path).is_err(), crds::BUILT_IN)?;
     schema::check(&mut document["spec"], &schema["properties"]["spec"], &Path::spec()).map(|()| kind)
 }
@@ -134,6 +142,7 @@ fn check_spec<'a>(
             spec.validate(&if defined { spec.engine() } else { find(&spec.tablets.engine, &path.field("engine")) }?)?;
         }
         Kind::Scheduler => drop(parse::<SchedulerSpec>(spec, &path)?.validate()?),
+        Kind::Workload => parse::<WorkloadSpec>(spec, &path)?.check_data(MAX_DATA)?,
         Kind::Engine => parse::<EngineSpec>(spec, &path)?.validate()?,
         _ => {}
     }

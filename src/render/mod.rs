@@ -39,7 +39,13 @@ impl Owner {
             Kind::Shard => labels.insert(keys::SHARD.into(), subject.name().into()),
             _ => None,
         };
-        Self { key: subject.key(), namespace: subject.namespace().into(), uid: subject.uid().into(), generation: subject.generation(), labels }
+        Self {
+            key: subject.key(),
+            namespace: subject.namespace().into(),
+            uid: subject.uid().into(),
+            generation: subject.generation(),
+            labels,
+        }
     }
 
     pub fn name(&self) -> &str {

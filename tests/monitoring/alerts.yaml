@@ -14,6 +14,17 @@ tests:
           - exp_labels: {severity: critical, namespace: a, shard: db}
             exp_annotations: {summary: No tablet leads. See kubectl shardwright status shard/db -n a}
 
+  - name: a shard whose every tablet is down pages too
+    interval: 1m
+    input_series:
+      - {series: 'shardwright_component_state{namespace="a", kind="Shard", name="db", component="leadership", state="Pending"}', values: 1 1 1}
+    alert_rule_test:
+      - alertname: ShardwrightNoLeader
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, shard: db}
+            exp_annotations: {summary: No tablet leads. See kubectl shardwright status shard/db -n a}
+
   - name: a standby alone is no operator
     interval: 1m
     input_series:

@@ -9,7 +9,14 @@ groups:
           summary: "No operator is active, so no failed leader would be replaced."
 
       - alert: ShardwrightNoLeader
-        expr: max by (namespace, shard) (shardwright_tablet_role{role="leader"}) == 0
+        # When every tablet is down, only the operator is left to say so.
+        expr: |
+          (
+            max by (namespace, shard) (shardwright_tablet_role{role="leader"})
+            or max by (namespace, shard) (label_replace(
+              shardwright_component_state{kind="Shard", component="leadership", state!="Ready"} * 0,
+              "shard", "$1", "name", "(.*)"))
+          ) == 0
         for: 1m
         labels: {severity: critical}
         annotations:

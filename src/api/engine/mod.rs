@@ -105,6 +105,9 @@ impl Description {
     pub fn breaks_with(&self, earlier: &Self) -> Option<&'static str> {
         let fields = [
             ("coordination", self.coordination == earlier.coordination),
+            // The record would count on more than a leader with the old commands does.
+            ("synchronous", self.synchronous == earlier.synchronous),
+            ("maxAcknowledgements", self.max_acknowledgements == earlier.max_acknowledgements),
             ("port", self.port == earlier.port),
             ("peerPort", self.peer_port == earlier.peer_port),
             ("adminUser", self.admin_user == earlier.admin_user),

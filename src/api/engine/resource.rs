@@ -30,10 +30,10 @@ pub struct EngineSpec {
     /// `Replication`, where Shardwright elects the leader, or `Consensus`, where the engine does. Fixed once in use.
     #[serde(default)]
     pub coordination: Coordination,
-    /// Whether `promote` makes commits wait for followers, which offers `durability: Sync`.
+    /// Whether `promote` makes commits wait for followers, which offers `durability: Sync`. Fixed once in use.
     #[serde(default, skip_serializing_if = "is_default")]
     pub synchronous: bool,
-    /// The most followers that a commit can be made to wait for; any number if unset.
+    /// The most followers that a commit can be made to wait for; any number if unset. Fixed once in use.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 32))]
     pub max_acknowledgements: Option<u8>,

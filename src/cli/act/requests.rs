@@ -9,7 +9,7 @@ use crate::{
         rebalance::BalanceStep,
         switchover::default_timeout,
     },
-    cli::Result,
+    cli::{Result, target::Target},
 };
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub struct Switchover {
 #[derive(clap::Args)]
 pub struct Rebalance {
     /// The Cluster [default: every Shard in the namespace]
-    cluster: Option<String>,
+    cluster: Option<Target>,
     /// Move tablets between nodes first
     #[arg(long)]
     move_replicas: bool,
@@ -51,8 +51,14 @@ pub async fn switchover(session: &Session, options: &Switchover) -> Result {
 }
 
 pub async fn rebalance(session: &Session, options: &Rebalance) -> Result {
-    let spec = json!({"cluster": options.cluster, "moveReplicas": options.move_replicas, "dryRun": options.dry_run});
-    request(session, Kind::Rebalance, options.cluster.as_deref().unwrap_or("all"), spec).await
+    let cluster = match &options.cluster {
+        Some(Target(key)) if key.kind != Kind::Cluster => {
+            return Err("name a Cluster, or nothing for every Shard".into());
+        }
+        target => target.as_ref().map(|Target(key)| key.name.as_str()),
+    };
+    let spec = json!({"cluster": cluster, "moveReplicas": options.move_replicas, "dryRun": options.dry_run});
+    request(session, Kind::Rebalance, cluster.unwrap_or("all"), spec).await
 }
 
 async fn request(session: &Session, kind: Kind, stem: &str, spec: Value) -> Result {

@@ -1,16 +1,24 @@
 //! `restart`, `approve`, `retry`, `pause` and `resume`.
 
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
+
 use serde_json::json;
 
 use super::{Named, Progress, Session, now};
 use crate::{
     api::{
         keys,
-        object::{Object, text},
+        object::{Kind, Object, text},
     },
     cli::{Result, status::Report, target::spell},
     plan::{preview::awaits_approval, status::components},
 };
+
+/// A fix takes a moment to clear the stall that it is for.
+const STALL_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Approve {
@@ -27,18 +35,23 @@ fn ready<'o>(object: &'o Object, field: &str) -> &'o str {
 
 /// Follows a resource from `written` until it is ready, or waits for somebody anew.
 async fn settle(session: &Session, written: &Object) -> Result {
+    let last_unstalled = Cell::new(Instant::now());
     let judge = async |object: &Object| {
         // A status write names the version that it was planned from, so any later one has seen the annotation.
         let news = object.version() != written.version() && object.observed();
         let (message, next) = (ready(object, "message"), Report::new(object, &[]).cause.map(|cause| cause.next));
-        let is_new = news && message != ready(written, "message");
+        if object.holds("Stalled").is_none() {
+            last_unstalled.set(Instant::now());
+        }
+        let held = match object.text("/status/revision") {
+            revision if awaits_approval(object) => revision != written.annotation(keys::APPROVE),
+            _ => ready(object, "reason") == "UpdateHeld",
+        };
         Ok(match next {
             None if news => Progress::Done(format!("{} is ready", object.key())),
-            Some(_) if is_new && object.holds("Stalled").is_some() => Progress::Failed(message.into()),
-            Some(next) if is_new && ready(object, "reason") == "UpdateHeld" => {
-                Progress::Done(format!("the update is held; {next}"))
-            }
-            _ if is_new => Progress::Waiting(message.into()),
+            Some(_) if last_unstalled.get().elapsed() >= STALL_PATIENCE => Progress::Failed(message.into()),
+            Some(next) if news && held && ready(object, "reason") == "UpdateHeld" => Progress::Done(next),
+            _ if news => Progress::Waiting(message.into()),
             _ => Progress::Waiting("waiting for the operator".into()),
         })
     };
@@ -54,7 +67,11 @@ async fn unpaused(session: &Session, named: &Named) -> Result<Object> {
 }
 
 pub async fn restart(session: &Session, named: &Named) -> Result {
-    let key = unpaused(session, named).await?.key();
+    let object = unpaused(session, named).await?;
+    let key = object.key();
+    if key.kind == Kind::Scheduler && object.at("/spec/template").is_null() {
+        return Err(format!("{key} has no pods of its own to restart").into());
+    }
     settle(session, &session.annotate(&key, keys::RESTART, Some(&now())).await?).await
 }
 

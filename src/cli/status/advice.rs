@@ -35,7 +35,7 @@ const ADVICE: &[(&[&str], &str)] = &[
         &["JobFailed", "JobOverdue"],
         "fix the job in the manifest and apply it, or run it again: kubectl shardwright retry {} {-n}",
     ),
-    (&["UpdateHeld"], "let it go ahead: kubectl shardwright approve {} {-n}"),
+    (&["UpdateHeld"], "an update waits; let it go ahead: kubectl shardwright approve {} {-n}"),
     (&["LeftOut"], "add the parts to spec.update.only, or remove that field"),
     (&["Paused"], "kubectl shardwright resume {} {-n}"),
     (
@@ -44,7 +44,7 @@ const ADVICE: &[(&[&str], &str)] = &[
     ),
     (
         &["NoCapacity", "NoSchedulablePods", "MaxSkew", "MaxPodsPerWorkload"],
-        "grow the pool or ease the limit; kubectl shardwright snapshot shows each pod",
+        "grow the pool or ease the limit; to see each pod: kubectl shardwright snapshot {part} {-n}",
     ),
     (&["PoolMissing", "PoolTaken"], "correct the pool's name in the placement"),
     (&["ReplicasContested"], "stop whatever else sizes the pool, then: kubectl shardwright retry {} {-n}"),

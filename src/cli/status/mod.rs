@@ -63,9 +63,10 @@ pub async fn run(options: &Options, connection: &Connection) -> Result {
     }
 }
 
-/// Every Cluster, Shard and Scheduler.
-pub async fn list(client: &Client, namespace: &str) -> Result<Vec<Object>> {
-    let lists = [Kind::Cluster, Kind::Shard, Kind::Scheduler].map(|kind| client.list(namespace, kind, ""));
+/// Every Cluster, Shard, Scheduler and Workload.
+async fn list(client: &Client, namespace: &str) -> Result<Vec<Object>> {
+    let lists =
+        [Kind::Cluster, Kind::Shard, Kind::Scheduler, Kind::Workload].map(|kind| client.list(namespace, kind, ""));
     match futures::future::try_join_all(lists).await {
         Err(error) if error.code() == Some(404) => {
             Err("this cluster has no Shardwright; install the chart first".into())
@@ -76,8 +77,12 @@ pub async fn list(client: &Client, namespace: &str) -> Result<Vec<Object>> {
 
 async fn look(client: &Client, namespace: &str, options: &Options) -> Result<String> {
     let all = list(client, namespace).await?;
-    let wanted =
-        |object: &&Object| options.target.as_ref().map_or(object.owner().is_none(), |target| target.0 == object.key());
+    let wanted = |object: &&Object| {
+        options
+            .target
+            .as_ref()
+            .map_or(object.owner().is_none() && object.kind != Kind::Workload, |target| target.0 == object.key())
+    };
     let reports: Vec<Report> = all.iter().filter(wanted).map(|top| Report::new(top, &all)).collect();
     let place = if namespace.is_empty() { "any namespace".into() } else { format!("namespace {namespace}") };
     match (options.output, &options.target) {

@@ -65,7 +65,7 @@ fn state(object: &Object) -> &'static str {
 }
 
 impl Report {
-    /// `all` has the Shards and Schedulers that may be `top`'s.
+    /// `all` has the Shards, Schedulers and Workloads that may be `top`'s.
     pub fn new(top: &Object, all: &[Object]) -> Self {
         let is_child = |other: &&Object| other.namespace() == top.namespace() && other.owner() == Some(top.key());
         let family: Vec<&Object> = [top].into_iter().chain(all.iter().filter(is_child)).collect();
@@ -84,7 +84,7 @@ impl Report {
             shards: shards.iter().map(|shard| ShardReport::new(shard)).collect(),
             placement: family.iter().find_map(|object| object.parse("/status/placement")),
             notes: family.iter().flat_map(|object| notes(object)).collect(),
-            cause: (state(top) != "Ready").then(|| Cause::new(top, &shards)),
+            cause: (state(top) != "Ready").then(|| Cause::new(top, &shards)).or_else(|| Cause::of_workloads(top, all)),
         }
     }
 }
@@ -127,7 +127,27 @@ impl Cause {
             cause = Self { path: [cause.path, vec![shard.name().into()], inner.path].concat(), ..inner };
         }
         let part = cause.path.last().map_or(names::SCHEDULER, String::as_str);
-        Self { next: next_step(&cause.reason, &target::spell(top), part, top.namespace()), ..cause }
+        // A fix gets nowhere while these stand in its way.
+        let first = match () {
+            () if !top.observed() => &cause.reason,
+            () if top.at("/spec/paused") == true => "Paused",
+            () if awaits_approval(top) && cause.reason != "InvalidSpec" => "UpdateHeld",
+            () => &cause.reason,
+        };
+        Self { next: next_step(first, &target::spell(top), part, top.namespace()), ..cause }
+    }
+
+    /// Units that wait leave their Scheduler ready.
+    fn of_workloads(top: &Object, all: &[Object]) -> Option<Self> {
+        let is_served = |other: &&Object| {
+            (other.kind, other.namespace(), other.text("/spec/scheduler"))
+                == (Kind::Workload, top.namespace(), Some(top.name()))
+        };
+        let waiting =
+            all.iter().filter(is_served).find(|workload| top.kind != Kind::Shard && state(workload) != "Ready")?;
+        let cause = Self::within(waiting);
+        let next = next_step(&cause.reason, &target::spell(top), top.name(), top.namespace());
+        Some(Self { path: vec![target::spell(waiting)], next, ..cause })
     }
 
     /// The cause as one resource tells it.

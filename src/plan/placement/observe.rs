@@ -170,10 +170,5 @@ impl<'w> Pool<'w> {
 
 fn check(workload: &Object, policy: &Placement) -> Result<WorkloadSpec, Invalid> {
     let spec: WorkloadSpec = parse(workload.at("/spec"), &Path::spec())?;
-    let (size, limit) = (spec.data.to_string().len(), policy.data_limit());
-    let fix = format!(
-        "is {size} bytes as JSON, and a capacity of {} leaves room for {limit}; keep the rest elsewhere",
-        policy.capacity
-    );
-    Path::spec().field("data").require(size <= limit, fix).map(|()| spec)
+    spec.check_data(policy.data_limit()).map(|()| spec)
 }

@@ -60,6 +60,10 @@ impl Effect {
                 Some(Self::new(if name == names::ARCHIVE { "run migration" } else { "run job" }, name, image))
             }
             (Kind::StatefulSet, Step::Delete { .. }) => effect("remove pods", ""),
+            (Kind::StatefulSet, Step::Patch { patch, .. }) => effect(
+                "scale pods",
+                &format!("{} -> {}", old?.count("/spec/replicas"), patch["spec"]["replicas"].as_u64()?),
+            ),
             (Kind::StatefulSet, Step::Apply(set)) => {
                 let revision = |set: &Object| set.at("/spec/template/metadata/annotations")[keys::REVISION].clone();
                 match (old.map_or(0, |old| old.count("/spec/replicas")), set.count("/spec/replicas")) {

@@ -51,10 +51,11 @@ pub fn preview(store: &mut Store, manifests: &[Object]) -> Preview {
             continue;
         }
         let is_ready = |subject: &Key| store.at(subject).is_some_and(|object| object.holds("Ready").is_some());
-        match run.planned.values().filter_map(|(_, wake)| *wake).min() {
-            Some(wake) if !subjects.iter().all(is_ready) => store.world.now = wake,
-            _ => break,
-        }
+        // A pool that is ready still shrinks once its quiet period is over.
+        let settled = subjects.iter().all(is_ready);
+        let waits = run.planned.iter().filter(|(subject, _)| !settled || subject.kind == Kind::Scheduler);
+        let Some(wake) = waits.filter_map(|(_, (_, wake))| *wake).min() else { break };
+        store.world.now = wake;
     }
     for subject in &subjects {
         let ready =
@@ -82,9 +83,11 @@ fn apply(store: &mut Store, manifest: &Object) {
     });
 }
 
-/// The resources that are among the manifests, or that read one of them.
+/// The resources that are among the manifests, or that read or serve one of them.
 fn affected(store: &Store, manifests: &[Object]) -> Vec<Key> {
-    let keys: BTreeSet<Key> = manifests.iter().map(Object::key).collect();
+    let served =
+        manifests.iter().flat_map(super::subjects).map(|key| store.at(&key).and_then(Object::owner).unwrap_or(key));
+    let keys: BTreeSet<Key> = manifests.iter().map(Object::key).chain(served).collect();
     let all = [Kind::Cluster, Kind::Shard, Kind::Scheduler].into_iter().flat_map(|kind| store.of_kind(kind));
     let tops = all.filter(|object| object.owner().is_none()).map(Object::key);
     tops.filter(|subject| !store.plan(subject).reads.is_disjoint(&keys)).collect()

@@ -107,8 +107,13 @@ impl Store {
         match step {
             Step::Create(new) if old.is_none() => self.patch(key, &new.body),
             Step::Apply(new) if holds(new.at("/metadata")) => self.edit(key, |body| {
-                // The one annotation that an apply has to take away again.
+                // What an apply has to take away again, if it no longer has it.
                 merge(body, &json!({"metadata": {"annotations": {crate::api::keys::RESUME_REPLICAS: null}}}));
+                match new.kind {
+                    Kind::StatefulSet => merge(body, &json!({"spec": {"template": null}})),
+                    kind if kind.is_ours() => merge(body, &json!({"spec": null})),
+                    _ => {}
+                }
                 merge(body, &new.body);
             }),
             Step::Patch { patch, .. } if old.is_some() && holds(&patch["metadata"]) => self.patch(key, patch),

@@ -118,14 +118,16 @@ fn define_engine(pass: &mut Pass, mut spec: ShardSpec, last: Option<&ShardSpec>)
     if spec.engine_definition.is_none() {
         spec.engine_definition = pass.engine(&spec.tablets.engine, &path)?.definition;
     }
-    let definitions = spec.engine_definition.as_ref().zip(last.and_then(|last| last.engine_definition.as_ref()));
-    match definitions.and_then(|(new, old)| new.describe().breaks_with(&old.describe())) {
-        Some(field) => {
-            Err(path
-                .invalid(format!("in Engine {}, spec.{field} is fixed once in use; put it back", spec.tablets.engine)))
-        }
-        None => Ok(spec),
-    }
+    last.iter().try_for_each(|last| check_engine(&spec, last)).map(|()| spec)
+}
+
+fn check_engine(spec: &ShardSpec, last: &ShardSpec) -> Result<(), Invalid> {
+    let definitions = spec.engine_definition.as_ref().zip(last.engine_definition.as_ref());
+    let Some(field) = definitions.and_then(|(new, old)| new.describe().breaks_with(&old.describe())) else {
+        return Ok(());
+    };
+    let fix = format!("in Engine {}, spec.{field} is fixed once in use; put it back", spec.tablets.engine);
+    Err(Path::spec().field("engine").invalid(fix))
 }
 
 /// The schema cannot see a pool change its kind of storage by ceasing to inherit the group's.
@@ -173,8 +175,9 @@ fn check_heir(kept: &Kept, spec: &ShardSpec, cluster: &Option<String>, subject: 
     ];
     fields.into_iter().try_for_each(|(field, was, is)| {
         let fix = format!("the retained volumes of {name} were made with {was}; set it back, or delete them");
-        Ok(Path::spec().field(field).require(was == is, fix)?)
-    })
+        Path::spec().field(field).require(was == is, fix)
+    })?;
+    Ok(check_engine(spec, last)?)
 }
 
 /// With no record, volumes or pods that exist hold the data, and only hearing from all of them makes an election safe.

@@ -97,6 +97,8 @@ pub struct Mind {
     failures: u32,
     retry_at: Duration,
     last_error: Option<String>,
+    /// Since when changes of membership have been failing, and how the last did.
+    refused: Option<(Duration, String)>,
     doing: Option<Action>,
     watch: voice::Watch,
     /// Digest of the settings in force.
@@ -133,6 +135,7 @@ impl Mind {
             failures: 0,
             retry_at: Duration::ZERO,
             last_error: None,
+            refused: None,
             doing: None,
             watch: voice::Watch::default(),
             settings: String::new(),
@@ -254,6 +257,7 @@ impl Mind {
     /// The next thing to do, if any. The agent reports back with [`Mind::done`].
     pub fn next(&mut self, now: Duration) -> Option<Action> {
         self.doing = self.decide(now);
+        self.refused.take_if(|_| self.doing.is_none() && now >= self.retry_at);
         self.doing.clone()
     }
 
@@ -389,9 +393,17 @@ impl Mind {
         self.has_data = has_data;
         self.set_running(running, now);
         match result {
-            Ok(outcome) => self.succeed(action, outcome, now),
+            Ok(outcome) => {
+                self.refused = None;
+                self.succeed(action, outcome, now)
+            }
             // The engine refuses changes of membership until the time is right.
-            Err(_) if action.is_advisory() => self.retry_at = now + Duration::from_millis(300),
+            Err(error) if action.is_advisory() => {
+                let since = self.refused.take().map_or(now, |(since, _)| since);
+                self.refused =
+                    self.is_consensus().then(|| (since, format!("{} keeps failing: {error}", action.describe())));
+                self.retry_at = now + Duration::from_millis(300);
+            }
             Err(error) => {
                 if action.leaves_engine_in_doubt() {
                     self.resign(&format!("it failed at {}", action.describe()), now);

@@ -15,6 +15,8 @@ const RECONNECT: Duration = Duration::from_millis(1500);
 const UNEASE: Duration = Duration::from_millis(800);
 /// The time that a leader gets to act on a lease that has run out.
 const LEASE_MARGIN: Duration = Duration::from_millis(500);
+/// An engine refuses a learner its vote until it has caught up.
+const MEMBERSHIP_PATIENCE: Duration = Duration::from_secs(120);
 const CALM_PACE: Duration = Duration::from_millis(500);
 const BRISK_PACE: Duration = Duration::from_millis(200);
 const HURRIED_PACE: Duration = Duration::from_millis(15);
@@ -216,7 +218,8 @@ impl Mind {
             problem: self
                 .foreign_data(record)
                 .or(self.last_error.clone().filter(|_| self.failures > 1))
-                .or_else(|| self.long_silence(now)),
+                .or_else(|| self.long_silence(now))
+                .or(self.refused.clone().filter(|(since, _)| now >= *since + MEMBERSHIP_PATIENCE).map(|(_, why)| why)),
             rejected: self.rejected.clone(),
         })
     }

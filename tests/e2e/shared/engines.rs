@@ -115,3 +115,24 @@ fn a_consensus_engine_loses_nothing_to_switchovers_deleted_pods_kills_and_hangs(
 fn members_join_and_leave_a_consensus_engine_without_loss() {
     conformance::scales_under_load(raft());
 }
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn mariadb_keeps_a_large_statement_that_no_follower_had_applied_and_lets_nobody_write_on_a_follower() {
+    let shard = Shard::start("large", Engine::from_profile("tests/conformance/mariadb.yaml"), json!({}));
+    let password = format!("--password={}", shard.ns.secret("db-admin", "password"));
+    let sql = |tablet: &str, sql: &str| {
+        shard
+            .ns
+            .try_kubectl(&["exec", tablet, "--", "mariadb", "-Nh127.0.0.1", "-uroot", &password, "app", "-e", sql], "")
+    };
+    let leader = shard.leader();
+    sql(&leader, "CREATE TABLE large (id int PRIMARY KEY, text longtext)").unwrap();
+    for follower in shard.followers() {
+        assert!(sql(&follower, "CREATE TABLE stray (id int)").unwrap_err().contains("read-only"));
+        sql(&follower, "STOP SLAVE SQL_THREAD").unwrap();
+    }
+    sql(&leader, "INSERT INTO large SELECT seq, REPEAT('x', 10000) FROM seq_1_to_3000").unwrap();
+    let _down = freeze(processes(&shard.pod(&leader)));
+    assert_eq!(sql(&shard.new_leader(&leader), "SELECT COUNT(*) FROM large").unwrap(), "3000");
+}

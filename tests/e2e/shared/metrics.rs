@@ -59,6 +59,7 @@ fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data
     ] {
         has_data(&expression);
     }
+    ns.expect("status shop", 0, &["3 pending", "NoCapacity in workload/clicks", "snapshot shop"]);
     let [dashboard, alerts] = ["dashboard.json", "alerts.yaml"]
         .map(|file| fs::read_to_string(format!("charts/shardwright/monitoring/{file}")).unwrap());
     for panel in yaml(&dashboard)["panels"].as_array().unwrap() {

@@ -93,21 +93,18 @@ fn every_other_verb_is_followed_to_its_result() {
     ns.expect("pause shard/db", 0, &["is paused"]);
     ns.expect("status -A", 0, &[&format!("resume shard/db -n {}", ns.name)]);
     ns.expect("restart shard/db", 1, &["is paused"]);
+    assert_eq!(ns.plugin("diff -f -", &resource(Kind::Shard, Shard::NAME, shard.engine.spec()).to_string()).0, 0);
     ns.expect("resume shard/db -o yaml", 0, &["goes on", "kind: Shard"]);
     ns.expect("restart shard/db", 0, &["Shard/db is ready"]);
     assert!(shard.pod_uids().iter().all(|uid| !pods.contains(uid)));
     ns.expect("rebalance --dry-run", 0, &["it would take"]);
 
     let watch = format!(
-        "timeout 8 kubectl shardwright status -n {0} --watch & kubectl shardwright pause shard/db -n {0} --wait=false >/dev/null; wait",
+        "timeout 8 kubectl shardwright status -n {0} --watch & sleep 3; kubectl shardwright pause shard/db -n {0} --wait=false >/dev/null; wait",
         ns.name
     );
     assert!(
-        run("sh", &["-c", &watch.replace("& kubectl", "& sleep 3; kubectl")], "")
-            .unwrap()
-            .split("---\n")
-            .map(|view| view.contains("Paused"))
-            .eq([false, true])
+        run("sh", &["-c", &watch], "").unwrap().split("---\n").map(|view| view.contains("Paused")).eq([false, true])
     );
     assert_eq!(run("kubectl", &["__complete", "shardwright", "sw"], "").unwrap(), "switchover\n:4");
 }

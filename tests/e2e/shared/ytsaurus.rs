@@ -43,7 +43,7 @@ fn the_ytsaurus_example_starts_in_order_and_updates_in_safe_mode() {
         position("jobs", "yt-init-user"),
         archive,
     ];
-    assert!(order.is_sorted() && (order[0]..archive).contains(&position("pods", "yt-tablet-nodes")), "{order:?}");
+    assert!(order.is_sorted() && (order[0]..archive).contains(&position("pods", "yt-tnd")), "{order:?}");
 
     let commands = |job: &str| ns.kubectl(&format!("logs job/{}", ns.of_part(Kind::Job, job)[0].name()));
     let token =
@@ -56,7 +56,7 @@ fn the_ytsaurus_example_starts_in_order_and_updates_in_safe_mode() {
     ];
     assert_eq!(commands("init-user"), registration.join("\n"));
     let migration = commands("archive");
-    let older_tool = format!("init_operation_archive --force --latest --proxy yt-http-proxies.{}.svc\n", ns.name);
+    let older_tool = format!("init_operation_archive --force --latest --proxy yt-http.{}.svc\n", ns.name);
     assert!(migration.starts_with(&older_tool) && migration.ends_with("enable_job_reporter %true"), "{migration}");
 
     let old = ns.get(Kind::Pod, "yt-master-0");
