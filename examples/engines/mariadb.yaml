@@ -18,7 +18,7 @@ spec:
   # MariaDB takes any unique prefix for an option, hence the short patterns.
   reservedSettings:
     [autoset_*, bind_*, binlog_do*, binlog_format, binlog_i*, datadir, debug*, disable_*, enable_*, gtid_*, init_*,
-     innodb_flush_log*, innodb_flush_m*, log_bin*, log_slave_*, loose_*, master_*, max_allowed_packet, pid_file, port,
+     innodb_flush_log*, innodb_flush_m*, log_bin*, log_slave_*, loose_*, master_*, pid_file, port,
      read_only, relay_*, replicate_*, rpl_*, server_id, skip_*, slave_*, socket, sync_*, user, wsrep_*]
   liveSettings: [interactive_timeout, max_connections, wait_timeout]
 
@@ -59,13 +59,12 @@ spec:
       binlog_format = ROW
       log_slave_updates
       gtid_strict_mode
-      # stop_following replays all the rows of a statement in one packet.
-      max_allowed_packet = 1G
       relay_log = relay
       max_relay_log_size = 16M
       slave_net_timeout = 10
       sync_binlog = 1
       sync_relay_log = 1
+      sync_relay_log_info = 1
       innodb_flush_log_at_trx_commit = 1
       # Nobody reads a write before a follower has it, and a commit waits a year rather than go on without one.
       rpl_semi_sync_master_wait_point = AFTER_SYNC
@@ -86,6 +85,9 @@ spec:
       #!/bin/bash
       set -euo pipefail
       shopt -s inherit_errexit nullglob
+
+      # The sequence number of the last GTID, which rises across leaders.
+      POSITION="CAST(SUBSTRING_INDEX(@@gtid_binlog_pos, '-', -1) AS UNSIGNED)"
 
       # Logs in through the socket as the user that runs it. Nothing that it does is replicated, unless it says so.
       sql() {
@@ -137,11 +139,10 @@ spec:
 
       clone() { with_new_server copy_leader; }
 
-      # The position is the sequence number of the last GTID, which rises across leaders.
       probe() {
         local state streaming=false stranded=false
         state=$(sql --column-names --vertical -e "SHOW SLAVE STATUS; SELECT IF(@@read_only, 'false', 'true') AS writable,
-          CAST(SUBSTRING_INDEX(CONCAT('0-', @@gtid_binlog_pos), '-', -1) AS UNSIGNED) AS position")
+          $POSITION AS position")
         [[ $state == *'Slave_IO_Running: Yes'*'Slave_SQL_Running: Yes'* ]] && streaming=true
         [[ $state == *'Last_IO_Errno: 1236'* ]] && stranded=true
         [[ $state =~ writable:\ (true|false)[[:space:]]+position:\ ([0-9]+)$ ]]
@@ -167,16 +168,37 @@ spec:
 
       reload() { sql <reload.sql; }
 
-      # A follower acknowledges what is in its relay log, and MariaDB throws that away when it next connects.
+      # The file and offset of the first transaction in the relay log that has not been applied, if there is one.
+      first_unapplied() {
+        local applied log events offset info
+        applied=$(sql -e "SELECT $POSITION")
+        for log in "$SHARDWRIGHT_DATA"/relay.[0-9]*; do
+          # A crash can leave half an event at the end.
+          events=$(sql --skip-raw -e "SHOW RELAYLOG EVENTS IN '${log##*/}'" 2>&1) || [[ $events == *'Wrong offset'* ]]
+          while IFS=$'\t' read -r _ offset _ _ _ info; do
+            [[ $info =~ GTID\ [0-9]+-[0-9]+-([0-9]+) ]]
+            if ((BASH_REMATCH[1] > applied)); then
+              echo "RELAY_LOG_FILE = '${log##*/}', RELAY_LOG_POS = $offset" && return
+            fi
+          done < <(grep -aP '^\S+\t\d+\tGtid\t' <<<"$events")
+        done
+      }
+
+      # A follower acknowledges what is in its relay log, and in GTID mode MariaDB discards that rather than apply it.
       stop_following() {
-        local applied logs
-        applied=$(sql -e 'STOP SLAVE; SELECT @@gtid_binlog_pos')
-        logs=("$SHARDWRIGHT_DATA"/relay.[0-9]*)
-        if ((${#logs[@]} > 0)); then
-          { echo 'SET sql_log_bin = 1;' &&
-            mariadb-binlog --no-defaults --skip-gtid-strict-mode ${applied:+"--start-position=$applied"} "${logs[@]}"; } | sql
+        local rest state=''
+        sql -e 'STOP SLAVE'
+        rest=$(first_unapplied)
+        if [[ -n $rest ]]; then
+          sql -e "CHANGE MASTER TO MASTER_USE_GTID = no, $rest; START SLAVE SQL_THREAD"
+          # 1594 is that half event.
+          until [[ $state == *'has read all relay log'* || $state == *'Last_SQL_Errno: 1594'* ]]; do
+            [[ $state == *'Slave_SQL_Running: No'* ]] && grep Last_SQL_Error: <<<"$state" >&2 && exit 1
+            sleep 0.02
+            state=$(sql --column-names --vertical -e 'SHOW SLAVE STATUS')
+          done
         fi
-        sql -e 'RESET SLAVE ALL'
+        sql -e 'STOP SLAVE; RESET SLAVE ALL'
       }
 
       # Never enabled at start-up: recovery would then cut the binary log short.

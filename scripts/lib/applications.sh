@@ -11,7 +11,7 @@ stand_in_mariadb() {
   for package in "$stage"/*.deb; do dpkg-deb -x "$package" "$stage"; done
   add_userland "$root"
   add_user "$root" mysql /var/lib/mysql
-  programs=("$stage"/usr/bin/{mariadb,mariadb-{binlog,dump,install-db},my_print_defaults})
+  programs=("$stage"/usr/bin/{mariadb,mariadb-{dump,install-db},my_print_defaults})
   cp "${programs[@]}" /bin/hostname "$root/usr/bin/"
   cp "$stage/usr/sbin/mariadbd" "$root/usr/sbin/"
   mkdir -p "$root/usr/share"

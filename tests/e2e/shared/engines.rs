@@ -126,13 +126,18 @@ fn mariadb_keeps_a_large_statement_that_no_follower_had_applied_and_lets_nobody_
             .ns
             .try_kubectl(&["exec", tablet, "--", "mariadb", "-Nh127.0.0.1", "-uroot", &password, "app", "-e", sql], "")
     };
-    let leader = shard.leader();
+    let (leader, followers) = (shard.leader(), shard.followers());
     sql(&leader, "CREATE TABLE large (id int PRIMARY KEY, text longtext)").unwrap();
-    for follower in shard.followers() {
-        assert!(sql(&follower, "CREATE TABLE stray (id int)").unwrap_err().contains("read-only"));
-        sql(&follower, "STOP SLAVE SQL_THREAD").unwrap();
+    for follower in &followers {
+        assert!(sql(follower, "CREATE TABLE stray (id int)").unwrap_err().contains("read-only"));
+        sql(follower, "STOP SLAVE SQL_THREAD").unwrap();
     }
     sql(&leader, "INSERT INTO large SELECT seq, REPEAT('x', 10000) FROM seq_1_to_3000").unwrap();
     let _down = freeze(processes(&shard.pod(&leader)));
+    // One finds the statement after a restart, the other without.
+    engine_process(&shard.pod(&followers[0])).signal(Signal::KILL);
     assert_eq!(sql(&shard.new_leader(&leader), "SELECT COUNT(*) FROM large").unwrap(), "3000");
+    for follower in &followers {
+        until("it has every row", || sql(follower, "SELECT COUNT(*) FROM large").as_deref() == Ok("3000"));
+    }
 }
