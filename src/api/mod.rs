@@ -27,9 +27,12 @@ use sha2::{Digest, Sha256};
 
 /// A short digest that is the same for equal JSON, whatever the order of its fields.
 pub fn digest(value: &impl Serialize) -> String {
-    let mut value = json(value);
-    value.sort_all_objects();
-    hex::encode(&Sha256::digest(value.to_string())[..5])
+    digest_json(&json(value))
+}
+
+/// The same, without a copy. serde_json keeps fields sorted, and a test that pins a revision would show if it did not.
+pub fn digest_json(value: &serde_json::Value) -> String {
+    hex::encode(&Sha256::digest(serde_json::to_vec(value).unwrap_or_default())[..5])
 }
 
 /// Serialises one of our own types, none of which can fail to.

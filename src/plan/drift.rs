@@ -3,19 +3,20 @@
 use serde_json::Value;
 
 use crate::api::{
-    digest,
+    digest_json,
     object::{Kind, Object, entries, items},
     values::amount,
 };
 
 /// Changes when a field is dropped from `desired`, which comparing cannot notice.
 pub fn fingerprint(desired: &Object) -> String {
-    let mut body = desired.body.clone();
-    if desired.kind == Kind::StatefulSet {
-        // An autoscaler may own this; following it must not cause a write.
-        body["spec"]["replicas"] = Value::Null;
+    if desired.kind != Kind::StatefulSet {
+        return digest_json(&desired.body);
     }
-    digest(&body)
+    let mut body = desired.body.clone();
+    // An autoscaler may own this; following it must not cause a write.
+    body["spec"]["replicas"] = Value::Null;
+    digest_json(&body)
 }
 
 /// Whether `observed` has everything that `desired` sets.

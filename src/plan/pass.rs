@@ -79,6 +79,11 @@ impl<'w> Pass<'w> {
         }
     }
 
+    /// Whether the plan makes something, which will have the subject planned again.
+    pub fn creates(&self) -> bool {
+        self.plan.steps.iter().any(|step| matches!(step, Step::Create(object) if object.kind != Kind::Event))
+    }
+
     /// Applies `desired` unless it is already so. Returns the object if it needed nothing.
     pub fn ensure(&mut self, mut desired: Object) -> Option<&'w Object> {
         desired.body["metadata"]["annotations"][keys::APPLIED] = drift::fingerprint(&desired).into();
@@ -194,6 +199,7 @@ impl<'w> Pass<'w> {
                 "NameCollision",
                 format!("metadata.name: {key} exists and {whose}; rename one of the two"),
             ));
+            summary.deferred = false;
             // A newcomer makes nothing at all; one that already runs goes on looking after what it has.
             if matches!(self.plan.commit, Some(Step::Create(_))) {
                 (self.plan.commit, self.plan.steps) = (None, Vec::new());

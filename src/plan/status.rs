@@ -1,5 +1,7 @@
 //! Turns components into conditions and Events, and writes nothing when nothing changed.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -45,7 +47,7 @@ pub struct Summary {
     pub hold: Option<(&'static str, String)>,
     /// Conditions beyond the standard ones.
     pub conditions: Vec<Condition>,
-    /// Leaves status as it is for now, because writing it would delay something more pressing.
+    /// Leaves status as it is for now, because another pass is about to follow.
     pub deferred: bool,
     /// The kind's own status fields.
     pub fields: Value,
@@ -72,18 +74,22 @@ impl Summary {
             return Vec::new();
         }
         let previous = components(subject);
-        let mut events = Vec::new();
+        let mut changes = BTreeMap::<String, Vec<String>>::new();
         for component in &mut self.components {
             let before = previous.iter().find(|before| before.name == component.name);
             let unchanged =
                 before.filter(|before| (before.state, before.healthy) == (component.state, component.healthy));
             component.since = unchanged.map_or_else(|| stamp(now), |before| before.since.clone());
             if before.is_none_or(|before| before.state != component.state) {
-                let message = format!("{}: {}", component.name, component.message);
                 let reason = format!("Component{:?}", component.state);
-                events.push(event(subject, component.state == State::Failed, &reason, &message, now));
+                changes.entry(reason).or_default().push(format!("{}: {}", component.name, component.message));
             }
         }
+        // Components that enter a state together share an Event.
+        let tell = |(reason, lines): (&String, &Vec<String>)| {
+            event(subject, reason == "ComponentFailed", reason, &lines.join("; "), now)
+        };
+        let mut events: Vec<Step> = changes.iter().map(tell).collect();
         let stall = self.stall.take().or(refused);
         if let Some(stall) = &stall
             && subject.holds("Stalled").is_none_or(|before| before["message"] != stall.message.as_str())

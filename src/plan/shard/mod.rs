@@ -107,7 +107,9 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
     let data = [(RECORD_KEY, api::json(&shard.record)), (kept::KEY, api::json(&shard.kept))];
     let retention = shard.retention();
     shard.pass.commit(&shard.owner, retention, &data);
-    Ok(Summary { stall: refusal, deferred: shard.is_mid_handover(), ..shard.summarise(credentials, leadership) })
+    // A new shard's first passes follow each other at once, and only the last has anything to say.
+    let deferred = shard.is_mid_handover() || (shard.record.is_founding() && shard.pass.creates());
+    Ok(Summary { stall: refusal, deferred, ..shard.summarise(credentials, leadership) })
 }
 
 impl<'a> Planner<'a, '_> {

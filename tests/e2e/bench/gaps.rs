@@ -1,4 +1,4 @@
-//! The longest gap between acknowledged writes. The three systems run side by side and meet the same faults.
+//! The longest gap between acknowledged writes, for three systems that meet the same faults.
 
 use std::{
     thread,
@@ -142,8 +142,9 @@ fn node(run: usize) -> &'static str {
     ["node1", "node2"][run % 2]
 }
 
-/// Shardwright, then Patroni with its default and its fastest timings unless `SHARDWRIGHT_ALONE` is set.
-fn contenders() -> Vec<Contender> {
+/// Shardwright, then Patroni with its default and its fastest timings unless `SHARDWRIGHT_ALONE` is set. Each
+/// starts when it is asked for.
+fn contenders() -> impl Iterator<Item = Contender> {
     let rivals = [("patroni", json!({})), ("fastest", json!({"ttl": 20, "loop_wait": 1, "retry_timeout": 3}))];
     let rivals = rivals.into_iter().filter(|_| std::env::var_os("SHARDWRIGHT_ALONE").is_none());
     let ours = System::Shardwright(Shard::start("gaps", Engine::Postgres, json!({})));
@@ -151,7 +152,6 @@ fn contenders() -> Vec<Contender> {
         .into_iter()
         .chain(rivals.map(|(purpose, timings)| System::Patroni(Patroni::start(purpose, timings))))
         .map(Contender::new)
-        .collect()
 }
 
 fn measure(scenario: &str, run: impl Fn(usize) -> Vec<f64>) -> String {
@@ -160,45 +160,37 @@ fn measure(scenario: &str, run: impl Fn(usize) -> Vec<f64>) -> String {
 }
 
 fn conclude(all: &[Contender], rows: &[String]) {
+    let names = each(all, |contender| contender.system.ns().name.clone());
     let lost = each(all, |contender| format!("{} of {}", contender.writer.missing().len(), contender.writer.acked()));
-    println!("\n| Median / worst | Shardwright | Patroni, default | Patroni, fastest |\n|---|---|---|---|");
+    println!("\n| Median / worst | {} |\n|---|{}", names.join(" | "), "---|".repeat(all.len()));
     println!("{}\n| Acknowledged writes lost | {} |", rows.join("\n"), lost.join(" | "));
-    all[0].writer.lost_nothing();
+    all.iter()
+        .filter(|contender| matches!(contender.system, System::Shardwright(_)))
+        .for_each(|ours| ours.writer.lost_nothing());
 }
 
-/// The systems take turns, so that none is measured while another is busy.
+/// Each system has the machine to itself: these gaps are short enough for a neighbour's load to double them.
 #[test]
 fn planned_changes_of_leader() {
-    let all = contenders();
-    let in_turn = |run: usize, fault: &dyn Fn(&Contender, &str)| {
-        let gaps = all.iter().map(|contender| {
+    for contender in contenders() {
+        let system = &contender.system;
+        let gap = |run: usize, fault: &dyn Fn(&str)| {
             // Whichever of the two nodes leads already, which spares a switchover.
-            let leader = eventually("it is healthy", || contender.system.healthy_leader());
-            let leader =
-                if leader == contender.system.tablet_on(CLIENT_NODE) { contender.lead_from(node(run)) } else { leader };
+            let leader = eventually("it is healthy", || system.healthy_leader());
+            let leader = if leader == system.tablet_on(CLIENT_NODE) { contender.lead_from(node(run)) } else { leader };
             let since = calm();
-            fault(contender, &leader);
-            contender.gap(since)
-        });
-        gaps.collect()
-    };
-    let switch = |contender: &Contender, leader: &str| {
-        let other = [0, 1]
-            .map(|run| contender.system.tablet_on(node(run)))
-            .into_iter()
-            .find(|tablet| tablet != leader)
-            .unwrap();
-        contender.system.switch(leader, &other);
-    };
-    let switchover = measure("Switchover", |run| in_turn(run, &switch));
-    let memory = all.iter().map(|contender| {
-        format!("{:.1} MiB", processes(&contender.system.ns().get(Kind::Pod, "db-0"))[0].resident_mib())
-    });
-    let memory = format!("| Supervisor's resident memory | {} |", memory.collect::<Vec<_>>().join(" | "));
-    let deleted = measure("Leader's pod deleted", |run| {
-        in_turn(run, &|contender, leader| contender.system.ns().delete(Kind::Pod, leader))
-    });
-    conclude(&all, &[switchover, deleted, memory]);
+            fault(&leader);
+            vec![contender.gap(since)]
+        };
+        let switch = |leader: &str| {
+            let other = [0, 1].map(|run| system.tablet_on(node(run))).into_iter().find(|tablet| tablet != leader);
+            system.switch(leader, &other.unwrap());
+        };
+        let switchover = measure("Switchover", |run| gap(run, &switch));
+        let memory = processes(&system.ns().get(Kind::Pod, "db-0"))[0].resident_mib();
+        let deleted = measure("Leader's pod deleted", |run| gap(run, &|leader| system.ns().delete(Kind::Pod, leader)));
+        conclude(&[contender], &[switchover, deleted, format!("| Supervisor's resident memory | {memory:.1} MiB |")]);
+    }
 }
 
 fn lose(contenders: &[Contender], node: &str, cut: bool) -> Vec<f64> {
@@ -210,7 +202,7 @@ fn lose(contenders: &[Contender], node: &str, cut: bool) -> Vec<f64> {
 
 #[test]
 fn lost_nodes() {
-    let all = contenders();
+    let all: Vec<Contender> = contenders().collect();
     let row = measure("Leader's node powered off or cut off", |run| {
         keep_operator_off(node(run));
         lose(&all, node(run), run % 4 < 2)
