@@ -22,7 +22,7 @@ test-all: lint unit ## Those, the long end-to-end tests, the mutants, cargo inst
 	scripts/check-image
 
 chaos: setup ## A hundred random faults on every engine, under audited writes
-	$(OWN_SANDBOX); PROFILE=release scripts/e2e --nocapture chaos::
+	$(OWN_SANDBOX); scripts/e2e --nocapture chaos::
 
 bench: setup ## Measure the planners, a thousand shards, and write gaps beside Patroni
 	$(CARGO) bench --locked --bench balance --bench placement

@@ -173,13 +173,17 @@ pub fn plan(subject: &Key, world: &World) -> Plan {
         _ => {
             jobs::release_all_but(&mut pass, |_| false);
             match subject.kind {
-                Kind::Shard => shard::fail_requests(&mut pass),
+                Kind::Shard => {
+                    let message = format!("spec.shard: there is no Shard named {}", subject.name);
+                    shard::fail_requests(&mut pass, "UnknownShard", &message)
+                }
                 Kind::Scheduler => placement::orphan_workloads(&mut pass, &subject.name),
                 _ => {}
             }
             return pass.finish(None);
         }
     };
+    pass.mark_record();
     let summary = live.map(|object| outcome.unwrap_or_else(|stall| Summary::stalled(object, stall)));
     pass.finish(summary)
 }

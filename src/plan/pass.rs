@@ -22,7 +22,7 @@ use crate::{
     render::Owner,
 };
 
-/// The key of a record that has the UID and generation of the spec that it was written for.
+/// The key of a record that has the UID, creation time and generation of the resource that it was written for.
 const SPEC_KEY: &str = "spec";
 
 pub struct Pass<'w> {
@@ -159,10 +159,26 @@ impl<'w> Pass<'w> {
         })
     }
 
-    /// Whether the record was written for a later spec than the cache has. Such a pass would take decisions back.
+    /// Whether the record was written for a later spec than the cache has, or for a successor of the same name. Such a
+    /// pass would take decisions back.
     pub fn is_behind_record(&mut self, subject: &Object) -> bool {
-        let spec = self.recorded::<(String, i64)>(SPEC_KEY).ok().flatten();
-        spec.is_some_and(|(uid, generation)| uid == subject.uid() && generation > subject.generation())
+        let written_for = self.recorded::<(String, Timestamp, i64)>(SPEC_KEY).ok().flatten();
+        written_for.is_some_and(|(uid, created, generation)| {
+            if uid == subject.uid() { generation > subject.generation() } else { created > subject.created() }
+        })
+    }
+
+    fn spec_mark(&self) -> Option<String> {
+        let subject = self.world.objects.get(&self.subject)?.as_ref()?;
+        Some(json!([subject.uid(), subject.created(), subject.generation()]).to_string())
+    }
+
+    /// Makes sure that the record names the present spec, even if that is paused or refused.
+    pub fn mark_record(&mut self) {
+        let name = self.record_name();
+        if let Some(record) = self.mine(Kind::ConfigMap, &name).filter(|_| self.plan.commit.is_none()) {
+            self.plan.commit = patch_step(record, json!({"data": {SPEC_KEY: self.spec_mark()}}));
+        }
     }
 
     /// Writes the subject's record ahead of every step. Call it last: a step that is more than output forces the
@@ -170,7 +186,7 @@ impl<'w> Pass<'w> {
     pub fn commit(&mut self, owner: &Owner, retention: Retention, data: &[(&str, Value)]) {
         let name = self.record_name();
         let mut data: BTreeMap<_, _> = data.iter().map(|(key, value)| (*key, value.to_string())).collect();
-        data.insert(SPEC_KEY, json!([owner.uid, owner.generation]).to_string());
+        data.extend(self.spec_mark().map(|mark| (SPEC_KEY, mark)));
         let observed = self.mine(Kind::ConfigMap, &name);
         let confirm = observed.filter(|_| !self.plan.steps.iter().all(Step::is_output)).map(|record| Step::Patch {
             key: record.key(),

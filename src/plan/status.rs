@@ -173,6 +173,12 @@ pub fn components(object: &Object) -> Vec<Component> {
     object.parse("/status/components").unwrap_or_default()
 }
 
+/// Whether a new value of the `retry` annotation would have anything tried again.
+pub fn awaits_retry(object: &Object) -> bool {
+    let reasons = ["JobFailed", "JobOverdue", "SecretLost", "ReplicasContested"];
+    components(object).iter().any(|part| reasons.contains(&part.reason.as_str()))
+}
+
 pub fn stamp(time: Timestamp) -> String {
     format!("{time:.0}")
 }

@@ -24,7 +24,6 @@ pub struct Owner {
     pub key: Key,
     pub namespace: String,
     pub uid: String,
-    pub generation: i64,
     pub labels: BTreeMap<String, String>,
 }
 
@@ -39,13 +38,7 @@ impl Owner {
             Kind::Shard => labels.insert(keys::SHARD.into(), subject.name().into()),
             _ => None,
         };
-        Self {
-            key: subject.key(),
-            namespace: subject.namespace().into(),
-            uid: subject.uid().into(),
-            generation: subject.generation(),
-            labels,
-        }
+        Self { key: subject.key(), namespace: subject.namespace().into(), uid: subject.uid().into(), labels }
     }
 
     pub fn name(&self) -> &str {

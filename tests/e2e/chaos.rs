@@ -2,7 +2,7 @@
 //!
 //! `SHARDWRIGHT_SEED` fixes what is done to whom, though not the timing; `SHARDWRIGHT_FAULTS` says how many.
 
-use std::{thread::sleep, time::Duration};
+use std::{cell::Cell, thread::sleep, time::Duration};
 
 use fastrand::Rng;
 
@@ -12,6 +12,7 @@ use crate::{conformance::described, harness::*};
 const SAFE_NODE: &str = "node3";
 /// Faults pile up this high before everything has to heal.
 const BURST: usize = 4;
+const TWIN: &str = "twin";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Move {
@@ -32,6 +33,10 @@ enum Move {
 struct Subject {
     shard: Shard,
     writer: Writer,
+    /// The acknowledged writes that were missing after the last burst.
+    lost: Cell<usize>,
+    /// How often a client that held on to a tablet was compared with the writer.
+    compared: Cell<usize>,
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -48,8 +53,14 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_and_heal() {
         Subject {
             writer: Writer::start(&shard.ns, Shard::NAME, engine, "writer", Some(SAFE_NODE), &["--timeout-ms=1500"]),
             shard,
+            lost: Cell::new(0),
+            compared: Cell::new(0),
         }
     });
+    // A Rebalance needs a second shard to have anything to do.
+    let balanced = &subjects[1];
+    balanced.shard.ns.apply(&resource(Kind::Shard, TWIN, balanced.shard.engine.spec()));
+    balanced.shard.ns.ready(Kind::Shard, TWIN);
     let moves = [
         KillEngine,
         KillAgent,
@@ -64,34 +75,48 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_and_heal() {
         Rollout,
         Rebalance,
     ];
+    let mut unplanned = 0;
     for step in 1..=count {
         let (choice, subject) = (rng.choice(moves).unwrap(), rng.choice(&subjects).unwrap());
+        let subject = if choice == Rebalance { balanced } else { subject };
         println!("seed {seed}, step {step}: {choice:?} on {}", subject.shard.engine.name());
+        unplanned += usize::from(![DeletePod, Switchover, Scale, Rollout, Rebalance].contains(&choice));
         // Forked, so that what one step draws does not depend on how another turned out.
         subject.suffer(choice, step, rng.fork());
         if step % BURST == 0 || step == count {
             subjects.iter().for_each(|subject| drop(subject.shard.ready()));
-            subjects.iter().for_each(|Subject { shard, writer }| {
-                writer.lost_nothing_promised(shard.engine, shard.term() as usize)
-            });
+            subjects.iter().for_each(|subject| subject.audit(unplanned));
+            unplanned = 0;
         }
     }
-    for Subject { shard, writer } in &subjects {
-        println!(
-            "{}: term {}, lost {} of {} acknowledged writes",
-            shard.engine.name(),
-            shard.term(),
-            writer.missing().len(),
-            writer.acked()
-        );
+    for Subject { shard, writer, lost, .. } in &subjects {
+        let (name, term, acknowledged) = (shard.engine.name(), shard.term(), writer.acked());
+        println!("{name}: term {term}, lost {} of {acknowledged} acknowledged writes", lost.get());
     }
+    let compared: usize = subjects.iter().map(|subject| subject.compared.get()).sum();
+    let rebalances = balanced.shard.ns.list(Kind::Rebalance, "");
+    let moved =
+        rebalances.iter().filter(|request| request.text("/status/switchovers/0/phase") == Some("Succeeded")).count();
+    println!("{compared} checks for a second writer; {moved} of {} Rebalances moved a leader", rebalances.len());
+    assert!(count < 100 || (compared > 0 && moved > 0), "this run shows too little");
 }
 
 impl Subject {
+    /// An asynchronous engine may lose its last moment to each fault that nobody planned.
+    fn audit(&self, unplanned: usize) {
+        self.writer.progresses();
+        let (missing, allowed) =
+            (self.writer.missing(), if self.shard.engine.is_synchronous() { 0 } else { 3 * unplanned });
+        assert!(
+            missing.len() <= self.lost.replace(missing.len()) + allowed,
+            "acknowledged writes are missing: {missing:?}"
+        );
+    }
+
     fn suffer(&self, choice: Move, step: usize, mut rng: Rng) {
         let (shard, hold) = (&self.shard, Duration::from_secs(rng.u64(1..9)));
         let pods = eventually("a tablet runs", || {
-            let mut pods = shard.ns.list(Kind::Pod, keys::TABLET);
+            let mut pods = shard.ns.list(Kind::Pod, &format!("{},{}={}", keys::TABLET, keys::SHARD, Shard::NAME));
             pods.retain(|pod| pod.text("/status/podIP").is_some() && !pod.terminating() && !processes(pod).is_empty());
             pods.sort_by_key(|pod| pod.label(keys::ROLE) != Some("leader"));
             Some(pods).filter(|pods| !pods.is_empty())
@@ -138,17 +163,24 @@ impl Subject {
             Move::Scale => shard
                 .change(json!({"replicas": if shard.get().count("/spec/replicas") == 3 { rng.u8(4..=5) } else { 3 }})),
             Move::Rollout => shard.change(json!({"restartToken": step.to_string()})),
-            _ => shard.ns.apply(&resource(
-                Kind::Rebalance,
-                &format!("step-{step}"),
-                json!({"moveReplicas": true, "timeout": "1m"}),
-            )),
+            _ => self.crowd_and_rebalance(&format!("step-{step}")),
         }
+    }
+
+    fn crowd_and_rebalance(&self, name: &str) {
+        let (shard, ns) = (&self.shard, &self.shard.ns);
+        let node = shard.node(&shard.leader());
+        let twins = ns.list(Kind::Pod, &format!("{},{}={TWIN}", keys::TABLET, keys::SHARD));
+        if let Some(neighbour) = twins.iter().find(|pod| pod.text("/spec/nodeName") == Some(&node)) {
+            shard.outcome(&shard.request(json!({"shard": TWIN, "candidate": neighbour.name(), "timeout": "20s"})));
+        }
+        ns.apply(&resource(Kind::Rebalance, name, json!({"moveReplicas": true, "timeout": "1m"})));
     }
 
     /// A client that held on to one tablet may have had a write acknowledged only while that tablet led.
     fn had_one_writer(&self, pinned: &Writer) {
         let Some(last) = pinned.report()["stretches"].as_array().unwrap().last().cloned() else { return };
+        self.compared.set(self.compared.get() + 1);
         self.writer.progresses();
         let stretches = self.writer.report()["stretches"].as_array().unwrap().clone();
         let then =

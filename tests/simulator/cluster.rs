@@ -121,3 +121,15 @@ pub fn schedule(rng: &mut Rng, trace: Trace) {
     );
     assert!(!checker.in_safe_mode, "order: the job after the update never ran");
 }
+
+#[test]
+fn an_operator_that_has_not_seen_a_pause_does_not_carry_the_update_on() {
+    let (mut control, key) = (UP.clone(), Kind::Cluster.key("shop"));
+    release(&mut control, 1);
+    control.reconcile(&mut |_, _| ());
+    let before = control.store.at(&key).cloned();
+    control.store.patch(key.clone(), &json!({"spec": {"paused": true}}));
+    control.reconcile(&mut |_, _| ());
+    control.store.world.objects.insert(key.clone(), before);
+    assert_eq!(control.store.plan(&key).writes().next(), None);
+}

@@ -24,6 +24,7 @@ pub struct Control {
     cuts: Vec<usize>,
     /// What the caches of the second operator show, and whether it is at work.
     frozen: Vec<Object>,
+    stalled: Vec<Kind>,
     rival_runs: bool,
     /// The plans of an operator that was paused before it could act on them.
     paused: Vec<Arc<Plan>>,
@@ -40,6 +41,7 @@ impl Control {
             down,
             cuts,
             frozen,
+            stalled: Vec::new(),
             rival_runs,
             paused,
             planned,
@@ -78,9 +80,9 @@ impl Control {
                 format!("the operator dies, or loses the reply, after {:?} writes", self.cuts)
             }
             2 if self.frozen.is_empty() => {
-                let stalled: Vec<Kind> = kinds.iter().copied().filter(|_| rng.bool()).collect();
-                self.frozen = stalled.iter().flat_map(|kind| self.store.of_kind(*kind)).cloned().collect();
-                format!("a second operator's watches of {stalled:?} stall")
+                self.stalled = kinds.iter().copied().filter(|_| rng.bool()).collect();
+                self.frozen = self.stalled.iter().flat_map(|kind| self.store.of_kind(*kind)).cloned().collect();
+                format!("a second operator's watches of {:?} stall", self.stalled)
             }
             2 | 3 if !self.frozen.is_empty() => {
                 self.rival_runs = true;
@@ -115,10 +117,9 @@ impl Control {
             return;
         }
         if std::mem::take(&mut self.rival_runs) {
-            let mut view = self.store.clone();
-            view.world.objects.extend(self.frozen.iter().map(|object| (object.key(), Some(object.clone()))));
             self.note(|| "second operator:".into());
-            self.subjects().iter().for_each(|subject| self.run(&view.plan(subject), usize::MAX, check));
+            let plans: Vec<Plan> = self.subjects().iter().map(|subject| self.stale_plan(subject)).collect();
+            plans.iter().for_each(|plan| self.run(plan, usize::MAX, check));
             self.note(|| "first operator:".into());
         }
         for subject in self.subjects() {
@@ -133,6 +134,21 @@ impl Control {
             let (plan, cut) = (self.store.plan(&subject), self.cuts.pop());
             self.run(&plan, cut.unwrap_or(usize::MAX), check);
             self.planned.insert(subject, (if cut.is_some() { 0 } else { version }, plan.wake));
+        }
+    }
+
+    /// Like the real operator, it asks the API server only for what it looks up by name and its cache lacks.
+    fn stale_plan(&self, subject: &Key) -> Plan {
+        let mut view = self.store.clone();
+        view.world.objects.retain(|key, _| !self.stalled.contains(&key.kind));
+        view.world.objects.extend(self.frozen.iter().map(|object| (object.key(), Some(object.clone()))));
+        loop {
+            let plan = view.plan(subject);
+            let found: Vec<Object> = plan.unknown(&view.world).filter_map(|key| self.store.at(key)).cloned().collect();
+            if found.is_empty() {
+                return plan;
+            }
+            view.world.objects.extend(found.into_iter().map(|object| (object.key(), Some(object))));
         }
     }
 
@@ -161,7 +177,9 @@ impl Control {
         let is_ready =
             |subject| self.store.at(subject).is_some_and(|object| object.observed() && object.holds("Ready").is_some());
         self.subjects().iter().all(|subject| {
-            self.planned.get(subject).is_some_and(|(seen, _)| *seen == self.store.version) && is_ready(subject)
+            self.planned.get(subject).is_some_and(|(seen, _)| *seen == self.store.version)
+                && is_ready(subject)
+                && self.store.plan(subject).writes().next().is_none()
         })
     }
 
@@ -179,7 +197,7 @@ fn every_wait_names_its_cause(step: &Step) {
     if let Step::SetStatus(object) = step {
         let ready = object.condition("Ready").unwrap();
         let named =
-            !text(&ready["reason"]).is_empty() && !text(&ready["message"]).trim_end_matches([':', ' ']).is_empty();
+            !text(&ready["reason"]).is_empty() && text(&ready["message"]).trim_end().ends_with(|last| last != ':');
         assert!(ready["status"] == "True" || named, "guarantee 8: {} waits without a cause", object.key());
     }
 }

@@ -7,7 +7,7 @@ use shardwright::{
     plan::{Step, preview::Store},
 };
 
-use crate::control::{Control, Trace};
+use crate::control::{Check, Control, Trace};
 
 const CAPACITY: usize = 4;
 
@@ -54,9 +54,9 @@ fn check(store: &Store, stale: bool) {
     assert!(stale || units.windows(2).all(|pair| pair[0] != pair[1]), "placement: a unit is in two files: {files:?}");
 }
 
-fn settle(control: &mut Control) {
+fn settle(control: &mut Control, check: Check) {
     for _ in 0..8 {
-        control.reconcile(&mut |_, _| ());
+        control.reconcile(check);
     }
     control.assert_converged();
 }
@@ -88,7 +88,7 @@ pub fn schedule(rng: &mut Rng, trace: Trace) {
         control.reconcile(checker);
     }
     control.heal(checker);
-    settle(&mut control);
+    settle(&mut control, checker);
     check(&control.store, false);
     let sum =
         |field| control.store.of_kind(Kind::Workload).map(|workload| workload.count(field) as usize).sum::<usize>();
@@ -105,7 +105,7 @@ pub fn schedule(rng: &mut Rng, trace: Trace) {
 fn one_changed_workload_writes_only_itself_and_its_pods() {
     let mut control = pool();
     (0..3).for_each(|workload| want(&mut control, workload, 2));
-    settle(&mut control);
+    settle(&mut control, &mut |_, store| check(store, false));
     want(&mut control, 1, 3);
     let plan = control.store.plan(&Kind::Scheduler.key("main"));
     assert_eq!(
@@ -118,7 +118,7 @@ fn one_changed_workload_writes_only_itself_and_its_pods() {
 fn a_deleted_scheduler_takes_its_units_back() {
     let (mut control, subject) = (pool(), Kind::Scheduler.key("main"));
     want(&mut control, 0, 5);
-    settle(&mut control);
+    settle(&mut control, &mut |_, store| check(store, false));
     control.store.remove(&subject);
     control.run(&control.store.plan(&subject), usize::MAX, &mut |_, _| ());
     assert_eq!(

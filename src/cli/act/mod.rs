@@ -115,6 +115,14 @@ impl Session {
         Ok(found.ok_or_else(|| format!("there is no {key} in namespace {}", self.namespace))?)
     }
 
+    async fn unpaused(&self, key: &Key) -> Result<Object> {
+        let object = self.get(key).await?;
+        if object.at("/spec/paused") == true {
+            return Err(format!("{key} is paused; resume it, or its Cluster, first").into());
+        }
+        Ok(object)
+    }
+
     fn say(&self, line: &str) -> Result {
         if self.waiting.output.is_some() {
             eprintln!("{}", plain(line));

@@ -14,7 +14,7 @@ use crate::{
         object::{Kind, Object, text},
     },
     cli::{Result, status::Report, target::spell},
-    plan::{preview::awaits_approval, status::components},
+    plan::{cluster::awaits_approval, status::awaits_retry},
 };
 
 /// A fix takes a moment to clear the stall that it is for.
@@ -58,16 +58,8 @@ async fn settle(session: &Session, written: &Object) -> Result {
     session.follow(&written.key(), judge).await
 }
 
-async fn unpaused(session: &Session, named: &Named) -> Result<Object> {
-    let object = session.get(&named.target.0).await?;
-    if object.at("/spec/paused") == true {
-        return Err(format!("{} is paused; resume it, or its Cluster, first", object.key()).into());
-    }
-    Ok(object)
-}
-
 pub async fn restart(session: &Session, named: &Named) -> Result {
-    let object = unpaused(session, named).await?;
+    let object = session.unpaused(&named.target.0).await?;
     let key = object.key();
     if key.kind == Kind::Scheduler && object.at("/spec/template").is_null() {
         return Err(format!("{key} has no pods of its own to restart").into());
@@ -76,7 +68,7 @@ pub async fn restart(session: &Session, named: &Named) -> Result {
 }
 
 pub async fn approve(session: &Session, options: &Approve) -> Result {
-    let cluster = unpaused(session, &options.cluster).await?;
+    let cluster = session.unpaused(&options.cluster.target.0).await?;
     let (key, revision) = (cluster.key(), text(cluster.at("/status/revision")));
     if !cluster.observed() {
         return Err(format!("the operator has yet to take in the spec of {key}; try again in a moment").into());
@@ -91,9 +83,8 @@ pub async fn approve(session: &Session, options: &Approve) -> Result {
 }
 
 pub async fn retry(session: &Session, named: &Named) -> Result {
-    let object = unpaused(session, named).await?;
-    let retried = ["JobFailed", "JobOverdue", "SecretLost", "ReplicasContested"];
-    if !components(&object).iter().any(|part| retried.contains(&part.reason.as_str())) {
+    let object = session.unpaused(&named.target.0).await?;
+    if !awaits_retry(&object) {
         return Err(
             format!("{} has no failed job; see kubectl shardwright status {}", object.key(), spell(&object)).into()
         );

@@ -3,12 +3,13 @@
 use super::{Progress, Session, now};
 use crate::{
     api::{
+        engine::Feature,
         keys,
-        object::{Key, Kind, Object, text},
+        object::{Key, Kind, Object},
         status::{Component, State},
     },
     cli::Result,
-    plan::status::components,
+    plan::{shard::is_off, status::components},
 };
 
 #[derive(clap::Args)]
@@ -31,11 +32,7 @@ async fn find(session: &Session, tablet: &str) -> Result<(Key, Object)> {
     let pod = session.get(&Kind::Pod.key(tablet.trim_start_matches("pod/"))).await?;
     let shard =
         pod.label(keys::TABLET).and(pod.label(keys::SHARD)).ok_or_else(|| format!("{} is not a tablet", pod.key()))?;
-    let shard = session.get(&Kind::Shard.key(shard)).await?;
-    if shard.at("/spec/paused") == true {
-        return Err(format!("{} is paused; resume it, or its Cluster, first", shard.key()).into());
-    }
-    Ok((pod.key(), shard))
+    Ok((pod.key(), session.unpaused(&Kind::Shard.key(shard)).await?))
 }
 
 fn part(shard: &Object, name: &str) -> Option<Component> {
@@ -63,7 +60,7 @@ pub async fn drain(session: &Session, options: &Drain) -> Result {
 
 pub async fn replace(session: &Session, options: &Replace) -> Result {
     let (pod, before) = find(session, &options.tablet).await?;
-    if before.holds("FeaturesOff").is_some_and(|off| text(&off["message"]).contains("Replication")) {
+    if is_off(&before, Feature::Replication) {
         return Err(
             format!("the Engine of {} has no replication, so there is nothing to clone with", before.key()).into()
         );

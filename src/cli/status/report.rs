@@ -13,7 +13,7 @@ use crate::{
     },
     cli::target,
     plan::{
-        preview::awaits_approval,
+        cluster::awaits_approval,
         status::{components, root_cause},
     },
 };

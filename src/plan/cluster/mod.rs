@@ -14,11 +14,11 @@ mod update;
 
 use std::collections::BTreeMap;
 
-pub use self::release::revision;
 use self::{
     record::Record,
     release::{Content, Release},
 };
+pub use self::{release::revision, update::awaits_approval};
 use super::{
     Pass, balance, jobs, process,
     status::{Stall, Summary},

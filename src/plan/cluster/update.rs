@@ -18,6 +18,7 @@ use crate::{
         cluster::{Part, Policy, Run, UpdatePhase, UpdateStatus},
         keys,
         names::{ARCHIVE, SCHEDULER},
+        object::{Object, text},
         parts::UpdateStrategy,
         status::{Component, State},
     },
@@ -42,6 +43,12 @@ pub fn reason(phase: UpdatePhase) -> &'static str {
             "Updating"
         }
     }
+}
+
+/// Only a hold that approval lifts ends its message with the revision; the other is `update.only`.
+pub fn awaits_approval(cluster: &Object) -> bool {
+    let message = text(cluster.at("/status/update/message"));
+    cluster.text("/status/update/phase") == Some("Held") && message.ends_with(text(cluster.at("/status/revision")))
 }
 
 impl<'a> Planner<'a, '_> {

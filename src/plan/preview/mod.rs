@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 pub use self::{effect::Effect, store::Store};
+use super::cluster::awaits_approval;
 use crate::api::{
     keys,
     object::{Key, Kind, Object, entries, merge, text},
@@ -137,10 +138,4 @@ impl Run {
         store.patch(key, &json!({"metadata": {"annotations": {keys::APPROVE: revision}}}));
         true
     }
-}
-
-/// An update is also held by `update.only`, which no approval lifts.
-pub fn awaits_approval(cluster: &Object) -> bool {
-    let message = text(cluster.at("/status/update/message"));
-    cluster.text("/status/update/phase") == Some("Held") && message.ends_with(text(cluster.at("/status/revision")))
 }

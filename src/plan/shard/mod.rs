@@ -16,12 +16,12 @@ mod view;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use self::view::reports;
 use self::{kept::Kept, view::Tablet};
 pub(super) use self::{
     kept::{KEY as KEPT_KEY, mark_retired},
     switchover::fail_requests,
 };
+pub use self::{status::is_off, view::reports};
 use super::{
     Pass,
     status::{Stall, Summary},
@@ -59,7 +59,9 @@ struct Planner<'a, 'w> {
 }
 
 pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Stall> {
-    let loaded = kept::load(pass, subject)?;
+    let loaded = kept::load(pass, subject).inspect_err(|stall| {
+        fail_requests(pass, "ShardStalled", &format!("{} is stalled: {}", subject.key(), stall.message))
+    })?;
     let kept::Loaded { spec, engine, record, kept, mut refusal } = loaded;
     let request =
         (!spec.restart_token.is_empty() || kept.restart.is_some()).then_some((&spec.restart_token, &kept.restart));

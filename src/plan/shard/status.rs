@@ -7,6 +7,7 @@ use crate::{
     api::{
         digest,
         engine::Feature,
+        object::{Object, text},
         protocol::{Lag, Role},
         shard::{ShardStatus, TabletStatus},
         status::{Component, Condition, State},
@@ -14,6 +15,11 @@ use crate::{
     },
     plan::status::{Summary, stamp},
 };
+
+/// Whether a Shard's status lists the feature among those that its Engine leaves out.
+pub fn is_off(shard: &Object, feature: Feature) -> bool {
+    shard.holds("FeaturesOff").is_some_and(|off| text(&off["message"]).contains(&format!("{feature:?} (no ")))
+}
 
 impl Planner<'_, '_> {
     pub(super) fn summarise(&self, credentials: Component, leadership: Component) -> Summary {

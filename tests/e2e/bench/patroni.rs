@@ -56,7 +56,7 @@ impl Patroni {
         ns.apply(&resource(Kind::StatefulSet, "db", set));
         ns.create_secret(
             "db-credentials",
-            json!({"host": format!("db.{}.svc", ns.name), "username": "app", "password": "bench"}),
+            json!({"host": format!("db.{}.svc", ns.name), "database": "app", "username": "app", "password": "bench"}),
         );
         let patroni = Self { ns };
         let leader = eventually("Patroni is up", || patroni.healthy_leader());

@@ -32,13 +32,17 @@ impl Operator {
         let operator = Self(
             Command::new("shardwright").args(flags).env("RUST_LOG", "warn").stdout(Stdio::null()).spawn().unwrap(),
         );
-        until("the operator is active", || operator.metric("operator_active") == 1.0);
+        until("the operator is active", || Self::scrape().is_ok() && operator.metric("operator_active") == 1.0);
         operator
+    }
+
+    fn scrape() -> Result<String, String> {
+        run("curl", &["-sSf", "--noproxy", "*", "http://127.0.0.1:8080/metrics"], "")
     }
 
     /// The sum of a metric's series.
     fn metric(&self, name: &str) -> f64 {
-        let page = run("curl", &["-sf", "--noproxy", "*", "http://127.0.0.1:8080/metrics"], "").unwrap_or_default();
+        let page = Self::scrape().unwrap();
         let series = page.lines().filter(|line| line.starts_with(&format!("shardwright_{name}")));
         series.fold(0.0, |sum, line| sum + line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
     }

@@ -73,7 +73,8 @@ impl Shard {
     }
 
     pub fn request(&self, spec: Value) -> String {
-        let name = format!("request-{}", self.ns.list(Kind::Switchover, "").len());
+        let requests = self.ns.list(Kind::Switchover, "");
+        let name = format!("request-{}", requests.iter().filter(|other| other.name().starts_with("request-")).count());
         let mut all = json!({"shard": Self::NAME});
         shardwright::api::object::merge(&mut all, &spec);
         self.ns.create(Kind::Switchover, resource(Kind::Switchover, &name, all));

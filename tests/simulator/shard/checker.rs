@@ -25,7 +25,7 @@ pub struct Checker {
     founded: bool,
     secrets: BTreeSet<String>,
     retired: BTreeSet<String>,
-    /// The pod that was last evicted for a restart.
+    /// The pod that was last evicted for a restart, until its successor is ready.
     evicted: Option<(String, String)>,
 }
 
@@ -54,6 +54,11 @@ impl Checker {
         assert!(kept, "guarantee 3: no volume has the acknowledged write {last:?} any more");
     }
 
+    pub fn pods(&mut self, store: &Store) {
+        let is_back = |pod: &Object, old: &str| pod.uid() != old && pod.holds("Ready").is_some();
+        self.evicted.take_if(|(name, old)| store.get(Kind::Pod, name).is_some_and(|pod| is_back(pod, old)));
+    }
+
     pub fn wrote(&mut self, step: &Step, store: &Store) {
         let key = step.key();
         match (key.kind, step) {
@@ -67,14 +72,12 @@ impl Checker {
                 assert!(!in_use, "guarantee 3: the volume of {}, which is a member, is deleted", key.name);
             }
             (Kind::Pod, Step::Evict { pod, uid, successor: Some(_) }) => {
-                let is_away = |(name, old): &&(String, String)| {
-                    let back = store.get(Kind::Pod, name).is_some_and(|pod| pod.uid() != old);
-                    name != pod
-                        && !back
-                        && self.record.tablets.get(name).is_some_and(|member| member.standing == Standing::Desired)
+                let is_away = |name: &&String| {
+                    *name != pod
+                        && self.record.tablets.get(*name).is_some_and(|member| member.standing == Standing::Desired)
                 };
                 let other =
-                    self.evicted.as_ref().filter(is_away).map(|(name, _)| name).or(self.record.hand_over_to.as_ref());
+                    self.evicted.as_ref().map(|(name, _)| name).filter(is_away).or(self.record.hand_over_to.as_ref());
                 assert!(other.is_none(), "guarantee 4: {pod} is evicted while {other:?} is being disrupted");
                 self.evicted = Some((pod.clone(), uid.clone()));
             }

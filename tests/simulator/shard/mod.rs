@@ -131,6 +131,7 @@ impl Shard {
             self.record = read_record(&self.control.store);
         }
         self.run_kubelet();
+        self.checker.pods(&self.control.store);
         let is_sync = self.object().text("/spec/durability") == Some("Sync");
         for name in self.names().iter().filter(|name| !self.frozen.contains(*name)).collect::<Vec<_>>() {
             // After a thaw, clients may get their chance before the agent does. Asynchronous shards assume otherwise.

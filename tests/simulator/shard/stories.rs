@@ -6,7 +6,7 @@ use shardwright::{
     plan::Step,
 };
 
-use super::{REPORTS, Shard};
+use super::{RECORD, REPORTS, Shard};
 
 #[test]
 fn a_late_report_of_an_earlier_term_or_pod_moves_no_role() {
@@ -98,4 +98,28 @@ fn an_asynchronous_leader_whose_pod_is_deleted_hands_every_write_over() {
     shard.control.store.delete(Kind::Pod.key(&old));
     shard.settle();
     assert!(shard.leader() != old && !shard.checker.may_lose);
+}
+
+#[test]
+fn an_operator_that_still_sees_a_deleted_shard_leaves_its_successor_alone() {
+    let mut shard = Shard::ready(1, "Sync");
+    let (key, spec) = (Kind::Shard.key("db"), shard.object().at("/spec").clone());
+    shard.change(json!({"storage": {"whenDeleted": "Delete"}}));
+    let old = shard.object().clone();
+    shard.control.store.remove(&key);
+    shard.change(spec);
+    shard.settle();
+    shard.control.store.world.objects.insert(key.clone(), Some(old));
+    assert_eq!(shard.control.store.plan(&key).writes().next(), None);
+}
+
+#[test]
+fn a_switchover_of_a_shard_with_a_damaged_record_fails_and_says_why() {
+    let mut shard = Shard::ready(2, "Sync");
+    shard.control.store.patch(Kind::ConfigMap.key(RECORD), &json!({"data": {"record": "{"}}));
+    shard.control.store.patch(Kind::Switchover.key("move"), &json!({"spec": {"shard": "db"}}));
+    shard.control.reconcile(&mut |_, _| ());
+    let request = shard.control.store.get(Kind::Switchover, "move").unwrap();
+    assert_eq!(request.text("/status/phase"), Some("Failed"));
+    assert!(request.text("/status/message").unwrap().contains("is damaged"));
 }

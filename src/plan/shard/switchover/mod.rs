@@ -45,12 +45,10 @@ fn open_requests<'w>(pass: &Pass<'w>) -> Vec<&'w Object> {
     open
 }
 
-/// For a shard that does not exist.
-pub fn fail_requests(pass: &mut Pass) {
+/// For a shard that does not exist, or cannot be planned for.
+pub fn fail_requests(pass: &mut Pass, reason: &'static str, message: &str) {
     for request in open_requests(pass) {
-        let message =
-            format!("spec.shard: there is no Shard named {}", request.text("/spec/shard").unwrap_or_default());
-        publish(pass, request, verdict(Phase::Failed, "UnknownShard", message), SwitchoverStatus::default());
+        publish(pass, request, verdict(Phase::Failed, reason, message), SwitchoverStatus::default());
     }
 }
 
