@@ -7,6 +7,7 @@ use serde_json::json;
 use shardwright::api::{
     keys,
     object::{Key, Kind, Object},
+    protocol::Report,
 };
 
 use super::{API, REPORTS, Shard};
@@ -30,6 +31,7 @@ enum Fault {
     Shun,
     Heal,
     ReplayReport,
+    Echo,
     Operator,
     ToggleOperator,
     DeletePod,
@@ -54,6 +56,7 @@ const FAULTS: &[Fault] = {
         Shun,
         Heal,
         ReplayReport,
+        Echo,
         Operator,
         Operator,
         Operator,
@@ -122,13 +125,8 @@ impl Shard {
                 self.blocked.extend(others.map(|other| (other, victim.into())).chain([(victim.into(), API.into())]))
             }
             Heal => (self.blocked, self.frozen, self.lost) = Default::default(),
-            ReplayReport => {
-                let (name, report) = rng.choice(&self.sent).unwrap();
-                if store.get(Kind::ConfigMap, REPORTS).is_some() {
-                    store.patch(Kind::ConfigMap.key(REPORTS), &json!({"data": {name: report}}));
-                }
-                self.agents.get_mut(name).into_iter().for_each(|agent| agent.published = None);
-            }
+            ReplayReport => self.replay(rng.choice(&self.sent).unwrap().clone()),
+            Echo => self.echoing.extend([victim.into()].into_iter().chain(others.filter(|_| rng.bool()))),
             Operator => {
                 let kinds = [Kind::Shard, Kind::ConfigMap, Kind::Pod, Kind::PersistentVolumeClaim, Kind::Switchover];
                 self.control.misbehave(rng, &kinds, &mut |step, store| self.checker.wrote(step, store));
@@ -151,6 +149,30 @@ impl Shard {
                 self.change(json!({"image": if self.object().text("/spec/image") == Some("a") { "b" } else { "a" }}))
             }
             DeleteAndApplyAgain => self.delete_and_apply_again(),
+        }
+    }
+
+    /// The agent notices, and reports again if it can.
+    fn replay(&mut self, (name, report): (String, Report)) {
+        self.control.note(|| format!("a report of {name} from term {} arrives again", report.term));
+        if self.control.store.get(Kind::ConfigMap, REPORTS).is_some() {
+            self.control
+                .store
+                .patch(Kind::ConfigMap.key(REPORTS), &json!({"data": {&name: json!(report).to_string()}}));
+        }
+        self.agents.get_mut(&name).into_iter().for_each(|agent| agent.published = None);
+    }
+
+    pub(super) fn echo(&mut self) {
+        let Some(term) = self.record.as_ref().filter(|record| record.leader().is_none()).map(|record| record.term)
+        else {
+            return;
+        };
+        for name in std::mem::take(&mut self.echoing) {
+            let is_answer = |(sender, report): &&(String, Report)| {
+                *sender == name && report.position.is_some() && report.term < term
+            };
+            self.sent.iter().rfind(is_answer).cloned().into_iter().for_each(|answer| self.replay(answer));
         }
     }
 

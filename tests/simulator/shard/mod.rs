@@ -15,7 +15,7 @@ use shardwright::{
     api::{
         keys,
         object::{Kind, Object, text},
-        protocol::{RECORD_KEY, Record},
+        protocol::{RECORD_KEY, Record, Report},
     },
     plan::preview::Store,
 };
@@ -48,7 +48,9 @@ pub struct Shard {
     /// Tablets whose node is off.
     lost: BTreeSet<String>,
     /// Every report so far, any of which may arrive again.
-    sent: Vec<(String, String)>,
+    sent: Vec<(String, Report)>,
+    /// Tablets whose answer to an earlier election will arrive again in the next.
+    echoing: BTreeSet<String>,
     elapsed: Duration,
     serial: u64,
 }
@@ -70,6 +72,7 @@ impl Shard {
             frozen,
             lost,
             sent,
+            echoing: BTreeSet::new(),
             elapsed,
             serial,
         };
@@ -143,6 +146,7 @@ impl Shard {
                 self.write(name);
             }
         }
+        self.echo();
         self.checker.volumes(&self.volumes);
     }
 

@@ -146,7 +146,7 @@ impl Shard {
             let json = api::json(&report).to_string();
             self.control.note(|| format!("{name} reports {json}"));
             self.control.store.patch(Kind::ConfigMap.key(REPORTS), &json!({"data": {name: json}}));
-            self.sent.push((name.into(), json));
+            self.sent.extend(report.clone().map(|report| (name.into(), report)));
             self.agent(name).published = report;
         }
     }
