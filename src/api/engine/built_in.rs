@@ -94,6 +94,9 @@ fn etcd() -> Description {
         env: variables([
             ("ETCDCTL_USER", "$(SHARDWRIGHT_ADMIN_USERNAME)"),
             ("ETCDCTL_PASSWORD", "$(SHARDWRIGHT_ADMIN_PASSWORD)"),
+            // Logging in hashes the password, which takes a busy node longer than the default 2 s.
+            ("ETCDCTL_DIAL_TIMEOUT", "20s"),
+            ("ETCDCTL_COMMAND_TIMEOUT", "20s"),
         ]),
         ..SwitchoverJob::default()
     };

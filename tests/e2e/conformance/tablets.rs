@@ -80,7 +80,8 @@ pub fn waits_for_a_second_follower(engine: Engine) {
 }
 
 pub fn scales_under_load(engine: Engine) {
-    let shard = Shard::start("scale", engine, json!({}));
+    // Several shards of five starve two cores for seconds at a time, and a failover would take the switchover's place.
+    let shard = Shard::start("scale", engine, json!({"failover": {"delay": "20s"}}));
     let writer = Writer::on(&shard);
     let resize = |spec: Value, count: usize| {
         shard.change(spec);

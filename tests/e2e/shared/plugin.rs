@@ -1,3 +1,8 @@
+use std::{
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+};
+
 use crate::harness::*;
 
 fn cause(ns: &Namespace, reason: &str) -> Value {
@@ -99,12 +104,16 @@ fn every_other_verb_is_followed_to_its_result() {
     assert!(shard.pod_uids().iter().all(|uid| !pods.contains(uid)));
     ns.expect("rebalance --dry-run", 0, &["it would take"]);
 
-    let watch = format!(
-        "timeout 8 kubectl shardwright status -n {0} --watch & sleep 3; kubectl shardwright pause shard/db -n {0} --wait=false >/dev/null; wait",
-        ns.name
-    );
-    assert!(
-        run("sh", &["-c", &watch], "").unwrap().split("---\n").map(|view| view.contains("Paused")).eq([false, true])
-    );
+    let mut watch = Command::new("timeout");
+    watch.args(["60", "kubectl", "shardwright", "status", "--watch", "-n", &ns.name]).stdout(Stdio::piped());
+    let mut watch = watch.spawn().unwrap();
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let _stop = Fault::until_dropped(move || {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&watch), Signal::TERM).ok();
+        watch.wait().ok();
+    });
+    assert!(lines.any(|line| line.ends_with("is Ready")));
+    ns.expect("pause shard/db --wait=false", 0, &["set spec.paused"]);
+    assert!(lines.any(|line| line.contains("Paused")));
     assert_eq!(run("kubectl", &["__complete", "shardwright", "sw"], "").unwrap(), "switchover\n:4");
 }
