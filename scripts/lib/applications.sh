@@ -48,8 +48,7 @@ stand_in_airflow() {
 stand_in_etcd_with_shell() {
   local root
   root=$(busybox_root)
-  cp /usr/bin/{etcd,etcdctl} "$root/usr/local/bin/"
-  copy_libraries "$root" /none /none /usr/bin/{etcd,etcdctl}
+  add_etcd "$root"
   pack "$root" "$1" "$(image_config "" sh)" "$2"
 }
 

@@ -75,12 +75,16 @@ busybox_root() {
 
 stand_in_busybox() { pack "$(busybox_root)" "$1" "$(image_config "" sh)" "$2"; }
 
+add_etcd() {
+  cp /usr/bin/{etcd,etcdctl} "$1/usr/local/bin/"
+  copy_libraries "$1" /none /none /usr/bin/{etcd,etcdctl}
+}
+
 # No shell, like the original.
 stand_in_etcd() {
   local root
   root=$(new_root)
-  cp /usr/bin/{etcd,etcdctl} "$root/usr/local/bin/"
-  copy_libraries "$root" /none /none /usr/bin/{etcd,etcdctl}
+  add_etcd "$root"
   pack "$root" "$1" "$(image_config "" /usr/local/bin/etcd)" "$2"
 }
 
@@ -122,7 +126,7 @@ source "${BASH_SOURCE[0]%/*}/applications.sh"
 # cached_image KIND TAG: prints the archive's path, making it if its recipe has changed since.
 cached_image() {
   local kind=$1 tag=$2 archive recipe
-  recipe=$(declare -f "stand_in_$kind" pack {new,busybox}_root copy_libraries add_userland add_user image_config | cksum)
+  recipe=$(declare -f "stand_in_$kind" pack {new,busybox}_root copy_libraries add_{userland,user,etcd} image_config | cksum)
   archive=$CACHE/images/$kind-${tag##*:}-${recipe% *}.tar
   if [[ ! -f $archive ]]; then
     mkdir -p "$CACHE/images" && rm -f "$CACHE/images/$kind-${tag##*:}"-*.tar
