@@ -26,7 +26,17 @@ impl Ballot<'_> {
         let Some(own) = self.answers.get(candidate) else { return false };
         // Where positions were forgotten, only the last leader can be presumed to have everything.
         let placed = own.position.exact || self.previous.is_none_or(|previous| previous == candidate);
-        placed && self.quorums.iter().all(|quorum| self.satisfies(quorum, own.position))
+        placed && self.binding(own.position).all(|quorum| self.satisfies(quorum, own.position))
+    }
+
+    /// The quorums that a tablet at `position` has to satisfy. A leader was elected with every write of the quorums
+    /// before its own, so it answers for their members, who may have given up their data to clone it.
+    fn binding(&self, position: Position) -> impl Iterator<Item = &Quorum> {
+        let vouches = |quorum: &Quorum| {
+            let answer = quorum.leader.as_deref().and_then(|leader| self.answers.get(leader));
+            answer.is_some_and(|answer| answer.position.exact && answer.position <= position)
+        };
+        self.quorums.iter().skip(self.quorums.iter().rposition(vouches).unwrap_or(0))
     }
 
     fn satisfies(&self, quorum: &Quorum, position: Position) -> bool {
@@ -46,9 +56,9 @@ impl Ballot<'_> {
     /// Why nobody is safe yet.
     pub fn obstacle(&self) -> String {
         let answered = |name: &str| self.answers.contains_key(name);
+        let best = self.answers.values().map(|answer| answer.position).max().unwrap_or_default();
         let short = self
-            .quorums
-            .iter()
+            .binding(best)
             .find(|quorum| !quorum.is_met_by(answered) && !quorum.leader.as_deref().is_some_and(answered));
         let Some(quorum) = short else {
             return match self.previous {
@@ -110,6 +120,14 @@ mod tests {
     fn a_quorum_that_is_being_replaced_still_binds() {
         let quorums = [quorum("a", &["b", "c"], 1, true), quorum("a", &["b"], 1, true)];
         assert!(safe(&quorums, &[("b", at(5))]).is_empty());
+    }
+
+    #[test]
+    fn a_leader_answers_for_the_quorums_before_its_own() {
+        let quorums = [quorum("b", &["a", "c"], 1, true), quorum("a", &["b", "c"], 1, true)];
+        assert_eq!(safe(&quorums, &[("a", at(9))]), ["a"]);
+        assert_eq!(safe(&quorums, &[("a", at(9)), ("c", at(5))]), ["a"]);
+        assert!(safe(&quorums, &[("a", Answer { position: Position::default(), waited: true })]).is_empty());
     }
 
     #[test]
