@@ -87,10 +87,12 @@ impl<'w> Planner<'_, 'w> {
                 .as_ref()
                 .is_some_and(|report| report.empty && (self.is_consensus() || report.term == self.record.term))
         };
-        consented
-            && settled
-            && !self.record.is_founding()
-            && self.tablets.iter().filter(|tablet| tablet.member.may_lead()).all(is_empty)
+        // A voter that may not lead still has every write, and carries a consensus engine on.
+        let written_off = |tablet: &Tablet| tablet.report.is_none() && self.forced().is_some();
+        let counts = |tablet: &&Tablet| {
+            tablet.member.may_lead() || (self.is_consensus() && tablet.member.belongs() && !written_off(tablet))
+        };
+        consented && settled && !self.record.is_founding() && self.tablets.iter().filter(counts).all(is_empty)
     }
 
     /// The first tablet to report founds the shard, so one that cannot be scheduled holds nobody up.

@@ -56,6 +56,8 @@ struct Planner<'a, 'w> {
     /// What each tablet's pending change or drain waits for.
     waits: BTreeMap<String, String>,
     orphans: Vec<Orphan>,
+    /// Leaving tablets that keep their pods, because the engine's majority, and so their removal, may depend on them.
+    still_voting: Vec<String>,
 }
 
 pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Stall> {
@@ -67,7 +69,7 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
         (!spec.restart_token.is_empty() || kept.restart.is_some()).then_some((&spec.restart_token, &kept.restart));
     let restart = pass.restart_inputs(&spec.tablets.restart_on, request.as_ref());
     let before = record.clone();
-    let (tablets, turn_renewed, asked, waits, orphans) = Default::default();
+    let (tablets, turn_renewed, asked, waits, orphans, still_voting) = Default::default();
     let owner = Owner::of(subject);
     let mut shard = Planner {
         pass,
@@ -83,6 +85,7 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
         asked,
         waits,
         orphans,
+        still_voting,
     };
 
     shard.observe();

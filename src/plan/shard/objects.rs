@@ -84,7 +84,9 @@ impl<'w> Planner<'_, 'w> {
             match tablet.pod {
                 Some(pod) if repairing && pods::is_finished(pod) => self.pass.delete(pod),
                 Some(pod) if !pod.terminating() => self.relabel(&tablet, pod),
-                None if wanted && startable && has_volume => self.pass.push(Step::Create(self.new_pod(&tablet))),
+                None if startable && ((wanted && has_volume) || self.still_voting.contains(&tablet.name)) => {
+                    self.pass.push(Step::Create(self.new_pod(&tablet)))
+                }
                 _ => {}
             }
         }

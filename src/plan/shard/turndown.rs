@@ -15,6 +15,8 @@ use crate::{
     plan::{Step, pods, status::stamp},
 };
 
+const LEAVING: &str = "leaving the engine's membership";
+
 type Gate = Result<(), (OrphanReason, String)>;
 
 impl<'w> Planner<'_, 'w> {
@@ -27,12 +29,19 @@ impl<'w> Planner<'_, 'w> {
         let alone = self.tablets.iter().all(|other| other.name == tablet.name || !other.member.may_lead());
         let stays_put = alone || !self.engine.has(Feature::Switchover);
         let must_hand_over = leader.name == tablet.name && !(stays_put && tablet.is_desired());
+        // A voter that is leaving may have yielded the turn, but only to the ill.
+        let is_listed = |other: &&Tablet| leader.report.iter().any(|report| report.members.contains(&other.name));
+        let leaver = self.tablets.iter().filter(|other| !other.member.belongs()).find(is_listed);
         match self.first_unavailable(&tablet.name) {
             Some(wait) if must_hand_over => Err((OrphanReason::Leader, wait)),
             Some(wait) => Err((OrphanReason::ShardNotHealthy, wait)),
             None if must_hand_over => Err((OrphanReason::Leader, self.ask_for_switchover(why))),
             None => {
-                self.take_turn(purpose, &self.witnesses(&tablet.name)).map_err(|wait| (OrphanReason::Draining, wait))
+                let turn = match leaver.filter(|_| !is_ill_orphan(tablet)) {
+                    Some(leaver) => Err(format!("waiting for the turndown of {} to end", leaver.name)),
+                    None => self.take_turn(purpose, &self.witnesses(&tablet.name)),
+                };
+                turn.map_err(|wait| (OrphanReason::Draining, wait))
             }
         }
     }
@@ -85,19 +94,21 @@ impl<'w> Planner<'_, 'w> {
                 self.clear_for(tablet, purpose, "turndown")?;
             }
             self.set_standing(name, Standing::Leaving);
-            return draining("leaving the engine's membership");
+            // A list of members from before the leader heard of this may lack one that has joined since.
+            self.record.roll_call += u64::from(self.is_consensus());
+            return draining(LEAVING);
         }
         if !self.has_left(name) {
-            self.turn_renewed |= self.record.turn.as_ref().is_some_and(|turn| turn.purpose == purpose);
-            return draining("leaving the engine's membership");
+            // A voter that the majority needs would otherwise keep out the dead one whose removal frees it.
+            let yields = self.is_consensus() && self.tablets.iter().any(is_ill_orphan);
+            self.turn_renewed |= !yields && self.record.turn.as_ref().is_some_and(|turn| turn.purpose == purpose);
+            return draining(&if self.is_consensus() { self.await_removal(tablet) } else { LEAVING.into() });
         }
         if let Some(pod) = tablet.pod {
             self.remove_pod(tablet, pod);
             return draining("waiting for its pod to be gone");
         }
-        if let Some(claim) =
-            tablet.claim.filter(|claim| !claim.terminating() && claim.annotation(keys::RETIRED).is_none())
-        {
+        if let Some(claim) = tablet.claim.filter(|claim| is_in_use(claim)) {
             let in_spec = self.blueprint(&tablet.member.pool).pool;
             // A pool that has left the spec no longer says what it wanted.
             match in_spec.storage.when_retired {
@@ -111,6 +122,15 @@ impl<'w> Planner<'_, 'w> {
         self.record.tablets.remove(name);
         self.tablets.retain(|other| other.name != *name);
         Ok(())
+    }
+
+    /// Waits for a consensus engine's leader, which keeps a voter for as long as the majority needs it.
+    fn await_removal(&mut self, tablet: &Tablet) -> String {
+        self.still_voting.extend(tablet.claim.filter(|claim| is_in_use(claim)).map(|_| tablet.name.clone()));
+        match self.first_unavailable(&tablet.name) {
+            Some(wait) => format!("{LEAVING}, if the majority can spare it; {wait}"),
+            None => LEAVING.into(),
+        }
     }
 
     fn has_left(&self, name: &String) -> bool {
@@ -128,7 +148,8 @@ impl<'w> Planner<'_, 'w> {
             .iter()
             .any(|quorum| quorum.members.contains(name) || quorum.leader.as_ref() == Some(name));
         // A consensus leader that lists nobody has yet to look.
-        !(counted || leader.members.contains(name) || (self.is_consensus() && leader.members.is_empty()))
+        let unsure = self.is_consensus() && (leader.members.is_empty() || leader.roll_call != self.record.roll_call);
+        !(counted || unsure || leader.members.contains(name))
     }
 
     fn remove_pod(&mut self, tablet: &Tablet, pod: &Object) {
@@ -142,4 +163,12 @@ impl<'w> Planner<'_, 'w> {
             self.pass.push(Step::Delete { key: pod.key(), uid: pod.uid().into(), version: None, force: true });
         }
     }
+}
+
+fn is_in_use(claim: &Object) -> bool {
+    !claim.terminating() && claim.annotation(keys::RETIRED).is_none()
+}
+
+fn is_ill_orphan(tablet: &Tablet) -> bool {
+    !tablet.is_desired() && tablet.member.belongs() && !tablet.healthy
 }

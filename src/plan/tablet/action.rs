@@ -64,6 +64,8 @@ pub struct Answer {
     pub leading: bool,
     pub terminating: bool,
     pub whole: bool,
+    /// Whether its engine is down, silent or without data.
+    pub unready: bool,
     /// The last term of its lineage, which `flushed` and `applied` refer to.
     pub history: u64,
     pub flushed: u64,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Answer, Contents, Disk, EngineMember, FRESH, Mind};
+use super::{Action, Answer, Contents, Disk, EngineMember, FRESH, Heard, Mind};
 use crate::api::protocol::{Member, Record};
 
 /// A learner that has been silent this long gives its place to the next.
@@ -65,6 +65,18 @@ impl Mind {
         self.manage(record, &seen.filter(|seen| seen.writable && !seen.members.is_empty())?.members, now)
     }
 
+    /// Whether most of the other voters are known to be up. The engine would let a removal leave it without a majority.
+    fn can_spare(&self, leaving: &EngineMember, members: &[EngineMember], now: Duration) -> bool {
+        let is_up = |heard: &Heard| {
+            let current = !heard.missed && heard.asked >= self.stirred && now < heard.asked + FRESH;
+            current && heard.answer.whole && !heard.answer.unready && !heard.answer.terminating
+        };
+        let staying = members.iter().filter(|member| !member.learner && member.id != leaving.id);
+        let up =
+            |member: &&EngineMember| member.tablet == self.me.name || self.heard.get(&member.tablet).is_some_and(is_up);
+        leaving.learner || staying.clone().filter(up).count() * 2 > staying.count()
+    }
+
     fn manage(&self, record: &Record, members: &[EngineMember], now: Duration) -> Option<Action> {
         let answer = |tablet: &str| self.fresh_answer(tablet, now);
         let may_lead = |tablet: &str| record.tablets.get(tablet).is_some_and(Member::may_lead);
@@ -78,11 +90,13 @@ impl Mind {
         }
         // A stale record would not know the newest members.
         let current = self.api_read.is_some_and(|read| now < read + FRESH);
-        let stranger = self.strangers(record).find(|member| current && member.tablet != self.me.name);
+        let stranger = self
+            .strangers(record)
+            .find(|member| current && member.tablet != self.me.name && self.can_spare(member, members, now));
         let amnesiac = members.iter().find(|member| {
             answer(&member.tablet).is_some_and(|answer| answer.lost_member.as_ref() == Some(&member.id))
         });
-        if let Some(member) = stranger.or(amnesiac) {
+        if let Some(member) = amnesiac.or(stranger) {
             return Some(Action::RemoveMember { id: member.id.clone() });
         }
         let outside = |tablet: &String| {

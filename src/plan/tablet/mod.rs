@@ -39,6 +39,8 @@ struct Heard {
     answer: Answer,
     /// When the question was sent, which is the latest moment that the answer is sure to cover.
     asked: Duration,
+    /// Whether a later question has gone unanswered.
+    missed: bool,
 }
 
 /// This incarnation's leadership of one term.
@@ -180,8 +182,11 @@ impl Mind {
                 answer.as_ref().filter(|answer| answer.healthy && (self.is_consensus() || answer.term == record.term));
             self.watch.hear_leader(vouches.map(|answer| answer.flushed), asked, now);
         }
-        if let Some(answer) = answer.filter(|_| self.heard.get(name).is_none_or(|heard| heard.asked <= asked)) {
-            self.heard.insert(name.into(), Heard { answer, asked });
+        match (answer, self.heard.get_mut(name)) {
+            (_, Some(heard)) if heard.asked > asked => {}
+            (Some(answer), _) => drop(self.heard.insert(name.into(), Heard { answer, asked, missed: false })),
+            (None, Some(heard)) => heard.missed = true,
+            (None, None) => {}
         }
         self.take_stock();
     }

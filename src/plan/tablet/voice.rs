@@ -157,6 +157,7 @@ impl Mind {
             leading: self.is_leading(),
             terminating: self.terminating.is_some(),
             whole: self.is_whole(),
+            unready: !self.is_ready(),
             history: if placed { self.disk.lineage.last_term() } else { 0 },
             flushed: seen.flushed,
             applied: seen.applied,
