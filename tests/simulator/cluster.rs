@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use shardwright::{
     api::{
         keys,
-        object::{Kind, Object},
+        object::{Key, Kind, Object},
     },
     plan::{
         Step,
@@ -18,7 +18,7 @@ use shardwright::{
 use crate::control::{Control, Trace};
 
 static UP: LazyLock<Control> = LazyLock::new(|| {
-    let mut control = Control::new();
+    let mut control = Control::default();
     release(&mut control, 0);
     settle(&mut control, &mut Checker::default());
     control
@@ -43,6 +43,8 @@ fn image(object: &Object) -> &str {
 struct Checker {
     /// The image of the last migration.
     schema: String,
+    /// Its Job and the schema before it, until that has had the time to run.
+    queued: Option<(Key, String)>,
     /// Between the jobs that run before and after an update.
     in_safe_mode: bool,
     /// The images that the spec has named since it named the schema's.
@@ -51,7 +53,7 @@ struct Checker {
 
 impl Default for Checker {
     fn default() -> Self {
-        Self { schema: String::new(), in_safe_mode: false, asked_for: vec!["app:0".into()] }
+        Self { schema: String::new(), queued: None, in_safe_mode: false, asked_for: vec!["app:0".into()] }
     }
 }
 
@@ -59,9 +61,14 @@ impl Checker {
     fn wrote(&mut self, step: &Step, store: &Store) {
         match step {
             Step::Create(job) if job.kind == Kind::Job => match job.label(keys::COMPONENT).unwrap() {
-                "archive" => self.migrate(image(job), store),
+                "archive" => self.migrate(job, store),
                 hook => self.in_safe_mode = hook == "enter",
             },
+            Step::Delete { key, .. } => {
+                if let Some((_, before)) = self.queued.take_if(|(job, _)| job == key) {
+                    self.schema = before;
+                }
+            }
             Step::Apply(set) if set.kind == Kind::StatefulSet && set.count("/spec/replicas") > 0 => {
                 assert_eq!(image(set), self.schema, "order: {} starts on another version's schema", set.name());
             }
@@ -69,7 +76,8 @@ impl Checker {
         }
     }
 
-    fn migrate(&mut self, to: &str, store: &Store) {
+    fn migrate(&mut self, job: &Object, store: &Store) {
+        let to = image(job);
         assert_ne!(to, self.schema, "guarantee 6: a migration runs twice");
         assert!(self.in_safe_mode || self.schema.is_empty(), "order: a migration runs outside an update");
         let position = self.asked_for.iter().position(|asked| asked == to);
@@ -77,13 +85,14 @@ impl Checker {
         let running =
             store.of_kind(Kind::StatefulSet).find(|set| set.count("/status/replicas") > 0 && image(set) != to);
         assert!(running.is_none(), "order: {running:?} runs beside a migration");
-        self.schema = to.into();
+        self.queued = Some((job.key(), std::mem::replace(&mut self.schema, to.into())));
     }
 }
 
 fn round(control: &mut Control, checker: &mut Checker) {
     control.reconcile(&mut |step, store| checker.wrote(step, store));
     ideal::respond(&mut control.store);
+    checker.queued = None;
 }
 
 fn settle(control: &mut Control, checker: &mut Checker) {

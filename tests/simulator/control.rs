@@ -32,22 +32,15 @@ pub struct Control {
     planned: BTreeMap<Key, (u64, Option<Timestamp>)>,
 }
 
-impl Control {
-    pub fn new() -> Self {
-        let (trace, down, cuts, frozen, rival_runs, paused, planned) = Default::default();
-        Self {
-            store: Store::new("test", Vec::new(), Timestamp::UNIX_EPOCH),
-            trace,
-            down,
-            cuts,
-            frozen,
-            stalled: Vec::new(),
-            rival_runs,
-            paused,
-            planned,
-        }
+impl Default for Control {
+    fn default() -> Self {
+        let (trace, down, cuts, frozen, stalled, rival_runs, paused, planned) = Default::default();
+        let store = Store::new("test", Vec::new(), Timestamp::UNIX_EPOCH);
+        Self { store, trace, down, cuts, frozen, stalled, rival_runs, paused, planned }
     }
+}
 
+impl Control {
     pub fn traced(self, trace: Trace) -> Self {
         Self { trace, ..self }
     }

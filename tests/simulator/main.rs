@@ -17,6 +17,10 @@ use std::{
 
 use self::control::Trace;
 
+/// Planners build many small JSON values, and the system's allocator would take a quarter of a run.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn seeds() -> Range<u64> {
     let seeds = std::env::var("SHARDWRIGHT_SEEDS").unwrap_or_else(|_| "0..2000".into());
     match seeds.split("..").map(|seed| seed.parse().unwrap()).collect::<Vec<u64>>()[..] {

@@ -12,7 +12,7 @@ use crate::control::{Check, Control, Trace};
 const CAPACITY: usize = 4;
 
 fn pool() -> Control {
-    let mut control = Control::new();
+    let mut control = Control::default();
     let store = &mut control.store;
     store.patch(Kind::Node.key("node"), &json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}));
     store.patch(Kind::StatefulSet.key("pool"), &json!({"spec": {"replicas": 3}, "status": {"observedGeneration": 1}}));

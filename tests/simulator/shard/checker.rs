@@ -4,16 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright::{
     api::{
+        engine::Coordination,
         keys,
         object::{Kind, Object},
         protocol::{Purpose, Record, Standing},
+        tablets::PoolType,
     },
-    plan::{Step, preview::Store},
+    plan::{Step, preview::Store, tablet::EngineMember},
 };
 
 use super::{
+    agents::{Entry, Volume},
     read_record,
-    tablets::{Entry, Volume},
 };
 
 #[derive(Clone, Default)]
@@ -21,6 +23,7 @@ pub struct Checker {
     pub acknowledged: Vec<Entry>,
     /// Set once an asynchronous shard has met a fault that nobody planned.
     pub may_lose: bool,
+    coordination: Coordination,
     record: Record,
     founded: bool,
     secrets: BTreeSet<String>,
@@ -30,6 +33,10 @@ pub struct Checker {
 }
 
 impl Checker {
+    pub fn new(coordination: Coordination) -> Self {
+        Self { coordination, ..Self::default() }
+    }
+
     pub fn acknowledge(&mut self, leader: &str, log: &[Entry]) {
         let (entry, last) = (*log.last().unwrap(), self.acknowledged.last().map_or(0, |last| last.term));
         assert!(
@@ -48,7 +55,17 @@ impl Checker {
         assert!(!self.founded, "guarantee 5: {tablet} creates new data in a shard that has some");
     }
 
-    pub fn volumes(&self, volumes: &BTreeMap<String, Volume>) {
+    pub fn removes(&self, member: &EngineMember, up: usize, voters: usize) {
+        assert!(up * 2 > voters, "guarantee 3: without {member:?}, only {up} of {voters} voters are up");
+    }
+
+    pub fn wipes(&self, tablet: &str, votes: bool) {
+        assert!(!votes, "guarantee 3: {tablet} gives up its data while it votes");
+    }
+
+    pub fn volumes(&self, volumes: &BTreeMap<String, Volume>, members: &[EngineMember]) {
+        let robbed = members.iter().find(|member| !member.learner && !volumes.contains_key(&member.tablet));
+        assert!(robbed.is_none(), "guarantee 3: the volume of {robbed:?}, which still votes, is gone");
         let Some(last) = self.acknowledged.last().filter(|_| !self.may_lose) else { return };
         let kept = volumes.values().filter_map(|volume| volume.log.as_ref()).any(|log| log.binary_search(last).is_ok());
         assert!(kept, "guarantee 3: no volume has the acknowledged write {last:?} any more");
@@ -92,13 +109,26 @@ impl Checker {
         assert!(record.term >= before.term, "guarantee 2: the term falls");
         let changed = record.leader().zip(before.leader()).is_some_and(|(new, old)| new != old);
         assert!(!changed || record.term > before.term, "guarantee 2: one term has two leaders");
+        let is_desired =
+            |name: &&String| record.tablets.get(*name).is_some_and(|member| member.standing == Standing::Desired);
+        let away = self.evicted.as_ref().map(|(name, _)| name).filter(is_desired);
+        for (name, member) in record.tablets.iter().filter(|(_, member)| member.standing == Standing::Leaving) {
+            let begins = before.tablets.get(name).is_some_and(|old| old.standing != member.standing);
+            assert!(!begins || away.is_none(), "guarantee 4: {name} is turned down while {away:?} restarts");
+        }
         if let Some(leader) = record.leader() {
-            assert_ne!(record.tablets[leader].standing, Standing::Leaving, "guarantee 3: the leader is turned down");
+            assert!(record.tablets.contains_key(leader), "guarantee 3: the leader is no member");
+            let leaves =
+                |record: &Record| record.tablets.get(leader).is_some_and(|member| member.standing == Standing::Leaving);
+            // A consensus engine may elect a member that is on its way out.
+            let excused = self.coordination == Coordination::Consensus && leaves(&before);
+            assert!(!leaves(record) || excused, "guarantee 3: the leader is turned down");
             let begins = record.turn.as_ref().filter(|turn| turn.begun && before.turn.as_ref() != Some(turn));
             let restarts =
                 begins.is_some_and(|turn| matches!(&turn.purpose, Purpose::Restart { tablet, .. } if tablet == leader));
-            let has_heir =
-                record.tablets.iter().any(|(name, member)| name != leader && member.standing != Standing::Leaving);
+            let has_heir = record.tablets.iter().any(|(name, member)| {
+                name != leader && member.standing != Standing::Leaving && member.kind == PoolType::Replica
+            });
             assert!(!(restarts && has_heir), "guarantee 4: the leader is restarted without a switchover");
         }
         self.retired.extend(before.tablets.keys().filter(|name| !record.tablets.contains_key(*name)).cloned());
@@ -109,10 +139,19 @@ impl Checker {
     }
 
     /// Once converged, what exists is what the spec asks for.
-    pub fn at_rest(&self, store: &Store, replicas: usize) {
+    pub fn at_rest(&self, store: &Store, replicas: usize, voters: &[EngineMember]) {
         let members: Vec<&str> = self.record.tablets.keys().map(String::as_str).collect();
         assert_eq!(members.len(), replicas, "guarantee 6: it ends with {members:?}");
-        for kind in [Kind::Pod, Kind::PersistentVolumeClaim] {
+        if self.coordination == Coordination::Consensus {
+            let voting: BTreeSet<&str> =
+                voters.iter().filter(|voter| !voter.learner).map(|voter| &*voter.tablet).collect();
+            assert!(
+                voters.len() == replicas && voting.iter().eq(&members),
+                "guarantee 6: the engine ends with {voters:?}"
+            );
+        }
+        let durable = store.get(Kind::Shard, "db").unwrap().at("/spec/storage/ephemeral") != true;
+        for kind in [Kind::Pod].into_iter().chain(durable.then_some(Kind::PersistentVolumeClaim)) {
             let in_use = store.of_kind(kind).filter(|object| object.annotation(keys::RETIRED).is_none());
             assert_eq!(
                 in_use.map(Object::name).collect::<Vec<_>>(),

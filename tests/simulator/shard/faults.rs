@@ -10,19 +10,31 @@ use shardwright::api::{
     protocol::Report,
 };
 
-use super::{API, REPORTS, Shard};
+use super::{API, REPORTS, Shard, agents::Engine};
 use crate::control::Trace;
 
 static READY: LazyLock<Vec<Shard>> = LazyLock::new(|| {
-    let shapes =
+    let replicated =
         [(3, "Sync"), (3, "Sync"), (3, "Sync"), (2, "Sync"), (4, "Sync"), (3, "Async"), (3, "Async"), (2, "Async")];
-    shapes.map(|(replicas, durability)| Shard::ready(replicas, durability)).into()
+    let with_pool = |engine, replicas, kind| json!({"engine": engine, "replicas": replicas, "pools": [{"name": "side", "type": kind, "replicas": 1}]});
+    let others = [
+        with_pool("postgres", 3, "ReadOnly"),
+        with_pool("etcd", 2, "Voter"),
+        json!({"engine": "etcd", "replicas": 3}),
+        json!({"engine": "etcd", "replicas": 3}),
+    ];
+    let replicated = replicated.map(|(replicas, durability)| Shard::ready(replicas, durability));
+    replicated.into_iter().chain(others.map(Shard::settled)).collect()
 });
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
     CrashEngine,
+    HangEngine,
+    LoseReply,
     CrashAgent,
+    /// The volume comes back empty. A shard survives one of these only, so it is a schedule's first fault or none.
+    LoseDisk,
     LoseNode,
     Freeze,
     /// Some of a tablet's links are cut, each in one direction.
@@ -48,6 +60,8 @@ const FAULTS: &[Fault] = {
     use Fault::*;
     &[
         CrashEngine,
+        HangEngine,
+        LoseReply,
         CrashAgent,
         LoseNode,
         Freeze,
@@ -75,11 +89,12 @@ pub fn schedule(rng: &mut Rng, trace: Trace) {
     let mut shard = rng.choice(&*READY).unwrap().clone();
     shard.control = shard.control.traced(trace);
     shard.control.note(|| format!("it begins with {}", shard.object().at("/spec")));
-    for _ in 0..rng.usize(3..7) {
+    for round in 0..rng.usize(3..7) {
         // Half of all faults strike the leader.
         let victim =
             rng.choice(shard.record().tablets.keys()).filter(|_| rng.bool()).cloned().unwrap_or_else(|| shard.leader());
-        shard.strike(*rng.choice(FAULTS).unwrap(), &victim, rng);
+        let loses_disk = round == 0 && shard.agents.len() > 2 && rng.u8(..10) == 0;
+        shard.strike(if loses_disk { Fault::LoseDisk } else { *rng.choice(FAULTS).unwrap() }, &victim, rng);
         let ticks = if rng.bool() { rng.u8(1..6) } else { rng.u8(6..36) };
         (0..ticks).for_each(|_| shard.tick());
     }
@@ -97,7 +112,10 @@ impl Shard {
         let unplanned = matches!(
             fault,
             CrashEngine
+                | HangEngine
+                | LoseReply
                 | CrashAgent
+                | LoseDisk
                 | LoseNode
                 | Freeze
                 | Partition
@@ -112,6 +130,11 @@ impl Shard {
         match fault {
             CrashEngine => self.crash_engine(victim),
             CrashAgent => drop(self.agents.remove(victim)),
+            HangEngine => {
+                self.agents.get_mut(victim).into_iter().for_each(|agent| agent.hung = agent.engine != Engine::Stopped)
+            }
+            LoseReply => self.agents.get_mut(victim).into_iter().for_each(|agent| agent.loses_reply = true),
+            LoseDisk => self.lose_disk(victim),
             LoseNode => drop(self.lost.insert(victim.into())),
             Freeze => drop(self.frozen.insert(victim.into())),
             Partition => {
@@ -124,11 +147,12 @@ impl Shard {
             Shun => {
                 self.blocked.extend(others.map(|other| (other, victim.into())).chain([(victim.into(), API.into())]))
             }
-            Heal => (self.blocked, self.frozen, self.lost) = Default::default(),
+            Heal => self.heal(),
             ReplayReport => self.replay(rng.choice(&self.sent).unwrap().clone()),
             Echo => self.echoing.extend([victim.into()].into_iter().chain(others.filter(|_| rng.bool()))),
             Operator => {
-                let kinds = [Kind::Shard, Kind::ConfigMap, Kind::Pod, Kind::PersistentVolumeClaim, Kind::Switchover];
+                let kinds =
+                    [Kind::Shard, Kind::ConfigMap, Kind::Pod, Kind::PersistentVolumeClaim, Kind::Switchover, Kind::Job];
                 self.control.misbehave(rng, &kinds, &mut |step, store| self.checker.wrote(step, store));
             }
             ToggleOperator => self.control.down ^= true,
@@ -152,8 +176,18 @@ impl Shard {
         }
     }
 
+    pub(super) fn heal(&mut self) {
+        (self.blocked, self.frozen, self.lost) = Default::default();
+        self.agents.values_mut().for_each(|agent| (agent.hung, agent.loses_reply) = (false, false));
+    }
+
+    pub(super) fn lose_disk(&mut self, name: &str) {
+        self.agents.remove(name);
+        *self.volume(name) = Default::default();
+    }
+
     /// The agent notices, and reports again if it can.
-    fn replay(&mut self, (name, report): (String, Report)) {
+    pub(super) fn replay(&mut self, (name, report): (String, Report)) {
         self.control.note(|| format!("a report of {name} from term {} arrives again", report.term));
         if self.control.store.get(Kind::ConfigMap, REPORTS).is_some() {
             self.control

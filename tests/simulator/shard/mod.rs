@@ -1,9 +1,11 @@
-//! A shard of a replication engine: the real planner and the real minds, around models of the kubelet and the log.
+//! A shard: the real planner and the real minds, around models of the kubelet and the engine.
 
+mod agents;
 mod checker;
+mod consensus;
 mod faults;
+mod replication;
 mod stories;
-mod tablets;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,17 +15,18 @@ use std::{
 use serde_json::{Value, json};
 use shardwright::{
     api::{
+        engine::Coordination,
         keys,
         object::{Kind, Object, text},
         protocol::{RECORD_KEY, Record, Report},
     },
-    plan::preview::Store,
+    plan::{preview::Store, tablet::EngineMember},
 };
 
 pub use self::faults::schedule;
 use self::{
+    agents::{Agent, Volume},
     checker::Checker,
-    tablets::{Agent, Volume},
 };
 use crate::control::Control;
 
@@ -33,10 +36,13 @@ const API: &str = "api";
 const RECORD: &str = "db.shard-record";
 const REPORTS: &str = "db.reports";
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Shard {
     control: Control,
     checker: Checker,
+    coordination: Coordination,
+    /// A consensus engine's own membership.
+    members: Vec<EngineMember>,
     agents: BTreeMap<String, Agent>,
     volumes: BTreeMap<String, Volume>,
     /// The record as last stored.
@@ -61,25 +67,21 @@ fn read_record(store: &Store) -> Option<Record> {
 
 impl Shard {
     fn ready(replicas: u32, durability: &str) -> Self {
-        let (checker, agents, volumes, record, blocked, frozen, lost, sent, elapsed, serial) = Default::default();
-        let mut shard = Self {
-            control: Control::new(),
-            checker,
-            agents,
-            volumes,
-            record,
-            blocked,
-            frozen,
-            lost,
-            sent,
-            echoing: BTreeSet::new(),
-            elapsed,
-            serial,
-        };
+        Self::settled(json!({"engine": "postgres", "replicas": replicas, "durability": durability}))
+    }
+
+    fn settled(spec: Value) -> Self {
+        let coordination = if spec["engine"] == "etcd" { Coordination::Consensus } else { Coordination::Replication };
+        let mut shard = Self { coordination, checker: Checker::new(coordination), ..Self::default() };
         let storage = json!({"size": "1Gi", "whenRetired": "Delete"});
-        shard.change(json!({"engine": "postgres", "image": "a", "replicas": replicas, "storage": storage, "minReadySeconds": 0, "durability": durability}));
+        shard.change(json!({"image": "a", "storage": storage, "minReadySeconds": 0, "durability": "Sync"}));
+        shard.change(spec);
         shard.settle();
         shard
+    }
+
+    fn is_consensus(&self) -> bool {
+        self.coordination == Coordination::Consensus
     }
 
     fn change(&mut self, spec: Value) {
@@ -110,7 +112,7 @@ impl Shard {
     #[track_caller]
     fn settle(&mut self) {
         self.control.note(|| "every fault ends".into());
-        (self.blocked, self.frozen, self.lost) = Default::default();
+        self.heal();
         self.control.heal(&mut |step, store| self.checker.wrote(step, store));
         for _ in 0..400 {
             let before = (self.control.store.version, self.checker.acknowledged.len());
@@ -119,7 +121,8 @@ impl Shard {
             let quiet =
                 self.control.store.version == before.0 && !self.control.store.of_kind(Kind::Switchover).any(is_open);
             if quiet && self.checker.acknowledged.len() == before.1 + 4 && self.control.is_converged() {
-                return self.checker.at_rest(&self.control.store, self.object().count("/spec/replicas") as usize);
+                let replicas = self.object().count("/spec/replicas") + self.object().count("/spec/pools/0/replicas");
+                return self.checker.at_rest(&self.control.store, replicas as usize, &self.members);
             }
         }
         self.control.assert_converged();
@@ -127,13 +130,22 @@ impl Shard {
     }
 
     fn tick(&mut self) {
+        self.tick_operator();
+        self.tick_tablets();
+    }
+
+    fn tick_operator(&mut self) {
         self.elapsed += TICK;
         self.control.store.world.now += TICK;
         self.control.reconcile(&mut |step, store| self.checker.wrote(step, store));
         if std::mem::take(&mut self.control.store.touched).contains(&Kind::ConfigMap.key(RECORD)) {
             self.record = read_record(&self.control.store);
         }
+    }
+
+    fn tick_tablets(&mut self) {
         self.run_kubelet();
+        self.run_jobs();
         self.checker.pods(&self.control.store);
         let is_sync = self.object().text("/spec/durability") == Some("Sync");
         for name in self.names().iter().filter(|name| !self.frozen.contains(*name)).collect::<Vec<_>>() {
@@ -147,7 +159,7 @@ impl Shard {
             }
         }
         self.echo();
-        self.checker.volumes(&self.volumes);
+        self.checker.volumes(&self.volumes, &self.members);
     }
 
     fn run_kubelet(&mut self) {
@@ -160,7 +172,12 @@ impl Shard {
         let mut changes = Vec::new();
         for pod in store.of_kind(Kind::Pod).filter(|pod| !self.lost.contains(pod.name())) {
             if !self.agents.contains_key(pod.name()) {
-                let agent = Agent::new(pod, self.volumes.entry(pod.name().into()).or_default(), self.elapsed);
+                let agent = Agent::new(
+                    pod,
+                    self.volumes.entry(pod.name().into()).or_default(),
+                    self.coordination,
+                    self.elapsed,
+                );
                 self.agents.insert(pod.name().into(), agent);
             }
             let agent = self.agents.get_mut(pod.name()).unwrap();

@@ -2,11 +2,34 @@
 
 use serde_json::json;
 use shardwright::{
-    api::{keys, object::Kind},
+    api::{keys, object::Kind, protocol::Member},
     plan::Step,
 };
 
-use super::{RECORD, REPORTS, Shard};
+use super::{API, RECORD, REPORTS, Shard};
+
+impl Shard {
+    /// Stops between the operator's decision and the leader's hearing of it.
+    fn until_one_leaves(&mut self) {
+        let decided = (0..100).any(|_| {
+            self.tick_tablets();
+            self.tick_operator();
+            !self.record().tablets.values().all(Member::belongs)
+        });
+        assert!(decided);
+    }
+
+    fn staying_follower(&self) -> String {
+        let mut tablets = self.record().tablets.iter();
+        tablets.find(|(name, member)| member.belongs() && **name != self.leader()).unwrap().0.clone()
+    }
+
+    fn takes_writes(&mut self) -> bool {
+        let before = self.checker.acknowledged.len();
+        self.pass(1);
+        self.checker.acknowledged.len() > before
+    }
+}
 
 #[test]
 fn a_late_report_of_an_earlier_term_or_pod_moves_no_role() {
@@ -51,6 +74,92 @@ fn an_operator_with_a_view_frozen_during_a_scale_in_destroys_nothing_after_it() 
     let before = shard.control.store.version;
     frozen.iter().for_each(|plan| shard.control.run(plan, usize::MAX, &mut |_, _| ()));
     assert_eq!(shard.control.store.version, before);
+}
+
+#[test]
+fn a_report_from_before_a_voter_joined_does_not_pass_for_its_leaving() {
+    let alone = Shard::settled(json!({"engine": "etcd", "replicas": 1}));
+    let leader = alone.leader();
+    for ticks in 1..12 {
+        let mut shard = alone.clone();
+        shard.change(json!({"replicas": 2}));
+        (0..ticks).for_each(|_| shard.tick());
+        shard.change(json!({"replicas": 1}));
+        shard.until_one_leaves();
+        shard.blocked.push((leader.clone(), API.into()));
+        let before = shard.sent.iter().rfind(|(name, report)| *name == leader && report.members.len() == 1);
+        shard.replay(before.unwrap().clone());
+        shard.pass(10);
+        shard.settle();
+    }
+}
+
+#[test]
+fn a_voter_that_dies_during_a_scale_in_goes_before_one_that_lives() {
+    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 3}));
+    shard.change(json!({"replicas": 1}));
+    shard.until_one_leaves();
+    shard.lost.insert(shard.staying_follower());
+    shard.pass(30);
+    assert!(shard.takes_writes());
+    assert_eq!(shard.members.len(), 1, "although the node never came back");
+    shard.settle();
+}
+
+#[test]
+fn a_voter_stays_while_the_majority_needs_it() {
+    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 3}));
+    shard.change(json!({"replicas": 2}));
+    shard.until_one_leaves();
+    shard.lost.insert(shard.staying_follower());
+    shard.pass(30);
+    assert!(shard.takes_writes());
+    let message = shard.object().text("/status/orphanedTablets/0/message").unwrap();
+    assert!(message.ends_with(&format!("waiting until {} is healthy", shard.staying_follower())), "{message}");
+    shard.settle();
+}
+
+#[test]
+fn a_voter_that_has_left_gets_no_new_pod() {
+    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 5}));
+    shard.change(json!({"replicas": 1}));
+    for _ in 0..100 {
+        shard.control.reconcile(&mut |step, store| {
+            assert!(!matches!(step, Step::Create(pod) if pod.kind == Kind::Pod), "{} is made", step.key());
+            shard.checker.wrote(step, store)
+        });
+        shard.tick();
+    }
+    assert_eq!(shard.members.len(), 1);
+}
+
+#[test]
+fn a_leaving_voter_gets_its_pod_back_until_it_has_left() {
+    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 2}));
+    let follower = shard.staying_follower();
+    shard.change(json!({"replicas": 1}));
+    shard.until_one_leaves();
+    shard.control.store.remove(&Kind::Pod.key(follower));
+    shard.settle();
+}
+
+#[test]
+fn a_disk_that_is_lost_during_a_scale_in_costs_no_majority() {
+    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 3}));
+    shard.change(json!({"replicas": 2}));
+    shard.until_one_leaves();
+    shard.lose_disk(&shard.staying_follower());
+    shard.settle();
+}
+
+#[test]
+fn an_ephemeral_shard_does_not_begin_again_while_its_voters_have_the_data() {
+    let voters = json!([{"name": "side", "type": "Voter", "replicas": 2}]);
+    let storage = json!({"ephemeral": true});
+    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 1, "pools": voters, "storage": storage}));
+    shard.lose_disk(&shard.leader());
+    shard.settle();
+    assert_eq!(shard.record().refounded, 0);
 }
 
 #[test]

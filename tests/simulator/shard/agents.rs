@@ -1,0 +1,204 @@
+//! The agent's loop around the real [`Mind`], and what every engine has: a log on a volume.
+
+use std::time::Duration;
+
+use serde_json::json;
+use shardwright::{
+    api::{
+        self,
+        engine::Coordination,
+        keys,
+        object::{Kind, Object},
+        protocol::{Quorum, Report},
+    },
+    plan::tablet::{Action, Disk, Identity, Mind, Outcome},
+};
+
+use super::{API, REPORTS, Shard, consensus::Seat};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Entry {
+    pub term: u64,
+    /// No other entry has it.
+    serial: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Volume {
+    disk: Disk,
+    pub log: Option<Vec<Entry>>,
+    pub seat: Seat,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub enum Engine {
+    #[default]
+    Stopped,
+    Fenced,
+    Following(String, u64),
+    Leading(u64, Quorum),
+    /// Of a consensus engine. A leader hears itself while a majority follows it.
+    Member {
+        leads: bool,
+        heard: Option<Duration>,
+    },
+}
+
+#[derive(Clone)]
+pub struct Agent {
+    pub mind: Mind,
+    pub born: Duration,
+    pub pod_uid: String,
+    pub engine: Engine,
+    /// Its engine does nothing until it is killed.
+    pub hung: bool,
+    /// Its next action takes effect, and is reported as failed.
+    pub loses_reply: bool,
+    /// The serial of the record that it last heard.
+    heard: Option<u64>,
+    pub published: Option<Report>,
+}
+
+impl Agent {
+    pub fn new(pod: &Object, volume: &Volume, coordination: Coordination, born: Duration) -> Self {
+        let (name, pod_uid) = (pod.name().to_owned(), pod.uid().to_owned());
+        let me = Identity {
+            address: name.clone(),
+            name,
+            pod_uid: pod_uid.clone(),
+            incarnation: format!("{born:?}"),
+            coordination,
+            durable: true,
+        };
+        let mut mind = Mind::new(me, volume.disk.clone(), volume.log.is_some());
+        mind.settings = api::digest(&pod.annotation(keys::SETTINGS));
+        Self {
+            mind,
+            born,
+            pod_uid,
+            engine: Engine::Stopped,
+            hung: false,
+            loses_reply: false,
+            heard: None,
+            published: None,
+        }
+    }
+}
+
+impl Shard {
+    pub(super) fn agent(&mut self, name: &str) -> &mut Agent {
+        self.agents.get_mut(name).unwrap()
+    }
+
+    pub(super) fn volume(&mut self, name: &str) -> &mut Volume {
+        self.volumes.get_mut(name).unwrap()
+    }
+
+    pub(super) fn log(&self, name: &str) -> &[Entry] {
+        self.volumes[name].log.as_ref().unwrap()
+    }
+
+    pub(super) fn append(&mut self, name: &str, term: u64) {
+        self.serial += 1;
+        self.volumes.get_mut(name).unwrap().log.as_mut().unwrap().push(Entry { term, serial: self.serial });
+    }
+
+    /// Whether `from` can open a connection to `to`.
+    pub(super) fn reaches(&self, from: &str, to: &str) -> bool {
+        let runs = |name: &str| name == API || (self.agents.contains_key(name) && !self.frozen.contains(name));
+        runs(from) && runs(to) && !self.blocked.iter().any(|(a, b)| a == from && b == to)
+    }
+
+    pub(super) fn engine_runs(&self, name: &str) -> bool {
+        self.agents.get(name).is_some_and(|agent| agent.engine != Engine::Stopped && !agent.hung)
+    }
+
+    /// One client's write, wherever an engine would take it. Clients reach every tablet, whatever is cut.
+    pub(super) fn write(&mut self, name: &str) {
+        if self.engine_runs(name) && if self.is_consensus() { self.propose(name) } else { self.replicate(name) } {
+            self.checker.acknowledge(name, self.volumes[name].log.as_ref().unwrap());
+        }
+    }
+
+    pub(super) fn run_agent(&mut self, name: &str) {
+        let (now, online) = (self.elapsed - self.agents[name].born, self.reaches(name, API));
+        if self.is_consensus() && self.engine_runs(name) {
+            self.run_member(name);
+        }
+        self.listen(name, now, online);
+        // Few actions a tick, so that faults fall between any two.
+        for _ in 0..2 {
+            let Some(action) = self.agent(name).mind.next(now) else { break };
+            self.control.note(|| format!("{name}: {}", action.describe()));
+            if action == Action::Exit {
+                self.agents.remove(name);
+                return self.control.store.remove(&Kind::Pod.key(name));
+            }
+            let result = self.perform(name, action).filter(|_| !std::mem::take(&mut self.agent(name).loses_reply));
+            let result = result.ok_or_else(|| "refused, or no reply".to_owned());
+            let (running, has_data) = (self.agents[name].engine != Engine::Stopped, self.volumes[name].log.is_some());
+            self.agent(name).mind.done(result, running, has_data, now);
+        }
+        let report = self.agents[name].mind.report(now);
+        if online && report != self.agents[name].published && self.control.store.get(Kind::ConfigMap, REPORTS).is_some()
+        {
+            let json = api::json(&report).to_string();
+            self.control.note(|| format!("{name} reports {json}"));
+            self.control.store.patch(Kind::ConfigMap.key(REPORTS), &json!({"data": {name: json}}));
+            self.sent.extend(report.clone().map(|report| (name.into(), report)));
+            self.agent(name).published = report;
+        }
+    }
+
+    /// Takes in the record, the peers' answers and the engine's.
+    fn listen(&mut self, name: &str, now: Duration, online: bool) {
+        let agent = self.agents.get_mut(name).unwrap();
+        match (self.record.as_ref().filter(|_| online), agent.mind.is_uneasy(now)) {
+            (Some(record), uneasy) if uneasy || agent.heard != Some(record.serial) => {
+                agent.heard = Some(record.serial);
+                agent.mind.hear_record(record.clone(), uneasy.then_some(now), false, now);
+            }
+            (Some(_), _) => {}
+            (None, _) => agent.mind.miss_record(),
+        }
+        for (peer, address) in self.agents[name].mind.peers() {
+            let other = self.agents.get(&address).filter(|_| self.reaches(name, &address));
+            let answer = other.map(|other| other.mind.answer(self.elapsed - other.born));
+            self.agent(name).mind.hear_peer(&peer, answer, now, now);
+        }
+        if self.agents[name].hung {
+            self.agent(name).mind.observe(None, now, now);
+        } else if self.engine_runs(name) {
+            let seen = if self.is_consensus() { self.observe_member(name) } else { self.observe_replica(name) };
+            self.agent(name).mind.observe(Some(seen), now, now);
+        }
+    }
+
+    fn perform(&mut self, name: &str, action: Action) -> Option<Outcome> {
+        if action == Action::Initialize {
+            self.checker.initializes(name);
+            self.volume(name).log = Some(Vec::new());
+            self.append(name, 0);
+        }
+        match action {
+            Action::Save(disk) => self.volume(name).disk = *disk,
+            Action::Kill | Action::Suspend => (self.agent(name).engine, self.agent(name).hung) = Default::default(),
+            Action::SetAside | Action::Discard => {
+                self.checker.wipes(name, self.is_voter(name));
+                (self.volume(name).log, self.volume(name).seat) = Default::default()
+            }
+            _ if self.agents[name].hung => return None,
+            _ if self.is_consensus() => return self.drive_member(name, action),
+            _ => return self.drive_replica(name, action),
+        }
+        Some(Outcome::Done)
+    }
+
+    pub fn crash_engine(&mut self, name: &str) {
+        let Some(agent) = self.agents.get_mut(name) else { return };
+        agent.hung = false;
+        if std::mem::take(&mut agent.engine) != Engine::Stopped {
+            agent.mind.engine_exited("killed".into(), self.elapsed - agent.born);
+        }
+    }
+}
