@@ -28,6 +28,8 @@ pub use writer::Writer;
 
 /// Generous, since tests share two cores with a whole Kubernetes. Nothing here measures speed.
 const PATIENCE: Duration = Duration::from_secs(180);
+/// For etcdctl. Logging in hashes the password, which takes a busy node longer than the default 2 s.
+pub const TIME_TO_LOG_IN: &str = "--dial-timeout=20s";
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
 static CLIENT: LazyLock<Client> = LazyLock::new(|| {

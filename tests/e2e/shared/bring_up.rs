@@ -42,7 +42,9 @@ fn the_full_example_starts_in_order_serves_rows_and_falls_silent() {
             .unwrap_err()
             .contains("password authentication failed")
     );
-    let etcdctl = |login: &str| ns.try_kubectl(&["exec", "shop-master-0", "--", "etcdctl", login, "put", "a", "b"], "");
+    let etcdctl = |login: &str| {
+        ns.try_kubectl(&["exec", "shop-master-0", "--", "etcdctl", TIME_TO_LOG_IN, login, "put", "a", "b"], "")
+    };
     assert!(etcdctl("--user=app:wrong").is_err() && etcdctl("--user=").is_err());
     etcdctl(&format!("--user=app:{}", ns.secret("shop-master-credentials", "password"))).unwrap();
     assert_eq!(ns.psql("shop-db-80-x-reports-0", "app", "SELECT count(*) FROM archive.operations").unwrap(), "0");

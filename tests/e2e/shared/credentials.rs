@@ -11,10 +11,14 @@ fn accepts(shard: &Shard, password: &str) -> bool {
                 &["env", &variable, "psql", "-h", "127.0.0.1", "-U", "o'neil", "my \"app\"", "-c", "SELECT 1"]
             }
             Engine::Valkey => &["valkey-cli", "-e", "--user", "o'neil", "--pass", password, "DBSIZE"],
-            Engine::Etcd => &["etcdctl", &login, "get", "a"],
+            Engine::Etcd => &["etcdctl", TIME_TO_LOG_IN, &login, "get", "a"],
             Engine::Described(_) => panic!("the conformance suite changes the passwords of an Engine"),
         };
-        shard.ns.try_kubectl(&[&["exec", tablet, "--"], command].concat(), "").is_ok()
+        shard
+            .ns
+            .try_kubectl(&[&["exec", tablet, "--"], command].concat(), "")
+            .inspect_err(|why| println!("{tablet} refuses: {why}"))
+            .is_ok()
     })
 }
 
@@ -27,7 +31,8 @@ fn passwords_change_live(engine: Engine) {
     assert!(shard.pod_uids().is_empty());
     shard.ns.create_secret("mine", json!({"username": "o'neil", "password": AWKWARD}));
     shard.ready();
-    assert!(accepts(&shard, AWKWARD) && !accepts(&shard, "wrong"));
+    assert!(accepts(&shard, AWKWARD));
+    assert!(!accepts(&shard, "wrong"));
 
     let pods = shard.pod_uids();
     shard.ns.patch(Kind::Secret, "mine", json!({"stringData": {"password": "second"}}));

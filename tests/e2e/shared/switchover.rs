@@ -107,7 +107,7 @@ fn an_etcd_voter_votes_and_never_keeps_the_lead() {
     );
     let etcdctl = |line: &str| {
         shard.ns.kubectl(&format!(
-            "exec {leader} -- etcdctl --user=root:{} {line}",
+            "exec {leader} -- etcdctl {TIME_TO_LOG_IN} --user=root:{} {line}",
             shard.ns.secret("db-admin", "password")
         ))
     };
