@@ -44,6 +44,8 @@ keys! {
     OWNER = "owner";
     /// Digest of what was last applied, which reveals fields that have since been dropped.
     APPLIED = "applied";
+    /// Rises with each update of a Scheduler's parts, so that a stale copy cannot pass for the result of a revert.
+    RELEASE = "release";
     /// Digest of the inputs that take a new pod to change.
     REVISION = "revision";
     /// Digest of the inputs that take a restart of the engine to change.

@@ -132,6 +132,31 @@ pub fn schedule(rng: &mut Rng, trace: Trace) {
 }
 
 #[test]
+fn a_stale_scheduler_from_before_a_migration_does_not_pass_for_its_revert() {
+    let (mut control, key) = (UP.clone(), Kind::Scheduler.key("shop"));
+    let mut checker = Checker { schema: "app:0".into(), ..Checker::default() };
+    release(&mut control, 1);
+    checker.asked_for.extend(["app:1".into(), "app:0".into()]);
+    let mut stale = None;
+    for _ in 0..40 {
+        stale = control.store.at(&key).cloned();
+        round(&mut control, &mut checker);
+        if checker.schema == "app:1" {
+            break;
+        }
+    }
+    assert_eq!(checker.schema, "app:1");
+    release(&mut control, 0);
+    for _ in 0..4 {
+        let mut view = control.store.clone();
+        view.world.objects.insert(key.clone(), stale.clone());
+        control.run(&view.plan(&Kind::Cluster.key("shop")), usize::MAX, &mut |step, store| checker.wrote(step, store));
+    }
+    settle(&mut control, &mut checker);
+    assert_eq!(checker.schema, "app:0");
+}
+
+#[test]
 fn an_operator_that_has_not_seen_a_pause_does_not_carry_the_update_on() {
     let (mut control, key) = (UP.clone(), Kind::Cluster.key("shop"));
     release(&mut control, 1);

@@ -27,6 +27,8 @@ pub struct Record {
     pub update: Option<Update>,
     /// How many updates have begun; jobs that run around an update run once for each.
     pub updates: u64,
+    /// How often an update has released one of the Scheduler's parts.
+    pub scheduler_releases: u64,
     /// The last `restart` annotation. Removing the annotation restarts nothing.
     pub restart: Option<String>,
     pub approved: Option<Pin>,

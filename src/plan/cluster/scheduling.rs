@@ -60,6 +60,9 @@ impl Planner<'_, '_> {
         if let Some(retry) = self.subject.annotation(keys::RETRY) {
             body["metadata"]["annotations"][keys::RETRY] = retry.into();
         }
+        if self.record.scheduler_releases > 0 {
+            body["metadata"]["annotations"][keys::RELEASE] = self.record.scheduler_releases.to_string().into();
+        }
         let name = self.owner.name();
         let current = self
             .pass

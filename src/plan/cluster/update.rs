@@ -129,6 +129,7 @@ impl<'a> Planner<'a, '_> {
         let Some(target) = self.targets.get(name) else { return };
         let replaced = self.record.released.insert(name.into(), target.clone()).is_some();
         self.record.stopped.remove(name);
+        self.record.scheduler_releases += u64::from(replaced && [SCHEDULER, ARCHIVE].contains(&name));
         if let Some(update) = self.record.update.as_mut().filter(|_| replaced) {
             update.touched.insert(name.into());
         }
