@@ -102,7 +102,7 @@ impl<'w> Planner<'_, 'w> {
             // A voter that the majority needs would otherwise keep out the dead one whose removal frees it.
             let yields = self.is_consensus() && self.tablets.iter().any(is_ill_orphan);
             self.turn_renewed |= !yields && self.record.turn.as_ref().is_some_and(|turn| turn.purpose == purpose);
-            return draining(&if self.is_consensus() { self.await_removal(tablet) } else { LEAVING.into() });
+            return draining(&if self.is_consensus() { self.keep_voter(tablet) } else { LEAVING.into() });
         }
         if let Some(pod) = tablet.pod {
             self.remove_pod(tablet, pod);
@@ -124,8 +124,8 @@ impl<'w> Planner<'_, 'w> {
         Ok(())
     }
 
-    /// Waits for a consensus engine's leader, which keeps a voter for as long as the majority needs it.
-    fn await_removal(&mut self, tablet: &Tablet) -> String {
+    /// Keeps the pod of a voter that the engine's leader has yet to remove, and says what that waits for.
+    fn keep_voter(&mut self, tablet: &Tablet) -> String {
         self.still_voting.extend(tablet.claim.filter(|claim| is_in_use(claim)).map(|_| tablet.name.clone()));
         match self.first_unavailable(&tablet.name) {
             Some(wait) => format!("{LEAVING}, if the majority can spare it; {wait}"),

@@ -9,6 +9,13 @@ use shardwright::{
 use super::{API, RECORD, REPORTS, Shard};
 
 impl Shard {
+    fn three_voters_shrinking_to(replicas: u32) -> Self {
+        let mut shard = Self::settled(json!({"engine": "etcd", "replicas": 3}));
+        shard.change(json!({"replicas": replicas}));
+        shard.until_one_leaves();
+        shard
+    }
+
     /// Stops between the operator's decision and the leader's hearing of it.
     fn until_one_leaves(&mut self) {
         let decided = (0..100).any(|_| {
@@ -96,9 +103,7 @@ fn a_report_from_before_a_voter_joined_does_not_pass_for_its_leaving() {
 
 #[test]
 fn a_voter_that_dies_during_a_scale_in_goes_before_one_that_lives() {
-    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 3}));
-    shard.change(json!({"replicas": 1}));
-    shard.until_one_leaves();
+    let mut shard = Shard::three_voters_shrinking_to(1);
     shard.lost.insert(shard.staying_follower());
     shard.pass(30);
     assert!(shard.takes_writes());
@@ -108,9 +113,7 @@ fn a_voter_that_dies_during_a_scale_in_goes_before_one_that_lives() {
 
 #[test]
 fn a_voter_stays_while_the_majority_needs_it() {
-    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 3}));
-    shard.change(json!({"replicas": 2}));
-    shard.until_one_leaves();
+    let mut shard = Shard::three_voters_shrinking_to(2);
     shard.lost.insert(shard.staying_follower());
     shard.pass(30);
     assert!(shard.takes_writes());
@@ -145,9 +148,7 @@ fn a_leaving_voter_gets_its_pod_back_until_it_has_left() {
 
 #[test]
 fn a_disk_that_is_lost_during_a_scale_in_costs_no_majority() {
-    let mut shard = Shard::settled(json!({"engine": "etcd", "replicas": 3}));
-    shard.change(json!({"replicas": 2}));
-    shard.until_one_leaves();
+    let mut shard = Shard::three_voters_shrinking_to(2);
     shard.lose_disk(&shard.staying_follower());
     shard.settle();
 }
