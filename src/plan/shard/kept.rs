@@ -34,6 +34,8 @@ pub struct Kept {
     pub moving: Option<super::moves::Progress>,
     /// The present leader, and since when it has been.
     pub leader: Option<(String, jiff::Timestamp)>,
+    /// When the last switchover ended, well or badly.
+    pub switched: Option<jiff::Timestamp>,
     pub failover: Option<Failure>,
     /// The term whose leader a user's Switchover chose.
     pub chosen: Option<u64>,

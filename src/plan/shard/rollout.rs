@@ -66,7 +66,7 @@ impl<'w> Planner<'_, 'w> {
                 unproven = Some(&tablet.name);
                 "its pod is shutting down".into()
             } else if (tablet.trouble.is_some() && !tablet.is_ready())
-                || (unproven.is_none() && (!tablet.is_ready() || lags))
+                || (unproven.is_none() && (!tablet.is_ready() || lags) && !self.is_regrouping())
             {
                 // A repair waits for nobody's health. Where the fault may be passing, the change is tried on one only.
                 self.pass.delete(pod);

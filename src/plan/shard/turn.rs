@@ -9,6 +9,8 @@ use crate::api::protocol::{Purpose, Turn};
 const ANSWERS_KEEP: Duration = Duration::from_secs(10);
 /// A restarted tablet holds the turn until it is back, but not for ever.
 const RESTART_DEADLINE: Duration = Duration::from_secs(300);
+/// How long tablets may take to find their places after a switchover.
+const REGROUPING: Duration = Duration::from_secs(30);
 
 impl Planner<'_, '_> {
     /// Claims or keeps the turn. It is granted once every tablet in `needed` has answered the roll call.
@@ -47,6 +49,15 @@ impl Planner<'_, '_> {
             .collect()
     }
 
+    fn is_switching(&self) -> bool {
+        self.record.turn.as_ref().is_some_and(|turn| turn.begun && matches!(turn.purpose, Purpose::Switchover(_)))
+    }
+
+    /// Whether a switchover is under way or just over, so that a tablet can be unready with nothing wrong.
+    pub(super) fn is_regrouping(&mut self) -> bool {
+        self.is_switching() || self.kept.switched.is_some_and(|ended| !self.pass.elapsed(ended, REGROUPING))
+    }
+
     /// Frees a turn that nobody asked for in this pass, unless its pod is still on its way back.
     pub(super) fn end_turn(&mut self) {
         let Some(turn) = self.record.turn.clone().filter(|_| !self.turn_renewed) else { return };
@@ -59,6 +70,9 @@ impl Planner<'_, '_> {
             }
             _ => false,
         };
+        if self.is_switching() {
+            self.kept.switched = Some(self.pass.now);
+        }
         if !returning || self.pass.elapsed(turn.since, RESTART_DEADLINE) {
             (self.record.turn, self.record.hand_over_to) = (None, None);
         }

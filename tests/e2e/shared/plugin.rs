@@ -58,18 +58,14 @@ fn a_new_user_finds_a_wrong_image_and_a_failed_job_fixes_them_previews_an_upgrad
     ns.expect("approve shop --revision other", 1, &["the revision that waits is"]);
     ns.expect("approve shop", 0, &["Cluster/shop is ready"]);
     let writes = ns.writes();
-    let mut taken: Vec<String> = Vec::new();
-    for write in &writes[before..] {
-        let (object, code) = (&write["objectRef"], &write["responseStatus"]["code"]);
-        let evicted = object["subresource"] == "eviction" && code == 201;
-        // The old leader needs no eviction if it is still down from its handover.
-        let handed_over = taken.last().is_some_and(|last| last.starts_with("switch over"));
-        if evicted || (handed_over && write["verb"] == "delete" && object["resource"] == "pods" && code == 200) {
-            taken.push(format!("restart tablet {}", text(&object["name"])));
-        } else if object["resource"] == "switchovers" && code == 201 {
-            taken.push("switch over shop-db".into());
-        }
-    }
+    let taken =
+        writes[before..].iter().filter(|write| write["responseStatus"]["code"] == 201).filter_map(
+            |write| match &write["objectRef"] {
+                pod if pod["subresource"] == "eviction" => Some(format!("restart tablet {}", text(&pod["name"]))),
+                request => (request["resource"] == "switchovers").then(|| "switch over shop-db".into()),
+            },
+        );
+    let mut taken: Vec<String> = taken.collect();
     taken.dedup();
     assert_eq!((steps[0].as_str(), &steps[1..], taken.len()), ("wait for approval shop", &taken[..], 4));
 

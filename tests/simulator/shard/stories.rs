@@ -233,3 +233,63 @@ fn a_switchover_of_a_shard_with_a_damaged_record_fails_and_says_why() {
     assert_eq!(request.text("/status/phase"), Some("Failed"));
     assert!(request.text("/status/message").unwrap().contains("is damaged"));
 }
+
+#[test]
+fn an_old_leader_that_is_slow_to_rejoin_after_a_rollouts_switchover_is_evicted_like_the_others() {
+    let mut shard = Shard::ready(3, "Sync");
+    let (old, mut evictions) = (shard.leader(), Vec::new());
+    shard.change(json!({"image": "b"}));
+    for _ in 0..200 {
+        shard.control.reconcile(&mut |step, store| {
+            if matches!(step, Step::Delete { .. } | Step::Evict { .. }) && step.key() == Kind::Pod.key(&old) {
+                evictions.push(matches!(step, Step::Evict { .. }));
+            }
+            shard.checker.wrote(step, store)
+        });
+        shard.tick();
+        if shard.leader() != old && evictions.is_empty() {
+            shard.frozen.insert(old.clone());
+        }
+    }
+    assert_eq!(evictions, [true], "one eviction and no deletion");
+    shard.settle();
+}
+
+#[test]
+fn an_outdated_leader_that_is_lost_holds_up_no_other_disruption() {
+    let mut shard = Shard::ready(3, "Sync");
+    let old = shard.leader();
+    shard.change(json!({"image": "b"}));
+    let image = |shard: &Shard, name: &String| {
+        let pod = shard.control.store.get(Kind::Pod, name).filter(|pod| pod.holds("Ready").is_some());
+        pod.and_then(|pod| pod.text("/spec/containers/0/image").map(String::from))
+    };
+    assert!((0..400).any(|_| {
+        shard.tick_tablets();
+        shard.tick_operator();
+        shard.record().tablets.keys().all(|name| *name == old || image(&shard, name).as_deref() == Some("b"))
+    }));
+    shard.lost.insert(old.clone());
+    shard.pass(20);
+    assert_ne!(shard.leader(), old);
+    assert_eq!(shard.record().turn, None);
+    shard.settle();
+}
+
+#[test]
+fn replacing_a_dead_voter_frees_the_one_that_waits_for_it() {
+    let mut shard = Shard::three_voters_shrinking_to(2);
+    let dead = shard.staying_follower();
+    shard.lost.insert(dead.clone());
+    shard.pass(30);
+    assert_eq!(shard.members.len(), 3);
+    shard.control.store.patch(Kind::Pod.key(&dead), &json!({"metadata": {"annotations": {keys::REPLACE: "true"}}}));
+    shard.pass(60);
+    assert!(shard.takes_writes());
+    assert!(
+        shard.members.len() == 2 && shard.members.iter().all(|member| member.tablet != dead),
+        "{:?}",
+        shard.members
+    );
+    shard.settle();
+}
