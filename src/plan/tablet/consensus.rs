@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Answer, Contents, Disk, EngineMember, FRESH, Heard, Mind};
+use super::{Action, Answer, Contents, Disk, EngineMember, FRESH, Mind};
 use crate::api::protocol::{Member, Record};
 
 /// A learner that has been silent this long gives its place to the next.
@@ -67,13 +67,13 @@ impl Mind {
 
     /// Whether most of the other voters are known to be up. The engine would let a removal leave it without a majority.
     fn can_spare(&self, leaving: &EngineMember, members: &[EngineMember], now: Duration) -> bool {
-        let is_up = |heard: &Heard| {
-            let current = !heard.missed && heard.asked >= self.stirred && now < heard.asked + FRESH;
-            current && heard.answer.whole && !heard.answer.unready && !heard.answer.terminating
+        let is_up = |tablet: &str| {
+            let current = self.heard.get(tablet).is_some_and(|heard| !heard.missed && heard.asked >= self.stirred);
+            let answer = self.fresh_answer(tablet, now).filter(|_| current);
+            answer.is_some_and(|answer| answer.whole && !answer.unready && !answer.terminating)
         };
         let staying = members.iter().filter(|member| !member.learner && member.id != leaving.id);
-        let up =
-            |member: &&EngineMember| member.tablet == self.me.name || self.heard.get(&member.tablet).is_some_and(is_up);
+        let up = |member: &&EngineMember| member.tablet == self.me.name || is_up(&member.tablet);
         leaving.learner || staying.clone().filter(up).count() * 2 > staying.count()
     }
 

@@ -89,17 +89,18 @@ impl Checker {
                 assert!(!in_use, "guarantee 3: the volume of {}, which is a member, is deleted", key.name);
             }
             (Kind::Pod, Step::Evict { pod, uid, successor: Some(_) }) => {
-                let is_away = |name: &&String| {
-                    *name != pod
-                        && self.record.tablets.get(*name).is_some_and(|member| member.standing == Standing::Desired)
-                };
-                let other =
-                    self.evicted.as_ref().map(|(name, _)| name).filter(is_away).or(self.record.hand_over_to.as_ref());
+                let other = self.away().filter(|name| *name != pod).or(self.record.hand_over_to.as_ref());
                 assert!(other.is_none(), "guarantee 4: {pod} is evicted while {other:?} is being disrupted");
                 self.evicted = Some((pod.clone(), uid.clone()));
             }
             _ => {}
         }
+    }
+
+    /// The desired tablet that has yet to return from a restart.
+    fn away(&self) -> Option<&String> {
+        let (name, _) = self.evicted.as_ref()?;
+        (self.record.tablets.get(name)?.standing == Standing::Desired).then_some(name)
     }
 
     fn recorded(&mut self, record: Record) {
@@ -109,9 +110,7 @@ impl Checker {
         assert!(record.term >= before.term, "guarantee 2: the term falls");
         let changed = record.leader().zip(before.leader()).is_some_and(|(new, old)| new != old);
         assert!(!changed || record.term > before.term, "guarantee 2: one term has two leaders");
-        let is_desired =
-            |name: &&String| record.tablets.get(*name).is_some_and(|member| member.standing == Standing::Desired);
-        let away = self.evicted.as_ref().map(|(name, _)| name).filter(is_desired);
+        let away = self.away();
         for (name, member) in record.tablets.iter().filter(|(_, member)| member.standing == Standing::Leaving) {
             let begins = before.tablets.get(name).is_some_and(|old| old.standing != member.standing);
             assert!(!begins || away.is_none(), "guarantee 4: {name} is turned down while {away:?} restarts");
