@@ -44,7 +44,7 @@ keys! {
     OWNER = "owner";
     /// Digest of what was last applied, which reveals fields that have since been dropped.
     APPLIED = "applied";
-    /// Rises with each update of a Scheduler's parts, so that a stale copy cannot pass for the result of a revert.
+    /// Rises whenever an update stops or changes a part, so that a stale copy from an earlier one cannot pass for it.
     RELEASE = "release";
     /// Digest of the inputs that take a new pod to change.
     REVISION = "revision";

@@ -26,6 +26,8 @@ pub struct Wanted<'a> {
     pub restart: &'a str,
     /// Whether an update has asked for no pods at all.
     pub stopped: bool,
+    /// The [`keys::RELEASE`] annotation.
+    pub release_mark: Option<&'a str>,
 }
 
 impl Wanted<'_> {
@@ -62,6 +64,9 @@ pub fn run(pass: &mut Pass, owner: &Owner, wanted: &Wanted) -> Component {
     let mut desired = render::process::stateful_set(&owner, &set, process, template, if halted { 0 } else { replicas });
     if halted {
         desired.body["metadata"]["annotations"][keys::RESUME_REPLICAS] = replicas.to_string().into();
+    }
+    if let Some(mark) = wanted.release_mark {
+        desired.body["metadata"]["annotations"][keys::RELEASE] = mark.into();
     }
     if let Some(claims) = observed.map(|set| set.at("/spec/volumeClaimTemplates")).filter(|claims| !claims.is_null()) {
         // Kubernetes lets nobody change these, so the claims themselves are grown below.

@@ -75,6 +75,7 @@ pub(super) fn plan(pass: &mut Pass, subject: &Object) -> Result<Summary, Stall> 
         template,
         restart: &restart,
         stopped: spec.stopped,
+        release_mark: subject.annotation(keys::RELEASE),
     };
 
     for name in graph.order() {

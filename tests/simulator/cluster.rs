@@ -6,11 +6,11 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use shardwright::{
     api::{
-        keys,
+        keys, names,
         object::{Key, Kind, Object},
     },
     plan::{
-        Step,
+        Plan, Step,
         preview::{Store, ideal},
     },
 };
@@ -114,7 +114,7 @@ pub fn schedule(rng: &mut Rng, trace: Trace) {
         checker.asked_for.push(format!("app:{version}"));
         for _ in 0..rng.usize(..20) {
             if rng.u8(..4) == 0 {
-                let kinds = [Kind::Cluster, Kind::Scheduler, Kind::ConfigMap, Kind::StatefulSet, Kind::Job];
+                let kinds = [Kind::Cluster, Kind::Scheduler, Kind::ConfigMap, Kind::StatefulSet, Kind::Pod, Kind::Job];
                 control.misbehave(rng, &kinds, &mut |step, store| checker.wrote(step, store));
             }
             round(&mut control, &mut checker);
@@ -131,15 +131,24 @@ pub fn schedule(rng: &mut Rng, trace: Trace) {
     assert!(!checker.in_safe_mode, "order: the job after the update never ran");
 }
 
+/// The plan of an operator whose watches of `kinds` stalled at `before`.
+fn plan_with_stale(now: &Store, before: &Store, kinds: &[Kind], subject: Kind) -> Plan {
+    let mut view = now.clone();
+    view.world.objects.retain(|key, _| !kinds.contains(&key.kind));
+    let frozen = kinds.iter().flat_map(|kind| before.of_kind(*kind));
+    view.world.objects.extend(frozen.map(|object| (object.key(), Some(object.clone()))));
+    view.plan(&subject.key("shop"))
+}
+
 #[test]
 fn a_stale_scheduler_from_before_a_migration_does_not_pass_for_its_revert() {
-    let (mut control, key) = (UP.clone(), Kind::Scheduler.key("shop"));
+    let mut control = UP.clone();
     let mut checker = Checker { schema: "app:0".into(), ..Checker::default() };
     release(&mut control, 1);
     checker.asked_for.extend(["app:1".into(), "app:0".into()]);
-    let mut stale = None;
+    let mut before = control.store.clone();
     for _ in 0..40 {
-        stale = control.store.at(&key).cloned();
+        before = control.store.clone();
         round(&mut control, &mut checker);
         if checker.schema == "app:1" {
             break;
@@ -148,12 +157,65 @@ fn a_stale_scheduler_from_before_a_migration_does_not_pass_for_its_revert() {
     assert_eq!(checker.schema, "app:1");
     release(&mut control, 0);
     for _ in 0..4 {
-        let mut view = control.store.clone();
-        view.world.objects.insert(key.clone(), stale.clone());
-        control.run(&view.plan(&Kind::Cluster.key("shop")), usize::MAX, &mut |step, store| checker.wrote(step, store));
+        let plan = plan_with_stale(&control.store, &before, &[Kind::Scheduler], Kind::Cluster);
+        control.run(&plan, usize::MAX, &mut |step, store| checker.wrote(step, store));
     }
     settle(&mut control, &mut checker);
     assert_eq!(checker.schema, "app:0");
+}
+
+#[test]
+fn a_stale_stateful_set_from_an_earlier_stop_does_not_pass_for_the_next() {
+    let update = |control: &mut Control| release(control, 1);
+    let new_token = |control: &mut Control| {
+        control.store.patch(Kind::Secret.key(names::token("shop")), &json!({"data": {"token": "bmV3"}}))
+    };
+    for (name, subject) in [("workers", Kind::Cluster), ("scheduler", Kind::Scheduler)] {
+        for first_stop in [update, new_token] {
+            let (mut control, mut checker) = (UP.clone(), Checker { schema: "app:0".into(), ..Checker::default() });
+            let is_down = |store: &Store| {
+                store.get(Kind::StatefulSet, &names::set("shop", name)).unwrap().count("/status/replicas") == 0
+            };
+            first_stop(&mut control);
+            assert!((0..40).any(|_| {
+                round(&mut control, &mut checker);
+                is_down(&control.store)
+            }));
+            let before = control.store.clone();
+            release(&mut control, 0);
+            settle(&mut control, &mut checker);
+
+            release(&mut control, 1);
+            for _ in 0..20 {
+                for kind in [Kind::Cluster, Kind::Scheduler] {
+                    let stale: &[Kind] = if kind == subject { &[Kind::StatefulSet, Kind::Pod] } else { &[] };
+                    control.run(&plan_with_stale(&control.store, &before, stale, kind), usize::MAX, &mut |_, _| ());
+                }
+                ideal::respond(&mut control.store);
+                let parts = control.store.get(subject, "shop").unwrap().list("/status/components");
+                let said_to_be = parts.iter().any(|part| part["name"] == name && part["reason"] == "Stopped");
+                assert!(is_down(&control.store) || !said_to_be, "{name} is still running");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_stale_shard_from_before_an_update_does_not_pass_for_its_revert() {
+    let mut control = Control::default();
+    let mut run = |image: &str| {
+        let master = json!({"engine": "postgres", "image": image, "replicas": 1, "storage": {"size": "1Gi"}});
+        control.store.patch(Kind::Cluster.key("shop"), &json!({"spec": {"master": master}}));
+        let edited = control.clone();
+        settle(&mut control, &mut Checker::default());
+        (edited, control.store.clone())
+    };
+    let ((_, before), _, (mut reverted, _)) = (run("db:0"), run("db:1"), run("db:0"));
+    for _ in 0..10 {
+        let plan = plan_with_stale(&reverted.store, &before, &[Kind::Shard], Kind::Cluster);
+        reverted.run(&plan, usize::MAX, &mut |_, _| ());
+    }
+    assert_eq!(reverted.store.get(Kind::Cluster, "shop").unwrap().text("/status/update/phase"), Some("Applying"));
 }
 
 #[test]

@@ -99,6 +99,9 @@ impl<'w> Planner<'_, 'w> {
             let mut body = serde_json::json!({"spec": held.as_ref().unwrap_or(&wanted)});
             // Spelt out, so that applying it takes a pause back.
             body["spec"]["paused"] = false.into();
+            if let Some(mark) = self.record.release_mark(&[name]) {
+                body["metadata"]["annotations"][api::keys::RELEASE] = mark.into();
+            }
             let current = self.pass.ensure(owner.object(Kind::Shard, &shard, body)).is_some_and(Object::observed);
             states.push(match held {
                 Some(_) => Component::new(

@@ -166,12 +166,16 @@ impl<'a> Planner<'a, '_> {
             let exists = self.pass.get(Kind::StatefulSet, &names::set(self.owner.name(), name)).is_some();
             process.replicas = process.replicas.or(Some(range.min)).filter(|_| !exists);
         }
-        let process = &process;
-        process::run(
-            self.pass,
-            &self.owner,
-            &process::Wanted { name, process, template: template.clone(), restart: &restart, stopped },
-        )
+        let mark = self.record.release_mark(&[name]);
+        let wanted = process::Wanted {
+            name,
+            process: &process,
+            template: template.clone(),
+            restart: &restart,
+            stopped,
+            release_mark: mark.as_deref(),
+        };
+        process::run(self.pass, &self.owner, &wanted)
     }
 
     fn run_job(

@@ -27,8 +27,8 @@ pub struct Record {
     pub update: Option<Update>,
     /// How many updates have begun; jobs that run around an update run once for each.
     pub updates: u64,
-    /// How often an update has released one of the Scheduler's parts.
-    pub scheduler_releases: u64,
+    /// How often updates have stopped each part or moved it on. Kept for removed parts too, which may come back.
+    pub moves: BTreeMap<String, u64>,
     /// The last `restart` annotation. Removing the annotation restarts nothing.
     pub restart: Option<String>,
     pub approved: Option<Pin>,
@@ -88,5 +88,11 @@ impl Record {
         record.released.retain(|name, release| parts.get(name).is_some_and(|part| release.suits(part)));
         record.stopped.retain(|name| record.released.contains_key(name));
         Ok(record)
+    }
+
+    /// The [`RELEASE`](crate::api::keys::RELEASE) annotation of an object that runs `parts`.
+    pub fn release_mark(&self, parts: &[&str]) -> Option<String> {
+        let moves = parts.iter().filter_map(|part| self.moves.get(*part)).copied();
+        moves.reduce(u64::saturating_add).map(|moves| moves.to_string())
     }
 }

@@ -60,8 +60,8 @@ impl Planner<'_, '_> {
         if let Some(retry) = self.subject.annotation(keys::RETRY) {
             body["metadata"]["annotations"][keys::RETRY] = retry.into();
         }
-        if self.record.scheduler_releases > 0 {
-            body["metadata"]["annotations"][keys::RELEASE] = self.record.scheduler_releases.to_string().into();
+        if let Some(mark) = self.record.release_mark(&[SCHEDULER, ARCHIVE]) {
+            body["metadata"]["annotations"][keys::RELEASE] = mark.into();
         }
         let name = self.owner.name();
         let current = self

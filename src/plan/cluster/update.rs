@@ -129,9 +129,11 @@ impl<'a> Planner<'a, '_> {
         let Some(target) = self.targets.get(name) else { return };
         let replaced = self.record.released.insert(name.into(), target.clone()).is_some();
         self.record.stopped.remove(name);
-        self.record.scheduler_releases += u64::from(replaced && [SCHEDULER, ARCHIVE].contains(&name));
-        if let Some(update) = self.record.update.as_mut().filter(|_| replaced) {
-            update.touched.insert(name.into());
+        if replaced {
+            *self.record.moves.entry(name.into()).or_default() += 1;
+            if let Some(update) = &mut self.record.update {
+                update.touched.insert(name.into());
+            }
         }
     }
 
@@ -306,7 +308,11 @@ impl<'a> Planner<'a, '_> {
         if !running.is_empty() {
             self.set_phase(UpdatePhase::Stopping);
             let is_needed = |name: &str| running.iter().any(|other| self.parts.graph.ancestors(other).contains(name));
-            self.record.stopped.extend(running.iter().filter(|name| !is_needed(name)).map(|name| name.to_string()));
+            for name in running.iter().copied().filter(|name| !is_needed(name)) {
+                if self.record.stopped.insert(name.into()) {
+                    *self.record.moves.entry(name.into()).or_default() += 1;
+                }
+            }
             return format!("stopping {}", running.join(", "));
         }
         self.set_phase(UpdatePhase::Applying);
