@@ -1,5 +1,6 @@
 use crate::harness::*;
 
+/// `scripts/e2e` loads them.
 const RELEASES: [&str; 2] = ["apache/airflow:3.1.8", "apache/airflow:3.2.1"];
 
 struct Airflow {
@@ -8,7 +9,6 @@ struct Airflow {
 
 impl Airflow {
     fn apply(&self, release: &str) {
-        sh(&format!("scripts/sandbox images docker.io/{release}"));
         examples("airflow", &[(RELEASES[0], release)]).iter().for_each(|manifest| self.ns.apply(manifest));
     }
 
