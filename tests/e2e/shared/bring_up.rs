@@ -1,7 +1,24 @@
+use std::collections::BTreeMap;
+
 use crate::harness::*;
 
-fn ready_at(pod: &Object) -> jiff::Timestamp {
-    shardwright::api::object::time(&pod.holds("Ready").unwrap()["lastTransitionTime"]).unwrap()
+/// Waits for the Cluster, and tells when each pod first became ready. A pod itself keeps only the latest time, and on
+/// a busy node it can fail its probe for a moment long after its dependants have started.
+fn watch_start(ns: &Namespace, cluster: &str) -> BTreeMap<String, jiff::Timestamp> {
+    let mut first = BTreeMap::new();
+    until("the Cluster is ready", || {
+        // Read first, so that the pods are at least as new.
+        let ready = ns.get(Kind::Cluster, cluster).holds("Ready").is_some();
+        for pod in ns.list(Kind::Pod, "") {
+            let since =
+                pod.holds("Ready").and_then(|ready| shardwright::api::object::time(&ready["lastTransitionTime"]));
+            if let Some(since) = since {
+                first.entry(pod.name().to_owned()).or_insert(since);
+            }
+        }
+        ready
+    });
+    first
 }
 
 #[test]
@@ -11,9 +28,9 @@ fn the_full_example_starts_in_order_serves_rows_and_falls_silent() {
     ns.when(Kind::Cluster, "shop", "names what db waits for", |cluster| {
         component(cluster, "db")["blockedOn"] == json!(["master"])
     });
-    ns.ready(Kind::Cluster, "shop");
+    let ready_at = watch_start(&ns, "shop");
 
-    let up = |part: &str| ns.of_part(Kind::Pod, part).iter().map(ready_at).max().unwrap();
+    let up = |part: &str| ns.of_part(Kind::Pod, part).iter().map(|pod| ready_at[pod.name()]).max().unwrap();
     let began = |kind: Kind, part: &str| ns.of_part(kind, part).iter().map(Object::created).min().unwrap();
     let done = |job: &str| ns.of_part(Kind::Job, job)[0].time("/status/completionTime").unwrap();
     let token = ns.get(Kind::Secret, "shop-scheduler-token");
