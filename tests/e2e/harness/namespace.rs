@@ -107,7 +107,7 @@ impl Namespace {
 
     /// Waits until the status describes the present spec and passes `test`.
     #[track_caller]
-    pub fn when(&self, kind: Kind, name: &str, what: &str, test: impl Fn(&Object) -> bool) -> Object {
+    pub fn when(&self, kind: Kind, name: &str, what: &str, mut test: impl FnMut(&Object) -> bool) -> Object {
         eventually(&format!("{name} {what}"), || {
             self.find(kind, name).filter(|object| object.observed() && test(object))
         })

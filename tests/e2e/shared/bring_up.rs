@@ -6,9 +6,7 @@ use crate::harness::*;
 /// a busy node it can fail its probe for a moment long after its dependants have started.
 fn watch_start(ns: &Namespace, cluster: &str) -> BTreeMap<String, jiff::Timestamp> {
     let mut first = BTreeMap::new();
-    until("the Cluster is ready", || {
-        // Read first, so that the pods are at least as new.
-        let ready = ns.get(Kind::Cluster, cluster).holds("Ready").is_some();
+    ns.when(Kind::Cluster, cluster, "is ready", |cluster| {
         for pod in ns.list(Kind::Pod, "") {
             let since =
                 pod.holds("Ready").and_then(|ready| shardwright::api::object::time(&ready["lastTransitionTime"]));
@@ -16,7 +14,7 @@ fn watch_start(ns: &Namespace, cluster: &str) -> BTreeMap<String, jiff::Timestam
                 first.entry(pod.name().to_owned()).or_insert(since);
             }
         }
-        ready
+        cluster.holds("Ready").is_some()
     });
     first
 }
