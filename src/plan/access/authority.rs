@@ -51,13 +51,14 @@ impl Authorities {
     }
 }
 
-/// One that is lost is replaced too: no data depends on it.
-pub fn ensure(pass: &mut Pass, owner: &Owner, subject: &Object, retention: Retention) {
-    let Some(authorities) = advance(pass, &owner.key, subject) else { return };
+/// Returns what the Secret is to hold. One that is lost is replaced too: no data depends on it.
+pub fn ensure(pass: &mut Pass, owner: &Owner, subject: &Object, retention: Retention) -> Option<Authorities> {
+    let authorities = advance(pass, &owner.key, subject)?;
     let data = [(KEY, api::json(&authorities).to_string()), (CA_KEY, authorities.trusted().concat())];
     let data = data.map(|(key, value)| (key.into(), ByteString(value.into_bytes())));
     let name = names::authority(owner.key.kind.name(), owner.name());
     pass.create_or_patch(render::secret::secret(owner, &name, retention, data.into()));
+    Some(authorities)
 }
 
 fn advance(pass: &mut Pass, owner: &Key, subject: &Object) -> Option<Authorities> {

@@ -11,6 +11,7 @@ use crate::{
         },
         keys,
     },
+    plan::execute::{Execution, Failure},
     render::{
         certificate::{Authority, DAY},
         secret::data,
@@ -367,4 +368,20 @@ fn mistakes_in_access_name_their_field() {
     }
     let job = json!({"jobs": [{"name": "a", "connectAs": {"db": "b"}, "template": pod()}]});
     Shop::new(json!({}), job).says("Stalled", &["spec.jobs[0].connectAs.db: b is not in the users of db"]);
+}
+
+#[test]
+fn a_new_shard_makes_its_certificate_with_its_authority_and_never_without() {
+    for is_refused in [false, true] {
+        let (mut store, shard) = (Shop::empty().store, Kind::Shard.key("db"));
+        let spec = json!({"engine": "postgres", "image": "a", "replicas": 1, "storage": {"size": "1Gi"}});
+        store.patch(shard.clone(), &json!({"spec": spec}));
+        let mut execution = Execution::new(&shard, &store.world, crate::plan::decide(&shard, &store.world));
+        while let Some(step) = execution.next_step() {
+            let fails = is_refused && step.key().name == api::names::authority("shard", "db");
+            let result = if fails { Err(Failure::Refused("over quota".into())) } else { store.write(&step) };
+            execution.report(step, result);
+        }
+        assert_eq!(store.get(Kind::Secret, "db.access").is_none(), is_refused);
+    }
 }

@@ -11,6 +11,7 @@ use crate::{
         digest,
         engine::Coordination,
         names,
+        object::Kind,
         reason::{Explanation, Reason},
     },
     observe::Secret,
@@ -132,13 +133,7 @@ impl Planner<'_, '_> {
 
     fn certificate_source(&mut self, current: Option<&Certificates>) -> Result<Option<Source>, Explanation> {
         let Some(name) = self.spec.tablets.tls.as_ref().and_then(|tls| tls.secret_name.as_ref()) else {
-            let cluster = self.cluster();
-            if cluster.is_none() {
-                let retention = self.retention();
-                authority::ensure(self.pass, &self.owner, self.subject, retention);
-            }
-            let stored = Authorities::read(self.pass, cluster.as_ref().unwrap_or(&self.owner.key));
-            return Ok(stored.map(Box::new).map(Source::Generated));
+            return Ok(self.authorities().map(Box::new).map(Source::Generated));
         };
         let secret = secrets::user_secret(self.pass, FIELD, name, USERS_KEYS)?;
         let [chain, key, bundle] = USERS_KEYS.map(|key| secret.value(key).unwrap_or_default());
@@ -153,6 +148,20 @@ impl Planner<'_, '_> {
             None => certificate::adopt(&chain, &key, &bundle, &needed, self.pass.now).map_err(unusable)?,
         };
         Ok(Some(Source::User(Certificates { source, introduced_at: None, ..files })))
+    }
+
+    /// The Cluster's, or else the shard's own. A new shard uses its own at once, which saves it a pass.
+    fn authorities(&mut self) -> Option<Authorities> {
+        if let Some(cluster) = self.cluster() {
+            return Authorities::read(self.pass, &cluster);
+        }
+        let (stored, retention) = (Authorities::read(self.pass, &self.owner.key), self.retention());
+        let next = authority::ensure(self.pass, &self.owner, self.subject, retention);
+        if stored.is_some() || self.access.stored.is_some() {
+            return stored;
+        }
+        self.access.new_authority = Some(Kind::Secret.key(names::authority(Kind::Shard.name(), self.owner.name())));
+        next
     }
 
     fn certificate_from(&self, source: Source) -> Result<Certificates, Explanation> {

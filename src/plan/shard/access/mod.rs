@@ -40,6 +40,8 @@ pub struct Delivery {
     stored: Option<Access>,
     /// What it is to have after this pass.
     next: Access,
+    /// The Secret of an authority that has signed in this pass, and has yet to be stored.
+    new_authority: Option<Key>,
     /// Why there are no new certificates.
     certificate_problem: Option<Explanation>,
     expiry: Option<Explanation>,
@@ -116,7 +118,7 @@ impl<'a, 'w> Planner<'a, 'w> {
         self.access.next.revision = revision(&self.access.next, current, self.pass.now);
         let data = [(ACCESS_KEY.into(), ByteString(api::json(&self.access.next).to_string().into_bytes()))];
         let secret = render::secret::secret(&self.owner, &name, self.retention(), data.into());
-        self.pass.create_or_patch(secret);
+        self.pass.after(Vec::from_iter(self.access.new_authority.clone()), |pass| _ = pass.create_or_patch(secret));
     }
 
     /// Sets the next stage and certificates. Returns false if tablets would need certificates that cannot be had.
