@@ -36,6 +36,7 @@ spec:
     stopFollowing: {run: [./mariadb.sh, stop_following]}
     promote: {run: [./mariadb.sh, promote]}
     demote: {run: [./mariadb.sh, demote]}
+    trim: {run: [./mariadb.sh, trim]}
 
   switchover:
     withCandidate: {command: [./switchover.sh]}
@@ -273,6 +274,45 @@ spec:
         sql <<<"SET GLOBAL read_only = ON; SET GLOBAL rpl_semi_sync_master_enabled = OFF; KILL USER $(string "$SHARDWRIGHT_USERNAME")"
         while [[ -n $(sql -e "$behind") ]] && ((SECONDS < 3)); do sleep 0.05; done
         sql -e 'KILL USER root'
+      }
+
+      # SQL for whether the key in a column is in a range.
+      key_is_in() {
+        local id
+        id="COALESCE(SHA2(CONVERT($(identifier "$1") USING utf8mb4), 256), '')"
+        echo "($id >= '${2%-*}' AND ('${2#*-}' = '' OR $id < '${2#*-}'))"
+      }
+
+      # Before a split the two ranges are the same, and it only checks.
+      trim() {
+        local -A keys=()
+        local table tables column database
+        database=$(string "$SHARDWRIGHT_DATABASE")
+        tables=$(sql <<<"SELECT table_name
+          FROM information_schema.columns JOIN information_schema.tables USING (table_schema, table_name) WHERE table_schema = $database
+          AND table_type = 'BASE TABLE' AND column_name = $(string "$SHARDWRIGHT_SHARDING_COLUMN")")
+        while read -r table; do [[ -z $table ]] || keys[$table]=$SHARDWRIGHT_SHARDING_COLUMN; done <<<"$tables"
+        if [[ -n $SHARDWRIGHT_SHARDING_COLUMN && ${#keys[@]} == 0 && $SHARDWRIGHT_KEY_RANGE == "$SHARDWRIGHT_PARENT_RANGE" ]]; then
+          echo "sharding.column: no table has a column $SHARDWRIGHT_SHARDING_COLUMN; correct the name" >&2 && exit 1
+        fi
+        while IFS=$'\t' read -r table column; do [[ -z $table ]] || keys[$table]=$column; done <<<"$SHARDWRIGHT_SHARDING_TABLES"
+        for table in "${!keys[@]}"; do trim_table "$table" "${keys[$table]}"; done
+      }
+
+      trim_table() {
+        local count table own parents
+        table=$(identifier "$SHARDWRIGHT_DATABASE").$(identifier "$1")
+        own=$(key_is_in "$2" "$SHARDWRIGHT_KEY_RANGE") parents=$(key_is_in "$2" "$SHARDWRIGHT_PARENT_RANGE")
+        if [[ $own == "$parents" ]]; then
+          count=$(sql <<<"SELECT COUNT(*) FROM $table WHERE NOT $own")
+          ((count == 0)) && return
+          echo "$1 has $count rows whose $2 is outside $SHARDWRIGHT_KEY_RANGE; move them to their shard" >&2 && exit 1
+        fi
+        until [[ ${count:-} == 0 ]]; do
+          count=$(sql <<<"SET sql_log_bin = 1, foreign_key_checks = 0; SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
+            DELETE FROM $table WHERE $parents AND NOT $own LIMIT 10000; SELECT ROW_COUNT()")
+          sleep 0.1
+        done
       }
 
       "$1"

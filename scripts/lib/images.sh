@@ -98,6 +98,8 @@ stand_in_postgres() {
   local root major=${1##*:} conda=$CACHE/conda-postgres id=999 volume=/var/lib/postgresql prefix programs modules
   if [[ $major == *-alpine ]]; then major=${major%-alpine} id=70; fi
   prefix=/usr/lib/postgresql/$major
+  # Like the official programs, conda's find their files after a move, but only if installed to a path as long as their build's.
+  while ((${#conda} < 255)); do conda+=_; done
   conda_create "$conda" "postgresql=$major"
   root=$(new_root)
   add_userland "$root"
@@ -113,7 +115,7 @@ stand_in_postgres() {
   cp "${modules[@]}" "$root$prefix/lib/"
   cp -r "$conda"/share/{*.sql,*.sample,*.bki,*.txt,extension,timezone*,tsearch_data,zoneinfo} "$root$prefix/share/"
   copy_libraries "$root" "$conda" "$prefix" "${programs[@]}" "${modules[@]}"
-  # The programs look for their files where conda put them.
+  # The programs look for time zones where conda put them.
   mkdir -p "$root${conda%/*}" && ln -s "$prefix" "$root$conda"
   pack "$root" "$1" "$(image_config ":$prefix/bin" postgres | with_volume "$volume")" "$2"
   rm -rf "$conda"
@@ -193,5 +195,24 @@ load_guarded_etcd() {
   mv "$root"/usr/local/bin/etcd{,-unguarded}
   install -s "$1" "$root/usr/local/bin/etcd"
   pack "$root" localhost/guarded-etcd:sandbox "$(image_config "" etcd)" "$archive"
+  "${BASH_SOURCE[0]%/*}/../sandbox" load "$archive"
+}
+
+# The stand-in for PostgreSQL 18, with Patroni.
+load_patroni() {
+  local version=4.1.5 archive python root
+  archive=$CACHE/images/patroni-$version.tar
+  if [[ ! -f $archive ]]; then
+    conda_client >/dev/null || die "assembling Patroni's image takes a conda client; install micromamba"
+    say "Assembling an image with Patroni $version"
+    python=$CACHE/conda-patroni root=$(mktemp -d)
+    conda_create "$python" python=3.12 pip
+    "$python/bin/pip" install --quiet --root-user-action ignore "patroni[kubernetes]==$version" psycopg2-binary
+    tar -xOf "$(cached_image postgres docker.io/library/postgres:18)" layer.tar | tar -C "$root" -x
+    copy_libraries "$root" /none /none "$python/bin/python"
+    rm -rf "$python"/{include,share,conda-meta}
+    mv "$python" "$root$python"
+    pack "$root" localhost/patroni:sandbox "$(image_config ":/usr/lib/postgresql/18/bin:$python/bin" patroni)" "$archive"
+  fi
   "${BASH_SOURCE[0]%/*}/../sandbox" load "$archive"
 }

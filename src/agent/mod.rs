@@ -1,6 +1,7 @@
 //! The agent: process 1 of a tablet's pod. It supervises the engine and carries out what [`AgentState`] decides.
 
 pub(crate) mod backup;
+mod duty;
 mod effort;
 mod engine;
 mod http;
@@ -127,6 +128,7 @@ pub async fn run(options: Options) -> Result {
         engine: None,
         situation: Situation::default(),
         version: None,
+        findings: String::new(),
     };
     // Unboxed, the future would be too deeply nested for a caller to compile.
     Box::pin(engine::supervise(context)).await

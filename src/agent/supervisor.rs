@@ -7,6 +7,7 @@ use tokio::time::timeout;
 use super::{
     Error, Result, Shared,
     backup::{Worker, restore},
+    duty,
     effort::Meter,
     engine::{Driver, access::Progress, back_up::BackUp},
     inputs::{Accounts, Inputs},
@@ -96,6 +97,7 @@ struct Supervisor<D> {
     memory_kills: u64,
     /// When a clone last failed.
     clone_failed: Option<Duration>,
+    duty: duty::Runner,
 }
 
 pub async fn run<D: BackUp>(driver: D, shared: Arc<Shared>, worker: Worker) {
@@ -111,6 +113,7 @@ pub async fn run<D: BackUp>(driver: D, shared: Arc<Shared>, worker: Worker) {
         silent: None,
         memory_kills: memory::kills(),
         clone_failed: None,
+        duty: duty::Runner::default(),
     };
     let (mut observed, mut inputs_due, mut checkup_due) = (None, Duration::ZERO, Duration::ZERO);
     loop {
@@ -224,6 +227,7 @@ impl<D: BackUp> Supervisor<D> {
                     tracing::warn!("an account was changed in the engine; putting it back");
                 }
                 self.apply_access(leading, &mut checkup).await;
+                checkup.activity = checkup.activity.or(self.duty.poll(&mut self.driver, &self.shared));
                 self.shared.with(|state, now| state.on_checkup(checkup, now));
             }
             Err(error) => tracing::debug!("checkup failed: {}", self.driver.context().inputs.redact(&error.0)),
@@ -315,6 +319,9 @@ impl<D: BackUp> Supervisor<D> {
     async fn act(&mut self, action: Action) {
         self.shared.update(|_, _| ());
         let began = self.shared.now();
+        if !matches!(action, Action::Save(_) | Action::SetQuorum { .. } | Action::Prepare) {
+            self.duty.stop().await;
+        }
         if !self.running {
             self.take_inputs().await;
         }
@@ -347,6 +354,8 @@ impl<D: BackUp> Supervisor<D> {
         }
         self.running = running;
         self.shared.update(|state, now| {
+            state.on_version(context.version.map(|[major, _]| major));
+            state.findings = std::mem::take(&mut context.findings);
             state.on_completion(Completion { result, running, has_data: context.volume.has_data() }, now)
         });
     }

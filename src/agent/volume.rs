@@ -137,6 +137,20 @@ impl Volume {
         self.blocking(|root| fs::read_dir(root.join("data"))?.try_for_each(|entry| remove(&entry?.path()))).await
     }
 
+    /// `new` is a directory of the volume.
+    pub async fn replace_data_with(&self, new: PathBuf) -> Result {
+        self.discard().await?;
+        self.blocking(move |root| {
+            for entry in fs::read_dir(&new)? {
+                let entry = entry?;
+                fs::rename(entry.path(), root.join("data").join(entry.file_name()))?;
+            }
+            fs::remove_dir(new)?;
+            File::open(root.join("data"))?.sync_all()
+        })
+        .await
+    }
+
     /// The room that a directory of the volume takes.
     pub async fn size_of(&self, name: &str) -> u64 {
         let path = self.root.join(name);

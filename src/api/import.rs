@@ -8,6 +8,7 @@ use super::{
     is_default,
     key_range::KeyRange,
     parts::OBJECT_NAME,
+    protocol::ShardRecord,
     tablets::Tablets,
     validate::{Invalid, Path},
 };
@@ -20,22 +21,53 @@ pub struct ImportFrom {
     /// A Secret with the `uri` of the database to copy, and if need be the `ca.crt` of its server.
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub secret_name: String,
-    /// `Dump` copies the database and its server's roles once. Later writes there do not follow.
+    /// `Dump` copies the database and its server's roles once. `Stream` copies the whole server, and follows it.
     pub method: Method,
+    /// For `Stream`: ends the following and takes writes, once the server takes none any more.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cut_over: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Method {
     Dump,
+    Stream,
+}
+
+/// In the record of a shard that is a standby of the server outside, or is to be.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Standby {
+    /// The bootstrap member copies the server, unless it finds the shard's own backups.
+    Copying,
+    /// Every tablet follows the server.
+    Following,
+    /// The same, and each says when the server has fallen quiet.
+    CuttingOver,
+}
+
+/// How a tablet stands to the server that it follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Reception {
+    Detached,
+    Behind,
+    CaughtUp,
+    /// Since the cut-over was asked for, the server has shown that it has nothing more to send.
+    Complete,
+}
+
+impl ShardRecord {
+    pub(crate) fn follows_server(&self) -> bool {
+        matches!(self.standby, Some(Standby::Following | Standby::CuttingOver))
+    }
 }
 
 impl Tablets {
     /// `ranges` are those of the shards that have this spec.
     pub(crate) fn validate_import(&self, path: &Path, ranges: &[KeyRange]) -> Result<(), Invalid> {
-        if self.import_from.is_none() {
-            return Ok(());
-        }
+        let Some(from) = &self.import_from else { return Ok(()) };
         let path = path.field("importFrom");
+        path.field("cutOver")
+            .require(!from.cut_over || from.method == Method::Stream, "is only for Stream; remove it")?;
         path.require(self.engine == "postgres", format!("{} cannot import; remove this field", self.engine))?;
         path.require(
             ranges.iter().all(KeyRange::is_full),

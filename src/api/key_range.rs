@@ -39,6 +39,20 @@ impl KeyRange {
         self.start.as_str() <= id && (self.end.is_empty() || id < self.end.as_str())
     }
 
+    /// In hex. A bound that shuts no key out is `None`.
+    pub(crate) fn bounds(&self) -> (Option<&str>, Option<&str>) {
+        let start = Some(self.start.as_str()).filter(|start| !point(start).is_empty());
+        (start, Some(self.end.as_str()).filter(|end| !end.is_empty()))
+    }
+
+    /// The ranges of `partition` that overlap this one, if they are several and reach no further than it.
+    pub(crate) fn subdivision_in(&self, partition: &[Self]) -> Option<Vec<Self>> {
+        let mut parts: Vec<Self> = partition.iter().filter(|other| other.overlaps(self)).cloned().collect();
+        parts.sort();
+        let [first, .., last] = &parts[..] else { return None };
+        (point(&first.start) == point(&self.start) && point(&last.end) == point(&self.end)).then_some(parts)
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         let before_end = |key: &str, range: &Self| range.end.is_empty() || point(key) < point(&range.end);
         before_end(&self.start, other) && before_end(&other.start, self)
@@ -150,6 +164,17 @@ mod tests {
         assert!(check(&["40-"]).unwrap_err().contains("no range covers -40"));
         assert!(check(&["-80", "40-"]).unwrap_err().contains("-80 and 40- overlap"));
         assert!(check(&["-", "-"]).unwrap_err().contains("overlap"));
+    }
+
+    #[test]
+    fn only_ranges_that_make_up_exactly_another_subdivide_it() {
+        let parts = |range: &str, count| {
+            let parts = range.parse::<KeyRange>().unwrap().subdivision_in(&KeyRange::equal_parts(count));
+            parts.map(|parts| parts.iter().map(KeyRange::to_string).collect::<Vec<_>>().join(" "))
+        };
+        assert_eq!(parts("-", 3).unwrap(), "-5555 5555-aaaa aaaa-");
+        assert_eq!(parts("8000-", 4).unwrap(), "80-c0 c0-");
+        assert_eq!([parts("-80", 3), parts("-80", 2), parts("-80", 1)], [None, None, None]);
     }
 
     #[test]

@@ -114,3 +114,9 @@ pub(crate) const ACCESS: &str = "shardwright.io/access";
 pub(crate) const USER: &str = "shardwright.io/user";
 /// On a Switchover or a Rebalance that has ended: `<phase>/<name>`, which a restored copy keeps although it loses status.
 pub(crate) const SERVED: &str = "shardwright.io/served";
+/// On a Shard, from its Cluster, as JSON: how far it may go in splitting itself.
+pub(crate) const SPLIT: &str = "shardwright.io/split";
+/// On a Shard, from its Cluster, until the cut-over: the Shard whose data it takes.
+pub(crate) const PARENT: &str = "shardwright.io/parent";
+/// On a worker's pod: a digest of the shard maps. Changing it has the kubelet mount them at once.
+pub(crate) const SHARD_MAP: &str = "shardwright.io/shard-map";

@@ -130,6 +130,11 @@ pub fn run(stem: &str, run: &str) -> String {
     fit(stem, &format!("-{run}"), LABEL_LIMIT)
 }
 
+/// A Cluster's component for the split of a shard.
+pub(crate) fn split(parent: &str) -> String {
+    format!("split/{parent}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

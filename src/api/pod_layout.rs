@@ -13,3 +13,5 @@ pub const CREDENTIALS_DIRECTORY: &str = "/.shardwright/credentials";
 pub const INIT_SCRIPTS_DIRECTORY: &str = "/.shardwright/init";
 /// The volume again, at a path below which no image declares a `VOLUME` of its own.
 pub(crate) const VOLUME_DIRECTORY: &str = "/.shardwright/volume";
+/// In the pod that upgrades a shard: followed by the old major version, this leads to that version's programs.
+pub(crate) const OLD_PROGRAMS: &str = "/.shardwright/run/postgres-";

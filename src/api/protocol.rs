@@ -16,8 +16,11 @@ pub use super::pod_layout::{
 use super::{
     backup::orders::Orders,
     engine::EngineSpec,
+    import::Standby,
     is_default,
+    split::{Parent, Split, Trim},
     tablets::{Failover, PoolType},
+    upgrade::Upgrade,
     vitals::{Source, Trial, Vitals},
 };
 #[doc(hidden)]
@@ -68,12 +71,37 @@ pub struct ShardRecord {
     /// Whether the first data is to come, or came, from the server in `importFrom`.
     #[serde(skip_serializing_if = "is_default")]
     pub imports: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub split: Option<Box<Split>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parent: Option<Box<Parent>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub trim: Option<Box<Trim>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub standby: Option<Standby>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub upgrade: Option<Box<Upgrade>>,
+    /// The identity that the data had before its first major upgrade.
+    #[serde(skip_serializing_if = "is_default")]
+    pub first_identity: Option<String>,
 }
 
 impl ShardRecord {
     /// In a copy of a record, the addresses are those of the original's pods.
     pub(crate) fn forget_addresses(&mut self) {
         self.tablets.values_mut().for_each(|member| member.address = None);
+        self.split.iter_mut().flat_map(|split| split.guests.values_mut()).for_each(|guest| guest.address = None);
+        self.parent.iter_mut().for_each(|parent| parent.address = None);
+    }
+
+    /// Names the data, once there is any.
+    pub(crate) fn data_set(&self) -> Option<String> {
+        (!self.is_bootstrapping()).then(|| self.name_of_data())
+    }
+
+    /// The same, for data that may be yet to come.
+    pub(crate) fn name_of_data(&self) -> String {
+        super::digest(&(self.first_identity.as_ref().unwrap_or(&self.identity), self.refounded))
     }
 
     /// The tablet whose volume was adopted, while the shard has yet to start from it.

@@ -23,6 +23,8 @@ pub enum ConditionType {
     BackedUp,
     AccessApplied,
     CertificateValid,
+    Splitting,
+    Upgraded,
 }
 
 impl ConditionType {
@@ -148,6 +150,23 @@ pub enum Reason {
     OverrideIgnored,
     Importing,
     ImportIgnored,
+    ImportAbandoned,
+
+    // Splits.
+    SplitHeld,
+    Copying,
+    CaughtUp,
+    CuttingOver,
+    CutOver,
+    Withdrawing,
+    Trimming,
+    TrimFailed,
+
+    // Major upgrades.
+    Rehearsing,
+    Upgrading,
+    UpgradeFailed,
+    Upgraded,
 
     // Fault tolerance.
     Replicated,

@@ -6,7 +6,11 @@ use sha2::{Digest, Sha256};
 use super::key_range::KeyRange;
 
 #[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct ShardMap {
+    /// Set for a group that has `sharding`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_function: Option<KeyFunction>,
     pub shards: Vec<Entry>,
 }
 
@@ -22,14 +26,34 @@ pub struct Entry {
     pub credentials: String,
 }
 
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum KeyFunction {
+    Sha256,
+    Sha256HashTag,
+}
+
+impl KeyFunction {
+    pub fn of(engine: &str) -> Self {
+        if engine == "valkey" { Self::Sha256HashTag } else { Self::Sha256 }
+    }
+
+    pub fn id(self, key: &[u8]) -> KeyId {
+        let hashed = match self {
+            Self::Sha256 => key,
+            Self::Sha256HashTag => hash_tag(key).unwrap_or(key),
+        };
+        KeyId(hex::encode(Sha256::digest(hashed)))
+    }
+}
+
 /// A key's place in the key space, in lowercase hex. It decides where rows are, so it can never change.
 #[derive(Serialize)]
 pub struct KeyId(String);
 
 impl KeyId {
     pub fn of(key: &str, engine: &str) -> Self {
-        let hashed = if engine == "valkey" { hash_tag(key).unwrap_or(key) } else { key };
-        Self(hex::encode(Sha256::digest(hashed)))
+        KeyFunction::of(engine).id(key.as_bytes())
     }
 
     pub fn as_str(&self) -> &str {
@@ -38,9 +62,9 @@ impl KeyId {
 }
 
 /// As in Valkey's cluster mode: what stands between the first `{` and the next `}`, unless that is nothing.
-fn hash_tag(key: &str) -> Option<&str> {
-    let (_, rest) = key.split_once('{')?;
-    let (tag, _) = rest.split_once('}')?;
+fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+    let rest = key.splitn(2, |byte| *byte == b'{').nth(1)?;
+    let tag = rest.get(..rest.iter().position(|byte| *byte == b'}')?)?;
     (!tag.is_empty()).then_some(tag)
 }
 
@@ -67,7 +91,7 @@ mod tests {
             port: 0,
             credentials: String::new(),
         };
-        ShardMap { shards: ranges.into_iter().map(entry).collect() }
+        ShardMap { key_function: None, shards: ranges.into_iter().map(entry).collect() }
     }
 
     fn even(parts: u32) -> ShardMap {

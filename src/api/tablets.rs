@@ -12,7 +12,7 @@ use super::{
     import::ImportFrom,
     is_default,
     names::{ENGINE_CONTAINER, MAIN_POOL},
-    parts::{OBJECT_NAME, Resources, SecretRef, Source, Storage},
+    parts::{OBJECT_NAME, Resources, Retention, SecretRef, Source, Storage},
     pod_layout::AGENT_DIRECTORY,
     template::{PodTemplate, VOLUME_PREFIX, init_containers},
     validate::{Invalid, NAME_PATTERN, Path},
@@ -31,6 +31,10 @@ pub struct Tablets {
     /// The engine's stock image.
     #[schemars(length(min = 1))]
     pub image: String,
+    /// PostgreSQL's major version in `image`. Raising both upgrades the data.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 14, max = 999))]
+    pub major_version: Option<u32>,
     /// The size of the main pool, whose tablets may lead.
     #[schemars(range(min = 1, max = 32))]
     pub replicas: u32,
@@ -249,6 +253,13 @@ impl Tablets {
         }
     }
 
+    /// The same, with every volume kept or deleted along with the shard.
+    pub(crate) fn when_deleted(mut self, retention: Retention) -> Self {
+        let others = self.pools.iter_mut().filter_map(|pool| pool.storage.as_mut());
+        others.chain([&mut self.storage]).for_each(|storage| storage.when_deleted = retention);
+        self
+    }
+
     /// How many tablets may lead.
     pub fn candidates(&self) -> u32 {
         self.all_pools().iter().filter(|pool| pool.kind == PoolType::Replica).map(|pool| pool.replicas).sum()
@@ -316,6 +327,7 @@ impl Tablets {
             ),
             ("durability", self.durability == Some(Durability::Async) && consensus, "always commits on a quorum"),
             ("failover.enabled", !self.failover.enabled && consensus, "elects its own leader"),
+            ("majorVersion", self.major_version.is_some() && name != "postgres", "is upgraded by its image alone"),
             ("initScriptSecret", self.init_script_secret.is_some() && !engine.init_scripts, "runs no init scripts"),
         ];
         refusals.into_iter().try_for_each(|(field, refused, why)| {

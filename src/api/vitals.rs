@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::{
     access::orders::AccessReport,
     backup::orders::BackupReport,
+    import::Reception,
     is_default,
     reason::{Explanation, Reason},
+    split::DutyReport,
+    upgrade::Conversion,
 };
 
 /// Part of a [`Report`](super::protocol::Report). An agent from before these existed leaves all of it out.
@@ -40,6 +43,15 @@ pub struct Vitals {
     pub(crate) backups: Box<BackupReport>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) access: Box<AccessReport>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) duty: Option<Box<DutyReport>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) reception: Option<Reception>,
+    /// The engine's major version, once it has been let at the data.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) major: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) conversion: Option<Box<Conversion>>,
 }
 
 /// The optional parts of a record that an agent acts on.
@@ -50,6 +62,9 @@ pub(crate) enum Capability {
     Backups,
     Access,
     Import,
+    Split,
+    Stream,
+    Upgrade,
     #[serde(other)]
     Unknown,
 }

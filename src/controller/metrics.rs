@@ -109,8 +109,8 @@ impl Operator {
         let is_active = self.is_active.load(Ordering::Relaxed);
         let (mut depths, mut conditions, mut states, mut pending) =
             (Series::new(), Series::new(), Series::new(), Series::new());
-        let (mut backup_ages, mut failed_verifications, mut certificate_ends) =
-            (Series::new(), Series::new(), Series::new());
+        let (mut backup_ages, mut failed_verifications, mut certificate_ends, mut leaderless) =
+            (Series::new(), Series::new(), Series::new(), Series::new());
         // The standby would only report everything twice.
         if is_active {
             for (name, lane) in [("urgent", Lane::Urgent), ("normal", Lane::Normal)] {
@@ -130,6 +130,7 @@ impl Operator {
                 }
                 let expires_at = resource.time("/status/tls/expiresAt");
                 certificate_ends.extend(expires_at.map(|at| (identity(&resource), at.as_second() as f64)));
+                leaderless.push((identity(&resource), u8::from(observe::expects_no_leader(&resource)).into()));
                 conditions.extend(condition_series(&resource));
                 states.extend(state_series(&resource));
                 pending.extend(
@@ -147,6 +148,7 @@ impl Operator {
         gauge(&mut now, "queue_depth", "Resources that wait for a pass", depths);
         gauge(&mut now, "resource_condition", "Whether a condition is true", conditions);
         gauge(&mut now, "component_state", "1 for the state that a component is in", states);
+        gauge(&mut now, "resource_expects_no_leader", "Whether it is meant to have no leader of its own", leaderless);
         gauge(&mut now, "pending_units", "Units of a Scheduler's Workloads that have no pod", pending);
         gauge(&mut now, "backup_age_seconds", "Since the newest good backup was finished", backup_ages);
         gauge(

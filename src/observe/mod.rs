@@ -27,7 +27,8 @@ pub use self::{
     relations::{is_urgent, subjects},
     requests::{Rebalance, Request, Switchover, Workload, ended_before},
     resources::{
-        Activity, Cluster, Engine, Scheduler, Shard, awaits_approval, awaits_retry, completed, components, is_off,
+        Activity, Cluster, Engine, Scheduler, Shard, awaits_approval, awaits_retry, completed, components,
+        expects_no_leader, is_off,
     },
     storage::PersistentVolumeClaim,
 };

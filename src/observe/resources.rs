@@ -11,6 +11,7 @@ use crate::api::{
     object::Object,
     reason::{ConditionType, Reason},
     shard::{ShardSpec, ShardStatus},
+    split::Order,
     status::Component,
     workload::Placement,
 };
@@ -50,8 +51,16 @@ pub fn components(object: &Object) -> Vec<Component> {
 
 /// Whether a new value of the `retry` annotation would have anything tried again.
 pub fn awaits_retry(object: &Object) -> bool {
-    let retried = [Reason::JobFailed, Reason::JobOverdue, Reason::SecretLost, Reason::ReplicasContested];
+    let retried =
+        [Reason::JobFailed, Reason::JobOverdue, Reason::SecretLost, Reason::ReplicasContested, Reason::UpgradeFailed];
     components(object).iter().any(|part| retried.contains(&Reason::named(&part.reason)))
+}
+
+/// Whether it is a child of a split before the cut-over, or has a standby that has caught up.
+pub fn expects_no_leader(object: &Object) -> bool {
+    // A split has this reason too, and its part is healthy.
+    let is_standby = |part: &Component| Reason::named(&part.reason) == Reason::CaughtUp && !part.healthy;
+    object.annotation(keys::PARENT).is_some() || components(object).iter().any(is_standby)
 }
 
 /// Whether a Cluster's update is held for approval, as opposed to by `update.only`.
@@ -124,6 +133,10 @@ impl<'w> Shard<'w> {
     /// The name of its data, once it has any.
     pub fn data_set(&self) -> Option<&str> {
         Some(self.status.data_set.as_str()).filter(|name| !name.is_empty())
+    }
+
+    pub fn split_order(&self) -> Option<Order> {
+        serde_json::from_str(self.annotation(keys::SPLIT)?).ok()
     }
 
     /// Whether a scratch Shard has restored its backup, and found it whole.

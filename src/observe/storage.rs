@@ -21,6 +21,8 @@ pub struct PersistentVolumeClaim<'w> {
     pub resize_pending: Option<Timestamp>,
     /// Whether it is kept although its tablet is gone.
     pub is_retired: bool,
+    /// Whether it outlasts its Shard.
+    pub is_retained: bool,
     /// Whether a user has asked the shard to start from its data.
     pub is_offered: bool,
 }
@@ -42,6 +44,7 @@ impl<'w> PersistentVolumeClaim<'w> {
             names_data: sources.iter().any(|field| !object.at("/spec")[field].is_null()),
             resize_pending: resize.and_then(|resize| resize.since),
             is_retired: object.annotation(keys::RETIRED).is_some(),
+            is_retained: object.list("/metadata/ownerReferences").is_empty(),
             is_offered: object.annotation(keys::ADOPT).is_some(),
         }
     }

@@ -69,6 +69,12 @@ impl Diff<'_> {
             pools: self.pick(growth, &pools.collect(), &old.pools),
 
             image: self.pick(Recreate, &new.image, &old.image),
+            // It says what the image has, and goes with that.
+            major_version: self.pick(
+                if new.image == old.image { Live } else { Recreate },
+                &new.major_version,
+                &old.major_version,
+            ),
             resources: self.pick(Recreate, &new.resources, &old.resources),
             zones: self.pick(Recreate, &new.zones, &old.zones),
             zone_spread: self.pick(Recreate, &new.zone_spread, &old.zone_spread),

@@ -15,6 +15,10 @@ use crate::{
     render,
 };
 
+/// Annotations that a Shard has only for a time. Applying would leave them, since a write of status makes the API server
+/// forget whose they are.
+const PASSING: [&str; 3] = [keys::PARENT, keys::SPLIT, keys::STARTS_EMPTY];
+
 pub fn apply(mut desired: Object, observed: Option<&Object>) -> Option<Step> {
     desired.body["metadata"]["annotations"][keys::APPLIED] = fingerprint(&desired).into();
     let Some(observed) = observed else { return Some(Step::Apply(desired)) };
@@ -25,7 +29,12 @@ pub fn apply(mut desired: Object, observed: Option<&Object>) -> Option<Step> {
     }
     // Applying leaves fields that others have added. Those in the specs of our own kinds are removed.
     if desired.kind.is_ours() {
-        return patch(observed, &json!({"spec": additions(desired.at("/spec"), observed.at("/spec"))?}));
+        let ended: Vec<&str> = PASSING.into_iter().filter(|key| desired.annotation(key).is_none()).collect();
+        let mut removals = render::patch::without_annotations(&ended);
+        if let Some(spec) = additions(desired.at("/spec"), observed.at("/spec")) {
+            removals["spec"] = spec;
+        }
+        return patch(observed, &removals);
     }
     None
 }

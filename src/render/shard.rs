@@ -29,7 +29,7 @@ use crate::api::{
     keys, names,
     object::{Kind, Object},
     pod_layout::{AGENT_PORT, METRICS_PORT},
-    shard_map::{Entry, ShardMap},
+    shard_map::{Entry, KeyFunction, ShardMap},
     tablets::{NetworkPolicy, Tablets},
 };
 #[doc(hidden)]
@@ -105,28 +105,32 @@ pub(crate) fn expose(service: &mut Object, exposure: &Exposure) {
 }
 
 /// Selects a shard's tablets and its Jobs.
-fn pod_selector(owner: &Owner) -> LabelSelector {
-    LabelSelector { match_labels: Some(string_map([(keys::SHARD, owner.name())])), match_expressions: None }
+fn pod_selector(shard: &str) -> LabelSelector {
+    LabelSelector { match_labels: Some(string_map([(keys::SHARD, shard)])), match_expressions: None }
 }
 
 /// Selects a shard's tablets, and not its Jobs.
 pub(crate) fn tablet_selector(owner: &Owner) -> LabelSelector {
     let is_tablet = LabelSelectorRequirement { key: keys::TABLET.into(), operator: "Exists".into(), values: None };
-    LabelSelector { match_expressions: Some(vec![is_tablet]), ..pod_selector(owner) }
+    LabelSelector { match_expressions: Some(vec![is_tablet]), ..pod_selector(owner.name()) }
 }
 
 pub fn network_policy(owner: &Owner, engine: &Description, mode: NetworkPolicy) -> Object {
-    network_policy_for(owner, mode, [engine.port], engine.peer_port)
+    network_policy_for(owner, mode, [engine.port], engine.peer_port, &[])
 }
 
+/// The pods of the shards in `relatives` count as the shard's own.
 pub(crate) fn network_policy_for(
     owner: &Owner,
     mode: NetworkPolicy,
     clients: impl IntoIterator<Item = u16>,
     peers: impl IntoIterator<Item = u16>,
+    relatives: &[String],
 ) -> Object {
-    let own_pods = NetworkPolicyPeer { pod_selector: Some(pod_selector(owner)), ..NetworkPolicyPeer::default() };
-    let mut ingress = vec![NetworkPolicyIngressRule { from: Some(vec![own_pods]), ports: None }];
+    let shards = [owner.name()].into_iter().chain(relatives.iter().map(String::as_str));
+    let own_pods =
+        shards.map(|shard| NetworkPolicyPeer { pod_selector: Some(pod_selector(shard)), ..Default::default() });
+    let mut ingress = vec![NetworkPolicyIngressRule { from: Some(own_pods.collect()), ports: None }];
     if mode == NetworkPolicy::Open {
         let private = peers.into_iter().chain([AGENT_PORT]).map(i32::from).collect();
         ingress.push(NetworkPolicyIngressRule { from: None, ports: Some(all_ports_but(private)) });
@@ -189,6 +193,16 @@ pub(crate) fn permissions_with_store(owner: &Owner, tablets: &Tablets, store: &S
 
 /// `shards` pairs each range with whether clients should use it.
 pub fn map(owner: &Owner, group: &str, port: u16, shards: &[(KeyRange, bool)]) -> Object {
+    map_with(owner, group, port, shards, None)
+}
+
+pub(crate) fn map_with(
+    owner: &Owner,
+    group: &str,
+    port: u16,
+    shards: &[(KeyRange, bool)],
+    key_function: Option<KeyFunction>,
+) -> Object {
     let entries = shards.iter().map(|(key_range, serving)| {
         let shard = names::shard(owner.name(), group, key_range);
         Entry {
@@ -201,7 +215,7 @@ pub fn map(owner: &Owner, group: &str, port: u16, shards: &[(KeyRange, bool)]) -
             shard,
         }
     });
-    let text = api::json(&ShardMap { shards: entries.collect() }).to_string();
+    let text = api::json(&ShardMap { key_function, shards: entries.collect() }).to_string();
     let map = ConfigMap { data: Some(string_map([(MAP_KEY, &text)])), ..ConfigMap::default() };
     owner.own(Kind::ConfigMap, &names::shard_map(owner.name(), group), &map)
 }

@@ -22,6 +22,7 @@ mod shared {
     mod images;
     mod import;
     mod jobs;
+    mod major;
     mod manual;
     mod metrics;
     mod plugin;
@@ -30,6 +31,7 @@ mod shared {
     mod rollout;
     mod settings;
     pub mod slots;
+    mod split;
     mod switchover;
     pub mod tls;
     mod turndown;
@@ -58,6 +60,8 @@ mod long {
     mod engines;
     mod load;
     mod release;
+    mod split;
+    mod standby;
     mod upgrade;
 }
 
@@ -66,6 +70,6 @@ mod bench {
     mod backups;
     mod gaps;
     mod hollow;
-    mod patroni;
+    pub mod patroni;
     mod scale;
 }

@@ -94,3 +94,20 @@ tests:
           - exp_labels: {severity: critical, namespace: a, name: shop-db}
             exp_annotations:
               summary: A certificate is near its end, or a new one cannot be used. See kubectl shardwright status shard/shop-db -n a
+
+  - name: a standby pages nobody until it has lost its server
+    interval: 1m
+    input_series:
+      - {series: 'shardwright_resource_expects_no_leader{namespace="a", kind="Shard", name="db"}', values: 1x20 0x10}
+      - {series: 'shardwright_tablet_role{namespace="a", shard="db", tablet="db-0", role="leader"}', values: 0x30}
+      - {series: 'shardwright_resource_condition{namespace="a", kind="Shard", name="db", condition="Writable"}', values: 0x30}
+      - {series: 'shardwright_resource_condition{namespace="a", kind="Shard", name="db", condition="Healthy"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: ShardwrightNoLeader, eval_time: 20m}
+      - {alertname: ShardwrightNotWritable, eval_time: 20m}
+      - {alertname: ShardwrightUnhealthy, eval_time: 20m}
+      - alertname: ShardwrightNoLeader
+        eval_time: 23m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, shard: db}
+            exp_annotations: {summary: No tablet leads. See kubectl shardwright status shard/db -n a}

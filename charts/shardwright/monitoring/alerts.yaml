@@ -17,13 +17,16 @@ groups:
               shardwright_component_state{kind="Shard", component="leadership", state!="Ready"} * 0,
               "shard", "$1", "name", "(.*)"))
           ) == 0
+          unless on (namespace, shard) label_replace(shardwright_resource_expects_no_leader{kind="Shard"} == 1, "shard", "$1", "name", "(.*)")
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "No tablet leads. See kubectl shardwright status shard/{{ $labels.shard }} -n {{ $labels.namespace }}"
 
       - alert: ShardwrightNotWritable
-        expr: max by (namespace, name) (shardwright_resource_condition{kind="Shard", condition="Writable"}) == 0
+        expr: |
+          max by (namespace, name) (shardwright_resource_condition{kind="Shard", condition="Writable"}) == 0
+          unless on (namespace, name) shardwright_resource_expects_no_leader{kind="Shard"} == 1
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -44,7 +47,9 @@ groups:
           summary: "It waits for somebody to act. See kubectl shardwright status {{ $labels.kind }}/{{ $labels.name }} -n {{ $labels.namespace }}"
 
       - alert: ShardwrightUnhealthy
-        expr: max by (namespace, kind, name) (shardwright_resource_condition{condition="Healthy"}) == 0
+        expr: |
+          max by (namespace, kind, name) (shardwright_resource_condition{condition="Healthy"}) == 0
+          unless on (namespace, kind, name) shardwright_resource_expects_no_leader == 1
         for: 15m
         labels: {severity: warning}
         annotations:

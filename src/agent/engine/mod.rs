@@ -14,6 +14,7 @@ use std::{collections::BTreeMap, path::PathBuf, process::Command, time::Duration
 
 use super::{
     During, Error, Options, Result,
+    duty::{Percent, Work},
     effort::Meter,
     inputs::Inputs,
     process::{Child, Processes, Signal},
@@ -21,7 +22,7 @@ use super::{
     volume::{Volume, write_atomically},
 };
 use crate::{
-    api::{engine::Coordination, pod_layout::RUN_DIRECTORY, protocol::Settings},
+    api::{engine::Coordination, pod_layout::RUN_DIRECTORY, protocol::Settings, split::Duty},
     plan::tablet::{Action, Checkup, Observation, Outcome, Situation},
 };
 
@@ -49,6 +50,8 @@ pub struct Context {
     pub situation: Situation,
     /// The engine's major and minor version, once it has been let at the data.
     pub version: Option<version::Version>,
+    /// What the last conversion to another major version has found.
+    pub findings: String,
 }
 
 impl Context {
@@ -133,6 +136,11 @@ pub trait Driver: Sized {
     /// Takes in a change of [`Situation::acknowledges`]. A leader that names whom it waits for needs nothing.
     async fn apply_acknowledging(&mut self) -> Result {
         Ok(())
+    }
+
+    /// The work runs apart from the driver, and may be dropped and begun again.
+    fn work_on(&mut self, _: Duty, _: Percent) -> Work {
+        Box::pin(async { unsupported() })
     }
 
     /// Carries out an action that involves other tablets, through [`replicate::perform`] or [`join::perform`].

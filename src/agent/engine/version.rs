@@ -43,14 +43,18 @@ impl Context {
         if let Some(own) = self.version {
             return Ok(own);
         }
-        let output = self.processes.run(Command::new(rules.program).arg("--version"), false).await?;
-        let own = parse(&output).ok_or_else(|| Error(format!("{} --version printed no version", rules.program)))?;
+        let own = self.own_version(rules).await?;
         let written = if self.volume.has_data() { self.volume.read(FILE)?.and_then(|text| parse(&text)) } else { None };
         rules.admit(own, written)?;
         if written.is_none() {
             self.note_version(own).await?;
         }
         Ok(*self.version.insert(own))
+    }
+
+    pub(super) async fn own_version(&self, rules: &Rules) -> Result<Version> {
+        let output = self.processes.run(Command::new(rules.program).arg("--version"), false).await?;
+        parse(&output).ok_or_else(|| Error(format!("{} --version printed no version", rules.program)))
     }
 
     /// For when the data has moved on to a version. Noting one that fails to start would rule out going back.

@@ -13,6 +13,7 @@ use super::{
     parts::{OBJECT_NAME, PodDefaults, Process, Task},
     rebalance::Balance,
     scheduler::Scheduling,
+    split::Sharding,
     status::{Common, Component},
     tablets::Tablets,
     validate::NAME_PATTERN,
@@ -146,6 +147,9 @@ pub struct Group {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 1024))]
     pub key_ranges: Vec<KeyRange>,
+    /// Where rows have their key. With it, ranges that subdivide a shard's have that shard split while it serves.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sharding: Option<Sharding>,
     /// The cut-over: old shards that no longer serve and may be turned down.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 2048))]
@@ -221,7 +225,7 @@ pub struct Update {
     /// Limits updates to these parts and jobs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub only: Vec<String>,
-    /// How many shards of a group may roll out at once; 8 if unset.
+    /// How many shards of a group may roll out or be split at once; 8 if unset, and 1 for a major upgrade.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 1024))]
     pub max_shards: Option<u16>,

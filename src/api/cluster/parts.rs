@@ -9,6 +9,7 @@ use crate::api::{
     key_range::KeyRange,
     names::{self, ARCHIVE, INIT_USER, MASTER, SCHEDULER},
     parts::{Process, Source, Task},
+    split::Sharding,
     tablets::Tablets,
     validate::{Invalid, Path},
 };
@@ -115,6 +116,9 @@ impl ClusterSpec {
         for (index, group) in self.tablets.iter().enumerate() {
             let path = named(&spec.field("tablets").index(index), &group.name)?;
             let part = shards(&group.tablets, &path, validate_ranges(group, &path)?, &group.retired_key_ranges)?;
+            if let (Some(sharding), Part::Shards { engine, .. }) = (&group.sharding, &part) {
+                sharding.validate(&path.field("sharding"), &group.tablets.engine, engine)?;
+            }
             add(&group.name, &path, &group.depends_on, &[MASTER], part);
         }
         for (index, pool) in self.exec.iter().enumerate() {
@@ -174,6 +178,10 @@ impl ClusterSpec {
                 .enumerate()
                 .map(|(index, group)| (Path::spec().field("tablets").index(index), &group.tablets)),
         )
+    }
+
+    pub(crate) fn sharding(&self, group: &str) -> Option<&Sharding> {
+        self.tablets.iter().find(|other| other.name == group)?.sharding.as_ref()
     }
 
     /// What is accepted, but is unlikely to be what was meant.

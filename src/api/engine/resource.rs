@@ -136,6 +136,9 @@ pub struct Commands {
     /// Fills the empty data directory from such a copy on standard input, with the engine stopped (`24h`).
     #[serde(default, skip_serializing_if = "is_default")]
     pub restore: Option<Command>,
+    /// On the leader after a split: deletes the rows of its siblings (`24h`). Without it, the engine has no `sharding`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub trim: Option<Command>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -243,8 +246,8 @@ impl EngineSpec {
             spec.field("scripts").field(name).require(!self.files.contains_key(name), "is in files too; rename one")?;
         }
         files::check(&self.files, &spec.field("files"))?;
-        let Commands { check, backup, restore, .. } = &self.commands;
-        for (name, command) in [("check", check), ("backup", backup), ("restore", restore)] {
+        let Commands { check, backup, restore, trim, .. } = &self.commands;
+        for (name, command) in [("check", check), ("backup", backup), ("restore", restore), ("trim", trim)] {
             command
                 .iter()
                 .try_for_each(|command| self.validate_program(command, &spec.field("commands").field(name)))?;

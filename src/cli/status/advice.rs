@@ -58,6 +58,13 @@ const ADVICE: &[(&[&str], &str)] = &[
     ),
     (&["UnadoptedVolume"], "annotate the volume claim as the message says, or delete it"),
     (&["CutOverHeld"], "copy the rows first; or, to go on without them, annotate the Cluster as the message says"),
+    (&["SplitHeld"], "do as the message says, or put the ranges back; the shard serves on, and is checked again"),
+    (&["TrimFailed"], "remove what the message names; the shard serves on, and tries again"),
+    (
+        &["UpgradeFailed"],
+        "remove what the message names, then: kubectl shardwright retry {} {-n}; or revert the manifest",
+    ),
+    (&["ImportAbandoned"], "put importFrom back, and end it with cutOver: true"),
     (&["UpdateHeld"], "an update waits; let it go ahead: kubectl shardwright approve {} {-n}"),
     (&["LeftOut"], "add the parts to spec.update.only, or remove that field"),
     (&["Paused"], "kubectl shardwright resume {} {-n}"),

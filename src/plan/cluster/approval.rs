@@ -20,8 +20,18 @@ impl Planner<'_, '_> {
         let is_known = earlier().any(|other| *other == pin);
         let inputs_changed = !is_known && earlier().any(|other| other.revision == pin.revision);
         let revision = if inputs_changed { format!("{}-{}", pin.revision, pin.inputs) } else { pin.revision.clone() };
-        let named = [self.spec.update.approved_revision.as_deref(), self.subject.annotation(keys::APPROVE)];
-        let is_given = self.spec.update.policy == Policy::Automatic || is_known || named.contains(&Some(&revision));
+        let is_given = self.spec.update.policy == Policy::Automatic || is_known || self.is_named(&revision);
         Approval { pin, revision, is_given }
+    }
+
+    /// A split's cut-over changes no release, so its revision counts as known at once, and that must not approve it.
+    pub(super) fn is_approved_by_name(&self) -> bool {
+        let Approval { pin, revision, .. } = self.approval();
+        self.is_named(&pin.revision) || self.is_named(&revision)
+    }
+
+    fn is_named(&self, revision: &str) -> bool {
+        [self.spec.update.approved_revision.as_deref(), self.subject.annotation(keys::APPROVE)]
+            .contains(&Some(revision))
     }
 }

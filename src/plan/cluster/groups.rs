@@ -13,6 +13,7 @@ use crate::{
         object::{Key, Kind, Object},
         reason::{ConditionType, Reason},
         shard::{Impact, ShardSpec},
+        shard_map::KeyFunction,
         status::{Component, State},
     },
     observe::{self, Shard, View},
@@ -65,7 +66,9 @@ impl Planner<'_, '_> {
         let owner = self.owner.part(group);
         let ranges = self.ranges(group).to_vec();
         self.ensure_users(group, engine, &spec.tablets);
-        let mut rolling = self.shards.of_group(group).filter(|shard| is_rolling(shard)).count();
+        // A shard that follows its parent is not updated until the cut-over, which waits for the update.
+        let serving = self.shards.of_group(group).filter(|shard| shard.annotation(keys::PARENT).is_none());
+        let mut rolling = serving.filter(|shard| is_rolling(shard)).count();
         let mut components = Vec::new();
         let mut entries = with_serving(&ranges);
         for (range, is_serving) in &entries {
@@ -80,7 +83,11 @@ impl Planner<'_, '_> {
             let mut queued = None;
             if let Some(live_part) = observed.and_then(|shard| without_rollout(shard, &wanted, engine)) {
                 rolling += 1;
-                queued = (rolling > self.spec.update.max_shards()).then_some(live_part);
+                // A major upgrade takes twice the room, and has no way back.
+                let is_major = live_part.tablets.major_version != wanted.tablets.major_version;
+                let update = &self.spec.update;
+                let at_once = if is_major && update.max_shards.is_none() { 1 } else { update.max_shards() };
+                queued = (rolling > at_once).then_some(live_part);
             }
 
             let mut desired = render::resources::shard(&owner, &name, queued.as_ref().unwrap_or(&wanted));
@@ -90,6 +97,7 @@ impl Planner<'_, '_> {
                 keys::STARTS_EMPTY,
                 (spec.backup.is_some() && !is_serving).then_some("true"),
             );
+            self.add_split_order(&mut desired);
             let is_current = self.pass.ensure(desired).is_some_and(Object::observed);
             components.push(match (queued, observed) {
                 (Some(_), _) => {
@@ -105,7 +113,13 @@ impl Planner<'_, '_> {
         entries.sort();
         let is_required = self.group_tls(group) == TlsMode::Required;
         let port = if is_required { tls::client_port(&spec.tablets.engine, engine) } else { engine.port };
-        let has_map = group == MASTER || self.pass.ensure(render::shard::map(&owner, group, port, &entries)).is_some();
+        let key_function = self.spec.sharding(group).map(|_| KeyFunction::of(&spec.tablets.engine));
+        if group != MASTER
+            && let Some(map) = self.pass.ensure(render::shard::map_with(&owner, group, port, &entries, key_function))
+        {
+            self.published.insert(group.into(), map.version().into());
+        }
+        let has_map = group == MASTER || self.published.contains_key(group);
         let summary = summarise(group, &components);
         if summary.is_ready() && !has_map {
             return Component::of(group, State::Pending, Reason::Publishing, "writing the shard map").healthy(true);

@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use super::{Planner, record::Login, release::Content};
 use crate::{
-    api::{self, access::TlsMode, cluster::Part, digest, key_range::KeyRange, keys, names, parts::Retention},
+    api::{
+        self, access::TlsMode, cluster::Part, digest, key_range::KeyRange, keys, names, object::Kind, parts::Retention,
+    },
     observe::{Secret, Shard, mounts_secret, secrets_in_variables},
     render::{
         self,
@@ -69,8 +71,15 @@ impl Planner<'_, '_> {
             return;
         }
         let mut accounts = BTreeMap::new();
-        for range in ranges {
-            let Some(shard) = self.shard_of(group, range).filter(|shard| shard.data_set().is_some()) else { continue };
+        // A child's login is there before the shard map names it.
+        let unborn: Vec<KeyRange> = self.unborn_ranges(group).cloned().collect();
+        for range in ranges.iter().chain(&unborn) {
+            let Some(shard) = self.shard_of(group, range) else { continue };
+            let inherits =
+                self.spec.sharding(group).is_some() && self.pass.exists(Kind::Secret, &shard.connection_secret());
+            if shard.data_set().is_none() && !inherits {
+                continue;
+            }
             // A Secret that is lost for now must not take a password away from pods that still use it.
             let Some(secret) = self.pass.get::<Secret>(&shard.connection_secret()) else { return };
             let mut account = BTreeMap::from(["username", "password", "uri"].map(|key| (key, secret.value(key))));

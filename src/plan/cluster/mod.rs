@@ -21,6 +21,7 @@ mod restore;
 mod scheduling;
 mod secret_backup;
 mod secrets;
+mod split;
 mod update;
 
 use std::collections::BTreeMap;
@@ -70,6 +71,8 @@ struct Planner<'a, 'w> {
     activities: BTreeMap<&'a str, Activity>,
     /// Why some of the groups' users have no Secret.
     user_problems: Vec<Explanation>,
+    /// The version of each group's shard map, if that is up to date.
+    published: BTreeMap<String, String>,
 }
 
 pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Stall> {
@@ -95,6 +98,7 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
         components: Vec::new(),
         activities: BTreeMap::new(),
         user_problems: Vec::new(),
+        published: BTreeMap::new(),
     };
     Ok(planner.run())
 }
@@ -112,7 +116,9 @@ impl<'a> Planner<'a, '_> {
         self.note_logins();
         self.run_parts();
         let mut retained_shards = self.superseded_shards();
-        let update = self.advance_update();
+        let mut update = self.advance_update();
+        let unapproved = self.advance_splits();
+        update.status = update.status.or(unapproved);
 
         self.pass_on_completions();
         self.store_secrets();

@@ -65,7 +65,10 @@ impl<'a, 'w> Planner<'a, 'w> {
         for (group, part) in self.parts.iter() {
             let Part::Shards { ranges: desired, retired, .. } = part else { continue };
             let mut ranges = self.existing_ranges(group, desired);
-            let added: Vec<KeyRange> = desired.iter().filter(|range| !ranges.contains(range)).cloned().collect();
+            self.take_in_cut_overs(group, &mut ranges);
+            let splitting = self.splitting_ranges(group, &ranges);
+            let is_new = |range: &&KeyRange| !ranges.contains(range) && !splitting.iter().any(|it| it.overlaps(range));
+            let added: Vec<KeyRange> = desired.iter().filter(is_new).cloned().collect();
             ranges.extend(added);
 
             let (retiring, remaining): (Vec<_>, Vec<_>) =
@@ -129,7 +132,9 @@ impl<'a, 'w> Planner<'a, 'w> {
         let mut shards = Vec::new();
         for (group, part) in self.parts.iter().filter(|(name, _)| self.is_started(name)) {
             let Part::Shards { ranges: desired, .. } = part else { continue };
-            let old = self.ranges(group).iter().filter(|range| !desired.contains(range));
+            let splitting = self.splitting_ranges(group, self.ranges(group));
+            let is_old = |range: &&KeyRange| !desired.contains(range) && !splitting.iter().any(|it| it.overlaps(range));
+            let old = self.ranges(group).iter().filter(is_old);
             shards.extend(old.map(|range| self.shard_name(group, range)));
         }
         shards

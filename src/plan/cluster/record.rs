@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{release::Release, secret_backup::SecretBackup};
+use super::{release::Release, secret_backup::SecretBackup, split::Split};
 use crate::{
     api::{
         backup::orders::RestoredJob,
@@ -69,6 +69,9 @@ pub struct ClusterRecord {
     pub restored_jobs: BTreeMap<String, RestoredJob>,
     #[serde(skip_serializing_if = "is_default")]
     pub secret_backup: SecretBackup,
+    /// By the name of the shard that is split.
+    #[serde(skip_serializing_if = "is_default")]
+    pub splits: BTreeMap<String, Split>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -116,7 +119,9 @@ impl ClusterRecord {
         if data_was_removed {
             self.secrets.clear();
         }
+        self.splits.retain(|parent, _| pass.exists(Kind::ConfigMap, &names::record(Kind::Shard.name(), parent)));
         Self {
+            splits: self.splits,
             uid: subject.uid().into(),
             jobs: self.jobs,
             prepared: self.prepared,

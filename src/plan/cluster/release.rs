@@ -96,6 +96,9 @@ fn shard_revisions(tablets: &Tablets, defaults: &PodDefaults, engine: &Descripti
 /// The digest that approval names. It covers what is disruptive to change and needs only the manifest.
 pub fn revision(spec: &ClusterSpec, parts: &Parts) -> String {
     let disruptive = parts.iter().filter(|(name, part)| follows_updates(name, part)).map(|(name, part)| match part {
+        Part::Shards { tablets, engine, ranges, .. } if spec.sharding(name).is_some() => {
+            (name, api::json(&(shard_revisions(tablets, &spec.pod_defaults, engine), ranges)))
+        }
         Part::Shards { tablets, engine, .. } => (name, shard_revisions(tablets, &spec.pod_defaults, engine)),
         Part::Exec(process) | Part::Scheduler(process) => {
             (name, diff::disruptive_in_process(process, &spec.pod_defaults))

@@ -1,6 +1,7 @@
 //! The steps that a user would want to be told of.
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::Store;
 use crate::{
@@ -10,8 +11,9 @@ use crate::{
         protocol::{RECORD_KEY, ShardRecord},
         reason::Reason,
         status::Phase,
+        upgrade::{Stage, Upgrade, major_in_tag},
     },
-    observe::Request,
+    observe::{Pod, Request, View},
     plan::Step,
 };
 
@@ -46,12 +48,18 @@ impl Effect {
                 Some(Self::new("restore data", old?.text("/spec/shard")?, detail))
             }
             (Kind::Pod, Step::Delete { .. }) if is_being_restored(store, old?) => effect("stop tablet", ""),
+            (Kind::ConfigMap, Step::Patch { patch, .. }) => of_record(&key.name, &old?.body, patch),
             (Kind::Secret, Step::Create(_)) => effect("create secret", ""),
             (Kind::Shard, Step::Apply(shard)) if old.is_none() => effect("create shard", &origin(shard)),
             (Kind::Shard, Step::Delete { .. }) => effect("delete shard", &fate_of_volumes(store, &key)),
             (Kind::Pod, Step::Create(_)) if is_new => effect("add tablet", ""),
             (Kind::Pod, Step::Patch { patch, .. }) if patch["metadata"]["annotations"][keys::SETTINGS].is_string() => {
                 effect("reload settings", "")
+            }
+            (Kind::Pod, Step::Evict { successor: Some(new), .. })
+                if let Some(why) = refusal_of_major(store, old?, new) =>
+            {
+                effect("break tablet", &why)
             }
             (Kind::Pod, Step::Evict { .. } | Step::Delete { .. }) => match membership(store, old?)? {
                 (false, _) => effect("retire tablet", ""),
@@ -113,7 +121,49 @@ fn is_plumbing(step: &Step, store: &Store) -> bool {
         || object.into_iter().chain(owner).any(|object| object.annotation(keys::VERIFIES).is_some())
 }
 
+/// `before` and `after` are a shard's record, if they are anything of interest.
+fn of_record(name: &str, before: &Value, after: &Value) -> Option<Effect> {
+    let shard = name.strip_suffix(&names::record(Kind::Shard.name(), ""))?;
+    let read = |map: &Value| serde_json::from_str::<ShardRecord>(text(&map["data"][RECORD_KEY])).ok();
+    let (before, after) = (read(before)?, read(after)?);
+    if after.was_split() && !before.was_split() {
+        let children: Vec<String> = after.split?.order.children.into_keys().collect();
+        return Some(Effect::new("cut over", shard, format!("to {}; writes pause for a moment", children.join(", "))));
+    }
+    if before.follows_server() && !after.follows_server() {
+        return Some(Effect::new("cut over", shard, "from the server in importFrom, once that writes nothing"));
+    }
+    if let Some(upgrade) = after.upgrade.as_ref().filter(|_| after.upgrade_stage() != before.upgrade_stage()) {
+        let Upgrade { tablet, major, .. } = upgrade.as_ref();
+        return match upgrade.stage {
+            Stage::Rehearsing => {
+                Some(Effect::new("rehearse upgrade", shard, format!("to PostgreSQL {major}, on {tablet}")))
+            }
+            Stage::Regrowing => {
+                let detail =
+                    format!("to PostgreSQL {major}, if the rehearsal passes; writes pause, and there is no way back");
+                Some(Effect::new("upgrade data", shard, detail))
+            }
+            _ => None,
+        };
+    }
+    let trim = before.trim.filter(|_| after.trim.is_none())?;
+    Some(Effect::new("trim data", shard, format!("it keeps the rows of {}", trim.keep)))
+}
+
+/// Goes by the images' tags, since a preview runs neither.
+fn refusal_of_major(store: &Store, old: &Object, new: &Object) -> Option<String> {
+    store.get(Kind::Shard, old.label(keys::SHARD)?).filter(|shard| shard.at("/spec/engine") == "postgres")?;
+    let major = |pod| major_in_tag(Pod::of(pod).engine_image()?);
+    let (from, to) = (major(old)?, major(new)?);
+    let fix = if to > from { format!("to upgrade, set majorVersion to {to} as well") } else { "keep the image".into() };
+    (from != to).then(|| format!("PostgreSQL {to} cannot open the data of {from}; {fix}"))
+}
+
 fn origin(shard: &Object) -> String {
+    if let Some(parent) = shard.annotation(keys::PARENT) {
+        return format!("as a copy of {parent}, if its data passes the check");
+    }
     match (shard.text("/spec/restoreFrom/shard"), shard.text("/spec/backup/url")) {
         (Some(source), _) => format!("from the backups of {source}"),
         (None, Some(url)) if shard.at("/spec/backup/recover") != false => format!("from its backups, if {url} has any"),

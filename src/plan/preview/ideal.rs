@@ -10,10 +10,13 @@ use crate::{
         access::orders::AccessReport,
         backup::orders::{Answer, BackupReport, Inventory, Origin, Restored, SecretsOrder, SecretsTask},
         engine::Coordination,
+        import::{Reception, Standby},
         keys, names,
         object::{Kind, Object, merge, text},
         protocol::{Lag, Leadership, LockHolder, Position, RECORD_KEY, Report, Role, ShardRecord},
         shard::ShardSpec,
+        split::DutyReport,
+        upgrade::{Conversion, Stage, major_in_tag},
         vitals::{Capability, Vitals},
     },
     observe::{Pod, View, reports},
@@ -99,6 +102,7 @@ fn run_shard(store: &mut Store, shard: &Object) -> Option<()> {
 
 /// What the agent in `pod` reports once it has done all that the record asks.
 pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, before: Option<&Report>) -> Report {
+    let record = &record.clone().through_parent();
     let (me, consensus) = (Some(pod.name()), coordination == Coordination::Consensus);
     let bootstraps = matches!(&record.leadership, Leadership::Founding { founder } if founder.as_deref() == me);
     let (leader, term) = match record.turn.as_ref().filter(|turn| consensus && turn.begun).map(|turn| &turn.purpose) {
@@ -108,6 +112,10 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
     let (leads, resigns) = (leader == me, leader == me && record.hand_over_to.is_some());
     let follows = leader.is_some() && !leads;
     let members = record.tablets.iter().filter(|(_, member)| consensus && leads && member.belongs());
+    let converts = record.upgrade.as_ref().is_some_and(|upgrade| {
+        upgrade.tablet == pod.name() && matches!(upgrade.stage, Stage::Rehearsing | Stage::Converting { .. })
+    });
+    let duty = record.duty().filter(|_| leads);
     let before = before.filter(|before| before.pod_uid == pod.uid());
     Report {
         pod_uid: pod.uid().into(),
@@ -139,7 +147,19 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
                 led: leads && pod.annotation(keys::ACCESS).is_some(),
                 ..AccessReport::default()
             }),
-            capabilities: vec![Capability::Backups, Capability::Access, Capability::Import],
+            capabilities: vec![
+                Capability::Backups,
+                Capability::Access,
+                Capability::Import,
+                Capability::Split,
+                Capability::Stream,
+            ],
+            major: before.and_then(|before| before.vitals.major).or_else(|| major_in_tag(Pod::of(pod).engine_image()?)),
+            conversion: converts.then(|| Box::new(Conversion { term, result: Ok("nothing was run".into()) })),
+            reception: record
+                .standby
+                .map(|it| if it == Standby::CuttingOver { Reception::Complete } else { Reception::CaughtUp }),
+            duty: duty.map(|duty| Box::new(DutyReport { duty: api::digest(&duty), result: Ok(0) })),
             ..vitals(record, pod.name(), bootstraps)
         },
         ..Report::default()

@@ -49,7 +49,7 @@ impl Planner<'_, '_> {
 
     fn ensure_admin(&mut self) -> Result<bool, Unavailable> {
         let name = names::admin(self.owner.name());
-        let password = self.password(&name)?;
+        let password = self.password(&names::admin(&self.keeper_of_passwords()))?;
         Ok(self.store(&name, &self.engine.admin_user, &password))
     }
 
@@ -61,9 +61,10 @@ impl Planner<'_, '_> {
         self.stored.users_credentials = is_foreign && (self.stored.users_credentials || named.as_ref() == Some(&name));
 
         let Some(source) = named.or_else(|| self.stored.users_credentials.then(|| name.clone())) else {
-            let password = self.password(&name)?;
-            let username =
-                existing.and_then(|secret| secret.value("username")).unwrap_or_else(|| APPLICATION_USER.into());
+            let kept = names::credentials(&self.keeper_of_passwords());
+            let password = self.password(&kept)?;
+            let username = self.pass.get::<Secret>(&kept).and_then(|secret| secret.value("username"));
+            let username = username.unwrap_or_else(|| APPLICATION_USER.into());
             return Ok(Application { is_stored: self.store(&name, &username, &password), ..Application::default() });
         };
         let secret = secrets::user_secret(self.pass, USERS_FIELD, &source, ["username", PASSWORD])
@@ -108,6 +109,11 @@ impl Planner<'_, '_> {
         Ok((username, password))
     }
 
+    /// The accounts come with the data, so until the cut-over a child's passwords are its parent's.
+    fn keeper_of_passwords(&self) -> String {
+        self.record.parent.as_ref().map_or(self.owner.name(), |parent| &parent.shard).into()
+    }
+
     /// The password in one of our Secrets. One is generated only while the shard has no data.
     fn password(&mut self, secret: &str) -> Result<String, Unavailable> {
         let stored = self.pass.get::<Secret>(secret).and_then(|secret| secret.value(PASSWORD));
@@ -118,7 +124,7 @@ impl Planner<'_, '_> {
                  key password to set a new one"
             ))
         };
-        let if_lost = (!self.record.is_bootstrapping()).then(lost);
+        let if_lost = (!self.record.is_bootstrapping() || self.record.parent.is_some()).then(lost);
         let key = WantedKey { name: PASSWORD, bytes: PASSWORD_BYTES, encoding: Encoding::Base64Url, if_lost };
         let mut data = secrets::values(self.pass, Source::Generated(stored.into_iter().collect()), &[key])?;
         Ok(String::from_utf8_lossy(&data.remove(PASSWORD).unwrap_or_default().0).into())
@@ -158,6 +164,7 @@ impl Planner<'_, '_> {
 
     fn check_init_script(&mut self) -> Result<(), Unavailable> {
         if self.record.is_bootstrapping()
+            && self.record.parent.is_none()
             && !self.origin().is_some_and(|origin| origin.must_have_data())
             && let Some(name) = &self.spec.tablets.init_script_secret
         {

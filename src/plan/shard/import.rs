@@ -3,7 +3,7 @@
 use super::Planner;
 use crate::{
     api::{
-        import::{URI_KEY, Upstream},
+        import::{Method, Standby, URI_KEY, Upstream},
         protocol::Leadership,
         reason::{Explanation, Reason},
     },
@@ -18,7 +18,11 @@ impl Planner<'_, '_> {
     pub(super) fn order_import(&mut self) {
         let is_new = self.record.leadership == Leadership::Founding { founder: None };
         let is_wanted = self.spec.tablets.import_from.is_some() && self.record.adopted().is_none();
-        self.record.imports = is_wanted && (self.record.imports || is_new);
+        self.record.imports = is_wanted && (self.record.imports || is_new || self.record.follows_server());
+        if !self.record.follows_server() {
+            let streams = self.spec.tablets.import_from.as_ref().is_some_and(|from| from.method == Method::Stream);
+            self.record.standby = (streams && self.is_importing()).then_some(Standby::Copying);
+        }
     }
 
     /// Whether the bootstrap member imports, unless it finds the shard's own backups.

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::api::{
     keys,
-    protocol::{Fork, Lag, Leadership, Quorum, Report, Role, TermHistory},
+    protocol::{Fork, Lag, Leadership, Position, Quorum, Report, Role, TermHistory},
     shard::Failure,
     status::Component,
     tablets::Durability,
@@ -22,14 +22,23 @@ const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 impl<'w> Planner<'_, 'w> {
     pub(super) fn lead(&mut self) -> Component {
         self.note_override();
-        if self.has_lost_everything() {
+        self.follow_parent();
+        if self.has_lost_everything() && !self.record.was_split() {
             self.begin_again_empty();
         }
+        self.splitting = self.advance_split();
+        self.advance_upgrade();
         self.order_import();
         if self.is_consensus() {
             self.rebuild_if_forced();
         }
+        if self.record.follows_server() {
+            self.follow_server();
+        }
         let obstacle = match self.record.leadership.clone() {
+            _ if self.record.follows_server() => None,
+            _ if self.record.parent.is_some() || self.record.was_split() => None,
+            Leadership::Electing { .. } if self.record.is_cutting_over() => None,
             Leadership::Founding { founder } => self.bootstrap(founder),
             _ if self.is_consensus() => self.follow_engine(),
             Leadership::Led { leader, incarnation } => self.watch(&leader, &incarnation),
@@ -48,6 +57,7 @@ impl<'w> Planner<'_, 'w> {
         {
             self.stored.written = leader.vitals().and_then(|vitals| vitals.written);
         }
+        self.note_version();
         self.time_failover();
         self.assess_health();
         self.describe_leadership(obstacle)
@@ -78,7 +88,7 @@ impl<'w> Planner<'_, 'w> {
         self.tablets.iter().filter_map(|tablet| Some((tablet, tablet.report.as_ref()?)))
     }
 
-    fn highest_reported_term(&self) -> u64 {
+    pub(super) fn highest_reported_term(&self) -> u64 {
         self.reports().map(|(_, report)| report.term).max().unwrap_or(0)
     }
 
@@ -133,7 +143,12 @@ impl<'w> Planner<'_, 'w> {
         };
         let has_data = chosen.as_ref().and_then(report).is_some_and(|report| report.position.is_some());
         match chosen {
+            Some(member) if has_data && self.record.standby.is_some() && !self.has_restored(&member) => {
+                self.record.leadership = Leadership::Founding { founder: Some(member) };
+                self.begin_following_server();
+            }
             Some(member) if has_data && !self.is_scratch() => {
+                self.record.standby = None;
                 self.take_up_data_of(&member);
                 self.record.term = self.record.term.max(self.highest_reported_term()) + u64::from(!self.is_consensus());
                 self.promote(&member);
@@ -240,11 +255,7 @@ impl<'w> Planner<'_, 'w> {
             Ok(preferred) => preferred,
             Err(wait) => return Some(wait),
         };
-        let answers = self.reports().filter(|(_, report)| report.term == self.record.term);
-        let answers = answers.filter_map(|(tablet, report)| {
-            Some((tablet.name.as_str(), Answer { position: report.position?, waited: report.waited }))
-        });
-        let ballot = Ballot { quorums: &self.record.quorums, answers: answers.collect(), previous, lossless };
+        let ballot = self.ballot(previous, lossless);
         match self.choose(&ballot, preferred.as_deref()) {
             Ok(leader) => self.promote(&leader),
             Err(obstacle) => {
@@ -260,6 +271,21 @@ impl<'w> Planner<'_, 'w> {
             }
         }
         None
+    }
+
+    fn ballot<'s>(&'s self, previous: Option<&'s str>, lossless: bool) -> Ballot<'s> {
+        let answers = self.reports().filter(|(_, report)| report.term == self.record.term);
+        let answers = answers.filter_map(|(tablet, report)| {
+            Some((tablet.name.as_str(), Answer { position: report.position?, waited: report.waited }))
+        });
+        Ballot { quorums: &self.record.quorums, answers: answers.collect(), previous, lossless }
+    }
+
+    /// A position that covers every acknowledged write, once no leader can add another.
+    pub(super) fn last_write(&self, previous: Option<&str>) -> Option<Position> {
+        let ballot = self.ballot(previous, true);
+        let safe = ballot.answers.iter().filter(|(name, answer)| answer.position.exact && ballot.is_safe(name));
+        safe.map(|(_, answer)| answer.position).min()
     }
 
     fn choose(&self, ballot: &Ballot, preferred: Option<&str>) -> Result<String, String> {

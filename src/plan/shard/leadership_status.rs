@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Planner, tablets::Tablet};
 use crate::{
     api::{
+        import::Standby,
         keys,
         protocol::Leadership,
         reason::Reason,
@@ -23,6 +24,15 @@ impl Planner<'_, '_> {
         let offer =
             format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
         let pending = |reason, message| Component::of(NAME, State::Pending, reason, message);
+        if self.record.follows_server() {
+            return self.describe_standby();
+        }
+        if let Some(parent) = &self.record.parent {
+            return pending(Reason::Copying, format!("its tablets follow {} until the cut-over", parent.shard));
+        }
+        if let Some(why) = self.splitting.clone().filter(|why| why.reason == Reason::CutOver) {
+            return Component::explained(NAME, State::Pending, why);
+        }
         let is_waiting = obstacle.is_some() || self.lost_majority().is_some();
         let hopeless = is_waiting && self.has_waited() && !self.tablets.iter().any(|tablet| self.is_on_its_way(tablet));
         if hopeless && let Some(lost) = self.lost_majority() {
@@ -116,7 +126,7 @@ impl Planner<'_, '_> {
 
     /// Why the `force-leader` annotation has no effect, if it is set and has none.
     pub(super) fn idle_override(&self) -> Option<String> {
-        if self.rebuilding().is_some() {
+        if self.rebuilding().is_some() || self.record.standby == Some(Standby::CuttingOver) {
             return None;
         }
         let (name, _) = self.stored.forced.as_ref()?;

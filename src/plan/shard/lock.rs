@@ -77,6 +77,9 @@ impl Planner<'_, '_> {
 
     /// Takes or keeps the lock. It succeeds once every one of `witnesses` has answered the freshness check.
     pub(super) fn acquire_lock(&mut self, holder: LockHolder, witnesses: &[String]) -> Result<Ticket, Wait> {
+        if self.record.is_cutting_over() {
+            return Err(Wait::draining("waiting for the cut-over to end", None));
+        }
         let Some(lock) = self.record.turn.clone() else { return Err(self.begin_freshness_check(holder)) };
         if lock.purpose != holder {
             return Err(Wait::draining(format!("waiting for {} to end", describe(&lock.purpose)), None));

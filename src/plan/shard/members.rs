@@ -14,7 +14,7 @@ use crate::api::{
 impl Planner<'_, '_> {
     pub(super) fn resize_pools(&mut self) {
         let pools = self.spec.tablets.all_pools();
-        for tablet in self.tablets.clone() {
+        for tablet in self.tablets.clone().into_iter().filter(|tablet| !tablet.member.is_understudy()) {
             let standing = match tablet.member.standing {
                 Membership::Desired if pools.iter().all(|pool| pool.name != tablet.member.pool) => Membership::Surplus,
                 Membership::Desired
@@ -44,7 +44,8 @@ impl Planner<'_, '_> {
     }
 
     fn in_pool(&self, pool: &str, standing: Membership) -> impl Iterator<Item = &Tablet<'_>> {
-        self.tablets.iter().filter(move |tablet| tablet.member.pool == pool && tablet.member.standing == standing)
+        let regular = self.tablets.iter().filter(|tablet| !tablet.member.is_understudy());
+        regular.filter(move |tablet| tablet.member.pool == pool && tablet.member.standing == standing)
     }
 
     /// The greatest goes first: named in the spec, unhealthy, a follower, from the fullest zone and node, the newest.

@@ -18,19 +18,23 @@ mod pod_metadata;
 mod reload;
 mod rollout;
 mod services;
+mod split;
+mod standby;
 mod status;
 mod stored;
 mod stranded;
 mod switchover;
 mod tablets;
 mod turndown;
+mod upgrade;
 mod writable;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use self::{lock::Ticket, stored::OperatorState, tablets::Tablet, turndown::Turndowns};
 pub(super) use self::{
-    stored::{OPERATOR_KEY, mark_retired},
+    split::has_taken_over,
+    stored::{OPERATOR_KEY, mark_retired, record_of},
     switchover::fail_requests,
 };
 use super::{
@@ -45,7 +49,7 @@ use crate::{
         object::{Kind, Object},
         parts::Retention,
         protocol::{Leadership, ORIGIN_KEY, RECORD_KEY, ShardRecord},
-        reason::Reason,
+        reason::{Explanation, Reason},
         shard::ShardSpec,
         status::Component,
     },
@@ -65,6 +69,10 @@ struct Planner<'a, 'w> {
     stored: OperatorState,
     tablets: Vec<Tablet<'w>>,
     access: access::Delivery,
+    /// How its own split stands.
+    splitting: Option<Explanation>,
+    /// The major upgrade that the Shard's own spec asks for. `spec` keeps the old image until that is through.
+    target: Option<upgrade::Target>,
 }
 
 /// What each tablet's pending change or drain waits for.
@@ -76,11 +84,12 @@ struct Changes {
     ticket: Option<Ticket>,
     waits: Waits,
     turndowns: Turndowns,
+    trim: Option<Component>,
     stall: Option<Stall>,
 }
 
 pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Stall> {
-    let stored::Loaded { spec, engine, record, stored, invalid } =
+    let stored::Loaded { spec, engine, record, stored, invalid, target } =
         stored::load(pass, subject).inspect_err(|stall| {
             fail_requests(
                 pass,
@@ -101,6 +110,8 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
         stored,
         tablets: Vec::new(),
         access: Default::default(),
+        splitting: None,
+        target,
     };
     let summary = planner.run();
     Ok(Summary { stall: invalid.or(summary.stall), ..summary })
@@ -123,7 +134,11 @@ impl<'a> Planner<'a, '_> {
         let credentials = self.ensure_credentials();
 
         let switchover = self.serve_switchovers(&credentials);
-        let mut changes = if self.spec.paused { Changes::default() } else { self.make_changes() };
+        // In the pass that ends a conversion, new tablets would still get the old image.
+        let has_old_image = self.target.is_some() && self.is_regrowing() && self.record.is_bootstrapping();
+        let is_left_alone = self.spec.paused || self.record.was_split() || has_old_image;
+        let mut changes = if is_left_alone { Changes::default() } else { self.make_changes() };
+        changes.trim = self.advance_trim();
         self.settle_lock(switchover.or(changes.ticket.take()));
         self.order_backups();
 
@@ -150,7 +165,7 @@ impl<'a> Planner<'a, '_> {
         let (rollout, mut waits) = self.roll_out();
         waits.extend(drain_waits);
         waits.extend(reload_waits);
-        Changes { ticket: drain.or(turndown).or(rollout), waits, turndowns, stall }
+        Changes { ticket: drain.or(turndown).or(rollout), waits, turndowns, trim: None, stall }
     }
 
     fn commit(&mut self, before: &ShardRecord) {
@@ -170,11 +185,6 @@ impl<'a> Planner<'a, '_> {
             Leadership::Founding { .. } => self.pass.created_kinds().any(|kind| kind != Kind::Event),
             Leadership::Electing { planned: None, .. } | Leadership::Led { .. } => false,
         }
-    }
-
-    /// Names the data, once there is any.
-    fn data_set(&self) -> Option<String> {
-        (!self.record.is_bootstrapping()).then(|| api::digest(&(&self.record.identity, self.record.refounded)))
     }
 
     fn is_consensus(&self) -> bool {

@@ -7,6 +7,7 @@ use crate::{
         object::{Kind, Object},
         protocol::LockHolder,
         reason::Reason,
+        tablets::Tablets,
         values::{Quantity, amount},
     },
     observe::{ConfigMap, PersistentVolumeClaim, View},
@@ -15,7 +16,12 @@ use crate::{
         status::{Stall, stamp},
         volumes,
     },
-    render::{self, account::StoreAccess, patch, tablet::pin_to_node},
+    render::{
+        self,
+        account::StoreAccess,
+        patch,
+        tablet::{Blueprint, pin_to_node, with_old_programs},
+    },
 };
 
 impl Planner<'_, '_> {
@@ -133,7 +139,15 @@ impl Planner<'_, '_> {
 
     pub(super) fn new_pod(&self, tablet: &Tablet) -> Object {
         let blueprint = self.blueprint(&tablet.member.pool);
-        let mut pod = blueprint.pod_on(self.pass.platform(), &self.owner, &tablet.name, &self.pass.world.agent_image);
+        let render =
+            |it: &Blueprint| it.pod_on(self.pass.platform(), &self.owner, &tablet.name, &self.pass.world.agent_image);
+        let mut pod = match self.image_of_understudy(tablet) {
+            Some(image) => {
+                let tablets = &Tablets { image: image.into(), ..self.spec.tablets.clone() };
+                with_old_programs(render(&Blueprint { tablets, ..blueprint }), &self.spec.tablets.image)
+            }
+            None => render(&blueprint),
+        };
         self.live_metadata(tablet, None).apply_to(&mut pod);
         if let Some(node) = self.destination(&tablet.name) {
             pin_to_node(&mut pod, node);

@@ -41,6 +41,8 @@ impl Planner<'_, '_> {
         // also use up the one change a second that kube-proxy takes in, just before the leader Service needs it.
         if self.known_leader().is_some_and(|leader| leader.healthy) && self.record.hand_over_to.is_none() {
             metadata.label(keys::SERVING, self.serves_reads(tablet).then_some("true"));
+        } else if self.record.follows_server() {
+            metadata.label(keys::SERVING, Some("true"));
         }
         metadata
     }
@@ -71,7 +73,9 @@ impl Planner<'_, '_> {
     /// Whether the replicas Service should lead to a tablet: followers that are in sync, or else the leader.
     fn serves_reads(&self, tablet: &Tablet) -> bool {
         let leads = |tablet: &Tablet| self.record.leader() == Some(&tablet.name);
-        let is_fit = |tablet: &Tablet| !leads(tablet) && tablet.healthy && !self.is_drained(tablet);
+        let is_fit = |tablet: &Tablet| {
+            !leads(tablet) && tablet.healthy && !self.is_drained(tablet) && !tablet.member.is_understudy()
+        };
         let any_follower = self.tablets.iter().any(is_fit);
         let should = |tablet: &Tablet| if any_follower { is_fit(tablet) } else { leads(tablet) };
         let does = |tablet: &Tablet| tablet.pod.is_some_and(|pod| pod.label(keys::SERVING).is_some());

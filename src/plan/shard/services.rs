@@ -1,6 +1,8 @@
 //! A shard's Services and its network policy.
 
-use super::Planner;
+use std::cmp::Reverse;
+
+use super::{Planner, tablets::Tablet};
 use crate::{
     api::{
         access::Exposure,
@@ -16,16 +18,30 @@ use crate::{
 impl Planner<'_, '_> {
     /// During an election the Service stays where it was, so that moving it takes one write.
     pub(super) fn point_leader_service(&mut self) {
-        let leader = self.record.last_leader().unwrap_or(NOBODY);
+        let leader = &self.record.last_leader().or(self.heir()).unwrap_or(NOBODY).to_owned();
         let desired = render::shard::leader_service(&self.owner, self.engine, leader);
         let is_exposed = self.spec.tablets.service != Exposure::default();
         match self.pass.owned::<Service>(desired.name()) {
             // A quota or a policy may refuse what `service` asks for, and that must not keep clients from the leader.
-            Some(service) if is_exposed && service.tablet != Some(leader) => {
+            Some(service) if is_exposed && service.tablet != Some(leader.as_str()) => {
                 self.pass.patch(&service, patch::selected_tablet(leader))
             }
             service => self.ensure_service(desired, service.is_some()),
         }
+    }
+
+    /// Of a shard whose data comes from elsewhere: the tablet that its first election will choose, if nothing changes.
+    fn heir(&self) -> Option<&str> {
+        let record = &self.record;
+        if record.upgrade.is_some() {
+            return record.adopted();
+        }
+        let inherits = record.parent.is_some() || record.trim.is_some() || record.follows_server();
+        let able = self.tablets.iter().filter(|tablet| inherits && tablet.member.may_lead());
+        // A standby serves reads, for as long as the user likes.
+        let rank =
+            |it: &&Tablet| (record.follows_server() && it.is_ready(), self.fitness(it), Reverse(it.name.clone()));
+        able.max_by_key(rank).map(|tablet| tablet.name.as_str())
     }
 
     pub(super) fn ensure_other_services(&mut self) {
@@ -56,6 +72,6 @@ impl Planner<'_, '_> {
             clients.push(tls::client_port(name, self.engine));
             peers.extend(tls::peer_port(name));
         }
-        self.pass.ensure(render::shard::network_policy_for(&self.owner, mode, clients, peers));
+        self.pass.ensure(render::shard::network_policy_for(&self.owner, mode, clients, peers, &self.relatives()));
     }
 }

@@ -25,8 +25,9 @@ use crate::{
 impl Planner<'_, '_> {
     pub(super) fn summarise(&self, credentials: Credentials, leadership: Component, changes: &Changes) -> Summary {
         let status = self.status(&credentials, changes);
-        let tablets: Vec<Component> =
-            self.tablets.iter().map(|tablet| self.tablet_component(tablet, &credentials.component, changes)).collect();
+        let regular = self.tablets.iter().filter(|tablet| tablet.is_desired() || tablet.is_orphan());
+        let tablets = regular.map(|tablet| self.tablet_component(tablet, &credentials.component, changes));
+        let tablets: Vec<Component> = self.upgrade_component().into_iter().chain(tablets).collect();
         let refusal = self.write_refusal(&leadership);
         let is_updating = tablets.iter().any(|tablet| tablet.needs_update);
         let mut conditions = vec![
@@ -39,8 +40,11 @@ impl Planner<'_, '_> {
         conditions.extend(self.access_conditions());
         conditions.extend(self.features_off());
         conditions.extend(self.warning());
+        conditions.extend(self.upgraded());
+        conditions.extend(self.splitting.clone().map(|why| Condition::explained(ConditionType::Splitting, true, why)));
 
-        let components = [vec![credentials.component, leadership], tablets].concat();
+        let components =
+            [vec![credentials.component, leadership], tablets, Vec::from_iter(changes.trim.clone())].concat();
         let refusal = refusal.filter(|refusal| !refusal.secondary || root_cause(&components).is_none());
         // A Cluster reports these itself, so that a store which is away or one bad user keeps no other part from starting.
         let is_otherwise_ready = root_cause(&components).is_none();
@@ -67,7 +71,7 @@ impl Planner<'_, '_> {
             last_move: self.stored.moving.as_ref().map(|progress| progress.report.clone()),
             last_failover: self.stored.failover.clone(),
             term: self.record.term,
-            data_set: self.data_set().unwrap_or_default(),
+            data_set: self.record.data_set().unwrap_or_default(),
             backup: self.backups_status(),
             restored: self.restored_status(),
             tls: self.tls_status(),

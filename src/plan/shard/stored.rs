@@ -1,9 +1,10 @@
 //! Loads a shard's record, or makes one that fits whatever data is already there.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::upgrade::{Target, Version, hold_image};
 use crate::{
     api::{
         engine::{Description, Feature},
@@ -59,6 +60,16 @@ pub struct OperatorState {
     /// The node on which each tablet with a volume last ran.
     #[serde(skip_serializing_if = "is_default")]
     pub homes: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub heritage: super::split::Heritage,
+    #[serde(skip_serializing_if = "is_default")]
+    pub version: Option<Version>,
+    /// How long the rehearsal of a major upgrade took.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rehearsal: Option<Duration>,
+    /// What there is to say of the last that went through.
+    #[serde(skip_serializing_if = "is_default")]
+    pub upgraded: Option<String>,
 }
 
 pub struct Loaded {
@@ -68,6 +79,7 @@ pub struct Loaded {
     pub stored: OperatorState,
     /// Why `spec` is not the Shard's own.
     pub invalid: Option<Stall>,
+    pub target: Option<Target>,
 }
 
 pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
@@ -100,15 +112,25 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
             } else {
                 let (ordinals, serial) = (std::mem::take(&mut record.ordinals), record.serial);
                 *record = ShardRecord { identity: subject.uid().into(), ordinals, serial, ..ShardRecord::default() };
-                (stored.backups, stored.tls) = Default::default();
+                (stored.backups, stored.tls, stored.heritage, stored.version) = Default::default();
             }
         }
-        let OperatorState { requests, restart, users_credentials, backups, tls, .. } = stored;
+        let OperatorState { requests, restart, users_credentials, backups, tls, heritage, version, .. } = stored;
         let uid = subject.uid().into();
-        stored = OperatorState { uid, requests, restart, users_credentials, backups, tls, ..Default::default() };
+        stored = OperatorState {
+            uid,
+            requests,
+            restart,
+            users_credentials,
+            backups,
+            tls,
+            heritage,
+            version,
+            ..Default::default()
+        };
     }
 
-    let ((spec, engine), invalid) = match (own, stored.spec.clone()) {
+    let ((mut spec, engine), invalid) = match (own, stored.spec.clone()) {
         (Ok((spec, engine)), _) => {
             stored.spec = Some(spec.clone());
             stored.generation = subject.generation();
@@ -125,7 +147,11 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     }
     record.failover = spec.tablets.failover;
     record.failover.enabled &= engine.has(Feature::Failover);
-    Ok(Loaded { spec, engine, record, stored, invalid })
+    let (target, invalid) = match hold_image(&mut spec, stored.version.as_ref(), record.first_identity.is_some()) {
+        Ok(target) => (target, invalid),
+        Err(stall) => (None, invalid.or(Some(stall))),
+    };
+    Ok(Loaded { spec, engine, record, stored, invalid, target })
 }
 
 fn read_spec(pass: &mut Pass, subject: &Object, last: Option<&ShardSpec>) -> Result<(ShardSpec, Description), Invalid> {
@@ -150,6 +176,15 @@ fn has_retained_data(pass: &mut Pass, record: &ShardRecord, map: &ConfigMap) -> 
             pass.look_up(&Kind::PersistentVolumeClaim.key(name)).or_else(|| pass.look_up(&Kind::Pod.key(name)));
         holder.is_some_and(|holder| !holder.terminating())
     })
+}
+
+/// Another shard's record.
+pub fn record_of(pass: &mut Pass, shard: &str) -> Option<ShardRecord> {
+    pass.get::<ConfigMap>(&names::record(Kind::Shard.name(), shard))?.decode(RECORD_KEY).ok()?
+}
+
+pub(super) fn state_of(pass: &mut Pass, shard: &str) -> Option<OperatorState> {
+    pass.get::<ConfigMap>(&names::record(Kind::Shard.name(), shard))?.decode(OPERATOR_KEY).ok()?
 }
 
 /// Notes on a shard's record that its data was cut over, so that no Shard of the same name adopts it. Returns whether

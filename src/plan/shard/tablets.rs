@@ -36,7 +36,12 @@ pub struct Tablet<'w> {
 
 impl Tablet<'_> {
     pub fn is_desired(&self) -> bool {
-        self.member.standing == Membership::Desired
+        self.member.standing == Membership::Desired && !self.member.is_understudy()
+    }
+
+    /// Whether it is to be turned down.
+    pub fn is_orphan(&self) -> bool {
+        self.member.standing != Membership::Desired
     }
 
     pub fn is_ready(&self) -> bool {
@@ -83,12 +88,12 @@ impl Tablet<'_> {
     }
 
     pub fn is_unhealthy_orphan(&self) -> bool {
-        !self.is_desired() && self.member.belongs() && !self.healthy
+        self.is_orphan() && self.member.belongs() && !self.healthy
     }
 
     /// Whether it is on its way out, for good or for a drain.
     pub fn is_draining(&self) -> bool {
-        !self.is_desired() || self.annotation(keys::DRAIN).is_some()
+        self.is_orphan() || self.annotation(keys::DRAIN).is_some()
     }
 }
 

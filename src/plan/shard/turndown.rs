@@ -53,7 +53,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     pub(super) fn turn_down(&mut self) -> (Option<Ticket>, Turndowns) {
-        let mut orphans: Vec<Tablet> = self.tablets.iter().filter(|tablet| !tablet.is_desired()).cloned().collect();
+        let mut orphans: Vec<Tablet> = self.tablets.iter().filter(|tablet| tablet.is_orphan()).cloned().collect();
         // Those that are leaving already go first, and then the unhealthy, which only weaken the quorum.
         orphans.sort_by_key(|tablet| (tablet.member.belongs(), tablet.healthy));
         let (mut ticket, mut turndowns) = (None, Turndowns::default());
@@ -69,6 +69,9 @@ impl<'w> Planner<'_, 'w> {
                 TurndownState::RemovingPod(pod) => {
                     self.remove_pod(&tablet, &pod);
                     Wait::draining("waiting for its pod to be gone", None)
+                }
+                TurndownState::ReleasingVolume(_) if self.is_regrowing() => {
+                    Wait::draining("keeping its data until the new version is healthy", None)
                 }
                 TurndownState::ReleasingVolume(claim) => {
                     self.release_volume(&tablet, &claim);
@@ -147,7 +150,8 @@ impl<'w> Planner<'_, 'w> {
     fn release_volume(&mut self, tablet: &Tablet, claim: &PersistentVolumeClaim) {
         let pool = self.blueprint(&tablet.member.pool).pool;
         // A pool that has left the spec no longer says what it wanted, so its volumes are kept.
-        if pool.name == tablet.member.pool && pool.storage.when_retired == Retention::Delete {
+        let is_unwanted = pool.name == tablet.member.pool && pool.storage.when_retired == Retention::Delete;
+        if is_unwanted || tablet.member.is_understudy() {
             self.pass.delete(claim);
         } else {
             self.pass.patch(claim, patch::annotation(keys::RETIRED, Some(&stamp(self.pass.now))));

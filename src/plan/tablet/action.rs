@@ -87,7 +87,7 @@ pub struct Answer {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Save(Box<Disk>),
-    /// Creates the shard's first data.
+    /// Creates the shard's first data, or in a major upgrade the new version's.
     Initialize,
     /// Moves the data out of the way and keeps it.
     SetAside,

@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::{Action, AgentState};
 use crate::api::{
     digest,
+    import::Standby,
     protocol::ShardRecord,
+    split::Trim,
     values::bytes,
     vitals::{Capability, Cause, Finding, Offer, Trial, Verdict, Vitals},
 };
@@ -59,7 +61,7 @@ pub(crate) struct Situation {
     pub may_lead: bool,
     /// Whether no other tablet may lead.
     pub alone: bool,
-    /// The other tablets.
+    /// The other tablets, and those of the shard's children.
     pub peers: Vec<String>,
     /// The leader and its offer as last heard, if another tablet leads.
     pub leader: Option<(String, Option<Offer>)>,
@@ -68,6 +70,12 @@ pub(crate) struct Situation {
     pub unarchived_from: Option<u64>,
     /// Whether the first data comes from another server.
     pub imports: bool,
+    /// Whether the data is still the parent's, so that no client has any business here.
+    pub follows_parent: bool,
+    pub trim: Option<Trim>,
+    pub standby: Option<Standby>,
+    /// The major version that this tablet is to bring its copy of the data to.
+    pub upgrades_to: Option<u32>,
 }
 
 /// The result of a driver's regular look at its engine.
@@ -100,6 +108,7 @@ pub(super) struct Health {
     pub progress: Option<(String, Duration)>,
     /// Whether the data lists the members of a shard elsewhere.
     pub copied: bool,
+    major: Option<u32>,
     /// On the last trial, and when it was reached.
     verdict: Option<(Verdict, Duration)>,
 }
@@ -116,6 +125,10 @@ impl AgentState {
 
     pub(crate) fn on_volume(&mut self, space: Option<Space>, silence: Duration) {
         (self.health.space, self.health.volume_silence) = (space, silence);
+    }
+
+    pub(crate) fn on_version(&mut self, major: Option<u32>) {
+        self.health.major = major;
     }
 
     pub(crate) fn on_busy(&mut self, now: Duration) {
@@ -155,17 +168,22 @@ impl AgentState {
 
     pub(crate) fn situation(&self) -> Situation {
         let Some(record) = &self.record else { return Situation::default() };
-        let others = || record.tablets.iter().filter(|(name, _)| **name != self.me.name);
+        let parent = record.parent.as_ref().and_then(|parent| parent.leader.as_ref());
+        let others = || record.tablets.iter().filter(|(name, _)| **name != self.me.name && Some(*name) != parent);
         let leader = record.leader().filter(|leader| *leader != self.me.name);
         Situation {
             acknowledges: self.acknowledges(),
             may_lead: record.tablets.get(&self.me.name).is_some_and(|member| member.may_lead()),
             alone: others().all(|(_, member)| !member.may_lead()),
-            peers: others().map(|(name, _)| name.clone()).collect(),
+            peers: others().map(|(name, _)| name).chain(record.guests().map(|(name, _)| name)).cloned().collect(),
             leader: leader.and_then(|leader| Some((leader.into(), self.probes.get(leader)?.answer.offer.clone()))),
             space: self.health.space,
             unarchived_from: record.backups.destination().map(|_| self.archived().unwrap_or(0)),
             imports: record.imports,
+            follows_parent: record.parent.is_some(),
+            trim: record.trim.as_deref().cloned(),
+            standby: record.standby,
+            upgrades_to: self.own_upgrade(record).map(|upgrade| upgrade.major),
         }
     }
 
@@ -232,7 +250,13 @@ impl AgentState {
                 Capability::Backups,
                 Capability::Access,
                 Capability::Import,
+                Capability::Split,
+                Capability::Stream,
+                Capability::Upgrade,
             ],
+            major: self.health.major,
+            conversion: self.conversion_report(record).map(Box::new),
+            duty: self.duty_report(record).map(Box::new),
             backups: Box::new(self.backup_report(record)),
             refusal: self.refusal(record, now),
             fault: self.fault(now),

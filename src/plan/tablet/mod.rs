@@ -5,11 +5,13 @@
 mod action;
 mod backups;
 mod consensus;
+mod duty;
 mod health;
 mod replication;
 mod reporting;
 #[cfg(test)]
 mod tests;
+mod upgrade;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -118,6 +120,10 @@ pub struct AgentState {
     doing: Option<Action>,
     watch: reporting::LeaderWatch,
     health: health::Health,
+    ended: Option<duty::Ended>,
+    attempt: Option<upgrade::Attempt>,
+    /// What the action that has just ended has found, if it was a conversion.
+    pub(crate) findings: String,
     pub(crate) backups: backups::Backups,
     /// Digest of the settings in force.
     pub settings: String,
@@ -157,6 +163,9 @@ impl AgentState {
             doing: None,
             watch: reporting::LeaderWatch::default(),
             health: health::Health::default(),
+            ended: None,
+            attempt: None,
+            findings: String::new(),
             backups: backups::Backups::default(),
             settings: String::new(),
             rejected: None,
@@ -170,6 +179,7 @@ impl AgentState {
 
     /// Takes in a record. `read` is when an uncached read of it was sent; `rebuilt` says that serials began anew.
     pub fn on_record(&mut self, record: ShardRecord, read: Option<Duration>, rebuilt: bool, now: Duration) {
+        let record = record.through_parent();
         let known = if rebuilt { None } else { self.record.as_ref() };
         if known.is_some_and(|known| record.serial < known.serial) {
             return;
@@ -194,7 +204,7 @@ impl AgentState {
     pub fn on_peer_answer(&mut self, name: &str, answer: Option<Answer>, asked: Duration, now: Duration) {
         let Some(record) = &self.record else { return };
         // Addresses get reused, by other tablets and other shards.
-        let answer = answer.filter(|answer| answer.name == name && answer.identity == record.identity);
+        let answer = answer.filter(|answer| answer.name == name && answer.identity == record.identity_of(name));
         if record.leader() == Some(name) {
             let vouches =
                 answer.as_ref().filter(|answer| answer.healthy && (self.is_consensus() || answer.term == record.term));
@@ -247,6 +257,7 @@ impl AgentState {
             self.watch.on_applied(seen.applied);
         }
         self.confirm_quorum();
+        self.place_duty();
     }
 
     /// The engine's process ended although nobody asked it to.
@@ -452,6 +463,9 @@ impl AgentState {
         }
         (self.has_data, self.health.progress) = (has_data, None);
         self.set_running(running, now);
+        if action == Action::Initialize {
+            self.end_conversion(result.as_ref().err());
+        }
         match result {
             Ok(outcome) => {
                 self.refused = None;

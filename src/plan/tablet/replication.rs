@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Action, AgentState, Contents, Disk, LeaderState};
-use crate::api::protocol::{Divergence, LEASE, Leadership, ShardRecord};
+use crate::api::protocol::{Divergence, LEASE, Leadership, Quorum, ShardRecord};
 
 /// How long a leader that is shutting down stays to answer the election.
 const HANDOVER_DEADLINE: Duration = Duration::from_secs(8);
@@ -85,7 +85,11 @@ impl AgentState {
         if record.term > self.disk.term {
             return self.save(Disk { term: record.term, ..self.disk.clone() });
         }
+        if self.is_converting(record) {
+            return self.convert(record);
+        }
         match &record.leadership {
+            Leadership::Founding { .. } if record.follows_server() => self.follow_server(record),
             Leadership::Founding { .. } if !self.is_bootstrap_member(record) => None,
             Leadership::Founding { .. } if !self.is_whole() => self.make_room().or(Some(Action::Initialize)),
             Leadership::Founding { .. } => self.measure(),
@@ -98,7 +102,7 @@ impl AgentState {
     }
 
     /// The steps to a running engine that follows nobody and knows where its log ends.
-    fn measure(&self) -> Option<Action> {
+    pub(super) fn measure(&self) -> Option<Action> {
         if !self.running {
             return Some(self.start());
         }
@@ -151,13 +155,14 @@ impl AgentState {
         })
     }
 
-    /// Stops only once the candidate has shown that it applies what the leader writes.
+    /// Stops only once every successor has shown that it applies what the leader writes.
     fn hand_over(&mut self, record: &ShardRecord, now: Duration) -> Option<Action> {
-        let candidate = record.hand_over_to.as_ref()?;
-        let applied = self
-            .fresh_answer(candidate, now)
-            .filter(|answer| answer.history == record.term && !answer.terminating)
-            .map(|answer| answer.applied);
+        let applied_by = |successor: &String| {
+            let answer = self.fresh_answer(successor, now);
+            answer.filter(|answer| answer.history == record.term && !answer.terminating).map(|answer| answer.applied)
+        };
+        // One that has not answered makes this `None`.
+        let applied = record.successors().into_iter().map(applied_by).min()?;
         let (position, leader_state) = (self.seen.as_ref().map(|(seen, _)| seen.flushed), self.leader_state.as_mut()?);
         // It resumed because no election came. Stopping again would only keep the shard down while the operator is.
         if leader_state.handed_over == Some(record.roll_call) {
@@ -222,12 +227,31 @@ impl AgentState {
             self.seen.as_ref().filter(|(_, asked)| *asked >= leader_state.epoch_since).map(|(seen, _)| seen.flushed);
         leader_state.mark = leader_state.mark.or(position);
         let Some(mark) = leader_state.mark else { return };
-        let answers = quorum.members.iter().filter_map(|member| self.probes.get(member)).map(|probe| &probe.answer);
-        if !quorum.sync
-            || answers.filter(|answer| answer.history == leader_state.term && answer.flushed >= mark).count()
-                >= quorum.acks
+        let term = leader_state.term;
+        if (!quorum.sync || self.holders_of(mark, quorum, term) >= quorum.acks)
+            && let Some(leader_state) = &mut self.leader_state
         {
             leader_state.confirmed = leader_state.epoch;
+        }
+    }
+
+    /// How many of a quorum's members have a term's log up to `position`.
+    pub(super) fn holders_of(&self, position: u64, quorum: &Quorum, term: u64) -> usize {
+        let answers = quorum.members.iter().filter_map(|member| self.probes.get(member)).map(|probe| &probe.answer);
+        answers.filter(|answer| answer.history == term && answer.flushed >= position).count()
+    }
+
+    /// The driver knows the server's address. No agent is there to ask, and nothing is ever rewound to match it.
+    fn follow_server(&self, record: &ShardRecord) -> Option<Action> {
+        let (address, term, lineage) = (String::new(), record.term, record.lineage.clone());
+        if !self.is_whole() {
+            self.make_room().or(Some(Action::Clone { address, term, lineage }))
+        } else if self.disk.lineage != lineage {
+            self.save(Disk { lineage, ..self.disk.clone() })
+        } else if !self.running {
+            Some(Action::StartFollowing { address, term })
+        } else {
+            (self.following != Some(term)).then_some(Action::Follow { address, term })
         }
     }
 

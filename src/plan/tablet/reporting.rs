@@ -138,7 +138,9 @@ impl AgentState {
             .tablets
             .iter()
             .filter(|(name, _)| **name != self.me.name && (asks_all || record.leader() == Some(name)));
-        peers.filter_map(|(name, member)| Some((name.clone(), member.address.clone()?))).collect()
+        let guests = record.guests().filter(|_| self.is_leading() && record.is_stopping_for_split());
+        let all = peers.map(|(name, peer)| (name, &peer.address)).chain(guests.map(|(name, it)| (name, &it.address)));
+        all.filter_map(|(name, address)| Some((name.clone(), address.clone()?))).collect()
     }
 
     /// Whether to read the record afresh rather than trust the watch, which may have stalled.
@@ -147,6 +149,7 @@ impl AgentState {
         let stale = |at: Duration| now >= at.saturating_add(SUSPICIOUS_SILENCE);
         match record.leader() {
             _ if self.is_consensus() => self.unexpected_members(record).next().is_some(),
+            _ if record.follows_server() => false,
             _ if self.is_overtaken(record) => true,
             Some(leader) if leader == self.me.name => {
                 !self.is_writable() || self.confirmed_by_followers(record).is_none_or(stale)
@@ -200,7 +203,8 @@ impl AgentState {
             now >= self.probes.get(*name).map_or(Duration::ZERO, |probe| probe.asked).max(self.watch.began)
                 + record.failover.delay.0.max(UNREACHABLE)
         };
-        let peers = self.peers();
+        let mut peers = self.peers();
+        peers.retain(|(name, _)| record.tablets.contains_key(name));
         Some(Report {
             pod_uid: self.me.pod_uid.clone(),
             incarnation: self.me.incarnation.clone(),

@@ -61,3 +61,36 @@ fn the_volumes_of_an_earlier_import_are_not_passed_off_as_a_new_one() {
     shop.apply(importing(), json!({}));
     shop.says("Warning", &["True", "ImportIgnored", "earlier data"]);
 }
+
+fn streaming(cut_over: bool) -> Value {
+    json!({"importFrom": {"secretName": "old", "method": "Stream", "cutOver": cut_over}})
+}
+
+fn standby() -> Shop {
+    let mut shop = Shop::new(streaming(false), json!({}));
+    set_uri(&mut shop, "postgres://me:secret@old/shop");
+    shop.settle();
+    shop
+}
+
+#[test]
+fn a_standby_says_when_it_has_caught_up_and_takes_writes_only_once_the_server_is_quiet() {
+    let mut shop = standby();
+    shop.says("Ready", &["False CaughtUp", "set importFrom.cutOver"]);
+    shop.store.edit(Kind::Cluster.key("shop"), |body| merge(&mut body["spec"]["tablets"][0], &streaming(true)));
+    shop.plan();
+    shop.says("Ready", &["False CuttingOver", "stop its writers"]);
+    shop.says("Writable", &["False"]);
+    shop.settle();
+    shop.says("Ready", &["True"]);
+    assert!(!access(&shop).contains("secret"));
+}
+
+#[test]
+fn a_standby_that_loses_its_field_never_takes_writes() {
+    let mut shop = standby();
+    shop.apply(json!({}), json!({}));
+    shop.says("Stalled", &["ImportAbandoned", "put the field back"]);
+    shop.apply(streaming(true), json!({}));
+    shop.says("Ready", &["True"]);
+}

@@ -6,8 +6,10 @@ mod data;
 mod import;
 mod logins;
 mod platforms;
+mod split;
 mod status;
 mod stranded;
+mod upgrade;
 
 use serde_json::{Value, json};
 
@@ -77,6 +79,13 @@ impl Shop {
             }
         }
         unreachable!("it does not settle");
+    }
+
+    fn see_through(&mut self) {
+        for _ in 0..4 {
+            self.settle();
+            self.wait(20);
+        }
     }
 
     fn wait(&mut self, seconds: u64) {

@@ -2,6 +2,7 @@
 
 mod base;
 mod scheduling;
+mod upgrade;
 mod user;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use k8s_openapi::{
 use serde_json::{Value, json};
 
 pub use self::scheduling::pin_to_node;
+pub(crate) use self::upgrade::with_old_programs;
 use super::{Owner, platform::Platform, pod, process, string_map};
 use crate::api::{
     self,

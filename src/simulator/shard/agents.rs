@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{API, REPORTS, Shard, consensus::Seat};
+use super::{API, Shard, consensus::Seat};
 use crate::{
     api::{
         self,
         engine::Coordination,
-        keys,
+        keys, names,
         object::{Kind, Object},
         protocol::{Quorum, Report},
     },
@@ -20,7 +20,7 @@ use crate::{
 pub struct Entry {
     pub term: u64,
     /// No other entry has it.
-    serial: u64,
+    pub serial: u64,
 }
 
 #[derive(Clone, Default)]
@@ -49,6 +49,7 @@ pub struct Agent {
     pub state: AgentState,
     pub born: Duration,
     pub pod_uid: String,
+    pub shard: String,
     pub engine: Engine,
     /// Its engine does nothing until it is killed.
     pub hung: bool,
@@ -76,6 +77,7 @@ impl Agent {
             state,
             born,
             pod_uid,
+            shard: pod.label(keys::SHARD).unwrap().into(),
             engine: Engine::Stopped,
             hung: false,
             loses_reply: false,
@@ -143,11 +145,11 @@ impl Shard {
             self.agent(name).state.on_completion(Completion { result, running, has_data }, now);
         }
         let report = self.agents[name].state.report(now);
-        if online && report != self.agents[name].published && self.control.store.get(Kind::ConfigMap, REPORTS).is_some()
-        {
+        let reports = Kind::ConfigMap.key(names::reports(&self.agents[name].shard));
+        if online && report != self.agents[name].published && self.control.store.at(&reports).is_some() {
             let json = api::json(&report).to_string();
             self.control.note(|| format!("{name} reports {json}"));
-            self.control.store.patch(Kind::ConfigMap.key(REPORTS), &json!({"data": {name: json}}));
+            self.control.store.patch(reports, &json!({"data": {name: json}}));
             self.sent.extend(report.clone().map(|report| (name.into(), report)));
             self.agent(name).published = report;
         }
@@ -156,7 +158,7 @@ impl Shard {
     /// Takes in the record, the peers' answers and the engine's.
     fn listen(&mut self, name: &str, now: Duration, online: bool) {
         let agent = self.agents.get_mut(name).unwrap();
-        let record = if online { self.record.as_ref() } else { None };
+        let record = if online { self.others.get(&agent.shard).or(self.record.as_ref()) } else { None };
         match (record, agent.state.needs_uncached_read(now)) {
             (Some(record), uncached) if uncached || agent.record_serial != Some(record.serial) => {
                 agent.record_serial = Some(record.serial);

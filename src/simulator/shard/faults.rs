@@ -187,6 +187,7 @@ impl Shard {
         self.blocked.clear();
         self.frozen.clear();
         self.lost.clear();
+        self.starved.clear();
         self.agents.values_mut().for_each(|agent| (agent.hung, agent.loses_reply) = (false, false));
     }
 

@@ -6,6 +6,7 @@ mod consensus;
 mod faults;
 mod refusals;
 mod replication;
+mod split;
 mod stories;
 
 use std::{
@@ -30,7 +31,7 @@ use crate::{
     simulator::control::Control,
 };
 
-pub use self::faults::schedule;
+pub use self::{faults::schedule, split::schedule as split};
 
 const TICK: Duration = Duration::from_millis(250);
 /// Stands for the API server at one end of a link.
@@ -49,10 +50,14 @@ pub struct Shard {
     volumes: BTreeMap<String, Volume>,
     /// The record as last stored.
     record: Option<ShardRecord>,
+    /// In a Cluster, every shard's record in its place.
+    others: BTreeMap<String, ShardRecord>,
     /// Links that are cut, from the end that would open them.
     blocked: Vec<(String, String)>,
     /// Tablets that run nothing for now, neither agent nor engine.
     frozen: BTreeSet<String>,
+    /// Tablets whose engine receives no log, although it seems connected.
+    starved: BTreeSet<String>,
     /// Tablets whose node is off.
     lost: BTreeSet<String>,
     /// Every report so far, any of which may arrive again.

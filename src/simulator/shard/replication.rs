@@ -17,6 +17,9 @@ impl Shard {
     }
 
     fn receive(&mut self, name: &str) -> bool {
+        if self.starved.contains(name) {
+            return false;
+        }
         let Some(rest) = self.upstream(name).map(|leader| self.log(leader)[self.log(name).len()..].to_vec()) else {
             return false;
         };

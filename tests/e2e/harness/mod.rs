@@ -2,6 +2,7 @@
 
 mod capture;
 mod engine;
+mod group;
 mod machine;
 mod namespace;
 mod shard;
@@ -20,6 +21,7 @@ use std::{
 
 pub use capture::Capture;
 pub use engine::Engine;
+pub use group::Group;
 pub use machine::*;
 pub use namespace::Namespace;
 pub use serde_json::{Value, json};

@@ -42,12 +42,25 @@ impl Writer {
     }
 
     fn launch(ns: &Namespace, shard: &str, engine: Engine, name: &str, node: Option<&str>, flags: &[&str]) -> Self {
+        let (mut spec, secret) = (Self::pod_spec(engine, name, flags), format!("{shard}-credentials"));
+        merge(&mut spec, &json!({"nodeName": node, "restartPolicy": "Never"}));
+        spec["containers"][0]["envFrom"] = json!([{"secretRef": {"name": secret}}]);
+        if !matches!(engine, Engine::Described(_)) {
+            spec["volumes"] = json!([{"name": "connection", "secret": {"secretName": secret}}]);
+            spec["containers"][0]["volumeMounts"] = json!([{"name": "connection", "mountPath": "/connection"}]);
+        }
+        let mut pod = resource(Kind::Pod, name, spec);
+        pod["metadata"]["labels"] = json!({"writer": name});
+        shardwright::render::pod::restrict(&mut pod, 65532);
+        ns.create(Kind::Pod, pod);
+        Self::in_pod(ns, name)
+    }
+
+    fn pod_spec(engine: Engine, name: &str, flags: &[&str]) -> Value {
         let own = [format!("--engine={}", engine.name()), format!("--writer={name}")];
         let mut arguments: Vec<String> = own.into_iter().chain(flags.iter().map(ToString::to_string)).collect();
-        let mut spec = json!({"nodeName": node, "restartPolicy": "Never", "terminationGracePeriodSeconds": 0});
+        let mut spec = json!({"terminationGracePeriodSeconds": 0});
         let mut container = json!({"name": "audit", "image": "localhost/audit:sandbox"});
-        spec["volumes"] = json!([{"name": "connection", "secret": {"secretName": format!("{shard}-credentials")}}]);
-        container["volumeMounts"] = json!([{"name": "connection", "mountPath": "/connection"}]);
         if let Engine::Described(profile) = engine {
             container["volumeMounts"] = json!([{"name": "audit", "mountPath": "/.audit"}]);
             spec["volumes"] = json!([{"name": "audit", "emptyDir": {}}]);
@@ -59,20 +72,25 @@ impl Writer {
             // Each write starts a process.
             arguments.push("--pace-ms=150".into());
         }
-        merge(
-            &mut container,
-            &json!({"args": arguments, "envFrom": [{"secretRef": {"name": format!("{shard}-credentials")}}]}),
-        );
+        container["args"] = arguments.into();
         spec["containers"] = json!([container]);
-        let mut pod = resource(Kind::Pod, name, spec);
-        pod["metadata"]["labels"] = json!({"writer": name});
-        shardwright::render::pod::restrict(&mut pod, 65532);
-        ns.create(Kind::Pod, pod);
-        let writer = Self {
-            address: eventually("the writer has an address", || {
-                ns.get(Kind::Pod, name).text("/status/podIP").map(Into::into)
-            }),
-        };
+        spec
+    }
+
+    /// An exec pool that writes to the shards of group `db`, by its mounted shard map.
+    pub fn routing_pool(engine: Engine) -> Value {
+        let flags = ["--timeout-ms=3000", "--shard-map=/var/run/shardwright/db/shards.json"];
+        let mut spec = Self::pod_spec(engine, "writer", &flags);
+        let variable =
+            |name: &str| json!({"name": name, "value": format!("$(SHARDWRIGHT_DB_{})", name.to_uppercase())});
+        spec["containers"][0]["env"] = ["host", "database", "username", "password"].map(variable).into();
+        let template = json!({"metadata": {"labels": {"writer": "writer"}}, "spec": spec});
+        json!({"name": "writer", "replicas": 1, "dependsOn": ["db"], "template": template})
+    }
+
+    pub fn in_pod(ns: &Namespace, name: &str) -> Self {
+        let address = || ns.get(Kind::Pod, name).text("/status/podIP").map(Into::into);
+        let writer = Self { address: eventually("the writer has an address", address) };
         writer.report();
         writer
     }
@@ -112,6 +130,19 @@ impl Writer {
     #[track_caller]
     pub fn missing(&self) -> Vec<u64> {
         serde_json::from_value(eventually("the audit is done", || self.ask("audit"))["missing"].take()).unwrap()
+    }
+
+    /// How many keys are on a shard that is not theirs.
+    pub fn misplaced(&self) -> u64 {
+        eventually("the audit is done", || self.ask("audit"))["misplaced"].as_u64().unwrap()
+    }
+
+    /// The longest pause between acknowledgements that reaches into the two seconds around a moment.
+    pub fn pause_around(&self, moment: jiff::Timestamp) -> Duration {
+        let gaps: Vec<(i64, i64)> = serde_json::from_value(self.report()["gaps"].take()).unwrap();
+        let moment = moment.as_millisecond();
+        let near = gaps.iter().filter(|(start, length)| *start < moment + 1000 && moment - 1000 < start + length);
+        Duration::from_millis(near.map(|(_, length)| length.unsigned_abs()).max().unwrap_or(0))
     }
 
     /// How many keys of any writer's the leader has.

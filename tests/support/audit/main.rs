@@ -1,9 +1,11 @@
 //! A client that writes numbered keys, remembers each acknowledgement, and can later say which of them are missing.
 
+mod routing;
 mod session;
 mod tls;
 
 use std::{
+    collections::{BTreeSet, HashMap, hash_map::Entry},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -17,7 +19,10 @@ use clap::Parser;
 use serde_json::{Value, json};
 use tokio::{sync::Mutex, time::timeout};
 
-use self::session::{Result, Session};
+use self::{
+    routing::ShardMap,
+    session::{Result, Session},
+};
 
 /// A writer that a crashed test leaves behind stops by itself.
 const LIFETIME: Duration = Duration::from_secs(2 * 3600);
@@ -32,6 +37,9 @@ pub struct Options {
     /// Write to this address instead of the leader Service
     #[arg(long)]
     pinned_to: Option<String>,
+    /// Spread the keys over tenants, and write each to its shard in this file
+    #[arg(long, conflicts_with = "pinned_to")]
+    shard_map: Option<String>,
     /// How long a connection or a write may take
     #[arg(long)]
     timeout_ms: u64,
@@ -68,6 +76,8 @@ struct Ack {
 struct Writer {
     options: Options,
     acks: Mutex<Vec<Ack>>,
+    /// The shard map, and when it was first read.
+    map: Mutex<Option<(ShardMap, u128)>>,
 }
 
 fn now() -> u128 {
@@ -75,15 +85,34 @@ fn now() -> u128 {
 }
 
 impl Writer {
+    /// The name to write a key under, and the host to write it to.
+    async fn route(&self, key: u64) -> Result<(String, String)> {
+        let options = &self.options;
+        let Some(path) = &options.shard_map else {
+            return Ok((options.writer.clone(), options.pinned_to.as_ref().unwrap_or(&options.host).clone()));
+        };
+        let (map, tenant) = (ShardMap::read(path)?, routing::tenant_of(key));
+        let host = map.leader_for(&tenant)?.to_owned();
+        let mut known = self.map.lock().await;
+        if known.as_ref().is_none_or(|(known, _)| *known != map) {
+            *known = Some((map, now()));
+        }
+        Ok((tenant, host))
+    }
+
     async fn write_until_error(&self, key: &mut u64) -> Result<()> {
         let options = &self.options;
         let limit = Duration::from_millis(options.timeout_ms);
-        let mut session =
-            timeout(limit, Session::open(options, options.pinned_to.as_ref().unwrap_or(&options.host))).await??;
+        let mut sessions = HashMap::new();
         loop {
+            let (name, host) = self.route(*key + 1).await?;
+            let session = match sessions.entry(host.clone()) {
+                Entry::Occupied(open) => open.into_mut(),
+                Entry::Vacant(slot) => slot.insert(timeout(limit, Session::open(options, &host)).await??),
+            };
             *key += 1;
             let began = now();
-            let server = timeout(limit, session.write(&options.writer, *key)).await??;
+            let server = timeout(limit, session.write(&name, *key)).await??;
             self.acks.lock().await.push(Ack { key: *key, server, began, acked: now() });
             tokio::time::sleep(Duration::from_millis(self.options.pace_ms)).await;
         }
@@ -132,15 +161,35 @@ impl Writer {
             Some(json!({"server": first.server, "firstAcked": first.acked, "lastBegan": last.began}))
         });
         let silent_ms = acks.last().map(|last| now().saturating_sub(last.acked));
-        json!({"acked": acks.len(), "silentMs": silent_ms, "gaps": gaps.collect::<Vec<_>>(), "stretches": stretches.collect::<Value>()})
+        let map_since = self.map.lock().await.as_ref().map(|(_, since)| *since);
+        json!({"mapSince": map_since, "acked": acks.len(), "silentMs": silent_ms, "gaps": gaps.collect::<Vec<_>>(), "stretches": stretches.collect::<Value>()})
     }
 
     async fn audit(&self) -> Result<Value> {
         let acked: Vec<u64> = self.acks.lock().await.iter().map(|ack| ack.key).collect();
-        let stored = Session::open(&self.options, &self.options.host).await?.read(&self.options.writer).await?;
-        Ok(
-            json!({"acked": acked.len(), "missing": acked.iter().filter(|key| !stored.contains(key)).collect::<Vec<_>>()}),
-        )
+        let (stored, misplaced) = match &self.options.shard_map {
+            Some(path) => self.read_shards(&ShardMap::read(path)?).await?,
+            None => (Session::open(&self.options, &self.options.host).await?.read(&self.options.writer).await?, 0),
+        };
+        let missing: Vec<&u64> = acked.iter().filter(|key| !stored.contains(key)).collect();
+        Ok(json!({"acked": acked.len(), "missing": missing, "misplaced": misplaced}))
+    }
+
+    /// The keys that are on their own shard, and how many are on another.
+    async fn read_shards(&self, map: &ShardMap) -> Result<(BTreeSet<u64>, usize)> {
+        let (mut stored, mut misplaced) = (BTreeSet::new(), 0);
+        for shard in &map.shards {
+            let mut session = Session::open(&self.options, &shard.leader).await?;
+            for tenant in routing::tenants() {
+                let keys = session.read(&tenant).await?;
+                if map.leader_for(&tenant)? == shard.leader {
+                    stored.extend(keys);
+                } else {
+                    misplaced += keys.len();
+                }
+            }
+        }
+        Ok((stored, misplaced))
     }
 }
 
@@ -152,7 +201,7 @@ async fn main() -> Result<()> {
     {
         return Ok(std::fs::copy(std::env::current_exe()?, target).map(drop)?);
     }
-    let writer = Arc::new(Writer { options: Options::parse(), acks: Mutex::default() });
+    let writer = Arc::new(Writer { options: Options::parse(), acks: Mutex::default(), map: Mutex::default() });
     let report = async |State(writer): State<Arc<Writer>>| Json(writer.report().await);
     let audit = async |State(writer): State<Arc<Writer>>| {
         Json(writer.audit().await.unwrap_or_else(|error| json!({"error": error.to_string()})))

@@ -22,11 +22,11 @@ use crate::{
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
-fn patience(command: &Command) -> Duration {
+pub(super) fn patience(command: &Command) -> Duration {
     command.timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0)
 }
 
-fn missing(name: &str) -> Error {
+pub(super) fn missing(name: &str) -> Error {
     Error(format!("the Engine that this pod runs has no {name}; let the shard's update go ahead"))
 }
 

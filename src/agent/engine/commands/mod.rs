@@ -3,6 +3,7 @@
 mod backup;
 mod environment;
 mod probe;
+mod trim;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
@@ -19,12 +20,19 @@ use super::{
     replicate::{self, Replicate},
 };
 use crate::{
-    agent::{During, Error, Result, backup::peers, inputs::Accounts, process::Signal},
+    agent::{
+        During, Error, Result,
+        backup::peers,
+        duty::{Percent, Work},
+        inputs::Accounts,
+        process::Signal,
+    },
     api::{
         access::orders::{Access, Stage},
         engine::{Coordination, EngineSpec, Verb},
         pod_layout::RUN_DIRECTORY,
         protocol::{Quorum, Settings},
+        split::Duty,
     },
     plan::tablet::{Action, Checkup, EngineMember, Observation, Outcome},
 };
@@ -351,6 +359,10 @@ impl Driver for Commands {
             }
             _ => Ok(()),
         }
+    }
+
+    fn work_on(&mut self, duty: Duty, _: Percent) -> Work {
+        self.trim(duty)
     }
 
     async fn coordinate(&mut self, action: &Action) -> Result<Outcome> {

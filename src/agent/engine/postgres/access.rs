@@ -22,7 +22,7 @@ use crate::{
 
 /// The user's rules as the server last accepted them, for a start while the spec has a bad one. They are among the data,
 /// so that a clone has them too.
-const ACCEPTED_RULES: &str = "data/shardwright.host-rules";
+pub const ACCEPTED_RULES: &str = "data/shardwright.host-rules";
 
 pub fn accepted_rules(volume: &Volume) -> Option<Vec<String>> {
     serde_json::from_str(&volume.read(ACCEPTED_RULES).ok()??).ok()
@@ -32,6 +32,7 @@ impl Postgres {
     pub(super) fn hba(&self) -> Hba<'_> {
         let inputs = &self.context.inputs;
         let rules = if inputs.access.hba.is_empty() { Some(&[][..]) } else { self.rules.as_deref() };
+        let rules = rules.filter(|_| !self.is_unguarded && !self.context.situation.follows_parent);
         Hba { access: &inputs.access, rules, database: &inputs.settings.database, databases: &self.databases }
     }
 

@@ -99,6 +99,7 @@ impl Postgres {
         if self.context.situation.may_lead {
             warnings.extend(unfit.iter().map(|why| Cause::ReplicationSlot.because(why)));
         }
+        let reception = if matches!(self.role, ServerRole::Standby) { Some(self.reception().await?) } else { None };
         let slot_of = |peer: &String| {
             Some((peer.clone(), state.slots.iter().find(|slot| slot.name == slots::name(peer))?.position))
         };
@@ -118,6 +119,7 @@ impl Postgres {
                 warnings,
                 restart_for,
                 unfit,
+                reception,
                 ..Vitals::default()
             },
             activity: None,

@@ -33,6 +33,8 @@ pub enum ServerRole {
         address: String,
         term: u64,
     },
+    /// Follows the server in `importFrom`.
+    Standby,
     Leading {
         term: u64,
         quorum: Quorum,
@@ -71,8 +73,11 @@ pub fn tls_settings() -> [Setting; 3] {
 }
 
 pub fn passfile(accounts: [&Account; 3]) -> String {
-    let escape = |password: &str| password.replace('\\', "\\\\").replace(':', "\\:");
-    accounts.map(|account| format!("*:*:*:{}:{}\n", account.username, escape(&account.password))).concat()
+    accounts.map(|account| passfile_line(&account.username, &account.password)).concat()
+}
+
+pub fn passfile_line(username: &str, password: &str) -> String {
+    format!("*:*:*:{username}:{}\n", password.replace('\\', "\\\\").replace(':', "\\:"))
 }
 
 pub type Setting = (&'static str, String);
@@ -96,6 +101,8 @@ pub struct File<'a> {
     /// Whom a follower logs in as.
     pub replicator: &'a str,
     pub tls_name: Option<&'a str>,
+    /// The connection of a [`ServerRole::Standby`].
+    pub server: &'a str,
     /// What the user's settings win over, and what wins over them.
     pub defaults: Vec<Setting>,
     pub config: &'a BTreeMap<String, String>,
@@ -115,6 +122,7 @@ impl File<'_> {
             }
             // Should anybody promote it behind the agent's back, it acknowledges nothing.
             ServerRole::Fenced => (String::new(), "nobody".into()),
+            ServerRole::Standby => (self.server.into(), "nobody".into()),
             ServerRole::Following { address, term } => {
                 let (connection, name) =
                     (connection(address, self.replicator, self.tls_name), standby_name(self.tablet, *term));
@@ -168,7 +176,7 @@ fn borrowed(settings: &[Setting]) -> impl Iterator<Item = (&str, &str)> {
     settings.iter().map(|(name, value)| (*name, value.as_str()))
 }
 
-fn quote(value: &str) -> String {
+pub fn quote(value: &str) -> String {
     format!("'{}'", value.replace('\\', "\\\\").replace('\'', "''").replace('\n', "\\n"))
 }
 
@@ -185,6 +193,7 @@ mod tests {
             role: &ServerRole::Fenced,
             replicator: "postgres",
             tls_name: None,
+            server: "",
             defaults: Vec::new(),
             config: &config,
             overrides: Vec::new(),

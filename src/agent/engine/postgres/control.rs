@@ -1,7 +1,6 @@
 //! What `pg_controldata` says of the data.
 
-use std::process::Command;
-
+use super::upgrade;
 use crate::{
     agent::{Error, Result, process::Processes, volume::Volume},
     api::backup::wal::parse_lsn,
@@ -11,7 +10,10 @@ pub struct Control(String);
 
 impl Control {
     pub async fn read(processes: &Processes, volume: &Volume) -> Result<Self> {
-        processes.run(Command::new("pg_controldata").arg(volume.data()).env("LC_ALL", "C"), false).await.map(Self)
+        processes
+            .run(upgrade::program(volume, "pg_controldata").arg(volume.data()).env("LC_ALL", "C"), false)
+            .await
+            .map(Self)
     }
 
     fn value<T>(&self, label: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {

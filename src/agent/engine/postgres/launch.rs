@@ -14,7 +14,7 @@ use super::{
     Postgres, access, backup,
     config::{self, AGENT, FLOORS, REPLICATOR, ServerRole, WANTED_LOG},
     control::Control,
-    hba, slots,
+    hba, slots, upgrade,
 };
 use crate::{
     agent::{During, Error, Result, engine::write_run_file, process::Signal, tls},
@@ -80,6 +80,14 @@ impl Postgres {
         if self.context.inputs.access.stage.accepts_tls() {
             overrides.extend(config::tls_settings());
         }
+        if matches!(self.role, ServerRole::Standby) {
+            // It goes with the connection, so a shard that is deleted leaves nothing to fill that server's disk.
+            overrides.push(("wal_receiver_create_temp_slot", "on".into()));
+        }
+        if self.context.situation.upgrades_to.is_some() {
+            // A copy must not take rows that a subscription's publisher keeps for the leader.
+            overrides.push(("max_logical_replication_workers", "0".into()));
+        }
         if self.opening {
             overrides.push(("restore_command", format!("echo %f >>{RUN_DIRECTORY}/{WANTED_LOG}; exit 1")));
         }
@@ -100,6 +108,7 @@ impl Postgres {
             role: &self.role,
             replicator,
             tls_name: tls_name.as_deref(),
+            server: &self.connection_to_server(),
             defaults,
             config,
             overrides,
@@ -123,6 +132,7 @@ impl Postgres {
             &config::passfile([&accounts.admin, &accounts.derived(REPLICATOR), &accounts.derived(AGENT)]),
         )?;
         tls::Files::write(&self.context.inputs.access)?;
+        self.write_login_to_server()?;
         self.rules = access::accepted_rules(&self.context.volume);
         self.rendered = self.render_files();
         write_run_file("pg_hba.conf", &self.rendered.1)?;
@@ -161,7 +171,7 @@ impl Postgres {
     }
 
     fn server(&self, config: &Path) -> Command {
-        let mut command = Command::new("postgres");
+        let mut command = upgrade::program(&self.context.volume, "postgres");
         command.arg("-D").arg(self.context.volume.data()).arg(format!("--config-file={}", config.display()));
         command
     }
@@ -169,7 +179,7 @@ impl Postgres {
     /// The value that a setting would have under `config`. It fails if the server would refuse any of them.
     pub(super) async fn value_under(&self, config: &BTreeMap<String, String>, setting: &str) -> Result<String> {
         let draft = write_run_file("draft.conf", &self.render(config))?;
-        let mut command = Command::new("postgres");
+        let mut command = upgrade::program(&self.context.volume, "postgres");
         let output =
             self.context.processes.run(command.args(["-C", setting]).args(self.server(&draft).get_args()), false);
         Ok(output.await?.lines().last().unwrap_or_default().into())
@@ -185,8 +195,10 @@ impl Postgres {
 
     /// Starts the server and waits until it takes connections. False if it never will, for want of more log.
     pub(super) async fn try_launch(&mut self, role: ServerRole) -> Result<bool> {
-        let (data, standby) =
-            (self.context.volume.data(), matches!(role, ServerRole::Fenced | ServerRole::Following { .. }));
+        let (data, standby) = (
+            self.context.volume.data(),
+            matches!(role, ServerRole::Fenced | ServerRole::Following { .. } | ServerRole::Standby),
+        );
         self.floors.clear();
         if standby {
             self.floors = self.read_floors().await?;

@@ -11,7 +11,9 @@ mod import;
 mod launch;
 mod setup;
 mod slots;
+mod split;
 mod sql;
+mod upgrade;
 mod users;
 
 use std::{
@@ -26,7 +28,7 @@ use tokio::time::Instant;
 
 use self::{
     config::{AGENT, ServerRole, Setting},
-    import::FailedImport,
+    import::{FailedImport, Lull},
     sql::Session,
     users::Users,
 };
@@ -37,10 +39,16 @@ use super::{
     version::Rules,
 };
 use crate::{
-    agent::{During, Error, Result, inputs::Account, process::Signal},
+    agent::{
+        During, Error, Result,
+        duty::{Percent, Work},
+        inputs::Account,
+        process::Signal,
+    },
     api::{
         engine::Coordination,
         protocol::{Quorum, Settings},
+        split::Duty,
         vitals::Offer,
     },
     plan::tablet::{Action, Checkup, Observation, Outcome},
@@ -101,6 +109,9 @@ pub struct Postgres {
     upkeep: Option<Session>,
     last_probe: Instant,
     failed_import: Option<FailedImport>,
+    lull: Option<Lull>,
+    /// Whether it is becoming the leader of a new shard, whose tables may still take rows of any range.
+    is_unguarded: bool,
 }
 
 impl Postgres {
@@ -126,7 +137,19 @@ impl Postgres {
 
     fn following(&mut self, address: &str, term: u64) -> ServerRole {
         self.note_leader();
-        ServerRole::Following { address: address.into(), term }
+        self.is_unguarded = false;
+        match self.context.situation.standby {
+            Some(_) => ServerRole::Standby,
+            None => ServerRole::Following { address: address.into(), term },
+        }
+    }
+
+    /// A tablet that is to upgrade its copy has the programs of both versions.
+    async fn guard_version(&mut self) -> Result {
+        match self.context.situation.upgrades_to {
+            Some(_) => Ok(()),
+            None => self.context.guard_version(&RULES).await.map(drop),
+        }
     }
 
     /// Whether the leader still has a segment, which `segment` names in SQL without its timeline.
@@ -169,6 +192,33 @@ impl Postgres {
         Ok(self.session().await?.numbers("SELECT (NOT pg_is_in_recovery())::int").await? == [1])
     }
 
+    async fn take_writes(&mut self, leading: ServerRole, resume: bool) -> Result {
+        self.guard_free_space();
+        if resume {
+            return self.launch(leading).await;
+        }
+        if !matches!(self.role, ServerRole::Private)
+            && let Some(histories) = self.unreached_histories()
+        {
+            self.stop().await?;
+            histories.iter().try_for_each(fs::remove_file).during("removing a timeline's history")?;
+            self.launch(ServerRole::Fenced).await?;
+        }
+        self.assume(leading.clone())?;
+        if !self.is_writable().await? {
+            self.execute("SELECT pg_promote(false)").await?;
+        }
+        while !self.is_writable().await? {
+            self.context.while_alive().await?;
+        }
+        if !self.floors.is_empty() {
+            // Only a leader can lower these, and it came up as a standby.
+            self.demote().await?;
+            self.launch(leading).await?;
+        }
+        Ok(())
+    }
+
     /// Whom to log in to the leader as, for more than its log. One with an older agent has no account for that.
     fn remote_account(&self) -> Account {
         let accounts = &self.context.inputs.accounts;
@@ -208,6 +258,8 @@ impl Driver for Postgres {
             upkeep: None,
             last_probe: Instant::now(),
             failed_import: None,
+            lull: None,
+            is_unguarded: false,
         }
     }
 
@@ -224,12 +276,16 @@ impl Driver for Postgres {
     }
 
     async fn initialize(&mut self) -> Result {
-        self.create_data().await
+        match (self.context.situation.upgrades_to, self.context.situation.standby) {
+            (Some(major), _) => self.convert(major).await,
+            (None, Some(_)) => self.copy_physically().await,
+            (None, None) => self.create_data().await,
+        }
     }
 
     /// A standby stays shut while its log ends within a transaction of over 64 subtransactions.
     async fn start(&mut self, led: bool) -> Result<Outcome> {
-        self.context.guard_version(&RULES).await?;
+        self.guard_version().await?;
         if led && self.context.situation.alone {
             // Nobody else can come to lead, and a start as a standby would empty the unlogged tables.
             return self.launch(ServerRole::Private).await.map(|()| Outcome::Done);
@@ -299,6 +355,19 @@ impl Driver for Postgres {
         self.bring_access_in_line(leading).await
     }
 
+    fn work_on(&mut self, duty: Duty, percent: Percent) -> Work {
+        let admin = self.context.inputs.accounts.admin.clone();
+        Box::pin(async move {
+            match duty {
+                Duty::Check { sharding, range, children, .. } => {
+                    split::check::run(&admin, &sharding, &range, &children).await
+                }
+                Duty::Trim(trim) => split::trim(&admin, &trim, &percent).await,
+                Duty::Analyze => upgrade::analyze(&admin).await,
+            }
+        })
+    }
+
     async fn coordinate(&mut self, action: &Action) -> Result<Outcome> {
         replicate::perform(self, action).await
     }
@@ -306,14 +375,17 @@ impl Driver for Postgres {
 
 impl Replicate for Postgres {
     async fn start_following(&mut self, address: &str, term: u64) -> Result<Outcome> {
-        self.context.guard_version(&RULES).await?;
+        self.guard_version().await?;
         let role = self.following(address, term);
         Ok(if self.try_launch(role).await? { Outcome::Done } else { Outcome::Stranded })
     }
 
     /// The engine is left stopped, so that the copy counts as whole however long its replay takes.
     async fn clone_from(&mut self, address: &str, _: u64) -> Result {
-        self.context.guard_version(&RULES).await?;
+        if self.context.situation.standby.is_some() {
+            return self.copy_physically().await;
+        }
+        self.guard_version().await?;
         self.context.volume.prepare()?;
         self.note_leader();
         self.write_files()?;
@@ -351,7 +423,7 @@ impl Replicate for Postgres {
             "{} tcp_user_timeout=120000",
             config::connection(address, &self.remote_account().username, self.tls_name().as_deref())
         );
-        let mut rewind = Command::new("pg_rewind");
+        let mut rewind = upgrade::program(&self.context.volume, "pg_rewind");
         rewind.arg("--target-pgdata").arg(self.context.volume.data()).arg("--source-server").arg(source);
         self.context.processes.run(&mut rewind, true).await?;
         // A rewind leaves this, to say where replay begins.
@@ -414,30 +486,13 @@ impl Replicate for Postgres {
 
     async fn promote(&mut self, term: u64, quorum: &Quorum, resume: bool) -> Result {
         let leading = ServerRole::Leading { term, quorum: quorum.clone() };
-        self.guard_free_space();
-        if resume {
-            return self.launch(leading).await;
-        }
-        if !matches!(self.role, ServerRole::Private)
-            && let Some(histories) = self.unreached_histories()
-        {
-            self.stop().await?;
-            histories.iter().try_for_each(fs::remove_file).during("removing a timeline's history")?;
-            self.launch(ServerRole::Fenced).await?;
-        }
-        self.assume(leading.clone())?;
-        if !self.is_writable().await? {
-            self.execute("SELECT pg_promote(false)").await?;
-        }
-        while !self.is_writable().await? {
-            self.context.while_alive().await?;
-        }
-        if !self.floors.is_empty() {
-            // Only a leader can lower these, and it came up as a standby.
-            self.demote().await?;
-            self.launch(leading).await?;
-        }
-        Ok(())
+        let Some(trim) = self.context.situation.trim.clone() else {
+            self.is_unguarded = false;
+            return self.take_writes(leading, resume).await;
+        };
+        self.shut_clients_out().await?;
+        self.take_writes(leading, resume).await?;
+        self.guard(&trim).await
     }
 
     async fn set_quorum(&mut self, term: u64, quorum: &Quorum) -> Result {

@@ -37,6 +37,17 @@ impl Session {
         Self::connect(config(admin, database).host(RUN_DIRECTORY), NoTls).await
     }
 
+    /// With each one's name.
+    pub async fn open_each_database(admin: &Account) -> Result<Vec<(String, Self)>> {
+        let names = "SELECT json_agg(datname) FROM pg_database WHERE datallowconn AND NOT datistemplate";
+        let mut sessions = Vec::new();
+        for name in Self::open(admin).await.map_err(explain)?.json::<Vec<String>>(names).await? {
+            let session = Self::open_database(admin, &name).await.map_err(explain)?;
+            sessions.push((name, session));
+        }
+        Ok(sessions)
+    }
+
     pub async fn open_peer(address: &str, account: &Account, tls: Option<&Tls>) -> Opened {
         let mut config = config(account, "postgres");
         let Some(tls) = tls else { return Self::connect(config.host(address), NoTls).await };

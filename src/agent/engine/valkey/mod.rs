@@ -5,6 +5,7 @@ mod backup;
 mod checkup;
 mod config;
 mod snapshot;
+mod split;
 
 use std::{collections::BTreeMap, process::Command, sync::Arc, time::Duration};
 
@@ -23,6 +24,7 @@ use super::{
 use crate::{
     agent::{
         During, Error, Result,
+        duty::{Percent, Work},
         inputs::{Account, Accounts},
         memory,
         process::Signal,
@@ -33,6 +35,7 @@ use crate::{
         engine::Coordination,
         pod_layout::RUN_DIRECTORY,
         protocol::{Quorum, Settings},
+        split::Duty,
     },
     plan::tablet::{Action, Checkup, Observation, Outcome},
 };
@@ -79,6 +82,14 @@ fn program() -> &'static str {
     ["valkey-server", "redis-server"].into_iter().find(|name| is_on_path(name)).unwrap_or("valkey-server")
 }
 
+async fn connect(password: &str) -> Result<MultiplexedConnection> {
+    let client = redis::Client::open(format!("unix://{RUN_DIRECTORY}/valkey.sock")).during("connecting")?;
+    let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
+    let mut connection = client.get_multiplexed_async_connection_with_config(&config).await.during("connecting")?;
+    redis::cmd("AUTH").arg(password).exec_async(&mut connection).await.during("AUTH")?;
+    Ok(connection)
+}
+
 impl Valkey {
     /// Waits while a script runs or data loads. Whoever calls decides how long that may take.
     async fn query<T: redis::FromRedisValue>(&mut self, words: &[&str]) -> Result<T> {
@@ -94,18 +105,7 @@ impl Valkey {
         // Taken for the call, so that one which fails or is dropped leaves no stale connection behind.
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
-            None => {
-                let client = redis::Client::open(format!("unix://{RUN_DIRECTORY}/valkey.sock")).during("connecting")?;
-                let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
-                let mut connection =
-                    client.get_multiplexed_async_connection_with_config(&config).await.during("connecting")?;
-                redis::cmd("AUTH")
-                    .arg(&self.accounts.admin.password)
-                    .exec_async(&mut connection)
-                    .await
-                    .during("AUTH")?;
-                connection
-            }
+            None => connect(&self.accounts.admin.password).await?,
         };
         let answer = redis::Cmd::new().arg(words).query_async(&mut connection).await;
         // An error without a code is the connection's, not the server's.
@@ -306,6 +306,10 @@ impl Driver for Valkey {
 
     async fn apply_access(&mut self, _: bool) -> Result<Progress> {
         self.bring_access_in_line().await
+    }
+
+    fn work_on(&mut self, duty: Duty, percent: Percent) -> Work {
+        Box::pin(split::work_on(self.accounts.admin.password.clone(), duty, percent))
     }
 
     async fn coordinate(&mut self, action: &Action) -> Result<Outcome> {

@@ -213,7 +213,11 @@ impl Planner<'_, '_> {
         ];
         let spelt = hosts.iter().flat_map(|host| domains.iter().map(move |domain| format!("{host}{domain}")));
         // Some clients refuse a whole certificate for a wildcard that is this short.
-        spelt.filter(|name| *name != format!("*.{shard}")).chain(self.further_names()).collect()
+        let own = spelt.filter(|name| *name != format!("*.{shard}"));
+        // In a split, each side verifies the other by its own name.
+        let relatives =
+            self.relatives().into_iter().map(|shard| names::host(&names::leader_service(&shard), namespace));
+        own.chain(self.further_names()).chain(relatives).collect()
     }
 
     /// Warns in the last sixth of a certificate's life, and for at most 30 days.

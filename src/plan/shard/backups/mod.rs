@@ -62,7 +62,10 @@ impl Tablet<'_> {
     }
 
     fn takes_orders(&self) -> bool {
-        self.can(Capability::Backups) && self.member.belongs() && self.pod.is_some_and(|pod| !pod.terminating())
+        self.can(Capability::Backups)
+            && self.member.belongs()
+            && !self.member.is_understudy()
+            && self.pod.is_some_and(|pod| !pod.terminating())
     }
 }
 
@@ -117,7 +120,7 @@ impl<'a> Planner<'a, '_> {
     /// The Cluster's note may still be about the data from before a restore, and is ignored until it is not.
     fn note_completions(&mut self) {
         if let Some(CompletedJobs { data_set, jobs }) = observe::completed(self.subject)
-            && self.data_set() == Some(data_set)
+            && self.record.data_set() == Some(data_set)
         {
             self.set_completed_jobs(jobs);
         }

@@ -18,7 +18,7 @@ use crate::{
 
 impl Planner<'_, '_> {
     pub(in crate::plan::shard) fn origin(&self) -> Option<Origin> {
-        if !self.record.is_bootstrapping() || self.record.adopted().is_some() {
+        if !self.record.is_bootstrapping() || self.record.adopted().is_some() || self.record.parent.is_some() {
             return None;
         }
         if let Some(source) = self.source_of_restore() {
@@ -54,7 +54,12 @@ impl Planner<'_, '_> {
     /// An older agent would create empty data without a look at the store, or at the server to import from.
     pub(in crate::plan::shard) fn may_bootstrap(&self, tablet: &Tablet) -> bool {
         let must_look = self.origin().is_some_and(|origin| origin.must_have_data() || self.record.refounded == 0);
-        (!must_look || tablet.can(Capability::Backups)) && (!self.is_importing() || tablet.can(Capability::Import))
+        let import = if self.record.standby.is_some() { Capability::Stream } else { Capability::Import };
+        (!must_look || tablet.can(Capability::Backups)) && (!self.is_importing() || tablet.can(import))
+    }
+
+    pub(in crate::plan::shard) fn has_restored(&self, founder: &str) -> bool {
+        self.tablet(founder).and_then(Tablet::backup_report).is_some_and(|report| report.restored.is_some())
     }
 
     /// The data that `founder` has made or restored begins a branch, which nobody else has written to.
@@ -66,18 +71,25 @@ impl Planner<'_, '_> {
         let is_in_place = self.source_of_restore().is_some();
         let links = match restored.clone() {
             Some(restored) => Branch {
-                parent: restored.parent,
+                // Data from before a split comes from another shard's backups, and this shard's stay restorable.
+                parent: restored.parent.or(earlier.map(|branch| branch.name).filter(|_| is_in_place)),
                 supersedes: restored.rivals,
                 served: if is_in_place { served_before } else { restored.served },
                 ..Branch::default()
             },
-            None if self.starts_over() => Branch { starts_over: true, ..Branch::default() },
+            // A new major version cannot restore the old one's backups.
+            None if self.starts_over() || self.is_regrowing() => Branch { starts_over: true, ..Branch::default() },
             None => Branch { parent: earlier.map(|branch| branch.name), served: served_before, ..Branch::default() },
         };
         if self.policy().is_some() || restored.is_some() {
             self.begin_branch(links);
         }
-        self.set_completed_jobs(restored.clone().unwrap_or_default().completed);
+        if let Some(restored) = &restored {
+            self.trim_if_from_before(restored.time);
+        }
+        if !self.is_regrowing() {
+            self.set_completed_jobs(restored.clone().unwrap_or_default().completed);
+        }
         self.stored.backups.restored = restored.map(|restored| RestoredStatus {
             backup: Some(restored.backup),
             time: Some(Time(restored.time)),
@@ -85,6 +97,13 @@ impl Planner<'_, '_> {
         });
         if is_in_place {
             self.finish_replacement();
+        }
+    }
+
+    /// For a child of a split, which may have a retired shard's name.
+    pub(in crate::plan::shard) fn start_history_over(&mut self) {
+        if self.policy().is_some() {
+            self.begin_branch(Branch { starts_over: true, ..Branch::default() });
         }
     }
 

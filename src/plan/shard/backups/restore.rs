@@ -9,7 +9,7 @@ use super::{Planner, Tablet};
 use crate::{
     api::{
         backup::{
-            RestoredStatus,
+            Location, RestoredStatus,
             format::Branch,
             orders::{Check, Source, Target},
             requests::{RequestStatus, RestoreSpec},
@@ -80,6 +80,14 @@ impl Planner<'_, '_> {
         if self.record.backups.completed.get(&format!("{ENTRY}{}", request.given_name())) == Some(&digest(spec)) {
             return RestoreState::AlreadyRestored;
         }
+        if self.record.was_split() {
+            let why = "the shard has been split; restore its Cluster, or the shards that have taken its place";
+            return RestoreState::Impossible(Reason::CutOver.because(why));
+        }
+        if self.record.upgrade.is_some() {
+            let why = "waiting for the major upgrade to end, or to be taken out of the spec";
+            return RestoreState::Waiting(Reason::Upgrading.because(why));
+        }
         let is_first_start = self.record.is_bootstrapping() && self.source_of_restore().is_none();
         if is_first_start || self.is_stopping_for_restore() {
             return RestoreState::Waiting(Reason::Founding.because("waiting for the shard to have its data"));
@@ -93,11 +101,7 @@ impl Planner<'_, '_> {
                 None => None,
             },
             (None, None) => return RestoreState::Impossible(requests::not_configured(self.pass)),
-            (None, Some(policy)) => Some(Source {
-                branches: self.record.backups.branch.iter().map(|branch| branch.name.clone()).collect(),
-                target: Target::of(spec.time, spec.backup.as_ref()),
-                ..Source::latest(&policy.location, &self.owner.namespace, self.owner.name())
-            }),
+            (None, Some(policy)) => Some(self.source_of(Target::of(spec.time, spec.backup.as_ref()), &policy.location)),
         };
         let found = match (&source, &self.stored.backups.checked) {
             (None, _) => "the volumes that were replaced are there".into(),
@@ -105,6 +109,15 @@ impl Planner<'_, '_> {
             (Some(source), _) => return self.state_of_check(request, source.clone(), order),
         };
         if request.is_held { RestoreState::Held(found) } else { RestoreState::Due(source) }
+    }
+
+    fn source_of(&self, target: Target, location: &Location) -> Source {
+        let (shard, branch) = match self.stored.heritage.ancestor_at(&target) {
+            Some(ancestor) => (ancestor.shard.as_str(), ancestor.branch.as_ref()),
+            None => (self.owner.name(), self.record.backups.branch.as_ref().map(|branch| &branch.name)),
+        };
+        let branches = branch.into_iter().cloned().collect();
+        Source { branches, target, ..Source::latest(location, &self.owner.namespace, shard) }
     }
 
     fn state_of_check(&self, request: &Request, source: Source, order: Option<Check>) -> RestoreState {
@@ -232,6 +245,10 @@ impl Planner<'_, '_> {
         self.stored.backups.replacement.as_deref()
     }
 
+    pub(in crate::plan::shard) fn forget_replacement(&mut self) {
+        self.stored.backups.replacement = None;
+    }
+
     pub(super) fn is_stopping_for_restore(&self) -> bool {
         self.replacement().is_some_and(|begun| begun.stage == Stage::Stopping)
     }
@@ -277,6 +294,7 @@ impl Planner<'_, '_> {
             failover: old.failover,
             roll_call: old.roll_call,
             backups: old.backups.clone(),
+            split: old.split.clone(),
             turn: None,
             hand_over_to: None,
             ..next

@@ -72,7 +72,9 @@ impl Planner<'_, '_> {
                 self.pass.elapsed(*at, wait).then_some("retry")
             }
             // Also after a gap in the log, and when the key has changed.
-            None => (!self.is_backed_up()).then_some("initial"),
+            None if !self.is_backed_up() => Some("initial"),
+            // Another Cluster that starts from the first backup would have the rows of this shard's siblings.
+            None => self.stored.heritage.trimmed_at.is_some_and(|trimmed| last < trimmed).then_some("trimmed"),
         }
     }
 

@@ -1,13 +1,15 @@
-//! The first data, dumped from another server.
+//! The first data, dumped from another server. [`stream`] has the other way.
 
 mod roles;
 mod settings;
+mod stream;
 
 use std::{process::Command, time::Duration};
 
 use serde::de::DeserializeOwned;
 use tokio::{io::AsyncReadExt, time::Instant};
 
+pub use self::stream::Lull;
 use self::{roles::Roles, settings::Setting};
 use super::{
     Postgres,
@@ -18,6 +20,7 @@ use crate::{
     api::{import::Upstream, pod_layout::RUN_DIRECTORY},
 };
 
+const AUTHORITY: &str = "import-ca.crt";
 /// A try may read the whole database, on a server that is still in use, before it fails.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
@@ -99,9 +102,9 @@ impl Postgres {
         psql.args(["--no-psqlrc", "--no-align", "--tuples-only", "--command", query]).env("PGCLIENTENCODING", "UTF8");
         let (psql, mut output) = self.context.processes.spawn_source(&mut psql)?;
         let (_guard, mut answer) = (psql.kill_on_drop(), Vec::new());
-        output.read_to_end(&mut answer).await.during("reading the roles")?;
+        output.read_to_end(&mut answer).await.during("reading the server's answer")?;
         psql.success().await?;
-        serde_json::from_slice(&answer).during("reading the roles")
+        serde_json::from_slice(&answer).during("reading the server's answer")
     }
 
     /// The dump is never on disk.
@@ -127,13 +130,20 @@ impl Postgres {
     }
 }
 
-fn client(program: &str, upstream: &Upstream) -> Result<Command> {
-    let mut uri = upstream.uri.clone();
-    if let Some(authority) = &upstream.authority {
-        let file = write_run_file("import-ca.crt", authority)?;
-        uri += &format!("&sslmode=verify-full&sslrootcert={}", file.display());
+fn write_authority(upstream: &Upstream) -> Result {
+    upstream.authority.iter().try_for_each(|authority| write_run_file(AUTHORITY, authority).map(drop))
+}
+
+fn uri(upstream: &Upstream) -> String {
+    match upstream.authority {
+        Some(_) => format!("{}&sslmode=verify-full&sslrootcert={RUN_DIRECTORY}/{AUTHORITY}", upstream.uri),
+        None => upstream.uri.clone(),
     }
+}
+
+fn client(program: &str, upstream: &Upstream) -> Result<Command> {
+    write_authority(upstream)?;
     let mut command = Command::new(program);
-    command.args(["--no-password", "--dbname", &uri]).env("PGPASSWORD", &upstream.password);
+    command.args(["--no-password", "--dbname", &uri(upstream)]).env("PGPASSWORD", &upstream.password);
     Ok(command)
 }

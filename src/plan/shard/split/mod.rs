@@ -1,0 +1,17 @@
+//! A shard's part in a split: as the [`parent`] that is given up, or as a [`child`] that takes a part of its keys.
+
+mod child;
+mod parent;
+
+pub use self::child::{Heritage, has_taken_over};
+use super::Planner;
+use crate::api::split::Stage;
+
+impl Planner<'_, '_> {
+    /// The shards whose tablets call this one's. A child's parent stays, so that the cut-over changes no certificate.
+    pub(super) fn relatives(&self) -> Vec<String> {
+        let split = self.record.split.iter().filter(|split| split.stage != Stage::Withdrawn);
+        let parent = self.record.parent.as_ref().map(|parent| &parent.shard).or(self.stored.heritage.parent());
+        split.flat_map(|split| split.order.children.keys()).chain(parent).cloned().collect()
+    }
+}

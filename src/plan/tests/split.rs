@@ -1,0 +1,246 @@
+//! Splits, as far as the operator decides.
+
+use super::*;
+use crate::{
+    api::{
+        backup::orders::Target,
+        keys,
+        split::{DutyReport, Stage, Step},
+    },
+    plan::preview::preview,
+};
+
+const CHILDREN: [&str; 2] = ["shop-db-80-x", "shop-db-x-80"];
+
+fn group(shards: u32) -> Value {
+    json!({"shards": shards, "sharding": {"column": "tenant"}, "tls": {"mode": "Off"}})
+}
+
+fn manual() -> Value {
+    json!({"update": {"policy": "Manual"}})
+}
+
+impl Shop {
+    fn shards(&self) -> Vec<&str> {
+        self.store.of_kind(Kind::Shard).map(Object::name).collect()
+    }
+
+    fn map(&self) -> Value {
+        serde_json::from_str(text(&self.get(Kind::ConfigMap, "shop-db-shards").body["data"]["shards.json"])).unwrap()
+    }
+
+    fn serving(&self) -> Vec<String> {
+        self.map()["shards"].as_array().unwrap().iter().map(|entry| text(&entry["keyRange"]).into()).collect()
+    }
+
+    fn record_of(&self, shard: &str) -> ShardRecord {
+        let map = self.get(Kind::ConfigMap, &format!("{shard}.shard-record"));
+        serde_json::from_str(text(&map.body["data"][RECORD_KEY])).unwrap()
+    }
+
+    /// Changes the spec, and goes on until the parent's leader has been asked to check its data.
+    fn begin_split(&mut self, group: Value) {
+        let manifest = Self::manifest(group, json!({}));
+        self.store.edit(manifest.key(), |body| body["spec"] = manifest.at("/spec").clone());
+        self.plan();
+    }
+
+    fn answer_check(&mut self, result: Result<u64, String>) {
+        let (record, leader) = (self.record(), self.record().leader().unwrap().to_owned());
+        let duty = api::digest(&record.duty().unwrap());
+        self.report(&leader, |report| report.vitals.duty = Some(Box::new(DutyReport { duty, result })));
+    }
+}
+
+#[test]
+fn one_shard_becomes_two_and_then_three_with_its_logins_its_jobs_and_its_volumes_kept() {
+    let rest = json!({"exec": [{"name": "web", "template": pod(), "dependsOn": ["db"]}], "jobs": [{"name": "seed", "template": pod()}]});
+    let mut group = group(1);
+    group["storage"] = json!({"whenDeleted": "Delete"});
+    let mut shop = Shop::new(group.clone(), rest.clone());
+    let password = |shop: &Shop, name: &str| shop.get(Kind::Secret, name).secret("password");
+    let jobs = shop.store.of_kind(Kind::Job).map(|job| job.uid().to_owned()).collect::<Vec<_>>();
+
+    group["shards"] = 2.into();
+    shop.apply(group.clone(), rest.clone());
+    shop.see_through();
+    assert_eq!((shop.shards(), shop.serving()), (CHILDREN.into(), vec!["-80".into(), "80-".into()]));
+    assert_eq!(shop.map()["keyFunction"], "sha256");
+    assert!(shop.store.of_kind(Kind::Shard).all(|shard| shard.annotation(keys::PARENT).is_none()));
+    for (child, secret) in CHILDREN.iter().flat_map(|child| [(child, "admin"), (child, "credentials")]) {
+        assert_eq!(password(&shop, &format!("{child}-{secret}")), password(&shop, &format!("{SHARD}-{secret}")));
+    }
+    assert!(shop.get(Kind::PersistentVolumeClaim, "shop-db-0").list("/metadata/ownerReferences").is_empty());
+
+    merge(&mut group, &json!({"shards": null, "keyRanges": ["-80", "80-c0", "c0-"]}));
+    shop.apply(group, rest);
+    shop.see_through();
+    assert_eq!(shop.serving(), ["-80", "80-c0", "c0-"]);
+    shop.says("Ready", &["True"]);
+    assert_eq!([shop.condition("Warning"), shop.condition("ShardsRetained")], ["", ""]);
+    assert!(shop.store.of_kind(Kind::Job).all(|job| jobs.iter().any(|uid| uid == job.uid())));
+}
+
+#[test]
+fn what_the_leader_finds_holds_the_split_before_any_child_is_made() {
+    let mut shop = Shop::new(group(1), json!({}));
+    shop.begin_split(group(2));
+    shop.says("Ready", &["Checking"]);
+    shop.answer_check(Err("sharding.column: no table has a column tenant".into()));
+    shop.says("Stalled", &["True SplitHeld", "split/shop-db", "no table has a column tenant"]);
+    shop.answer_check(Ok(900 << 20));
+    shop.says("Stalled", &["SplitHeld", "raise storage.size from 1Gi"]);
+    shop.says("Writable", &["True"]);
+    assert_eq!(shop.shards(), [SHARD]);
+
+    shop.answer_check(Ok(700 << 20));
+    shop.says("Ready", &["Copying"]);
+    assert_eq!((shop.shards().len(), shop.serving()), (3, vec!["-".into()]));
+}
+
+#[test]
+fn an_older_agent_too_many_followers_or_an_earlier_shards_name_hold_the_split() {
+    let mut shop = Shop::new(group(1), json!({}));
+    shop.report("shop-db-1", |report| report.vitals.capabilities.clear());
+    shop.begin_split(group(2));
+    shop.says("Stalled", &["SplitHeld", "shop-db-1 has an agent from before splits"]);
+
+    let mut shop = Shop::new(group(1), json!({}));
+    shop.apply(group(16), json!({}));
+    shop.says("Stalled", &["SplitHeld", "split in steps"]);
+
+    shop.store.patch(Kind::ConfigMap.key("shop-db-x-80.shard-record"), &json!({"data": {}}));
+    shop.apply(group(2), json!({}));
+    shop.says("Stalled", &["SplitHeld", "an earlier shard had the name shop-db-x-80"]);
+    shop.apply(group(1), json!({}));
+    shop.says("Ready", &["True"]);
+    shop.get(Kind::ConfigMap, "shop-db-x-80.shard-record");
+}
+
+#[test]
+fn under_a_manual_policy_the_cut_over_waits_and_a_revert_leaves_the_parent_as_it_was() {
+    let mut shop = Shop::new(group(1), manual());
+    let before = shop.record();
+    shop.apply(group(2), manual());
+    shop.says("Ready", &["UpdateHeld", "shop-db is ready to cut over"]);
+    assert_eq!(shop.serving(), ["-"]);
+
+    shop.apply(group(1), manual());
+    shop.says("Ready", &["True"]);
+    let after = shop.record();
+    assert_eq!((shop.shards(), after.split_stage()), (vec![SHARD], Some(&Stage::Withdrawn)));
+    assert_eq!((after.term, after.leadership), (before.term, before.leadership));
+    assert!(!shop.get(Kind::PersistentVolumeClaim, "shop-db-x-80-0").list("/metadata/ownerReferences").is_empty());
+}
+
+#[test]
+fn an_approval_by_name_lets_the_cut_over_go_ahead() {
+    let mut shop = Shop::new(group(1), manual());
+    shop.apply(group(2), manual());
+    let revision = shop.get(Kind::Cluster, "shop").text("/status/revision").unwrap().to_owned();
+    shop.annotate(Kind::Cluster, "shop", keys::APPROVE, &revision);
+    shop.settle();
+    assert_eq!(shop.shards(), CHILDREN);
+}
+
+#[test]
+fn a_lost_record_of_the_cluster_or_of_a_child_lets_no_child_serve_early() {
+    let mut shop = Shop::new(group(1), manual());
+    shop.apply(group(2), manual());
+    for record in ["shop.cluster-record", "shop-db-x-80.shard-record"] {
+        shop.store.remove(&Kind::ConfigMap.key(record));
+        shop.settle();
+        assert_eq!(shop.serving(), ["-"]);
+        assert!(shop.record_of("shop-db-x-80").is_bootstrapping());
+    }
+}
+
+/// Approves a cut-over, and goes on until the parent has taken the order.
+fn about_to_cut_over() -> Shop {
+    let mut shop = Shop::new(group(1), manual());
+    shop.apply(group(2), manual());
+    shop.begin_split(group(2));
+    assert_eq!(shop.record().split.unwrap().order.step, Step::CutOver);
+    shop
+}
+
+#[test]
+fn a_parent_serves_on_while_its_cluster_could_not_publish_the_cut_over() {
+    for (slip, reason) in [(json!({"engine": "postgers"}), "InvalidSpec"), (json!({"name": "other"}), "True")] {
+        let (mut shop, mut wrong) = (about_to_cut_over(), group(2));
+        merge(&mut wrong, &slip);
+        shop.apply(wrong, json!({}));
+        shop.see_through();
+        shop.says("Ready", &[reason]);
+        assert!(shop.record().leader().is_some());
+
+        shop.apply(group(2), json!({}));
+        shop.see_through();
+        assert_eq!(shop.serving(), ["-80", "80-"]);
+    }
+}
+
+#[test]
+fn children_that_have_taken_over_stay_although_the_parents_record_is_lost() {
+    let mut shop = about_to_cut_over();
+    for _ in 0..30 {
+        ideal::respond(&mut shop.store);
+        for shard in [SHARD, CHILDREN[0], CHILDREN[1]] {
+            let plan = shop.store.plan_in(&shop.setting, &Kind::Shard.key(shard));
+            plan.writes().for_each(|step| _ = shop.store.execute(step));
+        }
+    }
+    assert!(shop.record().was_split());
+    shop.store.remove(&Kind::ConfigMap.key("shop-db.shard-record"));
+    shop.plan();
+    assert_eq!(shop.serving(), ["-80", "80-"]);
+}
+
+#[test]
+fn a_child_restores_a_moment_before_the_split_from_its_parent_and_trims_again() {
+    let rest = json!({"backup": {"url": "s3://bucket"}});
+    let mut shop = Shop::new(group(1), rest.clone());
+    let before = shop.store.world.now;
+    shop.wait(60);
+    shop.apply(group(2), rest);
+    shop.says("Ready", &["True"]);
+
+    let restore = json!({"spec": {"cluster": "shop", "time": before}});
+    shop.store.patch(Kind::Restore.key("back"), &restore);
+    shop.plan();
+    let source = shop.record_of("shop-db-x-80").backups.check.unwrap().source;
+    assert_eq!((source.shard.as_str(), source.target), (SHARD, Target::Time(before)));
+
+    let mut has_trimmed = false;
+    for _ in 0..30 {
+        ideal::respond(&mut shop.store);
+        shop.plan();
+        has_trimmed |= shop.record_of("shop-db-x-80").trim.is_some();
+    }
+    assert!(has_trimmed);
+    assert_eq!(shop.get(Kind::Restore, "back").text("/status/phase"), Some("Succeeded"));
+}
+
+#[test]
+fn a_preview_tells_the_steps_of_a_split() {
+    let mut shop = Shop::new(group(1), json!({}));
+    let preview = preview(&mut shop.store, &[Shop::manifest(group(2), json!({}))]);
+    let of_shards = preview.steps.iter().filter(|step| !["create secret", "add tablet"].contains(&step.action));
+    let mut actions: Vec<&str> = of_shards.map(|step| step.action).collect();
+    actions.dedup();
+    assert_eq!(actions[..2], ["create shard", "cut over"]);
+    assert!(actions.contains(&"trim data") && actions.contains(&"delete shard"), "{actions:?}");
+    assert!(preview.waiting.is_empty(), "{:?}", preview.waiting);
+}
+
+#[test]
+fn mistakes_in_sharding_name_their_field() {
+    for (change, fix) in [
+        (json!({"sharding": {}}), "set column"),
+        (json!({"engine": "valkey", "sharding": {"column": "a"}}), "write sharding: {}"),
+        (json!({"engine": "etcd", "sharding": {}}), "cannot be split"),
+        (json!({"sharding": {"tables": {"a": ""}}}), "a name is empty"),
+    ] {
+        Shop::new(change, json!({})).says("Stalled", &["spec.tablets[0].sharding", fix]);
+    }
+}

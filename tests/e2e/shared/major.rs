@@ -1,0 +1,57 @@
+use shardwright::api::protocol::RECORD_KEY;
+
+use crate::harness::*;
+
+fn major(shard: &Shard) -> String {
+    shard.sql(&shard.leader(), "SELECT current_setting('server_version_num')::int / 10000")
+}
+
+fn upgrade(shard: &Shard) -> Value {
+    let record = shard.ns.get(Kind::ConfigMap, "db.shard-record");
+    serde_json::from_str::<Value>(text(&record.body["data"][RECORD_KEY])).unwrap()["upgrade"].take()
+}
+
+fn retry(shard: &Shard, attempt: &str) {
+    shard.ns.annotate(Kind::Shard, Shard::NAME, keys::RETRY, Some(attempt));
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn seventeen_serves_on_after_a_failed_rehearsal_and_a_failure_halfway_and_then_becomes_eighteen() {
+    let shard = Shard::backed_up("major", Engine::Postgres, json!({"image": "postgres:17"}));
+    shard.ready();
+    let rows = "SELECT n, repeat(md5(n::text), 27) FROM generate_series(1, 50000) n";
+    shard.sql(
+        &shard.leader(),
+        &format!("CREATE TABLE bulk AS {rows}; CREATE TABLE odd (f regproc); CREATE EXTENSION pg_trgm"),
+    );
+    let (writer, data_set) = (Writer::on(&shard), shard.get().at("/status/dataSet").clone());
+
+    shard.change(json!({"image": "postgres:18", "majorVersion": 18}));
+    shard.ns.stalled(Kind::Shard, Shard::NAME, &["the rehearsal failed", "public.odd.f"]);
+    assert_eq!((major(&shard), shard.term()), ("17".into(), 1));
+
+    shard.sql(&shard.leader(), "DROP TABLE odd");
+    retry(&shard, "second");
+    let understudy = eventually("the conversion has begun", || {
+        Some(upgrade(&shard)).filter(|upgrade| upgrade["stage"]["Converting"].is_object())
+    });
+    processes(&shard.pod(text(&understudy["tablet"]))).iter().for_each(|process| process.signal(Signal::KILL));
+    shard.ns.stalled(Kind::Shard, Shard::NAME, &["stopped while it converted"]);
+    writer.lost_nothing();
+    assert_eq!(major(&shard), "17");
+
+    retry(&shard, "third");
+    until("the conversion has begun", || upgrade(&shard)["stage"]["Converting"].is_object());
+    let paused = jiff::Timestamp::now();
+    shard.says("Upgraded", "True", &["PostgreSQL 18", "converting took"]);
+    let status = shard.ready();
+    println!("| A major upgrade | writes pause for {:.1?} |", writer.pause_around(paused));
+    writer.lost_nothing();
+    assert_eq!((major(&shard), status.at("/status/dataSet"), shard.tablets().len()), ("18".into(), &data_set, 3));
+    shard.ns.get(Kind::PersistentVolumeClaim, "db-0");
+
+    shard.switch_to(&shard.followers()[0]);
+    shard.lose_every_volume();
+    assert_eq!(shard.sql(&shard.leader(), "SELECT count(*) FROM bulk"), "50000");
+}

@@ -1,0 +1,115 @@
+use crate::{conformance, harness::*};
+
+const HALVES: [&str; 2] = ["shop-db-80-x", "shop-db-x-80"];
+
+#[test]
+fn a_postgres_shard_is_split_under_writes_once_its_column_is_spelt_right() {
+    let mut group = Group::start("split", Engine::Postgres, json!({"replicas": 2}), |_| json!({}));
+    group.load(4);
+    group.change(json!({"shards": 2, "sharding": {"column": "writr"}}));
+    group.ns.stalled(Kind::Cluster, "shop", &["sharding.column: no table has a column writr"]);
+    group.ns.expect("status shop", 0, &["split/shop-db", "put the ranges back"]);
+
+    group.change(json!({"sharding": {"column": "writer"}}));
+    group.becomes(&HALVES, || ());
+    group.has_each_write_on_its_own_shard();
+    group.has_its_schema_intact(4);
+    group.ns.get(Kind::PersistentVolumeClaim, "shop-db-0");
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn valkey_is_split_twice_over_tls() {
+    let mut group =
+        Group::start("split", Engine::Valkey, json!({"replicas": 2, "tls": {"mode": "Optional"}}), |_| json!({}));
+    group.change(json!({"shards": 2}));
+    group.becomes(&HALVES, || ());
+    group.change(json!({"shards": null, "keyRanges": ["-80", "80-c0", "c0-"]}));
+    group.becomes(&["shop-db-80-c0", "shop-db-c0-x", "shop-db-x-80"], || ());
+    group.has_each_write_on_its_own_shard();
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn an_engine_with_a_trim_command_is_split() {
+    let mut group = Group::start("split", conformance::described(), json!({"replicas": 2}), |_| json!({}));
+    group.change(json!({"shards": 2, "sharding": {"column": "writr"}}));
+    group.ns.stalled(Kind::Cluster, "shop", &["no table has a column writr"]);
+    group.change(json!({"sharding": {"column": "writer"}}));
+    group.becomes(&HALVES, || ());
+    group.has_each_write_on_its_own_shard();
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn data_that_a_split_would_damage_holds_it() {
+    let halves = json!({"replicas": 1, "shards": 2, "credentials": {"secretName": "login"}});
+    let mut group = Group::start("held", Engine::Postgres, halves, |ns| {
+        ns.create_secret("login", json!({"username": "app", "password": "the same on each shard"}));
+        json!({})
+    });
+    group.change(json!({"shards": null, "keyRanges": ["-40", "40-80", "80-"]}));
+    // The init script has given both shards every tenant.
+    group.ns.stalled(Kind::Cluster, "shop", &["public.tenants has rows whose name is outside -80"]);
+    let other = "sha256(name::bytea) >= '\\x80'";
+    group
+        .sql(
+            HALVES[1],
+            &format!("CREATE TABLE notes (tenant text REFERENCES tenants); DELETE FROM tenants WHERE {other}"),
+        )
+        .unwrap();
+    for (words, next) in [
+        (
+            "needs all of public.tenants",
+            "ALTER TABLE notes ADD writer text; INSERT INTO notes SELECT a.name, b.name FROM tenants a, tenants b",
+        ),
+        ("links rows that would be on different shards", "DROP TABLE notes; CREATE UNLOGGED TABLE cache AS SELECT 1"),
+        ("public.cache is unlogged", "DROP TABLE cache; CREATE TABLE times (writer timestamptz)"),
+        (
+            "is of type timestamptz",
+            "DROP TABLE times; CREATE TABLE logs (writer text); CREATE RULE keep AS ON DELETE TO logs DO INSTEAD NOTHING;
+             ALTER TABLE logs ENABLE ALWAYS RULE keep",
+        ),
+        ("rule keep of public.logs would fire", "SELECT"),
+    ] {
+        group.ns.stalled(Kind::Cluster, "shop", &[words]);
+        group.sql(HALVES[1], next).unwrap();
+    }
+    assert_eq!(group.shards(), HALVES);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn a_revert_leaves_the_parent_as_it_was_and_after_a_split_an_earlier_moment_can_be_restored() {
+    let rest = |ns: &Namespace| json!({"backup": ns.store(None), "update": {"policy": "Manual"}});
+    let mut group = Group::start("revert", Engine::Postgres, json!({"replicas": 1}), rest);
+    let (term, pod) = (group.record(Group::PARENT)["term"].clone(), group.ns.get(Kind::Pod, "shop-db-0"));
+    let is_held =
+        |cluster: &Object| cluster.text("/status/update/message").is_some_and(|it| it.contains("ready to cut over"));
+    group.change(json!({"shards": 2}));
+    group.ns.when(Kind::Cluster, "shop", "awaits approval", is_held);
+    group.change(json!({"shards": 1}));
+    group.becomes(&[Group::PARENT], || ());
+    until("the children have left nothing", || !group.ns.kubectl("get pvc,secrets,configmaps -o name").contains("80"));
+    assert_eq!((&group.record(Group::PARENT)["term"], group.ns.get(Kind::Pod, "shop-db-0").uid()), (&term, pod.uid()));
+    until("its slots are gone", || {
+        group.sql(Group::PARENT, "SELECT count(*) FROM pg_replication_slots WHERE slot_name ~ '80'").unwrap() == "0"
+    });
+
+    group.load(1);
+    let before = group.sql(Group::PARENT, "SELECT to_json(clock_timestamp()) #>> '{}'").unwrap();
+    group.sql(Group::PARENT, "DELETE FROM \"Bulk\"").unwrap();
+    group.change(json!({"shards": 2}));
+    group.ns.when(Kind::Cluster, "shop", "awaits approval", is_held);
+    let (_, steps) = group.ns.plugin("diff -f -", &group.manifest().to_string());
+    assert!(steps.contains("cut over") && steps.contains("trim data"));
+    let revision = group.ns.get(Kind::Cluster, "shop").text("/status/revision").unwrap().to_owned();
+    group.ns.annotate(Kind::Cluster, "shop", keys::APPROVE, Some(&revision));
+    group.becomes(&HALVES, || ());
+    group.has_each_write_on_its_own_shard();
+    group.ns.when(Kind::Cluster, "shop", "is backed up", |cluster| cluster.true_condition("BackedUp").is_some());
+
+    group.ns.succeeds(Kind::Restore, "before", json!({"cluster": "shop", "time": before}));
+    group.becomes(&HALVES, || ());
+    group.has_its_schema_intact(1);
+}
