@@ -46,7 +46,7 @@ spec:
             command: [sh, -c, 'trap exit TERM; echo "scheduling for $SHARDWRIGHT_WORKERS_HOST"; sleep infinity & wait']
             resources: *small
 
-    # Makes the scheduler's user in every shard, with the token as its password.
+    # Makes the scheduler's user, with the token as its password. The variables describe the first shard.
     initUser:
       dependsOn: [scheduler, db]
       template:
@@ -57,14 +57,12 @@ spec:
               command: [sh, -ec]
               args:
                 - |
-                  for shard in /var/run/shardwright/db/*/; do
-                    PGPASSWORD=$(cat "$shard/admin-password") psql -h "$(cat "$shard/host")" -U postgres app -v ON_ERROR_STOP=1 <<'SQL'
+                  psql "$SHARDWRIGHT_DB_ADMIN_URI" -v ON_ERROR_STOP=1 <<'SQL'
                   \getenv token SHARDWRIGHT_TOKEN
                   SELECT 'CREATE ROLE archivist LOGIN' WHERE NOT EXISTS (SELECT FROM pg_roles WHERE rolname = 'archivist') \gexec
                   ALTER ROLE archivist PASSWORD :'token';
                   CREATE SCHEMA IF NOT EXISTS archive AUTHORIZATION archivist;
                   SQL
-                  done
 
     # Logs in with the token, and creates or migrates the operations archive.
     archive:
@@ -76,18 +74,16 @@ spec:
               command: [sh, -ec]
               args:
                 - |
-                  for shard in /var/run/shardwright/db/*/; do
-                    PGPASSWORD=$SHARDWRIGHT_TOKEN psql -h "$(cat "$shard/host")" -U archivist app -v ON_ERROR_STOP=1 <<'SQL'
+                  PGPASSWORD=$SHARDWRIGHT_TOKEN psql -h "$SHARDWRIGHT_DB_HOST" -U archivist app -v ON_ERROR_STOP=1 <<'SQL'
                   CREATE TABLE IF NOT EXISTS archive.operations (id bigserial PRIMARY KEY, state text NOT NULL);
                   SQL
-                  done
 
     placement: {exec: workers, capacity: 10, strategy: Spread, autoscale: {min: 3, max: 20}}
 
   jobs:
     - name: fixtures
       run: Once
-      dependsOn: [db]
+      perShard: db # on each of its shards, later ones too
       template:
         spec:
           containers:
@@ -96,7 +92,7 @@ spec:
               command: [sh, -ec]
               args:
                 - |
-                  PGPASSWORD=$SHARDWRIGHT_DB_PASSWORD psql -h "$SHARDWRIGHT_DB_HOST" -U "$SHARDWRIGHT_DB_USERNAME" app -v ON_ERROR_STOP=1 <<'SQL'
+                  psql "$SHARDWRIGHT_DB_URI" -v ON_ERROR_STOP=1 <<'SQL'
                   CREATE TABLE IF NOT EXISTS products (name text PRIMARY KEY);
                   INSERT INTO products VALUES ('anvil'), ('rope') ON CONFLICT DO NOTHING;
                   SQL

@@ -6,7 +6,7 @@ use axum::response::IntoResponse;
 use http::header::CONTENT_TYPE;
 use prometheus_client::{
     encoding::text::{encode_eof, encode_registry},
-    metrics::{family::Family, gauge::Gauge},
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
 
@@ -25,6 +25,13 @@ pub fn registry() -> Registry {
 pub fn gauge(registry: &mut Registry, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
     let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
     values.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
+    registry.register(name, help, family);
+}
+
+/// The same for a count that an engine keeps. Its name gains `_total`.
+pub fn counter(registry: &mut Registry, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+    let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
+    values.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
     registry.register(name, help, family);
 }
 

@@ -215,8 +215,8 @@ fn a_file_may_hold_thousands_of_resources() {
 
 #[test]
 fn the_manual_lists_every_reserved_setting() {
-    let page = fs::read_to_string("docs/settings.md").unwrap();
     for name in engine::BUILT_IN_NAMES {
+        let page = fs::read_to_string(format!("docs/{name}.md")).unwrap();
         for setting in engine::find_built_in(name, &validate::Path::spec()).unwrap().reserved {
             assert!(page.contains(&format!("`{setting}`")), "{name}: {setting}");
         }
@@ -450,4 +450,46 @@ fn mistakes_outside_the_spec_and_oversized_data_are_named() {
 fn subdirectories_are_read_on_request() {
     let read = |flags: &[&str]| shardwright(&[&["validate", "-f", "tests"], flags].concat(), b"");
     assert!(read(&[]).is_err() && read(&["-R"]).unwrap().contains("Engine/raft"));
+}
+
+#[test]
+fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
+    let pages = fs::read_dir("docs").unwrap().map(|entry| entry.unwrap().path()).chain(["./README.md".into()]);
+    for page in pages {
+        let text = fs::read_to_string(&page).unwrap();
+        for link in text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|it| !it.contains("://"))
+        {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            assert!(target.exists(), "{}: {link}", page.display());
+            let slug = |heading: &str| {
+                let words = heading.trim_start_matches('#').trim().to_lowercase();
+                words.replace(|c: char| !c.is_alphanumeric() && !" -".contains(c), "").replace(' ', "-")
+            };
+            let has_heading = |text: String| text.lines().any(|line| line.starts_with('#') && slug(line) == anchor);
+            assert!(
+                anchor.is_empty() || has_heading(fs::read_to_string(target).unwrap()),
+                "{}: {link}",
+                page.display()
+            );
+        }
+    }
+}
+
+#[test]
+fn the_krew_manifest_names_an_archive_without_links_and_its_checksum() {
+    let directory = std::env::temp_dir().join(format!("krew-{}", std::process::id()));
+    fs::create_dir_all(&directory).unwrap();
+    let script = r#"touch shardwright; ln -s shardwright kubectl-shardwright
+        tar -czf shardwright-linux-arm64.tar.gz shardwright kubectl-shardwright
+        "$0/scripts/krew" v1.2.3 https://example.com/a/releases/download/v1.2.3 >manifest
+        test "$(tar -tzf shardwright-krew-linux-arm64.tar.gz | xargs)" = "shardwright LICENSE"
+        grep -q "$(sha256sum shardwright-krew-linux-arm64.tar.gz | cut -c-64)" manifest"#;
+    let mut shell = std::process::Command::new("sh");
+    assert!(
+        shell.args(["-ec", script, env!("CARGO_MANIFEST_DIR")]).current_dir(&directory).status().unwrap().success()
+    );
+    let manifest: Value = serde_saphyr::from_str(&fs::read_to_string(directory.join("manifest")).unwrap()).unwrap();
+    assert_eq!(manifest["spec"]["platforms"][0]["selector"]["matchLabels"], json!({"os": "linux", "arch": "arm64"}));
+    fs::remove_dir_all(directory).unwrap();
 }

@@ -77,6 +77,7 @@ jobs:
           cosign attest --yes --type spdxjson --predicate "shardwright-$version.spdx.json" "$image"
           sed -i "s|localhost/shardwright|$repository|" charts/shardwright/values.yaml
           helm package charts/shardwright --version "$version" --app-version "$version"
+          scripts/krew "$GITHUB_REF_NAME" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/releases/download/$GITHUB_REF_NAME" >shardwright-krew.yaml
           sha256sum shardwright-* >SHA256SUMS
           cosign sign-blob --yes --bundle SHA256SUMS.sigstore.json SHA256SUMS
           gh release create "$GITHUB_REF_NAME" --generate-notes shardwright-* SHA256SUMS*

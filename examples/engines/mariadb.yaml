@@ -37,6 +37,7 @@ spec:
     promote: {run: [./mariadb.sh, promote]}
     demote: {run: [./mariadb.sh, demote]}
     trim: {run: [./mariadb.sh, trim]}
+    client: {run: [./mariadb.sh, client]}
 
   switchover:
     withCandidate: {command: [./switchover.sh]}
@@ -315,7 +316,12 @@ spec:
         done
       }
 
-      "$1"
+      client() {
+        MYSQL_PWD=$SHARDWRIGHT_PASSWORD exec mariadb --no-defaults --socket="$SHARDWRIGHT_FILES/mariadb.sock" \
+          --user="$SHARDWRIGHT_USERNAME" --database="$SHARDWRIGHT_DATABASE" "$@"
+      }
+
+      "$@"
 
     # Runs while nobody takes writes. It fails the request unless the candidate, or any other tablet, has every one.
     switchover.sh: |

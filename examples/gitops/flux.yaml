@@ -40,7 +40,9 @@ spec:
     - &health
       apiVersion: shardwright.io/v1alpha1
       kind: Cluster
-      current: "has(status.conditions) && status.conditions.exists(c, c.type == 'Ready' && c.status == 'True')"
+      current: >-
+        has(status.conditions) && status.conditions.exists(c, c.type == 'Ready' &&
+        (c.status == 'True' || c.reason in ['Stopped', 'WaitingForWindow']))
       failed: >-
         has(status.conditions) && status.conditions.exists(c, c.status == 'True' && (c.type == 'Stalled' ||
         (c.type == 'Reconciling' && c.reason in

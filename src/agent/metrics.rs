@@ -1,26 +1,76 @@
-//! The agent's metrics.
+//! The agent's metrics, and its engine's.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use axum::{Router, routing::get};
+use axum::{Router, extract::State, response::IntoResponse, routing::get};
+use prometheus_client::registry::Registry;
+use tokio::{sync::Mutex, time::timeout};
 
-use super::{Options, Shared};
+use super::{During, Options, Shared, engine::statistics::Statistics, inputs::Inputs};
 use crate::{
     api::{pod_layout::METRICS_PORT, protocol::Role},
-    metrics::{self, gauge, labels},
+    metrics::{self, Labels, gauge, labels},
 };
+
+/// Half of the time that Prometheus allows by default.
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Anybody can scrape, so the engine is asked no more often than this.
+const ENGINE_PACE: Duration = Duration::from_secs(1);
+
+struct Exporter {
+    shared: Arc<Shared>,
+    own: Labels,
+    /// The engine's last figures, and until when they are good.
+    engine: Mutex<(Registry, Duration)>,
+}
 
 pub async fn serve(shared: Arc<Shared>, tablet: Options, any: IpAddr) {
     let own = labels([("shard", &tablet.shard), ("tablet", &tablet.name)]);
-    let scrape = move || {
-        let (report, ready, lag) =
-            shared.with(|state, now| (state.report(now).unwrap_or_default(), state.is_ready(), state.staleness(now)));
-        let archive_lag =
-            shared.with(|state, _| state.backups.caught_up_at).map(|at| at.duration_until(jiff::Timestamp::now()));
+    let exporter = Arc::new(Exporter { shared, own, engine: Mutex::default() });
+    // A sidecar that has the port must not take the database down.
+    match tokio::net::TcpListener::bind((any, METRICS_PORT)).await {
+        Ok(listener) => {
+            drop(axum::serve(listener, Router::new().route("/metrics", get(scrape)).with_state(exporter)).await)
+        }
+        Err(error) => tracing::warn!(%error, "cannot serve metrics on port {METRICS_PORT}"),
+    }
+}
+
+async fn scrape(State(exporter): State<Arc<Exporter>>) -> impl IntoResponse {
+    let mut engine = exporter.engine.lock().await;
+    if exporter.shared.now() >= engine.1 {
+        *engine = (exporter.of_engine().await, exporter.shared.now() + ENGINE_PACE);
+    }
+    metrics::respond(&[&exporter.of_tablet(), &engine.0])
+}
+
+impl Exporter {
+    /// Figures that the engine does not give in time are left out.
+    async fn of_engine(&self) -> Registry {
+        let mut statistics = Statistics::new(self.own.clone());
+        let (is_ready, lag) = self.shared.with(|state, _| (state.is_ready(), state.distance_to_leader()));
+        if let Some(inputs) = Inputs::read().ok().filter(|_| is_ready) {
+            // An Engine's positions may count anything.
+            if let Some(lag) = lag.filter(|_| ["postgres", "valkey"].contains(&inputs.settings.engine.as_str())) {
+                statistics.gauge("tablet_lag_bytes", "The leader's log that a follower has yet to apply", lag);
+            }
+            if let Err(error) = timeout(ENGINE_TIMEOUT, statistics.read(&inputs)).await.during("waiting").flatten() {
+                tracing::debug!("no figures from the engine: {}", inputs.redact(&error.0));
+            }
+        }
+        statistics.registry
+    }
+
+    fn of_tablet(&self) -> Registry {
+        let (report, ready, lag) = self
+            .shared
+            .with(|state, now| (state.report(now).unwrap_or_default(), state.is_ready(), state.staleness(now)));
+        let (archived_at, space) = self.shared.with(|state, _| (state.backups.caught_up_at, state.situation().space));
+        let archive_lag = archived_at.map(|at| at.duration_until(jiff::Timestamp::now()));
         let mut registry = metrics::registry();
         let roles = [("leader", Role::Leader), ("follower", Role::Follower)];
         let roles = roles.map(|(name, role)| {
-            ([own.clone(), labels([("role", name)])].concat(), u8::from(report.role == role).into())
+            ([self.own.clone(), labels([("role", name)])].concat(), u8::from(report.role == role).into())
         });
         gauge(&mut registry, "tablet_role", "1 for the role that the tablet has", roles);
         for (name, help, value) in [
@@ -36,14 +86,11 @@ pub async fn serve(shared: Arc<Shared>, tablet: Options, any: IpAddr) {
                 "How long ago the backup store last had all of the leader's log",
                 archive_lag.map(|lag| lag.as_secs_f64()),
             ),
+            ("tablet_disk_bytes", "The size of its volume's file system", space.map(|space| space.capacity as f64)),
+            ("tablet_disk_free_bytes", "The room that is left there", space.map(|space| space.free as f64)),
         ] {
-            gauge(&mut registry, name, help, value.map(|value| (own.clone(), value)));
+            gauge(&mut registry, name, help, value.map(|value| (self.own.clone(), value)));
         }
-        std::future::ready(metrics::respond(&[&registry]))
-    };
-    // A sidecar that has the port must not take the database down.
-    match tokio::net::TcpListener::bind((any, METRICS_PORT)).await {
-        Ok(listener) => drop(axum::serve(listener, Router::new().route("/metrics", get(scrape))).await),
-        Err(error) => tracing::warn!(%error, "cannot serve metrics on port {METRICS_PORT}"),
+        registry
     }
 }

@@ -28,6 +28,7 @@ use tokio::{
     time::Instant,
 };
 
+pub(crate) use self::engine::client;
 use self::{backup::Worker, engine::back_up::BackUp, inputs::Inputs, process::Processes, volume::Volume};
 use crate::{
     api::{engine::Coordination, names},

@@ -82,6 +82,11 @@ pub(crate) fn user(group: &str, user: &str) -> String {
     format!("{group}-user-{}", plain.trim_matches('-'))
 }
 
+/// The same with one shard's address, for a `perShard` job.
+pub(crate) fn user_on_shard(shard: &str, user: &str) -> String {
+    self::user(&format!("{shard}.job"), user)
+}
+
 pub fn admin(shard: &str) -> String {
     format!("{shard}-admin")
 }

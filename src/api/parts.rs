@@ -23,6 +23,9 @@ pub struct Storage {
     /// The size of each volume. It can grow but not shrink.
     #[serde(default, skip_serializing_if = "is_default")]
     pub size: Option<Quantity>,
+    /// For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub grow_to: Option<Quantity>,
     /// The StorageClass; the cluster's default if unset. It can change only until a volume is bound.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
@@ -41,7 +44,11 @@ pub struct Storage {
 impl Storage {
     pub fn validate(&self, path: &Path) -> Result<(), Invalid> {
         let sized = self.size.as_ref().map_or(self.ephemeral, |size| size.amount() > 0.0);
-        path.field("size").require(sized, "set a size above zero, or ephemeral: true")
+        path.field("size").require(sized, "set a size above zero, or ephemeral: true")?;
+        let Some(limit) = &self.grow_to else { return Ok(()) };
+        path.field("growTo").require(!self.ephemeral, "ephemeral storage cannot grow; remove this field")?;
+        let is_larger = self.size.as_ref().is_none_or(|size| size.amount() <= limit.amount());
+        path.field("growTo").require(is_larger, "is below size; raise it, or remove this field")
     }
 }
 
@@ -179,6 +186,8 @@ impl Process {
         template.validate_whole(&path.field("template"), false)?;
         let ports: Vec<String> = self.service.ports.iter().map(Port::name).collect();
         path.field("service.ports").require_unique(ports.iter().map(String::as_str))?;
+        let grows = self.storage.as_ref().is_some_and(|storage| storage.grow_to.is_some());
+        path.field("storage.growTo").require(!grows, "only tablets' volumes grow by themselves; remove this field")?;
         self.storage.iter().try_for_each(|storage| storage.validate(&path.field("storage")))
     }
 }

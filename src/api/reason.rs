@@ -57,6 +57,7 @@ pub enum Reason {
     Queued,
     Publishing,
     UpdateHeld,
+    WaitingForWindow,
     UpdateNotPossible,
     Updating,
     CutOverHeld,

@@ -53,6 +53,9 @@ pub struct ShardSpec {
     /// Stops all changes but failover and requested switchovers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
+    /// Stops every tablet, and keeps the volumes. Clearing it starts them again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stopped: bool,
 }
 
 impl ShardSpec {

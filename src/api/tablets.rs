@@ -16,7 +16,7 @@ use super::{
     pod_layout::AGENT_DIRECTORY,
     template::{PodTemplate, VOLUME_PREFIX, init_containers},
     validate::{Invalid, NAME_PATTERN, Path},
-    values::Duration,
+    values::{Deadline, Duration},
 };
 
 pub const MAX_TABLETS: u32 = 32;
@@ -193,14 +193,14 @@ pub struct Failover {
     pub enabled: bool,
     /// How long the leader may be silent before it counts as failed; at least `1s`.
     pub delay: Duration,
-    /// How long a tablet whose node was deleted may wait for a place, before a clone replaces it; `10m` if unset.
+    /// How long a tablet whose node was deleted may wait for a place, before a clone replaces it: `10m` if unset, or `Never`.
     #[serde(rename = "replaceAfter", skip_serializing_if = "is_default")]
-    pub replace_after: Option<Duration>,
+    pub replace_after: Option<Deadline>,
 }
 
 impl Failover {
-    pub(crate) fn replace_after(&self) -> Duration {
-        self.replace_after.unwrap_or(Duration::seconds(600))
+    pub(crate) fn replace_after(&self) -> Deadline {
+        self.replace_after.unwrap_or(Deadline::After(Duration::seconds(600)))
     }
 }
 

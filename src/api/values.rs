@@ -55,7 +55,47 @@ impl JsonSchema for Duration {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"type": "string", "maxLength": 32, "pattern": r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$"})
+        json_schema!({"type": "string", "maxLength": 32, "pattern": format!("^{DURATION_PATTERN}$")})
+    }
+}
+
+const DURATION_PATTERN: &str = r"([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+";
+
+/// A duration, or `Never`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Deadline {
+    After(Duration),
+    Never,
+}
+
+impl TryFrom<String> for Deadline {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("never") {
+            return Ok(Self::Never);
+        }
+        Duration::try_from(text).map(Self::After).map_err(|fix| format!("{fix}, or Never"))
+    }
+}
+
+impl From<Deadline> for String {
+    fn from(deadline: Deadline) -> Self {
+        match deadline {
+            Deadline::After(duration) => duration.into(),
+            Deadline::Never => "Never".into(),
+        }
+    }
+}
+
+impl JsonSchema for Deadline {
+    fn schema_name() -> Cow<'static, str> {
+        "Deadline".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "maxLength": 32, "pattern": format!("^([Nn]ever|{DURATION_PATTERN})$")})
     }
 }
 
@@ -70,6 +110,19 @@ impl Quantity {
 
     pub fn amount(&self) -> f64 {
         amount(&self.0).unwrap_or_default()
+    }
+
+    /// Rounded up, and from a gibibyte on to whole ones, in which most clouds sell volumes.
+    pub(crate) fn at_least(bytes: u64) -> Self {
+        if bytes < 1 << 30 {
+            Self(format!("{}Mi", bytes.div_ceil(1 << 20)))
+        } else {
+            Self(format!("{}Gi", bytes.div_ceil(1 << 30)))
+        }
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        amount(text).map(|_| Self(text.into()))
     }
 }
 

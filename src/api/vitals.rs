@@ -52,6 +52,9 @@ pub struct Vitals {
     pub(crate) major: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) conversion: Option<Box<Conversion>>,
+    /// The size of its file system in bytes, while that is 80% full.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) outgrown: Option<u64>,
 }
 
 /// The optional parts of a record that an agent acts on.
@@ -65,6 +68,8 @@ pub(crate) enum Capability {
     Split,
     Stream,
     Upgrade,
+    Growth,
+    Client,
     #[serde(other)]
     Unknown,
 }

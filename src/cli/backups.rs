@@ -20,6 +20,7 @@ use crate::{
         validate::Path,
         values::bytes,
     },
+    client::Client,
     plan::history::{self, History, StoredBackup, Window},
     store::{Access, Store, catalog},
 };
@@ -106,17 +107,16 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
     }
 }
 
-async fn from_spec(Target(key): &Target, options: &Options, connection: &Connection) -> Result<Vec<Place>> {
+async fn from_spec(target: &Target, options: &Options, connection: &Connection) -> Result<Vec<Place>> {
     let (client, namespace) = connection.open().await?;
-    let missing = || format!("there is no {key} in namespace {namespace}; to read a store without it, give --url");
-    let object = client.get(&namespace, key).await?.ok_or_else(missing)?;
+    let found = target.find(&client, &namespace).await;
+    let object =
+        found.map_err(|error| format!("{error}; to read a store without it, give --url").replace("?;", ";"))?.object;
+    let key = &object.key();
     let policy: BackupPolicy = object.parse("/spec/backup").ok_or(format!(
         "{key} is not backed up; set spec.backup, or to read a store such as that of restoreFrom, give --url"
     ))?;
-    // Listing decrypts nothing, so it takes no right to read the key.
-    let endpoint = options.endpoint.clone().or(policy.location.endpoint.clone());
-    let location = Location { endpoint, encryption_secret: None, ..policy.location };
-    let store = Store::open(&location, &Access::read(&client, &namespace, &location).await??)?;
+    let store = open_store(&client, &namespace, policy, options.endpoint.clone()).await?;
 
     let is_meant = |shard: &Object| shard.key() == *key || shard.owner().as_ref() == Some(key);
     let shards = client.list(&namespace, Kind::Shard, "").await?.into_iter();
@@ -124,6 +124,18 @@ async fn from_spec(Target(key): &Target, options: &Options, connection: &Connect
     Ok(shards
         .map(|shard| Place { store: store.clone(), namespace: namespace.clone(), shard: shard.name().into() })
         .collect())
+}
+
+/// `endpoint` takes the place of the policy's. Nothing can be decrypted, so this takes no right to read the key.
+pub async fn open_store(
+    client: &Client,
+    namespace: &str,
+    policy: BackupPolicy,
+    endpoint: Option<String>,
+) -> Result<Store> {
+    let endpoint = endpoint.or(policy.location.endpoint.clone());
+    let location = Location { endpoint, encryption_secret: None, ..policy.location };
+    Ok(Store::open(&location, &Access::read(client, namespace, &location).await??)?)
 }
 
 async fn from_store(url: String, options: &Options, connection: &Connection) -> Result<Vec<Place>> {
@@ -137,8 +149,8 @@ async fn from_store(url: String, options: &Options, connection: &Connection) -> 
     let store = Store::open(&location, &Access { authority, ..Access::default() })?;
 
     let is_meant = |shard: &String| match &options.target {
-        Some(Target(key)) if key.kind == Kind::Cluster => shard.starts_with(&format!("{}-", key.name)),
-        Some(Target(key)) => *shard == key.name,
+        Some(Target { key, .. }) if key.kind == Kind::Cluster => shard.starts_with(&format!("{}-", key.name)),
+        Some(Target { key, .. }) => *shard == key.name,
         None => true,
     };
     let mut places = Vec::new();

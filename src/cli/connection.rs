@@ -1,6 +1,6 @@
 //! kubectl's flags for choosing a cluster.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, process::Command, time::Duration};
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
@@ -24,6 +24,19 @@ pub struct Connection {
 impl Connection {
     pub fn given_namespace(&self) -> Option<&str> {
         self.namespace.as_deref()
+    }
+
+    /// kubectl, pointed at the same cluster.
+    pub fn kubectl(&self, namespace: &str) -> Command {
+        let mut kubectl = Command::new("kubectl");
+        kubectl.args(["--namespace", namespace]);
+        if let Some(context) = &self.context {
+            kubectl.args(["--context", context]);
+        }
+        if let Some(file) = &self.kubeconfig {
+            kubectl.arg("--kubeconfig").arg(file);
+        }
+        kubectl
     }
 
     /// A client, and the namespace to use.

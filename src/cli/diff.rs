@@ -123,13 +123,19 @@ async fn admit(client: &Client, mut manifest: Object) -> Result<Object> {
     }
     let key = manifest.key();
     let old = client.get(manifest.namespace(), &key).await?;
-    // Applying a manifest leaves in place a pause that came from elsewhere, such as the `pause` command.
-    let by_itself = |fields: &Value| fields["f:spec"] == json!({"f:paused": {}});
-    if old.as_ref().is_some_and(|old| old.at("/spec/paused") == true)
-        && manifest.at("/spec/paused").is_null()
-        && client.managed_fields(manifest.namespace(), &key).await?.iter().any(by_itself)
-    {
-        manifest.body["spec"]["paused"] = true.into();
+    // Applying a manifest leaves in place what came from elsewhere, such as the `pause` and `stop` commands.
+    for flag in ["paused", "stopped"] {
+        let by_itself = |fields: &Value| {
+            let has_only_flags =
+                entries(&fields["f:spec"]).all(|(field, _)| field == "f:paused" || field == "f:stopped");
+            has_only_flags && fields["f:spec"].get(format!("f:{flag}")).is_some()
+        };
+        if old.as_ref().is_some_and(|old| old.at("/spec")[flag] == true)
+            && manifest.at("/spec")[flag].is_null()
+            && client.managed_fields(manifest.namespace(), &key).await?.iter().any(by_itself)
+        {
+            manifest.body["spec"][flag] = true.into();
+        }
     }
     match client.dry_run_put(manifest.clone(), old.as_ref()).await {
         Ok(admitted) => Ok(admitted),

@@ -3,9 +3,13 @@
 mod act;
 mod backups;
 mod completion;
+mod connect;
 mod connection;
+mod destroy;
 mod diff;
+mod leftovers;
 mod locate;
+mod logs;
 mod manifests;
 mod output;
 mod plan;
@@ -51,12 +55,18 @@ enum LogFormat {
 enum Command {
     /// Show each part and tablet, what is waited for, and what to do next
     Status(status::Options),
+    /// Open the engine's own client, such as psql, on a shard's leader or a follower
+    Connect(connect::Options),
+    /// Follow the logs of a Cluster, a shard or a tablet
+    Logs(logs::Options),
     /// Show the steps that applying manifests would cause; exits with 1 if they differ, and with 2 on an error
     Diff(diff::Options),
     /// Check manifests, with the Engines that they name, without a cluster, and print each Cluster's revision
     Validate(validate::Options),
     #[command(flatten)]
     Act(act::Action),
+    /// Delete a Cluster with its volumes, Secrets and records, after listing them and asking
+    Destroy(destroy::Options),
     /// List the backups in the store, and the moments that can be restored
     Backups(backups::Options),
     /// Show which shard of a tablet group a key belongs to
@@ -93,6 +103,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     SetUpPod(agent::setup::Options),
+    /// Start the engine's client inside a tablet's pod
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Client(agent::client::Options),
     /// Store a Cluster's generated Secrets, or fetch them
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
@@ -144,6 +158,9 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Status(options) => single()?.block_on(status::run(&options, connection)),
         Command::Diff(options) => return Ok(u8::from(single()?.block_on(diff::run(&options, connection))?).into()),
+        Command::Connect(options) => return single()?.block_on(connect::run(&options, connection)),
+        Command::Logs(options) => single()?.block_on(logs::run(&options, connection)),
+        Command::Destroy(options) => single()?.block_on(destroy::run(&options, connection)),
         Command::Validate(options) => validate::run(&options),
         Command::Act(action) => single()?.block_on(act::run(&action, connection)),
         Command::Backups(options) => print(&single()?.block_on(backups::run(&options, connection))?),
@@ -172,6 +189,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         #[cfg(target_os = "linux")]
         Command::SetUpPod(setup) => Ok(agent::setup::run(&setup)?),
+        #[cfg(target_os = "linux")]
+        Command::Client(options) => Ok(agent::client::run(&options)?),
         #[cfg(target_os = "linux")]
         Command::CarrySecrets { order } => Ok(single()?.block_on(agent::backup::secrets::run(&order))?),
     }

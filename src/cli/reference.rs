@@ -30,9 +30,25 @@ pub fn markdown() -> String {
     page
 }
 
-/// `seen` holds the objects that were spelt out already, with where.
-fn rows<'a>(page: &mut String, seen: &mut Vec<(&'a Value, String)>, kind: &str, path: &str, object: &'a Value) {
-    for (name, field) in entries(&object["properties"]) {
+/// Objects that have this many fields in common share a type, which serde has flattened into both.
+const SHARED_FIELDS: usize = 3;
+
+/// The fields of the objects that were spelt out already, each with where.
+type Seen<'a> = Vec<(&'a Value, String)>;
+
+fn rows<'a>(page: &mut String, seen: &mut Seen<'a>, kind: &str, path: &str, object: &'a Value) {
+    let fields = &object["properties"];
+    let shared_with = |other: &Value| entries(fields).filter(|(name, field)| other[name.as_str()] == **field).count();
+    let earlier = seen.iter().rev().max_by_key(|(other, _)| shared_with(other)).cloned();
+    let earlier = earlier.filter(|(other, _)| shared_with(other) >= SHARED_FIELDS);
+    seen.push((fields, format!("{kind}'s `{path}`")));
+
+    let is_shared = |name: &str, field: &Value| earlier.as_ref().is_some_and(|(other, _)| other[name] == *field);
+    if let Some((_, place)) = &earlier {
+        let names = entries(fields).filter(|(name, field)| is_shared(name, field)).map(|(name, _)| format!("`{name}`"));
+        let _ = writeln!(page, "| `{path}.…` | | As in {place}: {} |", names.collect::<Vec<_>>().join(", "));
+    }
+    for (name, field) in entries(fields).filter(|(name, field)| !is_shared(name, field)) {
         let (path, inner) =
             field.get("items").map_or((format!("{path}.{name}"), field), |item| (format!("{path}.{name}[]"), item));
         let kind_of_value = match text(&inner["type"]) {
@@ -42,20 +58,15 @@ fn rows<'a>(page: &mut String, seen: &mut Vec<(&'a Value, String)>, kind: &str, 
         };
         let required = if items(&object["required"]).iter().any(|other| other == name) { "*" } else { "" };
         let default = field.get("default").map(|default| format!(" Default: `{default}`.")).unwrap_or_default();
-        let earlier = seen
-            .iter()
-            .find(|(fields, _)| **fields == inner["properties"])
-            .map(|(_, place)| format!(" Fields as in {place}."));
+        let same = seen.iter().find(|(fields, _)| **fields == inner["properties"]);
+        let same = same.map(|(_, place)| format!(" Fields as in {place}."));
         let meaning = text(&field["description"]).replace('\n', " ");
         let _ = writeln!(
             page,
             "| `{path}`{required} | {kind_of_value} | {meaning}{default}{} |",
-            earlier.as_deref().unwrap_or_default()
+            same.as_deref().unwrap_or_default()
         );
-        if earlier.is_none()
-            && let Some(fields) = inner.get("properties")
-        {
-            seen.push((fields, format!("{kind}'s `{path}`")));
+        if same.is_none() && inner.get("properties").is_some() {
             rows(page, seen, kind, &path, inner);
         }
     }

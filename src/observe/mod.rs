@@ -27,8 +27,8 @@ pub use self::{
     relations::{is_urgent, subjects},
     requests::{Rebalance, Request, Switchover, Workload, ended_before},
     resources::{
-        Activity, Cluster, Engine, Scheduler, Shard, awaits_approval, awaits_retry, completed, components,
-        expects_no_leader, is_off,
+        Activity, Cluster, Engine, Scheduler, Shard, awaits_approval, awaits_retry, awaits_window, completed,
+        components, expects_no_leader, is_off, is_stopped,
     },
     storage::PersistentVolumeClaim,
 };

@@ -20,7 +20,7 @@ use crate::api::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activity {
     RunningJob,
-    /// Stopped for an update, with no pod left.
+    /// Stopped, with no pod left.
     Stopped,
     /// A pod does not start or fails its readiness probe, as opposed to lagging or cloning.
     PodNotReady,
@@ -56,11 +56,27 @@ pub fn awaits_retry(object: &Object) -> bool {
     components(object).iter().any(|part| retried.contains(&Reason::named(&part.reason)))
 }
 
-/// Whether it is a child of a split before the cut-over, or has a standby that has caught up.
+fn ready_reason(object: &Object) -> Option<Reason> {
+    condition(object, ConditionType::Ready).map(|ready| ready.explanation().reason)
+}
+
+/// Whether a Cluster or a Shard has no pods left, as its present spec asks.
+pub fn is_stopped(object: &Object) -> bool {
+    object.observed() && object.at("/spec/stopped") == true && ready_reason(object) == Some(Reason::Stopped)
+}
+
+/// Whether a Cluster's update, or the cut-over of a split, waits for `update.window`.
+pub fn awaits_window(cluster: &Object) -> bool {
+    ready_reason(cluster) == Some(Reason::WaitingForWindow)
+}
+
+/// Whether it is stopped, is a child of a split before the cut-over, or has a standby that has caught up.
 pub fn expects_no_leader(object: &Object) -> bool {
     // A split has this reason too, and its part is healthy.
     let is_standby = |part: &Component| Reason::named(&part.reason) == Reason::CaughtUp && !part.healthy;
-    object.annotation(keys::PARENT).is_some() || components(object).iter().any(is_standby)
+    object.at("/spec/stopped") == true
+        || object.annotation(keys::PARENT).is_some()
+        || components(object).iter().any(is_standby)
 }
 
 /// Whether a Cluster's update is held for approval, as opposed to by `update.only`.
@@ -94,6 +110,8 @@ pub struct Shard<'w> {
     /// The master or tablet group that it belongs to.
     pub group: Option<&'w str>,
     pub is_paused: bool,
+    /// Whether it has taken its tablets down, as its present spec asks.
+    pub is_stopped: bool,
     pub is_healthy: bool,
     pub is_updating: bool,
     pub has_backup_policy: bool,
@@ -108,6 +126,7 @@ impl<'w> Shard<'w> {
             status: object.parse("/status").unwrap_or_default(),
             group: object.label(keys::COMPONENT),
             is_paused: object.at("/spec/paused") == true,
+            is_stopped: is_stopped(object),
             is_healthy: true_condition(object, ConditionType::Healthy).is_some(),
             is_updating: true_condition(object, ConditionType::Updating).is_some(),
             has_backup_policy: !object.at("/spec/backup").is_null(),

@@ -48,6 +48,7 @@ impl Diff<'_> {
             backup: self.pick(Live, &new.backup, &old.backup),
             restore_from: self.pick(Live, &new.restore_from, &old.restore_from),
             paused: self.pick(Live, &new.paused, &old.paused),
+            stopped: self.pick(Live, &new.stopped, &old.stopped),
             restart_token: self.pick(Restart, &new.restart_token, &old.restart_token),
             engine_definition: self.pick(Recreate, &new.engine_definition, &old.engine_definition),
         }

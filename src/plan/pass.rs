@@ -139,6 +139,11 @@ impl<'w> Pass<'w> {
         due <= self.now
     }
 
+    /// For a time that may be years away, as 29 February is. Timers are not made to run for so long.
+    pub fn wake_by(&mut self, time: Timestamp) {
+        self.wake_at(time.min(self.now + Duration::from_secs(24 * 3600)));
+    }
+
     pub fn wake_at(&mut self, time: Timestamp) {
         if time > self.now {
             self.plan.wake = Some(self.plan.wake.map_or(time, |wake| wake.min(time)));

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{ConfigMapProjection, EnvVar, SecretKeySelector,
 use serde_json::Value;
 
 use super::{
-    pod::{mount_everywhere, prepend_env},
+    pod::{containers, mount_everywhere, prepend_env},
     secret::{CA_KEY, TLS_PORT_KEY, TLS_URI_KEY},
     shard::MAP_KEY,
     sources::{from_secret, key_file, literal, projected, secret_files, secret_key},
@@ -18,6 +18,8 @@ pub const TOKEN_VARIABLE: &str = "SHARDWRIGHT_TOKEN";
 pub const TOKEN_KEY: &str = "token";
 pub(crate) const CREDENTIALS_KEY: &str = "credentials.json";
 const DIRECTORY: &str = "/var/run/shardwright";
+/// No Shard can have this name.
+const ANY_SHARD: &str = "{shard}";
 const ACCOUNT_KEYS: [&str; 6] = ["host", "port", "database", "username", "password", "uri"];
 
 /// Whether a pod also gets the superuser's credentials. Jobs do; long-running pods do not.
@@ -54,6 +56,25 @@ pub(crate) fn ca_file(group: &str) -> String {
     format!("{DIRECTORY}/{group}/{CA_KEY}")
 }
 
+/// The template of a `perShard` job, for one shard. `secret` has that one's application account.
+pub(crate) fn on_shard(template: &Value, shard: &str, range: &KeyRange, secret: &str, user: Option<&String>) -> Value {
+    let account = user.map_or_else(|| secret.into(), |user| names::user_on_shard(shard, user));
+    let secrets = [(names::credentials(ANY_SHARD), account), (names::admin(ANY_SHARD), names::admin(shard))];
+    let mut template = template.clone();
+    let variables =
+        containers(&mut template).filter_map(|container| container.get_mut("env")?.as_array_mut()).flatten();
+    for name in variables.filter_map(|variable| variable.pointer_mut("/valueFrom/secretKeyRef/name")) {
+        if let Some((_, own)) = secrets.iter().find(|(any, _)| name == any) {
+            *name = own.as_str().into();
+        }
+    }
+    prepend_env(
+        &mut template,
+        &to_json([literal("SHARDWRIGHT_SHARD", shard), literal("SHARDWRIGHT_KEY_RANGE", range)]),
+    );
+    template
+}
+
 impl Connections {
     /// Variables describe `first`; files hold the shard map and, for jobs, every shard's host, passwords and URIs.
     pub fn shards(&mut self, cluster: &str, part: &str, first: &KeyRange, all: &[KeyRange], access: Access) {
@@ -70,6 +91,13 @@ impl Connections {
             self.files.push(secret_files(names::credentials(&shard), application));
             self.files.push(secret_files(names::admin(&shard), admin));
         }
+    }
+
+    /// In place of [`Connections::shards`], for a job that runs on each. [`on_shard`] fills the shard in.
+    pub(crate) fn each_shard(&mut self, cluster: &str, part: &str, is_user: bool) {
+        let access = if is_user { Access::Application } else { Access::Admin };
+        self.variables.extend(account_env(&prefix(part), ANY_SHARD, &names::credentials(ANY_SHARD), access));
+        self.shard_map(cluster, part);
     }
 
     fn shard_map(&mut self, cluster: &str, part: &str) {

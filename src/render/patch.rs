@@ -73,6 +73,10 @@ pub fn paused(paused: bool) -> Value {
     json!({"spec": {"paused": paused}})
 }
 
+pub fn stopped(stopped: bool) -> Value {
+    json!({"spec": {"stopped": stopped.then_some(true)}})
+}
+
 pub fn replicas(replicas: u32) -> Value {
     json!({"spec": {"replicas": replicas}})
 }

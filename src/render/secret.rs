@@ -84,6 +84,7 @@ pub(crate) const TLS_PORT_KEY: &str = "tls-port";
 pub(crate) const DERIVED_KEYS: [&str; 6] = ["replicas-uri", "libpq-uri", "jdbc-uri", CA_KEY, TLS_URI_KEY, TLS_PORT_KEY];
 
 /// How to reach one shard, as its connection Secrets say it.
+#[derive(Clone)]
 pub(crate) struct Connection<'a> {
     pub engine_name: &'a str,
     pub engine: &'a Description,

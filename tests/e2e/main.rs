@@ -16,6 +16,7 @@ mod shared {
     mod bad_input;
     mod bring_up;
     mod credentials;
+    mod day_two;
     mod engines;
     mod failover;
     mod gitops;
@@ -62,6 +63,7 @@ mod long {
     mod release;
     mod split;
     mod standby;
+    mod tutorial;
     mod upgrade;
 }
 

@@ -111,3 +111,29 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, namespace: a, shard: db}
             exp_annotations: {summary: No tablet leads. See kubectl shardwright status shard/db -n a}
+
+  - name: each engine's figures raise their alert for the shard that is near its limit, and for no other
+    interval: 1m
+    input_series:
+      - {series: 'shardwright_tablet_disk_bytes{namespace="a", shard="db", tablet="db-0"}', values: 1000x20}
+      - {series: 'shardwright_tablet_disk_free_bytes{namespace="a", shard="db", tablet="db-0"}', values: 40x20}
+      - {series: 'shardwright_postgres_slot_kept_bytes{namespace="a", shard="db", tablet="db-0", slot="cdc"}', values: 300x20}
+      - {series: 'shardwright_postgres_slot_kept_bytes{namespace="a", shard="db", tablet="db-0", slot="well"}', values: 1x20}
+      - {series: 'shardwright_postgres_connections{namespace="a", shard="db", tablet="db-0", state="idle"}', values: 60x20}
+      - {series: 'shardwright_postgres_connections{namespace="a", shard="db", tablet="db-0", state="active"}', values: 35x20}
+      - {series: 'shardwright_postgres_max_connections{namespace="a", shard="db", tablet="db-0"}', values: 100x20}
+      - {series: 'shardwright_valkey_memory_bytes{namespace="a", shard="full"}', values: 95x20}
+      - {series: 'shardwright_valkey_max_memory_bytes{namespace="a", shard="full"}', values: 100x20}
+      - {series: 'shardwright_valkey_memory_bytes{namespace="a", shard="cache"}', values: 95x20}
+      - {series: 'shardwright_valkey_max_memory_bytes{namespace="a", shard="cache"}', values: 100x20}
+      - {series: 'shardwright_valkey_evictions_total{namespace="a", shard="cache"}', values: 0+5x20}
+      - {series: 'shardwright_valkey_memory_bytes{namespace="a", shard="unlimited"}', values: 95x20}
+      - {series: 'shardwright_valkey_max_memory_bytes{namespace="a", shard="unlimited"}', values: 0x20}
+    promql_expr_test:
+      - expr: count by (alertname, shard, slot) (ALERTS{alertstate="firing", shard!=""})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="ShardwrightDiskNearlyFull", shard="db"}', value: 1}
+          - {labels: '{alertname="ShardwrightSlotHoldsLog", shard="db", slot="cdc"}', value: 1}
+          - {labels: '{alertname="ShardwrightConnectionsNearLimit", shard="db"}', value: 1}
+          - {labels: '{alertname="ShardwrightMemoryNearLimit", shard="full"}', value: 1}

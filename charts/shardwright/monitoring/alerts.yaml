@@ -62,8 +62,63 @@ groups:
         annotations:
           summary: "A follower is over a minute behind. See kubectl shardwright status shard/{{ $labels.shard }} -n {{ $labels.namespace }}"
 
+      - alert: ShardwrightDiskNearlyFull
+        expr: min by (namespace, shard) (shardwright_tablet_disk_free_bytes / shardwright_tablet_disk_bytes) < 0.05
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A disk is over 95% full. Raise storage.size or storage.growTo."
+
+      - alert: ShardwrightConnectionsNearLimit
+        expr: max by (namespace, shard) (sum without (state) (shardwright_postgres_connections) / shardwright_postgres_max_connections) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 90% of max_connections are in use. Raise it, or open fewer."
+
+      - alert: ShardwrightLongTransaction
+        expr: max by (namespace, shard) (shardwright_postgres_longest_transaction_seconds) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A transaction has been open for an hour, and holds up vacuum. See pg_stat_activity: kubectl shardwright connect {{ $labels.shard }} --admin -n {{ $labels.namespace }}"
+
+      - alert: ShardwrightWraparoundNear
+        expr: max by (namespace, shard) (shardwright_postgres_transaction_id_age) > 1e9
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Half of the transaction ids are used, and writes stop when all are. Run VACUUM: kubectl shardwright connect {{ $labels.shard }} --admin -n {{ $labels.namespace }}"
+
+      - alert: ShardwrightSlotHoldsLog
+        expr: max by (namespace, shard, slot) (shardwright_postgres_slot_kept_bytes / ignoring (slot) group_left shardwright_tablet_disk_bytes) > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A replication slot keeps a quarter of the disk in log. Bring its consumer back, or drop it."
+
+      - alert: ShardwrightMemoryNearLimit
+        expr: |
+          max by (namespace, shard) (
+            shardwright_valkey_memory_bytes / (shardwright_valkey_max_memory_bytes > 0)
+            unless increase(shardwright_valkey_evictions_total[1h]) > 0
+          ) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Valkey is over 90% of maxmemory, and evicts nothing. Raise the limit, or delete keys."
+
+      - alert: ShardwrightQuotaNearlyUsed
+        expr: max by (namespace, shard) (shardwright_etcd_size_bytes / (shardwright_etcd_quota_bytes > 0)) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "etcd is over 80% of its quota. Raise quota-backend-bytes, or delete keys and compact."
+
       - alert: ShardwrightNotBackedUp
-        expr: max by (namespace, kind, name) (shardwright_resource_condition{condition="BackedUp"}) == 0
+        expr: |
+          max by (namespace, kind, name) (shardwright_resource_condition{condition="BackedUp"}) == 0
+          unless on (namespace, kind, name) shardwright_resource_expects_no_leader == 1
         for: 1h
         labels: {severity: warning}
         annotations:
@@ -71,7 +126,9 @@ groups:
 
       - alert: ShardwrightBackupOld
         # For a daily schedule.
-        expr: max by (namespace, name) (shardwright_backup_age_seconds{kind="Shard"}) > 26 * 3600
+        expr: |
+          max by (namespace, name) (shardwright_backup_age_seconds{kind="Shard"}) > 26 * 3600
+          unless on (namespace, name) shardwright_resource_expects_no_leader{kind="Shard"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:

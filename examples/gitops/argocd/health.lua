@@ -33,11 +33,13 @@ local function is(name, value)
 end
 
 local ready = conditions.Ready or { reason = "", message = "" }
-local holds = { UpdateHeld = true, CutOverHeld = true, Paused = true, OlderAgent = true }
+local holds = { UpdateHeld = true, WaitingForWindow = true, CutOverHeld = true, Paused = true, OlderAgent = true }
 local health = "Progressing"
 -- A leader that is up and still refuses writes will not mend by waiting.
 local refuses = is("Writable", "False") and is("Healthy", "True")
-if is("Stalled", "True") or ready.reason == "NoSafeLeader" or refuses then
+if ready.reason == "Stopped" then
+  health = "Suspended"
+elseif is("Stalled", "True") or ready.reason == "NoSafeLeader" or refuses then
   health = "Degraded"
 elseif is("Ready", "True") then
   health = "Healthy"

@@ -2,11 +2,13 @@
 
 pub mod access;
 pub mod back_up;
+pub mod client;
 mod commands;
 mod etcd;
 mod join;
 mod postgres;
 mod replicate;
+pub mod statistics;
 mod valkey;
 mod version;
 

@@ -3,7 +3,7 @@
 pub mod format;
 pub mod orders;
 pub mod requests;
-mod schedule;
+pub(crate) mod schedule;
 pub mod wal;
 
 use std::{borrow::Cow, collections::BTreeMap};

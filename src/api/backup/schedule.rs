@@ -1,4 +1,4 @@
-//! When scheduled backups are due.
+//! Schedules as in a crontab, for backups and for update windows.
 
 use croner::Cron;
 use jiff::{Timestamp, tz::TimeZone};
@@ -14,7 +14,12 @@ pub struct Schedule {
 impl Schedule {
     pub(super) fn new(line: Option<&str>, zone: Option<&str>, shard: &str, path: &Path) -> Result<Self, Invalid> {
         let staggered = format!("{} 3 * * *", Sha256::digest(shard)[0] % 60);
-        let line = line.unwrap_or(&staggered).trim();
+        Self::parse(line.unwrap_or(&staggered), zone, path)
+    }
+
+    /// `path` has the fields `schedule` and `timeZone`.
+    pub(crate) fn parse(line: &str, zone: Option<&str>, path: &Path) -> Result<Self, Invalid> {
+        let line = line.trim();
         let usage = "write it as in a crontab, like \"0 3 * * *\" or @daily";
         // A sixth field would be taken for seconds.
         path.field("schedule").require(line.split_whitespace().count() <= 5, usage)?;

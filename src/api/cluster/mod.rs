@@ -22,9 +22,13 @@ use super::{
 mod backups;
 mod limits;
 mod parts;
+mod window;
 
 pub(crate) use self::limits::Size;
-pub use self::parts::{Part, Parts};
+pub use self::{
+    parts::{Part, Parts},
+    window::Window,
+};
 pub use super::parts::Policy;
 
 pub const MAX_SHARDS: u32 = 1024;
@@ -80,6 +84,9 @@ pub struct ClusterSpec {
     /// Stops all changes but failover and requested switchovers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
+    /// Stops every pod, dependents first, and keeps the volumes. Clearing it starts them again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stopped: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -202,6 +209,10 @@ pub struct Job {
     /// For a tablet group or the master, the one of its `users` to log in as. It gets no other account there.
     #[serde(default, rename = "connectAs", skip_serializing_if = "is_default")]
     pub connect_as: BTreeMap<String, String>,
+    /// A tablet group. The job runs on each of its shards, later ones too, with that shard's variables.
+    #[serde(default, rename = "perShard", skip_serializing_if = "is_default")]
+    #[schemars(length(max = 40))]
+    pub per_shard: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -225,10 +236,13 @@ pub struct Update {
     /// Limits updates to these parts and jobs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub only: Vec<String>,
-    /// How many shards of a group may roll out or be split at once; 8 if unset, and 1 for a major upgrade.
+    /// How many shards of a group may roll out, be split or run a `perShard` job at once; 8 if unset, and 1 for a major upgrade.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 1024))]
     pub max_shards: Option<u16>,
+    /// When updates and the cut-overs of splits may begin. Repairs do not wait for it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub window: Option<Window>,
 }
 
 impl Update {

@@ -153,6 +153,9 @@ impl ClusterSpec {
         let data = [&groups[..], &[MASTER]].concat();
         for (index, job) in self.jobs.iter().enumerate() {
             let path = named(&spec.field("jobs").index(index), &job.name)?;
+            // The first dependency lends its image.
+            let mut data = data.clone();
+            data.sort_by_key(|group| job.per_shard.as_deref() != Some(group));
             add(&job.name, &path, &job.task.depends_on, &data, Part::Job(job.run, &job.task));
         }
 
@@ -164,6 +167,7 @@ impl ClusterSpec {
         self.validate_references(&parts)?;
         self.validate_backups(&parts)?;
         self.validate_logins(&parts)?;
+        self.update.window.iter().try_for_each(|window| window.validate().map(drop))?;
         super::Size::of(&parts)?;
         validate_names(&parts)?;
         Ok(parts)
@@ -190,6 +194,11 @@ impl ClusterSpec {
         let pools = pools
             .filter_map(|(index, pool)| pool.process.storage.as_ref()?.doubt(&Path::spec().field("exec").index(index)));
         self.tablet_groups().flat_map(|(path, tablets)| tablets.doubts(&path)).chain(pools).collect()
+    }
+
+    /// The group on each of whose shards a job runs.
+    pub(crate) fn per_shard(&self, job: &str) -> Option<&str> {
+        self.jobs.iter().find(|other| other.name == job)?.per_shard.as_deref()
     }
 
     /// The users that an exec pool or a job logs in as, by group.
@@ -226,6 +235,14 @@ impl ClusterSpec {
         for (index, job) in self.jobs.iter().enumerate() {
             let path = Path::spec().field("jobs").index(index);
             job.task.validate(&path, parts.image_source(&job.name).is_some())?;
+            if let Some(group) = &job.per_shard {
+                let (path, groups) = (path.field("perShard"), self.tablets.iter().map(|group| group.name.as_str()));
+                let groups: Vec<&str> = groups.collect();
+                let fix = format!("there is no tablet group named {group}; choose from: {}", groups.join(", "));
+                path.require(groups.contains(&group.as_str()), fix)?;
+                let depends = parts.graph.ancestors(&job.name).contains(group.as_str());
+                path.require(depends, format!("{} does not depend on {group}; add that to dependsOn", job.name))?;
+            }
             if !matches!(job.run, Run::BeforeUpdate | Run::AfterUpdate) {
                 continue;
             }

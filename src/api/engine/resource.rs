@@ -139,6 +139,9 @@ pub struct Commands {
     /// On the leader after a split: deletes the rows of its siblings (`24h`). Without it, the engine has no `sharding`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub trim: Option<Command>,
+    /// Opens a prompt on the running engine, for `kubectl shardwright connect`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub client: Option<Command>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -246,8 +249,10 @@ impl EngineSpec {
             spec.field("scripts").field(name).require(!self.files.contains_key(name), "is in files too; rename one")?;
         }
         files::check(&self.files, &spec.field("files"))?;
-        let Commands { check, backup, restore, trim, .. } = &self.commands;
-        for (name, command) in [("check", check), ("backup", backup), ("restore", restore), ("trim", trim)] {
+        let Commands { check, backup, restore, trim, client, .. } = &self.commands;
+        for (name, command) in
+            [("check", check), ("backup", backup), ("restore", restore), ("trim", trim), ("client", client)]
+        {
             command
                 .iter()
                 .try_for_each(|command| self.validate_program(command, &spec.field("commands").field(name)))?;

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Session, requests::request};
+use super::{Session, requests::request, running};
 use crate::{
     api::{
         self,
@@ -10,7 +10,7 @@ use crate::{
             Time,
             requests::{BackupSpec, RestoreSpec},
         },
-        object::Kind,
+        object::{Key, Kind},
     },
     cli::{
         Result,
@@ -56,7 +56,7 @@ fn moment(text: &str) -> std::result::Result<Time, String> {
 }
 
 /// The values of `spec.cluster` and `spec.shard`.
-fn subject(Target(key): &Target) -> Result<(Option<String>, Option<String>)> {
+fn subject(key: &Key) -> Result<(Option<String>, Option<String>)> {
     match key.kind {
         Kind::Cluster => Ok((Some(key.name.clone()), None)),
         Kind::Shard => Ok((None, Some(key.name.clone()))),
@@ -65,15 +65,15 @@ fn subject(Target(key): &Target) -> Result<(Option<String>, Option<String>)> {
 }
 
 pub async fn backup(session: &Session, options: &Backup) -> Result {
-    let (cluster, shard) = subject(&options.target)?;
-    let object = session.get(&options.target.0).await?;
+    let object = session.find(&options.target).await?;
+    let (cluster, shard) = subject(&running(&object)?.key())?;
     let spec = BackupSpec { cluster, shard, verify: options.verify };
     request(session, Kind::Backup, object.name(), api::json(&spec)).await.map(drop)
 }
 
 pub async fn restore(session: &Session, options: &Restore) -> Result {
-    let (cluster, shard) = subject(&options.target)?;
-    let object = session.unpaused(&options.target.0).await?;
+    let object = session.find_active(&options.target).await?;
+    let (cluster, shard) = subject(&object.key())?;
     // As this command, or kubectl, printed it.
     let undo = options.undo.as_deref().and_then(|name| name.rsplit('/').next()).map(Into::into);
     let spec = RestoreSpec { cluster, shard, time: options.time, backup: options.backup.clone(), undo };

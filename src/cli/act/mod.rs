@@ -25,6 +25,8 @@ use crate::{
 };
 
 const PACE: Duration = Duration::from_millis(300);
+/// A wait that has nothing new to say shows that it is alive this often.
+const REMINDER: Duration = Duration::from_secs(15);
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -50,11 +52,15 @@ pub enum Action {
     Pause(With<Named>),
     /// Let changes go on
     Resume(With<Named>),
+    /// Stop every pod, and keep the volumes
+    Stop(With<Named>),
+    /// Start what was stopped
+    Start(With<Named>),
 }
 
 #[derive(clap::Args)]
 pub struct Named {
-    /// A Cluster, or shard/NAME or scheduler/NAME
+    /// A Cluster, a Shard, or scheduler/NAME
     #[arg(value_name = "CLUSTER")]
     target: Target,
 }
@@ -113,6 +119,8 @@ pub async fn run(action: &Action, connection: &Connection) -> Result {
         Action::Retry(with) => with.run(connection, resources::retry).await,
         Action::Pause(with) => with.run(connection, resources::pause).await,
         Action::Resume(with) => with.run(connection, resources::resume).await,
+        Action::Stop(with) => with.run(connection, resources::stop).await,
+        Action::Start(with) => with.run(connection, resources::start).await,
     }
 }
 
@@ -122,12 +130,13 @@ impl Session {
         Ok(found.ok_or_else(|| format!("there is no {key} in namespace {}", self.namespace))?)
     }
 
-    async fn unpaused(&self, key: &Key) -> Result<Object> {
-        let object = self.get(key).await?;
-        if object.at("/spec/paused") == true {
-            return Err(format!("{key} is paused; resume it, or its Cluster, first").into());
-        }
-        Ok(object)
+    async fn find(&self, target: &Target) -> Result<Object> {
+        target.find_resource(&self.client, &self.namespace).await
+    }
+
+    /// One that is neither paused nor stopped.
+    async fn find_active(&self, target: &Target) -> Result<Object> {
+        unpaused(running(&self.find(target).await?)?).cloned()
     }
 
     fn say(&self, line: &str) -> Result {
@@ -153,7 +162,7 @@ impl Session {
         // A request's own deadline has a better message, so it gets to come first.
         let patience =
             self.waiting.timeout.map_or(Duration::from_secs(3600), |timeout| timeout.0) + Duration::from_secs(3);
-        let (began, mut last) = (Instant::now(), String::new());
+        let (began, mut last, mut said_at) = (Instant::now(), String::new(), Instant::now());
         let (object, result) = loop {
             let line = match self.client.get(&self.namespace, key).await {
                 Ok(None) => return Err(format!("{key} was deleted").into()),
@@ -167,9 +176,9 @@ impl Session {
                 Err(error) if error.code().is_some_and(|code| code < 429) => return Err(error.into()),
                 Err(error) => error.to_string(),
             };
-            if line != last {
+            if line != last || said_at.elapsed() >= REMINDER {
                 self.say(&format!("{:>4}s  {line}", began.elapsed().as_secs()))?;
-                last = line;
+                (last, said_at) = (line, Instant::now());
             }
             if began.elapsed() >= patience {
                 return Err(format!("gave up waiting, though what was asked for still stands: {}", plain(&last)).into());
@@ -178,6 +187,20 @@ impl Session {
         };
         self.waiting.output.iter().try_for_each(|format| print(&format.render(&object.body)?)).and(result)
     }
+}
+
+fn unpaused(object: &Object) -> Result<&Object> {
+    if object.at("/spec/paused") == true {
+        return Err(format!("{} is paused; resume it, or its Cluster, first", object.key()).into());
+    }
+    Ok(object)
+}
+
+fn running(object: &Object) -> Result<&Object> {
+    if object.at("/spec/stopped") == true {
+        return Err(format!("{} is stopped; start it, or its Cluster, first", object.key()).into());
+    }
+    Ok(object)
 }
 
 fn now() -> String {

@@ -53,10 +53,10 @@ pub async fn switchover(session: &Session, options: &Switchover) -> Result {
 
 pub async fn rebalance(session: &Session, options: &Rebalance) -> Result {
     let cluster = match &options.cluster {
-        Some(Target(key)) if key.kind != Kind::Cluster => {
+        Some(Target { key, .. }) if key.kind != Kind::Cluster => {
             return Err("name a Cluster, or nothing for every Shard".into());
         }
-        target => target.as_ref().map(|Target(key)| key.name.as_str()),
+        target => target.as_ref().map(|target| target.key.name.as_str()),
     };
     let timeout = session.waiting.timeout;
     let spec = json!({"cluster": cluster, "moveReplicas": options.move_replicas, "dryRun": options.dry_run, "timeout": timeout});

@@ -1,4 +1,4 @@
-//! `restart`, `approve`, `retry`, `pause` and `resume`.
+//! `restart`, `approve`, `retry`, `pause`, `resume`, `stop` and `start`.
 
 use std::{
     cell::Cell,
@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{Named, Progress, Session, now};
+use super::{Named, Progress, Session, now, unpaused};
 use crate::{
     api::{
         keys,
@@ -15,11 +15,13 @@ use crate::{
         reason::Reason,
     },
     cli::{Result, status::Report, target::spell},
+    observe::{awaits_window, is_stopped},
     plan::{cluster::awaits_approval, status::awaits_retry},
 };
 
 /// A fix takes a moment to clear the stall that it is for.
 const STALL_PATIENCE: Duration = Duration::from_secs(10);
+const SET_BACK: &str = "something set it back; commit the change instead";
 
 #[derive(clap::Args)]
 pub struct Approve {
@@ -54,6 +56,7 @@ async fn settle(session: &Session, written: &Object) -> Result {
             Some(next) if news && held && ready(object, "reason") == Reason::UpdateHeld.as_str() => {
                 Progress::Done(next)
             }
+            Some(_) if news && awaits_window(object) => Progress::Done(message.into()),
             _ if news => Progress::Waiting(message.into()),
             _ => Progress::Waiting("waiting for the operator".into()),
         })
@@ -62,7 +65,7 @@ async fn settle(session: &Session, written: &Object) -> Result {
 }
 
 pub async fn restart(session: &Session, named: &Named) -> Result {
-    let object = session.unpaused(&named.target.0).await?;
+    let object = session.find_active(&named.target).await?;
     let key = object.key();
     if key.kind == Kind::Scheduler && object.at("/spec/template").is_null() {
         return Err(format!("{key} has no pods of its own to restart").into());
@@ -71,7 +74,7 @@ pub async fn restart(session: &Session, named: &Named) -> Result {
 }
 
 pub async fn approve(session: &Session, options: &Approve) -> Result {
-    let cluster = session.unpaused(&options.cluster.target.0).await?;
+    let cluster = session.find_active(&options.cluster.target).await?;
     let (key, revision) = (cluster.key(), text(cluster.at("/status/revision")));
     if !cluster.observed() {
         return Err(format!("the operator has yet to take in the spec of {key}; try again in a moment").into());
@@ -86,7 +89,7 @@ pub async fn approve(session: &Session, options: &Approve) -> Result {
 }
 
 pub async fn retry(session: &Session, named: &Named) -> Result {
-    let object = session.unpaused(&named.target.0).await?;
+    let object = session.find_active(&named.target).await?;
     if !awaits_retry(&object) {
         return Err(
             format!("{} has no failed job; see kubectl shardwright status {}", object.key(), spell(&object)).into()
@@ -103,18 +106,51 @@ pub async fn resume(session: &Session, named: &Named) -> Result {
     set_paused(session, named, false).await
 }
 
-async fn set_paused(session: &Session, named: &Named, paused: bool) -> Result {
-    let key = &named.target.0;
-    if let Some(owner) = session.get(key).await?.owner() {
-        return Err(format!("{key} belongs to {owner}, which would undo this; name that instead").into());
-    }
-    let what = if paused { "set spec.paused" } else { "removed spec.paused" };
-    session.patch(key, &json!({"spec": {"paused": paused.then_some(true)}}), what).await?;
+pub async fn stop(session: &Session, named: &Named) -> Result {
+    let key = set_stopped(session, named, true).await?.key();
     let judge = async |object: &Object| {
         Ok(match object.observed() {
-            true if (object.at("/spec/paused") == true) != paused => {
-                Progress::Failed("something set it back; commit the change instead".into())
+            true if object.at("/spec/stopped") != true => Progress::Failed(SET_BACK.into()),
+            true if is_stopped(object) => Progress::Done(format!("{key} is stopped; its volumes are kept")),
+            true if ready(object, "reason") == Reason::InvalidSpec.as_str() => {
+                Progress::Failed(format!("nothing stops while the spec is refused: {}", ready(object, "message")))
             }
+            true => Progress::Waiting(ready(object, "message").into()),
+            false => Progress::Waiting("waiting for the operator".into()),
+        })
+    };
+    session.follow(&key, judge).await
+}
+
+pub async fn start(session: &Session, named: &Named) -> Result {
+    let mut written = set_stopped(session, named, false).await?;
+    // It may have been running, and then its status has no news to wait for.
+    written.body["metadata"]["resourceVersion"] = "".into();
+    settle(session, &written).await
+}
+
+async fn set_stopped(session: &Session, named: &Named, stopped: bool) -> Result<Object> {
+    let object = session.find(&named.target).await?;
+    if object.kind == Kind::Scheduler {
+        return Err("only a Cluster or a Shard can be stopped and started".into());
+    }
+    set_flag(session, unpaused(&object)?, "stopped", stopped).await
+}
+
+async fn set_flag(session: &Session, object: &Object, field: &str, value: bool) -> Result<Object> {
+    let key = object.key();
+    if let Some(owner) = object.owner() {
+        return Err(format!("{key} belongs to {owner}, which would undo this; name that instead").into());
+    }
+    let what = format!("{} spec.{field}", if value { "set" } else { "removed" });
+    session.patch(&key, &json!({"spec": {field: value.then_some(true)}}), &what).await
+}
+
+async fn set_paused(session: &Session, named: &Named, paused: bool) -> Result {
+    let key = &set_flag(session, &session.find(&named.target).await?, "paused", paused).await?.key();
+    let judge = async |object: &Object| {
+        Ok(match object.observed() {
+            true if (object.at("/spec/paused") == true) != paused => Progress::Failed(SET_BACK.into()),
             true => Progress::Done(format!("{key} {}", if paused { "is paused" } else { "goes on" })),
             false => Progress::Waiting("waiting for the operator".into()),
         })

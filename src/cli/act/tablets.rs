@@ -1,6 +1,6 @@
 //! `drain` and `replace`.
 
-use super::{Progress, Session, now};
+use super::{Progress, Session, now, unpaused};
 use crate::{
     api::{
         engine::Feature,
@@ -33,7 +33,7 @@ async fn find(session: &Session, tablet: &str) -> Result<(Key, Object)> {
     let pod = session.get(&Kind::Pod.key(tablet.trim_start_matches("pod/"))).await?;
     let shard =
         pod.label(keys::TABLET).and(pod.label(keys::SHARD)).ok_or_else(|| format!("{} is not a tablet", pod.key()))?;
-    Ok((pod.key(), session.unpaused(&Kind::Shard.key(shard)).await?))
+    Ok((pod.key(), unpaused(&session.get(&Kind::Shard.key(shard)).await?)?.clone()))
 }
 
 fn part(shard: &Object, name: &str) -> Option<Component> {

@@ -67,6 +67,8 @@ const ADVICE: &[(&[&str], &str)] = &[
     (&["ImportAbandoned"], "put importFrom back, and end it with cutOver: true"),
     (&["UpdateHeld"], "an update waits; let it go ahead: kubectl shardwright approve {} {-n}"),
     (&["LeftOut"], "add the parts to spec.update.only, or remove that field"),
+    (&["WaitingForWindow"], "nothing; or to go ahead now, remove update.window from the manifest"),
+    (&["Stopped"], "to undo a stop: kubectl shardwright start {} {-n}"),
     (&["Paused"], "kubectl shardwright resume {} {-n}"),
     (
         &["LeaderSuspected", "NoSafeLeader"],

@@ -5,7 +5,7 @@ mod operator;
 mod report;
 mod text;
 
-use std::{io::IsTerminal, time::Duration};
+use std::{error::Error, io::IsTerminal, time::Duration};
 
 use serde_json::json;
 
@@ -13,8 +13,9 @@ pub use self::report::Report;
 use super::{
     Result,
     connection::Connection,
+    leftovers,
     output::{Format, print, wants_colour},
-    target::Target,
+    target::{self, Target},
 };
 use crate::{
     api::object::{Kind, Object},
@@ -25,8 +26,8 @@ const WATCH_PACE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A Cluster, or shard/NAME or scheduler/NAME [default: all of them]
-    #[arg(value_name = "CLUSTER")]
+    /// A Cluster, a shard, a tablet or a Scheduler [default: all of them]
+    #[arg(value_name = "NAME")]
     target: Option<Target>,
     /// Look in every namespace
     #[arg(short = 'A', long)]
@@ -64,39 +65,41 @@ pub async fn run(options: &Options, connection: &Connection) -> Result {
     }
 }
 
-/// Every Cluster, Shard, Scheduler and Workload.
-async fn list(client: &Client, namespace: &str) -> Result<Vec<Object>> {
-    let lists =
-        [Kind::Cluster, Kind::Shard, Kind::Scheduler, Kind::Workload].map(|kind| client.list(namespace, kind, ""));
-    match futures::future::try_join_all(lists).await {
-        Err(error) if error.code() == Some(404) => {
-            Err("this cluster has no Shardwright; install the chart first".into())
-        }
-        lists => Ok(lists?.concat()),
-    }
-}
-
 async fn look(client: &Client, namespace: &str, options: &Options) -> Result<String> {
-    let all = list(client, namespace).await?;
-    let wanted = |object: &&Object| {
-        options
-            .target
-            .as_ref()
-            .map_or(object.owner().is_none() && object.kind != Kind::Workload, |target| target.0 == object.key())
+    let resources = target::list(client, namespace).await?;
+    let place = if namespace.is_empty() { "any namespace".into() } else { format!("namespace {namespace}") };
+    let (wanted, left): (Vec<Object>, _) = match &options.target {
+        Some(target) => match target.among(&resources) {
+            found if found.is_empty() => return Err(why_missing(client, namespace, target, &resources, &place).await),
+            found => (found.into_iter().map(|found| found.object).collect(), Vec::new()),
+        },
+        None => {
+            let tops = resources.iter().filter(|object| object.owner().is_none()).cloned().collect();
+            (tops, leftovers::find(client, namespace, &resources).await?)
+        }
     };
+    let all = [resources, client.list(namespace, Kind::Workload, "").await?].concat();
     let idle = operator::idle_leases(client, &all).await;
     let report = |top: &Object| match operator::lease_of(top).filter(|lease| idle.contains(lease)) {
         Some(lease) => Report::new(top, &all).stale(lease),
         None => Report::new(top, &all),
     };
-    let reports: Vec<Report> = all.iter().filter(wanted).map(report).collect();
-    let place = if namespace.is_empty() { "any namespace".into() } else { format!("namespace {namespace}") };
-    match (options.output, &options.target) {
-        (_, Some(target)) if reports.is_empty() => Err(format!("there is no {} in {place}", target.0).into()),
-        (Some(format), _) => format.render(&json!({"items": reports})),
-        (None, _) if reports.is_empty() => Ok(format!("No Clusters, Shards or Schedulers in {place}.\n")),
-        (None, _) => {
-            Ok(reports.iter().map(|report| text::render(report, wants_colour())).collect::<Vec<_>>().join("\n"))
-        }
+    let reports: Vec<Report> = wanted.iter().map(report).collect();
+    if let Some(format) = options.output {
+        return format.render(&json!({"items": reports, "leftovers": left}));
+    }
+    let mut sections: Vec<String> = reports.iter().map(|report| text::render(report, wants_colour())).collect();
+    if sections.is_empty() {
+        sections.push(format!("No Clusters, Shards or Schedulers in {place}.\n"));
+    }
+    sections.extend(left.iter().map(|left| left.describe() + "\n"));
+    Ok(sections.join("\n"))
+}
+
+async fn why_missing(client: &Client, namespace: &str, target: &Target, all: &[Object], place: &str) -> Box<dyn Error> {
+    let left = leftovers::find(client, namespace, all).await.unwrap_or_default();
+    match left.iter().find(|left| left.name == target.key.name) {
+        Some(left) => format!("there is no {} in {place}. {}", target.key, left.describe()).into(),
+        None => target.missing(all, place).into(),
     }
 }

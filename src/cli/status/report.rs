@@ -14,6 +14,7 @@ use crate::{
         workload::Totals,
     },
     cli::target,
+    observe::{expects_no_leader, is_stopped},
     plan::{
         cluster::awaits_approval,
         status::{components, root_cause},
@@ -25,8 +26,9 @@ pub struct Report {
     pub kind: &'static str,
     pub namespace: String,
     pub name: String,
-    /// `Ready`, `Reconciling` or `Stalled`, or `Stale` while no operator runs.
+    /// `Ready`, `Reconciling`, `Stalled` or `Stopped`, or `Stale` while no operator runs.
     pub state: &'static str,
+    pub service: Service,
     pub update: Option<String>,
     pub parts: Vec<Component>,
     pub shards: Vec<ShardReport>,
@@ -36,6 +38,15 @@ pub struct Report {
     /// What deserves a look although nothing waits for it.
     pub notes: Vec<String>,
     pub cause: Option<Cause>,
+}
+
+/// How the shards that should take writes are doing.
+#[derive(Serialize)]
+pub struct Service {
+    pub shards: usize,
+    pub updating: usize,
+    /// Those that take none.
+    pub down: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -62,6 +73,9 @@ pub struct Cause {
 }
 
 fn state(object: &Object) -> &'static str {
+    if is_stopped(object) {
+        return "Stopped";
+    }
     ["Ready", "Stalled"]
         .into_iter()
         .find(|state| object.observed() && object.true_condition(state).is_some())
@@ -83,6 +97,7 @@ impl Report {
             namespace: top.namespace().into(),
             name: top.name().into(),
             state: state(top),
+            service: Service::of(&shards),
             update,
             parts: components(top).into_iter().filter(|part| !is_tablet(&part.name)).collect(),
             shards: shards.iter().map(|shard| ShardReport::new(shard)).collect(),
@@ -101,6 +116,18 @@ impl Report {
     }
 }
 
+impl Service {
+    fn of(shards: &[&Object]) -> Self {
+        let shards = || shards.iter().filter(|shard| !expects_no_leader(shard));
+        let down = shards().filter(|shard| shard.true_condition("Writable").is_none());
+        Self {
+            shards: shards().count(),
+            updating: shards().filter(|shard| shard.true_condition("Updating").is_some()).count(),
+            down: down.map(|shard| shard.name().into()).collect(),
+        }
+    }
+}
+
 impl ShardReport {
     fn new(shard: &Object) -> Self {
         let (parts, statuses) =
@@ -114,7 +141,8 @@ impl ShardReport {
 
 /// A Cluster's include those of its shards.
 fn warnings(top: &Object) -> impl Iterator<Item = String> {
-    let unwritable = top.condition("Writable").filter(|writable| writable["status"] == "False");
+    let unwritable =
+        top.condition("Writable").filter(|writable| writable["status"] == "False" && top.at("/spec/stopped") != true);
     let unwritable = unwritable.map(|writable| format!("writes fail: {}", text(&writable["message"])));
     let unprotected = top.condition("BackedUp").filter(|backed_up| backed_up["status"] == "False");
     let unprotected = unprotected.map(|backed_up| format!("not backed up: {}", text(&backed_up["message"])));
@@ -204,6 +232,7 @@ impl Cause {
         };
         let unhealthy = parts.iter().find(|part| reason == Reason::UpdateNotPossible.as_str() && !part.healthy);
         match unhealthy.or(root_cause(&parts)).filter(is_theirs) {
+            _ if is_stopped(object) => cause(Vec::new(), reason, text(&ready["message"])),
             Some(part) => cause(vec![part.name.clone()], &part.reason, &part.message),
             None if reason == Reason::UpdateHeld.as_str() && !awaits_approval(object) => {
                 cause(Vec::new(), "LeftOut", text(&ready["message"]))

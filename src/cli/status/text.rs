@@ -1,8 +1,8 @@
 //! A report for people.
 
-use super::report::{Report, ShardReport};
+use super::report::{Report, Service, ShardReport};
 use crate::{
-    api::{backup::BackupsStatus, status::Component, workload::Totals},
+    api::{backup::BackupsStatus, reason::Reason, status::Component, workload::Totals},
     cli::output::{paint, plain, table},
 };
 
@@ -14,7 +14,9 @@ const DETAIL_WIDTH: usize = 72;
 
 pub fn render(report: &Report, colour: bool) -> String {
     let state = if colour { paint(report.state) } else { report.state.into() };
-    let mut sections = vec![format!("{} {}/{} is {state}\n", report.kind, report.namespace, report.name)];
+    let service =
+        if matches!(report.state, "Reconciling" | "Stalled") { service(&report.service) } else { String::new() };
+    let mut sections = vec![format!("{} {}/{} is {state}{service}\n", report.kind, report.namespace, report.name)];
     if !report.parts.is_empty() {
         let mut rows = vec![["PART", "STATE", "DETAIL"].map(String::from)];
         branch(&report.parts, None, "", &mut rows);
@@ -41,6 +43,22 @@ pub fn render(report: &Report, colour: bool) -> String {
     sections.join("\n")
 }
 
+/// Tells a routine rollout from an outage.
+fn service(Service { shards, updating, down }: &Service) -> String {
+    if *shards == 0 {
+        return String::new();
+    }
+    let mut line = format!(": {} of {shards} shards serving", shards - down.len());
+    if *updating > 0 {
+        line += &format!(", {updating} updating");
+    }
+    match &down[..] {
+        [] => line,
+        [only] => format!("{line}; {only} takes no writes"),
+        [first, others @ ..] => format!("{line}; {first} and {} more take no writes", others.len()),
+    }
+}
+
 /// A part hangs below the last of its dependencies to start.
 fn parent<'a>(parts: &'a [Component], part: &Component) -> Option<&'a str> {
     let earlier = parts.iter().take_while(|other| other.name != part.name);
@@ -62,7 +80,7 @@ fn branch(parts: &[Component], below: Option<&str>, indent: &str, rows: &mut Vec
         let detail: String = part.message.chars().take(DETAIL_WIDTH).collect();
         rows.push([
             format!("{indent}{twig}{}", part.name),
-            format!("{:?}", part.state),
+            if part.reason == Reason::Stopped.as_str() { part.reason.clone() } else { format!("{:?}", part.state) },
             format!("{detail}{cut}{also}"),
         ]);
         branch(parts, Some(&part.name), &format!("{indent}{trunk}"), rows);
@@ -73,11 +91,11 @@ fn tablets(shards: &[ShardReport], colour: bool) -> String {
     let listed: Vec<_> =
         shards.iter().filter(|shard| shards.len() <= LISTED_SHARDS || shard.state != "Ready").collect();
     let mut rows = vec![["TABLET", "STATE", "ROLE", "SYNC", "NODE", "ZONE"].map(String::from)];
-    for tablet in listed.iter().flat_map(|shard| &shard.tablets) {
+    for (shard, tablet) in listed.iter().flat_map(|shard| shard.tablets.iter().map(move |tablet| (shard, tablet))) {
         let status = tablet.status.clone();
         let cells = [
             Some(status.name),
-            Some(format!("{:?}", tablet.state)),
+            Some(if shard.state == "Stopped" { shard.state.into() } else { format!("{:?}", tablet.state) }),
             status.role,
             status.lag.map(|lag| format!("{lag:?}")),
             status.node,

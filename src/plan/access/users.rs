@@ -16,6 +16,8 @@ use crate::{
 
 pub const PASSWORD: &str = "password";
 pub const PASSWORD_BYTES: usize = 24;
+/// The value of [`keys::USER`] on a Secret that has one shard's address.
+pub const ON_SHARD: &str = "on-shard";
 
 /// `group` starts the Secrets' names. Returns why some users have none.
 pub fn ensure_secrets(
@@ -40,10 +42,9 @@ pub fn ensure_secrets(
         if user.secret_name.as_ref() == Some(&name) {
             continue;
         }
-        let database = tablets.databases_of(user).into_iter().next().unwrap_or_else(|| tablets.database.clone());
         let mut owner = owner.clone();
         owner.labels.insert(keys::USER.into(), "true".into());
-        let data = connection.data(&database, &user.name, &password, false);
+        let data = connection.data(&first_database(tablets, user), &user.name, &password, false);
         secrets::store_connection(pass, render::secret::secret(&owner, &name, retention, data));
     }
     let wanted: Vec<String> = tablets.users.iter().map(|user| names::user(group, &user.name)).collect();
@@ -54,6 +55,30 @@ pub fn ensure_secrets(
         }
     }
     failures
+}
+
+/// Copies a user's stored password into a Secret with one shard's address. Returns that Secret's name.
+pub fn ensure_secret_on_shard(
+    pass: &mut Pass,
+    owner: &Owner,
+    group: &str,
+    tablets: &Tablets,
+    user: &User,
+    connection: &Connection,
+) -> String {
+    let name = names::user_on_shard(connection.shard, &user.name);
+    let original = user.secret_name.clone().unwrap_or_else(|| names::user(group, &user.name));
+    if let Some(password) = pass.get::<Secret>(&original).and_then(|secret| secret.value(PASSWORD)) {
+        let mut owner = owner.clone();
+        owner.labels.insert(keys::USER.into(), ON_SHARD.into());
+        let data = connection.data(&first_database(tablets, user), &user.name, &password, false);
+        secrets::store_connection(pass, render::secret::secret(&owner, &name, Retention::Delete, data));
+    }
+    name
+}
+
+fn first_database(tablets: &Tablets, user: &User) -> String {
+    tablets.databases_of(user).into_iter().next().unwrap_or_else(|| tablets.database.clone())
 }
 
 /// One that is lost is made anew: the agents set it with the superuser's.

@@ -8,6 +8,7 @@ use crate::{
         access::{TlsMode, certificate},
         cluster::Part,
         engine::Description,
+        keys,
         parts::Retention,
         reason::{ConditionType, Explanation},
         status::Condition,
@@ -65,6 +66,21 @@ impl Planner<'_, '_> {
         let (owner, stem) = (self.owner.part(group), format!("{}-{group}", self.owner.name()));
         let problems = users::ensure_secrets(self.pass, &owner, &stem, tablets, &connection, Retention::Retain);
         self.user_problems.extend(problems.iter().map(|why| why.about(group)));
+
+        let mut copies = BTreeSet::new();
+        for user in
+            tablets.users.iter().filter(|user| self.needs_login_on_each_shard(group, &user.name)).collect::<Vec<_>>()
+        {
+            for shard in self.shards.of_group(group) {
+                let connection = Connection { shard: shard.name(), ..connection.clone() };
+                copies.insert(users::ensure_secret_on_shard(self.pass, &owner, &stem, tablets, user, &connection));
+            }
+        }
+        for secret in self.pass.related_with_label::<Secret>(keys::USER, users::ON_SHARD) {
+            if secret.label(keys::COMPONENT) == Some(group) && !copies.contains(secret.name()) {
+                self.pass.delete(&secret);
+            }
+        }
     }
 
     /// Whether any shard has a condition, and why the worst has it false.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Planner, data_sets::prepares_data};
+use super::{Planner, data_sets::prepares_data, per_shard::ShardJob};
 use crate::{
     api::{
         self,
@@ -59,6 +59,19 @@ impl Planner<'_, '_> {
         }
     }
 
+    /// The `perShard` jobs that have run on a shard's present data.
+    fn completed_on(&self, shard: &str, data_set: &str) -> Completions {
+        let jobs = self
+            .record
+            .shard_jobs
+            .iter()
+            .filter(|(job, _)| self.is_per_shard(job) && self.parts.get(job).is_some_and(prepares_data));
+        let completion = |(job, runs): (&String, &BTreeMap<String, ShardJob>)| {
+            Some((job.clone(), runs.get(shard).filter(|run| run.data_set == data_set)?.history.completed.clone()?))
+        };
+        jobs.filter_map(completion).collect()
+    }
+
     /// Tells each shard that is backed up which jobs have run on its data.
     pub(super) fn pass_on_completions(&mut self) {
         let groups: Vec<String> = self.backed_up_groups().map(Into::into).collect();
@@ -66,7 +79,7 @@ impl Planner<'_, '_> {
             let jobs = self.parts.iter().filter(|(name, part)| {
                 prepares_data(part) && self.parts.graph.ancestors(name).contains(group.as_str())
             });
-            let jobs: Vec<(&str, &Part)> = jobs.collect();
+            let jobs: Vec<(&str, &Part)> = jobs.filter(|(name, _)| !self.is_per_shard(name)).collect();
             let completed: Completions =
                 jobs.iter().filter_map(|(job, part)| Some((job.to_string(), self.completion(job, part)?))).collect();
             for shard in self.shards.of_group(&group) {
@@ -79,7 +92,8 @@ impl Planner<'_, '_> {
                         .is_some_and(|it| it == data_set)
                 };
                 if jobs.iter().all(|(job, _)| holds_here(job)) {
-                    let note = api::json(&CompletedJobs { data_set: data_set.into(), jobs: completed.clone() });
+                    let jobs = completed.clone().into_iter().chain(self.completed_on(shard.name(), data_set)).collect();
+                    let note = api::json(&CompletedJobs { data_set: data_set.into(), jobs });
                     self.pass.patch(shard, patch::annotation(keys::COMPLETED, Some(&note.to_string())));
                 }
             }

@@ -16,7 +16,7 @@ pub fn prepares_data(part: &Part) -> bool {
 impl Planner<'_, '_> {
     /// Has a job run again if a shard that it prepared has begun again empty; a `Once` job only if all of them have.
     pub(super) fn check_data_sets(&mut self, name: &str, part: &Part) {
-        if !prepares_data(part) {
+        if !prepares_data(part) || self.is_per_shard(name) {
             return;
         }
         let Some(current) = self.data_sets(name).filter(|current| !current.is_empty()) else { return };
@@ -55,10 +55,10 @@ impl Planner<'_, '_> {
     pub(super) fn missed_jobs(&self) -> impl Iterator<Item = Explanation> {
         let missed =
             self.record.missed.iter().filter(|(job, _)| matches!(self.parts.get(job), Some(Part::Job(Run::Once, _))));
-        missed.map(|(job, shards)| {
+        missed.filter(|(job, _)| !self.is_per_shard(job)).map(|(job, shards)| {
             Reason::JobMissedShards.because(format!(
-                "job {job} ran once, before {} of its shards existed, such as {}; jobs cannot run perShard yet, so \
-                 rename it to run it again",
+                "job {job} ran once, before {} of its shards existed, such as {}; set perShard to run it on \
+                 every shard, the earlier ones too",
                 shards.len(),
                 shards.first().map_or("", String::as_str)
             ))

@@ -69,6 +69,7 @@ impl Planner<'_, '_> {
         // A shard that follows its parent is not updated until the cut-over, which waits for the update.
         let serving = self.shards.of_group(group).filter(|shard| shard.annotation(keys::PARENT).is_none());
         let mut rolling = serving.filter(|shard| is_rolling(shard)).count();
+        let is_resting = self.is_resting(group);
         let mut components = Vec::new();
         let mut entries = with_serving(&ranges);
         for (range, is_serving) in &entries {
@@ -78,10 +79,16 @@ impl Planner<'_, '_> {
                 key_range: range.clone(),
                 restart_token: restart.into(),
                 restore_from: self.restore_from(group, range),
+                stopped: self.record.halted.contains(group),
                 ..spec.clone()
             };
             let mut queued = None;
-            if let Some(live_part) = observed.and_then(|shard| without_rollout(shard, &wanted, engine)) {
+            if is_resting {
+                // Nothing shows which shards are rolling, so the queue stands still.
+                queued = observed.and_then(|shard| without_rollout(shard, &wanted, engine));
+            } else if let Some(live_part) =
+                observed.filter(|shard| can_wait(shard)).and_then(|shard| without_rollout(shard, &wanted, engine))
+            {
                 rolling += 1;
                 // A major upgrade takes twice the room, and has no way back.
                 let is_major = live_part.tablets.major_version != wanted.tablets.major_version;
@@ -100,12 +107,12 @@ impl Planner<'_, '_> {
             self.add_split_order(&mut desired);
             let is_current = self.pass.ensure(desired).is_some_and(Object::observed);
             components.push(match (queued, observed) {
-                (Some(_), _) => {
+                (Some(_), Some(shard)) if shard.is_healthy => {
                     let message = "waiting for other shards to finish their rollouts";
                     Component::of(&name, State::NeedsUpdate, Reason::Queued, message)
                 }
-                (None, Some(shard)) => shard_component(shard, is_current),
-                (None, None) => Component::of(&name, State::Pending, Reason::Creating, "being created"),
+                (_, Some(shard)) => shard_component(shard, is_current),
+                (_, None) => Component::of(&name, State::Pending, Reason::Creating, "being created"),
             });
         }
         self.ensure_group_credentials(group, &ranges, spec.tablets.stated_tls());
@@ -120,11 +127,23 @@ impl Planner<'_, '_> {
             self.published.insert(group.into(), map.version().into());
         }
         let has_map = group == MASTER || self.published.contains_key(group);
-        let summary = summarise(group, &components);
+        let summary = summarise(group, &components, self.rollout_progress(group));
         if summary.is_ready() && !has_map {
             return Component::of(group, State::Pending, Reason::Publishing, "writing the shard map").healthy(true);
         }
         summary
+    }
+
+    /// Tells a routine rollout from an outage.
+    fn rollout_progress(&self, group: &str) -> Option<String> {
+        let shards = || self.shards.of_group(group).filter(|shard| shard.annotation(keys::PARENT).is_none());
+        let updating = shards().filter(|shard| shard.is_updating).count();
+        let serving = shards().filter(|shard| observe::true_condition(shard, ConditionType::Writable).is_some());
+        let left = shards().flat_map(|shard| &shard.status.tablets).filter(|tablet| tablet.pending.is_some());
+        (updating > 0).then(|| {
+            let (serving, all, left) = (serving.count(), shards().count(), left.count());
+            format!("{serving} of {all} shards serving, {updating} updating; tablets to go: {left}")
+        })
     }
 
     /// Shards stay when their group leaves the spec: a slip in a manifest must not take a database down.
@@ -132,7 +151,9 @@ impl Planner<'_, '_> {
         let mut kept = Vec::new();
         for shard in self.shards.owned() {
             if !matches!(shard.group.and_then(|group| self.parts.get(group)), Some(Part::Shards { .. })) {
-                self.pass.patch(shard, patch::paused(false));
+                // Each patch names the version that was seen, so there can be only one.
+                let patch = if shard.is_paused { patch::paused(false) } else { patch::stopped(self.spec.stopped) };
+                self.pass.patch(shard, patch);
                 kept.push(shard.name().into());
             }
         }
@@ -144,12 +165,13 @@ fn is_rolling(shard: &Shard) -> bool {
     !shard.observed() || shard.is_updating
 }
 
-/// If `wanted` would begin a rollout of a healthy shard: as much of it as would not. A shard that is unhealthy or
-/// rolling already takes a change at once, since it may be the fix.
+/// A shard that is unhealthy or rolling already takes a change at once, since it may be the fix.
+fn can_wait(shard: &Shard) -> bool {
+    shard.is_healthy && !is_rolling(shard)
+}
+
+/// If `wanted` would begin a rollout: as much of it as would not.
 fn without_rollout(shard: &Shard, wanted: &ShardSpec, engine: &Description) -> Option<ShardSpec> {
-    if is_rolling(shard) || !shard.is_healthy {
-        return None;
-    }
     Some(diff::up_to(Impact::Live, wanted, &shard.spec()?, engine)).filter(|live_part| live_part != wanted)
 }
 
@@ -172,13 +194,13 @@ fn shard_component(shard: &Shard, is_current: bool) -> Component {
     Component { needs_update: shard.is_updating, healthy: shard.is_healthy, ..component }
 }
 
-fn summarise(group: &str, shards: &[Component]) -> Component {
+fn summarise(group: &str, shards: &[Component], rollout: Option<String>) -> Component {
     let ready = shards.iter().filter(|shard| shard.is_ready()).count();
     let count = format!("{ready} of {} shards are ready", shards.len());
     let Some(cause) = root_cause(shards) else { return Component::ready(group, count) };
     Component {
         name: group.into(),
-        message: format!("{count}; {}: {}", cause.name, cause.message),
+        message: format!("{}; {}: {}", rollout.unwrap_or(count), cause.name, cause.message),
         healthy: shards.iter().all(|shard| shard.healthy),
         needs_update: shards.iter().any(|shard| shard.needs_update),
         ..cause.clone()

@@ -7,12 +7,14 @@
 mod access;
 mod approval;
 mod backups;
+mod changes;
 mod completions;
 mod conditions;
 mod data_sets;
 mod gate;
 mod groups;
 mod logins;
+mod per_shard;
 mod ranges;
 mod record;
 mod release;
@@ -22,6 +24,7 @@ mod scheduling;
 mod secret_backup;
 mod secrets;
 mod split;
+mod stop;
 mod update;
 
 use std::collections::BTreeMap;
@@ -124,22 +127,26 @@ impl<'a> Planner<'a, '_> {
         self.store_secrets();
         self.serve_backups();
         let restore = self.serve_restores();
+        let stop = self.advance_stop();
+        self.resume_halted_parts();
 
         self.remove_leftovers();
         retained_shards.extend(self.delete_retired_shards());
         retained_shards.extend(self.keep_shards_without_group());
-        if self.spec.balance.leaders == Some(Policy::Automatic) && self.record.update.is_none() {
+        let is_steady = self.record.update.is_none() && !self.spec.stopped;
+        if self.spec.balance.leaders == Some(Policy::Automatic) && is_steady {
             balance::request_if_uneven(self.pass, &self.owner, self.shards.owned(), self.spec.balance.cool_down);
         }
 
-        let running = self.record.jobs.values().filter_map(|history| history.running());
+        let on_shards = self.record.shard_jobs.values().flat_map(BTreeMap::values).map(|run| &run.history);
+        let running = self.record.jobs.values().chain(on_shards).filter_map(|history| history.running());
         let running: Vec<&str> = running.chain(self.record.secret_backup.job()).collect();
         jobs::clean_up_except(self.pass, |job| running.contains(&job));
         self.pass.commit(&self.owner, Retention::Retain, &[(RECORD_KEY, api::json(&self.record))]);
 
         let conditions = self.conditions(&retained_shards);
         let unprotected = self.backup_trouble().filter(|_| root_cause(&self.components).is_none());
-        let wait = restore.or(update.wait()).or(ranges::cut_over_wait(&held_cut_overs)).or(unprotected);
+        let wait = restore.or(stop).or(update.wait()).or(ranges::cut_over_wait(&held_cut_overs)).or(unprotected);
         let stall = self.access_failure().map(|why| Stall::of(why.reason, why.message));
         let ready = self.components.iter().filter(|component| component.is_ready()).count();
         let status = ClusterStatus {
@@ -151,6 +158,7 @@ impl<'a> Planner<'a, '_> {
             retained_shards,
             ..ClusterStatus::default()
         };
+        let stall = stall.filter(|_| !self.spec.stopped);
         Summary { conditions, stall, ..Summary::new(self.components, &status) }.waiting_for(wait)
     }
 
@@ -160,6 +168,10 @@ impl<'a> Planner<'a, '_> {
 
     fn activity(&self, name: &str) -> Activity {
         self.activities.get(name).copied().unwrap_or(Activity::Other)
+    }
+
+    fn running_job(&self) -> Option<&'a str> {
+        self.activities.iter().find(|(_, activity)| **activity == Activity::RunningJob).map(|(name, _)| *name)
     }
 
     /// In dependency order, so that each part can look at those that it depends on.
@@ -175,8 +187,12 @@ impl<'a> Planner<'a, '_> {
                     _ => Component { needs_update: true, ..component },
                 };
             }
-            if self.record.halted.contains(name) && component.state == State::Updating {
-                component.message = "stopped until a Restore is over, and what it depends on works".into();
+            if let Some(why) = self.reason_for_halt(name).filter(|_| component.state != State::Failed) {
+                component.message = why.into();
+            }
+            if self.spec.stopped && component.state == State::Failed {
+                // Nobody can mend it meanwhile, and a stall would hide how the stop stands.
+                component.state = State::Pending;
             }
             self.components.push(Component { depends_on: self.parts.graph.dependencies(name).to_vec(), ..component });
             self.activities.insert(name, activity);
@@ -192,6 +208,7 @@ impl<'a> Planner<'a, '_> {
         }
         if let Some(idle) = self.idle_hook(name, part) {
             self.record.jobs.remove(name);
+            self.record.shard_jobs.remove(name);
             return idle.into();
         }
         self.check_data_sets(name, part);
@@ -235,13 +252,19 @@ impl<'a> Planner<'a, '_> {
 
     fn run_job(&mut self, name: &str, run: Run, task: &Task, template: &Value, release: &Release) -> PartStatus {
         let inputs = match run {
+            // Backups note a plain job's run on every shard, although it has met only the first.
+            Run::Once if release.per_shard.is_some() => "once-per-shard".into(),
             Run::Once => "once".into(),
             Run::OnChange => digest(&(template, &release.version)),
             Run::BeforeUpdate | Run::AfterUpdate => format!("update-{}", self.record.updates),
         };
-        let blocked_on = self.blockers(name);
-        let history = self.record.jobs.entry(name.into()).or_default();
-        jobs::run(self.pass, self.subject, history, jobs::Wanted { name, task, template, inputs, blocked_on })
+        let blocked_on =
+            if self.spec.stopped { vec!["spec.stopped to be cleared".into()] } else { self.blockers(name) };
+        let wanted = jobs::Wanted { name, task, template, inputs, blocked_on };
+        match &release.per_shard {
+            Some(group) => self.run_on_each_shard(group, &wanted),
+            None => jobs::run(self.pass, self.subject, self.record.jobs.entry(name.into()).or_default(), wanted),
+        }
     }
 
     /// Exec pools and jobs go when they leave the spec.
@@ -251,10 +274,14 @@ impl<'a> Planner<'a, '_> {
                 process::remove(self.pass, &self.owner, name);
             }
         }
+        let per_shard: Vec<&str> = self.parts.iter().map(|(name, _)| name).filter(|it| self.is_per_shard(it)).collect();
         for (name, history) in &mut self.record.jobs {
-            if self.parts.get(name).is_none() {
+            if self.parts.get(name).is_none() || per_shard.contains(&name.as_str()) {
                 history.abandon();
             }
+        }
+        for (_, runs) in self.record.shard_jobs.iter_mut().filter(|(name, _)| !per_shard.contains(&name.as_str())) {
+            runs.values_mut().for_each(|run| run.history.abandon());
         }
     }
 }

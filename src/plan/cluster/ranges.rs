@@ -11,6 +11,7 @@ use crate::{
     },
     observe::Shard,
     plan::shard::mark_retired,
+    render::patch,
 };
 
 /// Pairs each range with whether it serves. Rows do not move by themselves, so the oldest range for a key does.
@@ -155,6 +156,8 @@ impl<'a, 'w> Planner<'a, 'w> {
                     remaining.push(shard.name().into());
                     if !is_in_use && mark_retired(self.pass, shard.name()) {
                         self.pass.delete(shard);
+                    } else {
+                        self.pass.patch(shard, patch::stopped(self.record.halted.contains(group)));
                     }
                 }
             }

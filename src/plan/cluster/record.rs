@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{release::Release, secret_backup::SecretBackup, split::Split};
+use super::{per_shard::ShardJob, release::Release, secret_backup::SecretBackup, split::Split};
 use crate::{
     api::{
         backup::orders::RestoredJob,
@@ -61,9 +62,12 @@ pub struct ClusterRecord {
     /// The UID of the Restore that has begun to stop things.
     #[serde(skip_serializing_if = "is_default")]
     pub restore: Option<String>,
-    /// The parts that a Restore has stopped.
+    /// The parts that a Restore or `spec.stopped` has stopped.
     #[serde(skip_serializing_if = "is_default")]
     pub halted: BTreeSet<String>,
+    /// When each of those was let start again, until it is healthy.
+    #[serde(skip_serializing_if = "is_default")]
+    pub starting: BTreeMap<String, Timestamp>,
     /// What restored data has seen of the Scheduler's jobs.
     #[serde(skip_serializing_if = "is_default")]
     pub restored_jobs: BTreeMap<String, RestoredJob>,
@@ -72,6 +76,9 @@ pub struct ClusterRecord {
     /// By the name of the shard that is split.
     #[serde(skip_serializing_if = "is_default")]
     pub splits: BTreeMap<String, Split>,
+    /// For each `perShard` job, by shard.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shard_jobs: BTreeMap<String, BTreeMap<String, ShardJob>>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -124,6 +131,7 @@ impl ClusterRecord {
             splits: self.splits,
             uid: subject.uid().into(),
             jobs: self.jobs,
+            shard_jobs: self.shard_jobs,
             prepared: self.prepared,
             data_losses: self.data_losses,
             updates: self.updates,
@@ -136,7 +144,7 @@ impl ClusterRecord {
         }
     }
 
-    /// Whether an update or a Restore wants the part to have no pods.
+    /// Whether an update, a Restore or `spec.stopped` wants the part to have no pods.
     pub fn is_stopped(&self, part: &str) -> bool {
         self.stopped.contains(part) || self.halted.contains(part)
     }

@@ -36,6 +36,9 @@ pub struct Release {
     pub restart: String,
     /// A job's `version`.
     pub version: Option<String>,
+    /// A job's `perShard`, which its template is made for.
+    #[serde(default, rename = "perShard", skip_serializing_if = "Option::is_none")]
+    pub per_shard: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,6 +109,10 @@ pub fn revision(spec: &ClusterSpec, parts: &Parts) -> String {
         Part::SchedulerJob(task) | Part::Job(_, task) => (name, diff::disruptive_in_task(task, &spec.pod_defaults)),
         Part::Skipped => (name, Value::Null),
     });
+    let disruptive = disruptive.map(|(name, inputs)| match spec.per_shard(name) {
+        Some(group) => (name, api::json(&(inputs, group))),
+        None => (name, inputs),
+    });
     let with_users = disruptive.map(|(name, inputs)| match spec.connect_as(name) {
         Some(users) => (name, api::json(&(inputs, users))),
         None => (name, inputs),
@@ -137,15 +144,21 @@ impl Planner<'_, '_> {
             };
             let target = match part {
                 Part::SchedulerJob(task) | Part::Job(_, task) => {
-                    Release { content, restart: String::new(), version: task.version.clone() }
+                    let per_shard = self.spec.per_shard(name).map(Into::into);
+                    Release { content, restart: String::new(), version: task.version.clone(), per_shard }
                 }
-                _ => Release { content, restart, version: None },
+                _ => Release { content, restart, version: None, per_shard: None },
             };
             if let Some(release) = self.record.released.remove(name) {
                 self.record.released.insert(name.into(), release.following(&target, name, part));
             }
             self.targets.insert(name, target);
         }
+    }
+
+    /// Whether a job runs on each shard. A change of that waits for its update, as the template's does.
+    pub(super) fn is_per_shard(&self, job: &str) -> bool {
+        self.record.released.get(job).or(self.targets.get(job)).is_some_and(|release| release.per_shard.is_some())
     }
 
     /// Digest of everything disruptive in the targets, outside inputs included.
@@ -223,7 +236,10 @@ impl Planner<'_, '_> {
         files: Files,
     ) -> Connections {
         let (cluster, mut connections) = (self.owner.name(), Connections::default());
-        if let Some(user) = self.spec.connect_as(name).and_then(|users| users.get(group)) {
+        let user = self.spec.connect_as(name).and_then(|users| users.get(group));
+        if self.spec.per_shard(name) == Some(group) {
+            connections.each_shard(cluster, group, user.is_some());
+        } else if let Some(user) = user {
             connections.user(cluster, group, user);
         } else {
             let first = self.serving_ranges(group).into_iter().min().unwrap_or_default();

@@ -17,10 +17,14 @@ const BROKEN_AFTER: Duration = Duration::from_secs(30);
 impl Planner<'_, '_> {
     pub(super) fn release_repairs(&mut self, changed: &[&str]) {
         for name in changed {
-            if self.may_go_early(name) && self.is_broken(name) {
+            if self.is_repair(name) {
                 self.release(name);
             }
         }
+    }
+
+    pub(super) fn is_repair(&mut self, name: &str) -> bool {
+        self.may_go_early(name) && self.is_broken(name)
     }
 
     /// Even a repair comes after the migrations and the updates of the parts that it depends on.
@@ -43,14 +47,17 @@ impl Planner<'_, '_> {
         if component.state == State::Failed {
             return true;
         }
-        // A follower that lags or clones is no reason to go without the snapshot that a hook would take.
-        let would_skip_hooks = self.phase() != Some(UpdatePhase::Applying)
-            && self.parts.iter().any(|(_, part)| matches!(part, Part::Job(Run::BeforeUpdate, _)));
-        if component.healthy || (would_skip_hooks && self.activity(name) != Activity::PodNotReady) {
+        if component.healthy || self.is_resting(name) {
             return false;
         }
-        let before =
-            observe::components(self.subject).into_iter().find(|before| before.name == name && !before.healthy);
+        // A follower that lags or clones is no reason to leave the window, or to go without a hook's snapshot.
+        let has_hooks = self.parts.iter().any(|(_, part)| matches!(part, Part::Job(Run::BeforeUpdate, _)));
+        let would_skip = self.phase() != Some(UpdatePhase::Applying) && (has_hooks || self.window_opens_at().is_some());
+        if would_skip && self.activity(name) != Activity::PodNotReady {
+            return false;
+        }
+        let is_down = |before: &Component| before.name == name && !before.healthy;
+        let before = observe::components(self.subject).into_iter().find(is_down);
         before.and_then(|before| before.changed_at()).is_some_and(|since| self.pass.elapsed(since, BROKEN_AFTER))
     }
 }

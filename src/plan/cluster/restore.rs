@@ -11,7 +11,7 @@ use crate::{
         keys,
         object::Kind,
         reason::{Explanation, Reason},
-        status::{Phase, State},
+        status::Phase,
     },
     observe::{self, Activity, Request},
     plan::{
@@ -65,9 +65,6 @@ impl Planner<'_, '_> {
             let message = format!("Restore {}: {}", first.name(), standing.why.message);
             wait = self.record.restore.is_some().then(|| Reason::Restoring.because(message));
         }
-        if self.record.restore.is_none() {
-            self.resume_dependents();
-        }
         wait
     }
 
@@ -86,7 +83,7 @@ impl Planner<'_, '_> {
             }
             RestoreState::Stopping(running) => {
                 self.record.restore = Some(request.uid().into());
-                self.halt(&running);
+                self.halt(&running.iter().map(String::as_str).collect::<Vec<_>>());
                 Standing::running(Reason::Stopping.because(format!("stopping {}", running.join(", "))))
             }
             RestoreState::Restoring => {
@@ -115,27 +112,5 @@ impl Planner<'_, '_> {
         let processes = self.parts.iter().filter(|(_, part)| matches!(part, Part::Exec(_) | Part::Scheduler(_)));
         let names = processes.map(|(name, _)| name);
         names.filter(|name| self.is_started(name) && depends(name) && !is_down(name)).map(Into::into).collect()
-    }
-
-    fn halt(&mut self, running: &[String]) {
-        let running: Vec<&str> = running.iter().map(String::as_str).collect();
-        for name in self.next_to_stop(&running) {
-            if self.record.halted.insert(name.into()) {
-                self.record.count_release(name);
-            }
-        }
-    }
-
-    /// A part starts again once all that it depends on works, and any job that the data has not seen has run.
-    fn resume_dependents(&mut self) {
-        for name in self.record.halted.clone() {
-            let works = |other: &&str| {
-                self.component(other).is_none_or(|other| matches!(other.state, State::Ready | State::NeedsUpdate))
-            };
-            if self.parts.graph.ancestors(&name).iter().all(works) {
-                self.record.halted.remove(&name);
-                self.record.count_release(&name);
-            }
-        }
     }
 }

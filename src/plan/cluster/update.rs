@@ -3,6 +3,8 @@
 //! The record holds the phase, `Checking -> BeforeUpdate -> Stopping <-> Applying -> AfterUpdate`. Every phase works
 //! from the spec as it is now, so the spec may change or be reverted in any of them.
 
+use jiff::Timestamp;
+
 use super::{Planner, approval::Approval, record::Update};
 use crate::{
     api::{
@@ -19,7 +21,11 @@ use crate::{
 enum UpdateState<'a> {
     /// Every part runs what the spec says.
     Settled,
+    /// `spec.stopped` is set.
+    Stopped,
     AwaitingApproval,
+    /// It has not begun, and `update.window` opens at this time.
+    AwaitingWindow(Timestamp),
     /// The only changes are to parts that `update.only` leaves out.
     LeftOut,
     /// The spec went back before the check had passed.
@@ -44,6 +50,8 @@ pub struct UpdateReport {
     /// What approval has to name.
     pub revision: String,
     pub status: Option<UpdateStatus>,
+    /// Whether a hold ends by itself, when `update.window` opens.
+    pub awaits_window: bool,
 }
 
 impl UpdateReport {
@@ -51,6 +59,7 @@ impl UpdateReport {
     pub fn wait(&self) -> Option<Explanation> {
         let status = self.status.as_ref()?;
         let reason = match status.phase {
+            UpdatePhase::Held if self.awaits_window => Reason::WaitingForWindow,
             UpdatePhase::Held => Reason::UpdateHeld,
             UpdatePhase::Checking => Reason::UpdateNotPossible,
             UpdatePhase::BeforeUpdate | UpdatePhase::Stopping | UpdatePhase::Applying | UpdatePhase::AfterUpdate => {
@@ -62,7 +71,10 @@ impl UpdateReport {
 }
 
 impl<'a> Planner<'a, '_> {
-    fn update_state(&self, changed: &[&'a str], left_out: &[&str], approval: &Approval) -> UpdateState<'a> {
+    fn update_state(&mut self, changed: &[&'a str], left_out: &[&str], approval: &Approval) -> UpdateState<'a> {
+        if self.spec.stopped {
+            return UpdateState::Stopped;
+        }
         if !changed.is_empty() && !approval.is_given {
             return UpdateState::AwaitingApproval;
         }
@@ -70,9 +82,10 @@ impl<'a> Planner<'a, '_> {
             None if changed.is_empty() && left_out.is_empty() => UpdateState::Settled,
             None if changed.is_empty() => UpdateState::LeftOut,
             Some(UpdatePhase::Held | UpdatePhase::Checking) if changed.is_empty() => UpdateState::Reverted,
-            None | Some(UpdatePhase::Held | UpdatePhase::Checking) => {
-                self.unhealthy_data(changed).map_or(UpdateState::Possible, UpdateState::Obstructed)
-            }
+            None | Some(UpdatePhase::Held | UpdatePhase::Checking) => match self.window_opens_at() {
+                Some(time) => UpdateState::AwaitingWindow(time),
+                None => self.unhealthy_data(changed).map_or(UpdateState::Possible, UpdateState::Obstructed),
+            },
             Some(UpdatePhase::BeforeUpdate) => match self.unfinished_hook(Run::BeforeUpdate) {
                 Some(hook) if self.is_running(&hook) || hook.state == State::Pending => UpdateState::AwaitingHook(hook),
                 Some(hook) if !changed.is_empty() => UpdateState::HookStuck(hook),
@@ -97,17 +110,30 @@ impl<'a> Planner<'a, '_> {
         let changed = self.parts.iter().map(|(name, _)| name).filter(|name| self.is_changed(name));
         let (changed, left_out): (Vec<&str>, Vec<&str>) = changed.partition(|name| self.is_in_scope(name));
         let approval = self.approval();
-        self.start_parts(&changed);
+        if !self.spec.stopped {
+            self.start_parts(&changed);
+        }
 
-        let (phase, message) = match self.update_state(&changed, &left_out, &approval) {
+        let state = self.update_state(&changed, &left_out, &approval);
+        let awaits_window = matches!(state, UpdateState::AwaitingWindow(_));
+        let (phase, message) = match state {
+            UpdateState::Stopped => return UpdateReport { revision: approval.revision, status: None, awaits_window },
             UpdateState::Settled => {
                 self.record.settled = Some(approval.pin);
                 self.record.approved = None;
-                return UpdateReport { revision: approval.revision, status: None };
+                return UpdateReport { revision: approval.revision, status: None, awaits_window };
             }
             UpdateState::AwaitingApproval => {
                 let how = format!("to go ahead, set spec.update.approvedRevision to {}", approval.revision);
-                (UpdatePhase::Held, format!("{} would change; {how}", changed.join(", ")))
+                (UpdatePhase::Held, format!("{} would change; {how}", self.describe_changes(&changed)))
+            }
+            UpdateState::AwaitingWindow(time) => {
+                if changed.iter().any(|name| self.is_repair(name)) {
+                    self.enter(UpdatePhase::Checking);
+                    self.release_repairs(&changed);
+                }
+                let changes = self.describe_changes(&changed);
+                (UpdatePhase::Held, format!("{changes} will change when update.window opens, at {time}"))
             }
             UpdateState::LeftOut => (UpdatePhase::Held, format!("spec.update.only leaves out {}", left_out.join(", "))),
             UpdateState::Reverted => (self.revert(), "nothing is left to change".into()),
@@ -141,7 +167,18 @@ impl<'a> Planner<'a, '_> {
         }
         let outdated = self.components.iter().filter(|component| component.needs_update);
         let parts = outdated.map(|component| component.name.clone()).collect();
-        UpdateReport { revision: approval.revision, status: Some(UpdateStatus { phase, parts, message }) }
+        UpdateReport {
+            revision: approval.revision,
+            status: Some(UpdateStatus { phase, parts, message }),
+            awaits_window,
+        }
+    }
+
+    /// Nothing while it is open, or if there is none.
+    pub(super) fn window_opens_at(&mut self) -> Option<Timestamp> {
+        let time = self.spec.update.window.as_ref()?.closed_until(self.pass.now)?;
+        self.pass.wake_by(time);
+        Some(time)
     }
 
     fn enter(&mut self, phase: UpdatePhase) -> UpdatePhase {
@@ -199,6 +236,7 @@ impl<'a> Planner<'a, '_> {
         let Some(target) = self.targets.get(name) else { return };
         let was_started = self.record.released.insert(name.into(), target.clone()).is_some();
         self.record.stopped.remove(name);
+        self.record.starting.remove(name);
         if was_started {
             self.record.count_release(name);
             if let Some(update) = &mut self.record.update {

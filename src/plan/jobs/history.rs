@@ -43,6 +43,15 @@ impl History {
         self.abandon();
     }
 
+    /// Whether a run is under way, or has failed.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.attempt.is_some()
+    }
+
+    pub(crate) fn is_done_with(&self, inputs: &str) -> bool {
+        !self.is_busy() && self.completed.as_deref() == Some(inputs)
+    }
+
     /// The Job whose outcome is still to be recorded.
     pub fn running(&self) -> Option<&str> {
         self.running_attempt().map(|attempt| attempt.job.as_str())

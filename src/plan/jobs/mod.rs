@@ -28,6 +28,7 @@ use crate::{
 
 const JOB_LABEL: &str = "batch.kubernetes.io/job-name";
 
+#[derive(Clone)]
 pub struct Wanted<'a> {
     pub name: &'a str,
     pub task: &'a Task,

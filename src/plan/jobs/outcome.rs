@@ -25,17 +25,28 @@ pub fn outcome(pass: &mut Pass, job: &Job) -> Option<Result<(), Explanation>> {
     };
     let mut message = format!("Job {} {what}", job.name());
     let exits = job_pods(pass, job.name()).into_iter().flat_map(|pod| Pod::failed_containers(&pod));
+    let (mut exits, own): (Vec<Exit>, _) = (exits.collect(), job.containers());
     // A sidecar that had to be stopped explains nothing.
-    let own = job.containers();
-    if let Some(Exit { code, output, .. }) = exits.max_by_key(|exit| (own.contains(&exit.container.as_str()), exit.at))
-    {
-        message += &format!(" with exit code {code}");
-        let output = redact(pass, job, &output);
-        if !output.is_empty() {
-            message += &format!(": {output}");
+    if exits.iter().any(|exit| own.contains(&exit.container.as_str())) {
+        exits.retain(|exit| own.contains(&exit.container.as_str()));
+    }
+    exits.sort_by_key(|exit| exit.at);
+    if let Some((first, last)) = exits.first().zip(exits.last()) {
+        let (first, last) = (describe(pass, job, first), describe(pass, job, last));
+        message += &format!(" with {last}");
+        // A later try often fails only over what the first has left half done.
+        if first != last {
+            message += &format!("; its first try ended with {first}");
         }
     }
     Some(Err(reason.because(message)))
+}
+
+fn describe(pass: &mut Pass, job: &Job, Exit { code, output, .. }: &Exit) -> String {
+    match redact(pass, job, output) {
+        output if output.is_empty() => format!("exit code {code}"),
+        output => format!("exit code {code}: {output}"),
+    }
 }
 
 /// Kubernetes waits for every container, even one that a webhook has added and that never ends.

@@ -48,11 +48,25 @@ impl Effect {
                 Some(Self::new("restore data", old?.text("/spec/shard")?, detail))
             }
             (Kind::Pod, Step::Delete { .. }) if is_being_restored(store, old?) => effect("stop tablet", ""),
+            (Kind::Pod, Step::Delete { .. }) if let Some(spec) = stopped_shard(store, old?) => effect(
+                "stop tablet",
+                if spec["storage"]["ephemeral"] == true { "ITS DATA IS LOST, since it is ephemeral" } else { "" },
+            ),
             (Kind::ConfigMap, Step::Patch { patch, .. }) => of_record(&key.name, &old?.body, patch),
             (Kind::Secret, Step::Create(_)) => effect("create secret", ""),
             (Kind::Shard, Step::Apply(shard)) if old.is_none() => effect("create shard", &origin(shard)),
             (Kind::Shard, Step::Delete { .. }) => effect("delete shard", &fate_of_volumes(store, &key)),
-            (Kind::Pod, Step::Create(_)) if is_new => effect("add tablet", ""),
+            (Kind::Pod, Step::Create(_)) if is_new => {
+                let claim = store.get(Kind::PersistentVolumeClaim, &key.name);
+                effect(
+                    if claim.is_some_and(|claim| !claim.at("/status").is_null()) {
+                        "start tablet"
+                    } else {
+                        "add tablet"
+                    },
+                    "",
+                )
+            }
             (Kind::Pod, Step::Patch { patch, .. }) if patch["metadata"]["annotations"][keys::SETTINGS].is_string() => {
                 effect("reload settings", "")
             }
@@ -175,6 +189,11 @@ fn is_being_restored(store: &Store, pod: &Object) -> bool {
     let shard = pod.label(keys::SHARD).map(|name| Kind::Shard.key(name));
     let mut requests = store.of_kind(Kind::Restore).map(Request::of);
     requests.any(|request| request.subject() == shard && request.phase == Phase::Running)
+}
+
+/// The spec of a tablet's Shard, if that is to be stopped.
+fn stopped_shard<'s>(store: &'s Store, pod: &Object) -> Option<&'s Value> {
+    Some(store.get(Kind::Shard, pod.label(keys::SHARD)?)?.at("/spec")).filter(|spec| spec["stopped"] == true)
 }
 
 fn fate_of_volumes(store: &Store, shard: &Key) -> String {

@@ -153,6 +153,7 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
                 Capability::Import,
                 Capability::Split,
                 Capability::Stream,
+                Capability::Growth,
             ],
             major: before.and_then(|before| before.vitals.major).or_else(|| major_in_tag(Pod::of(pod).engine_image()?)),
             conversion: converts.then(|| Box::new(Conversion { term, result: Ok("nothing was run".into()) })),

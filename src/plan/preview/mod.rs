@@ -15,9 +15,13 @@ use serde_json::json;
 
 pub use self::{effect::Effect, store::Store};
 use super::{Plan, World, cluster::awaits_approval, execute::Execution};
-use crate::api::{
-    keys,
-    object::{Key, Kind, Object, entries, merge, text},
+use crate::{
+    api::{
+        cluster::Window,
+        keys,
+        object::{Key, Kind, Object, entries, merge, text},
+    },
+    observe,
 };
 
 /// Far more than the longest rollout takes, so that a plan which never settles still ends.
@@ -62,6 +66,7 @@ pub(crate) fn preview_each_plan(store: &mut Store, manifests: &[Object], observe
     for _ in 0..MAX_ROUNDS {
         if run.round(store, &subjects, observer)
             || run.approve(store, &subjects)
+            || run.open_window(store, &subjects)
             || run.confirm_cut_over(store, &subjects)
         {
             continue;
@@ -172,6 +177,18 @@ impl Run {
         let detail = format!("of the cut-over from {shards}, whose rows the new shards were never given");
         self.preview.steps.push(Effect::new("wait for confirmation", &key.name, detail));
         store.patch(key, &json!({"metadata": {"annotations": {keys::CUT_OVER: format!("{confirmed},{shards}")}}}));
+        true
+    }
+
+    /// Goes on past a window that is closed, without waiting through days of backups.
+    fn open_window(&mut self, store: &mut Store, subjects: &[Key]) -> bool {
+        let held = subjects.iter().filter_map(|subject| store.at(subject)).filter(|it| observe::awaits_window(it));
+        let opening = |cluster: &Object| cluster.parse::<Window>("/spec/update/window")?.closed_until(store.world.now);
+        let Some((key, time)) = held.filter_map(|cluster| Some((cluster.key(), opening(cluster)?))).next() else {
+            return false;
+        };
+        self.preview.steps.push(Effect::new("wait for window", &key.name, format!("which opens at {time}")));
+        store.patch(key, &json!({"spec": {"update": {"window": null}}}));
         true
     }
 

@@ -6,6 +6,7 @@ mod backups;
 mod credentials;
 mod drain;
 mod election;
+mod growth;
 mod import;
 mod leadership;
 mod leadership_status;
@@ -21,6 +22,7 @@ mod services;
 mod split;
 mod standby;
 mod status;
+mod stop;
 mod stored;
 mod stranded;
 mod switchover;
@@ -31,10 +33,11 @@ mod writable;
 
 use std::{collections::BTreeMap, time::Duration};
 
+pub(crate) use self::stored::OPERATOR_KEY;
 use self::{lock::Ticket, stored::OperatorState, tablets::Tablet, turndown::Turndowns};
 pub(super) use self::{
     split::has_taken_over,
-    stored::{OPERATOR_KEY, mark_retired, record_of},
+    stored::{mark_retired, record_of},
     switchover::fail_requests,
 };
 use super::{
@@ -121,6 +124,12 @@ impl<'a> Planner<'a, '_> {
     fn run(mut self) -> Summary {
         let before = self.record.clone();
         self.observe_tablets();
+        if self.spec.stopped && !self.spec.paused {
+            let (why, credentials) = (self.stop(), self.ensure_credentials());
+            self.commit(&before);
+            return self.summarise_stop(credentials, why);
+        }
+        self.start_again();
         if let Some((state, why)) = self.stop_for_restore() {
             let credentials = self.ensure_credentials();
             self.order_backups();

@@ -78,7 +78,8 @@ impl Planner<'_, '_> {
     }
 
     fn ensure_claim(&mut self, tablet: &Tablet) -> Result<(), Stall> {
-        let blueprint = self.blueprint(&tablet.member.pool);
+        let (storage, mut blueprint) = (self.grown_storage(&tablet.member.pool), self.blueprint(&tablet.member.pool));
+        blueprint.pool.storage = &storage;
         let mut desired = blueprint.claim(&self.owner, &tablet.name, &self.record.identity);
         let Some(claim) = tablet.claim else {
             render::annotate(&mut desired, keys::REQUESTED_CLASS, blueprint.pool.storage.class_name.as_deref());
@@ -108,7 +109,8 @@ impl Planner<'_, '_> {
         let has_never_run =
             tablet.member.address.is_none() && claim.annotation(keys::CREATED_FOR) == Some(&self.owner.uid);
         let storage = self.blueprint(&tablet.member.pool).pool.storage;
-        let has_size = claim.requested_size.and_then(amount) == storage.size.as_ref().map(Quantity::amount);
+        let (size, least) = (claim.requested_size.and_then(amount), storage.size.as_ref().map(Quantity::amount));
+        let has_size = (least..=storage.grow_to.as_ref().map(Quantity::amount).or(least)).contains(&size);
         let class = storage.class_name.as_deref();
         let has_class = claim.class == class || claim.annotation(keys::REQUESTED_CLASS) == class;
         if !has_never_run || claim.names_data || (has_size && has_class) {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::{
     Changes, Planner,
     credentials::{self, Credentials},
+    leadership_status,
     rollout::verdict,
     tablets::Tablet,
     writable,
@@ -18,7 +19,7 @@ use crate::{
         status::{Component, Condition, State},
         tablets::Durability,
     },
-    observe::{PodPhase, Shard, View},
+    observe::{self, PodPhase, Shard, View},
     plan::status::{self, Stall, Summary, root_cause, stamp},
 };
 
@@ -54,6 +55,18 @@ impl Planner<'_, '_> {
         let access = self.access_wait().filter(|_| is_otherwise_ready);
         let wait = self.wait().or(refusal.map(|refusal| refusal.why)).or(access).or(unprotected);
         Summary { conditions, stall, ..Summary::new(components, &status) }.waiting_for(wait)
+    }
+
+    pub(super) fn summarise_stop(&self, credentials: Credentials, why: Explanation) -> Summary {
+        let status = self.status(&credentials, &Changes::default());
+        let names = [leadership_status::NAME].into_iter().chain(self.tablets.iter().map(|it| it.name.as_str()));
+        let parts = names.map(|name| Component::explained(name, State::Pending, why.clone()));
+        let components = [credentials.component].into_iter().chain(parts).collect();
+        let mut conditions = vec![Condition::explained(ConditionType::Writable, false, why.clone())];
+        let backed_up = observe::condition(self.subject, ConditionType::BackedUp);
+        conditions
+            .extend(backed_up.map(|it| Condition::explained(ConditionType::BackedUp, it.is_true, it.explanation())));
+        Summary { conditions, ..Summary::new(components, &status) }.waiting_for(Some(why))
     }
 
     fn status(&self, credentials: &Credentials, changes: &Changes) -> ShardStatus {

@@ -13,7 +13,7 @@ use crate::{
         protocol::{Leadership, Member, ORIGIN_KEY, Quorum, RECORD_KEY, ShardRecord},
         reason::Reason,
         shard::{Failure, ShardSpec},
-        tablets::Durability,
+        tablets::{Durability, Failover},
         validate::{Invalid, Path},
     },
     observe::{self, ConfigMap, PersistentVolumeClaim},
@@ -70,6 +70,9 @@ pub struct OperatorState {
     /// What there is to say of the last that went through.
     #[serde(skip_serializing_if = "is_default")]
     pub upgraded: Option<String>,
+    /// Whether `stopped` has taken the tablets down, so that they have to elect a leader when they are back.
+    #[serde(skip_serializing_if = "is_default")]
+    pub was_stopped: bool,
 }
 
 pub struct Loaded {
@@ -145,8 +148,13 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     if is_new_shard && record.is_bootstrapping() && record.tablets.is_empty() {
         stored.tls.is_default = spec.tablets.engine == "postgres";
     }
-    record.failover = spec.tablets.failover;
+    // Agents have no use for it.
+    record.failover = Failover { replace_after: None, ..spec.tablets.failover };
     record.failover.enabled &= engine.has(Feature::Failover);
+    if spec.stopped && !spec.paused {
+        // The leader would otherwise wait for a successor.
+        record.failover.enabled = false;
+    }
     let (target, invalid) = match hold_image(&mut spec, stored.version.as_ref(), record.first_identity.is_some()) {
         Ok(target) => (target, invalid),
         Err(stall) => (None, invalid.or(Some(stall))),

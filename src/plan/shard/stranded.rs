@@ -2,7 +2,7 @@
 
 use super::{Planner, tablets::Tablet};
 use crate::{
-    api::{engine::Feature, protocol::Membership, reason::Reason},
+    api::{engine::Feature, protocol::Membership, reason::Reason, values::Deadline},
     observe::Node,
     plan::pods::Trouble,
 };
@@ -35,10 +35,13 @@ impl<'w> Planner<'_, 'w> {
             return trouble;
         }
         let why = match self.home(tablet) {
-            Home::Gone(node) => Reason::NodeGone.because(format!(
-                "its node {node} is gone, and no other takes it; a clone replaces it after {}, while the shard has a leader",
-                self.spec.tablets.failover.replace_after()
-            )),
+            Home::Gone(node) => {
+                let next = match self.spec.tablets.failover.replace_after() {
+                    Deadline::After(wait) => format!("a clone replaces it after {wait}, while the shard has a leader"),
+                    Deadline::Never => "bring the node back, or replace the tablet".into(),
+                };
+                Reason::NodeGone.because(format!("its node {node} is gone, and no other takes it; {next}"))
+            }
             Home::Node(node) if node.is_cordoned => Reason::NodeDrained.because(format!(
                 "its node {} is cordoned, and no other takes it; uncordon that, or replace the tablet",
                 node.name()
@@ -72,8 +75,9 @@ impl<'w> Planner<'_, 'w> {
     /// Without a leader there is nobody to clone, and its volume may be the one that an election needs.
     fn has_lost_its_node(&mut self, tablet: &Tablet) -> bool {
         let Some((since, _)) = tablet.pod.and_then(|pod| pod.unschedulable()) else { return false };
+        let Deadline::After(wait) = self.spec.tablets.failover.replace_after() else { return false };
         matches!(self.home(&tablet.name), Home::Gone(_))
-            && self.pass.elapsed(since, self.spec.tablets.failover.replace_after().0)
+            && self.pass.elapsed(since, wait.0)
             && self.known_leader().is_some_and(|leader| leader.name != tablet.name)
     }
 }

@@ -82,6 +82,7 @@ impl Planner<'_, '_> {
         let mut warnings: Vec<Explanation> =
             self.idle_override().map(|why| Reason::OverrideIgnored.because(why)).into_iter().collect();
         warnings.extend(self.idle_import());
+        warnings.extend(self.idle_growth());
         for tablet in self.tablets.iter().filter(|tablet| tablet.is_desired()) {
             let findings = tablet.vitals().into_iter().flat_map(|vitals| &vitals.warnings);
             warnings.extend(findings.map(|finding| finding.explanation().about(&tablet.name)));

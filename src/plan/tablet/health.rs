@@ -34,6 +34,10 @@ pub(crate) struct Space {
 }
 
 impl Space {
+    fn is_outgrown(self) -> bool {
+        self.free < self.capacity / 5
+    }
+
     pub fn is_filling(self) -> bool {
         self.free < self.capacity / 100 * 15
     }
@@ -253,7 +257,10 @@ impl AgentState {
                 Capability::Split,
                 Capability::Stream,
                 Capability::Upgrade,
+                Capability::Growth,
+                Capability::Client,
             ],
+            outgrown: self.health.space.filter(|space| space.is_outgrown()).map(|space| space.capacity),
             major: self.health.major,
             conversion: self.conversion_report(record).map(Box::new),
             duty: self.duty_report(record).map(Box::new),

@@ -273,6 +273,12 @@ impl AgentState {
         followed.then(|| now.saturating_sub(self.watch.caught_up.unwrap_or(self.watch.began)))
     }
 
+    /// How much of the leader's log, as last heard of, this follower has yet to apply.
+    pub(crate) fn distance_to_leader(&self) -> Option<u64> {
+        self.record.as_ref()?.leader().filter(|leader| *leader != self.me.name)?;
+        Some(self.watch.leaders_position.saturating_sub(self.seen.as_ref()?.0.applied))
+    }
+
     /// How far a follower that is behind, but applies its log, has got; in steps of five percent.
     pub(super) fn catching_up(&self, now: Duration) -> Option<u64> {
         let applying = self.watch.applied_at.is_some_and(|at| now < at + IN_SYNC / 2);

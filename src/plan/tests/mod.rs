@@ -3,8 +3,10 @@
 mod access;
 mod backups;
 mod data;
+mod day_two;
 mod import;
 mod logins;
+mod per_shard;
 mod platforms;
 mod split;
 mod status;

@@ -74,3 +74,13 @@ fn a_leader_leaves_a_node_that_an_autoscaler_has_tainted() {
     shop.settle();
     assert_eq!(shop.record().leader(), Some("shop-db-1"));
 }
+
+#[test]
+fn under_never_a_tablet_waits_for_its_node_however_long() {
+    let mut shop = Shop::on_nodes(json!({"failover": {"replaceAfter": "Never"}}));
+    shop.strand("shop-db-2");
+    shop.store.remove(&Kind::Node.key("node-2"));
+    shop.wait(86400);
+    shop.says("Ready", &["NodeGone", "bring the node back"]);
+    assert_eq!(shop.standing("shop-db-2"), Some(Membership::Desired));
+}

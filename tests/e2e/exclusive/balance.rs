@@ -138,6 +138,8 @@ fn automatic_balancing_fails_back_to_the_preferred_zone_and_leaves_a_users_choic
     let tablet = shard.list("/status/tablets").iter().find(|tablet| tablet["node"] == "node3").unwrap();
     ns.apply(&resource(Kind::Switchover, "mine", json!({"shard": "shop-db", "candidate": tablet["name"]})));
     ns.ready(Kind::Switchover, "mine");
+    // The Switchover may be ready a moment before the pods have their new labels.
+    until("the user's choice leads", || leaders(&ns) == [0, 0, 1]);
     throughout(8, "the user's leader stays", || leaders(&ns) == [0, 0, 1]);
 
     ns.delete(Kind::Pod, text(&tablet["name"]));

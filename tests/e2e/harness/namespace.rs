@@ -161,6 +161,15 @@ impl Namespace {
         self.writes().iter().filter(is_job).filter(is_created).count()
     }
 
+    #[track_caller]
+    pub fn has_nothing_left(&self) {
+        let kinds = "shardwright,all,pvc,secrets,configmaps,serviceaccounts,roles,rolebindings,pdb,networkpolicies";
+        let left = || self.kubectl(&format!("get {kinds} -o name"));
+        until("only Kubernetes' own objects are left", || {
+            left() == "configmap/kube-root-ca.crt\nserviceaccount/default"
+        });
+    }
+
     fn describe(&self) {
         let show = |line: &str| {
             println!("{}", self.try_kubectl(&line.split(' ').collect::<Vec<_>>(), "").unwrap_or_else(|error| error))

@@ -50,14 +50,11 @@ fn the_full_example_migrates_exactly_once_though_the_operator_is_killed_in_every
 
     assert_eq!(
         ["enter", "archive", "leave", "init-user", "fixtures"].map(|job| ns.jobs_created(&format!("shop-{job}"))),
-        [1, 2, 1, 1, 1]
+        [1, 2, 1, 1, 2]
     );
+    assert_eq!(ns.psql("shop-db-x-80-0", "app", "SELECT count(owner) FROM archive.operations").unwrap(), "0");
     for pod in ["shop-db-x-80-0", "shop-db-80-x-0"] {
-        assert_eq!(
-            ns.psql(pod, "app", "SELECT count(owner), current_setting('max_connections') FROM archive.operations")
-                .unwrap(),
-            "0|250"
-        );
+        assert_eq!(ns.psql(pod, "app", "SHOW max_connections").unwrap(), "250");
     }
     writer.lost_nothing();
 }

@@ -77,7 +77,7 @@ fn the_full_example_starts_in_order_serves_rows_and_falls_silent() {
     };
     assert!(etcdctl("--user=app:wrong").is_err() && etcdctl("--user=").is_err());
     etcdctl(&format!("--user=app:{}", ns.secret("shop-master-credentials", "password"))).unwrap();
-    assert_eq!(ns.psql("shop-db-80-x-reports-0", "app", "SELECT count(*) FROM archive.operations").unwrap(), "0");
+    assert_eq!(ns.psql("shop-db-x-80-reports-0", "app", "SELECT count(*) FROM archive.operations").unwrap(), "0");
 
     let shard = ns.get(Kind::Shard, "shop-db-x-80");
     assert_eq!(shard.list("/status/syncSet").len(), 2, "the read-only tablet acknowledges nothing");

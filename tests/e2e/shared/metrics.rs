@@ -36,7 +36,13 @@ fn prometheus(ns: &Namespace) -> Fault {
 #[test]
 fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data() {
     let shard = Shard::backed_up("metrics", Engine::Postgres, json!({}));
+    for engine in [Engine::Valkey, Engine::Etcd] {
+        let mut spec = engine.spec();
+        spec["replicas"] = 1.into();
+        shard.ns.apply(&resource(Kind::Shard, &engine.name(), spec));
+    }
     shard.ready();
+    ["valkey", "etcd"].iter().for_each(|name| drop(shard.ns.ready(Kind::Shard, name)));
     let (ns, _prometheus) = (&shard.ns, prometheus(&shard.ns));
     let spec = json!({"exec": [{"name": "workers", "template": idle("1")}], "scheduler": {"placement": {"exec": "workers", "capacity": 2}}});
     ns.apply(&resource(Kind::Cluster, "shop", spec));
@@ -47,10 +53,12 @@ fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data
         shard.text("/status/lastFailover/duration").is_some() && shard.true_condition("Ready").is_some()
     });
 
+    ns.expect("connect valkey -- GET nothing", 0, &[]);
+
     let has_data = |expression: &str| until(expression, || query(expression).is_some_and(|series| !series.is_empty()));
     let own = format!("namespace=\"{}\"", ns.name);
     for expression in [
-        "count(up == 1) == 5 and sum(shardwright_operator_active) == 1".into(),
+        "count(up == 1) == 7 and sum(shardwright_operator_active) == 1".into(),
         format!("shardwright_tablet_role{{role=\"leader\", tablet=\"{}\"}} == 1", shard.leader()),
         "count(shardwright_tablet_lag_seconds < 10) == 2".into(),
         format!("count(shardwright_component_state{{{own}, name=\"db\", state=\"Ready\"}}) == 5"),
@@ -59,6 +67,10 @@ fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data
         "shardwright_failover_duration_seconds_sum > 0".into(),
         format!("shardwright_backup_age_seconds{{{own}}} < 3600"),
         "count(shardwright_tablet_archive_lag_seconds < 10) == 1".into(),
+        "count(shardwright_postgres_size_bytes > 2e7) == 3 and count(shardwright_tablet_lag_bytes) == 2".into(),
+        "count(shardwright_postgres_slot_active == 1) == 2".into(),
+        "shardwright_valkey_misses_total == 1".into(),
+        "shardwright_etcd_size_bytes > 0 and shardwright_etcd_quota_bytes == 2 ^ 31".into(),
     ] {
         has_data(&expression);
     }

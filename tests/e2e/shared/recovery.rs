@@ -57,7 +57,7 @@ fn the_full_example_comes_back_with_data_secrets_and_completions_after_its_names
         (sql(&ns, "TABLE products"), etcdctl(&ns, "get colour --print-value-only")),
         ("anvil".into(), "teal".into())
     );
-    assert_eq!(jobs.map(|job| ns.jobs_created(job)), [1; 3]);
+    assert_eq!(jobs.map(|job| ns.jobs_created(job)), [2, 1, 1]);
 
     let moment = jiff::Timestamp::now();
     sql(&ns, "DROP TABLE products");
@@ -66,7 +66,7 @@ fn the_full_example_comes_back_with_data_secrets_and_completions_after_its_names
     ns.ready(Kind::Cluster, "shop");
     assert_eq!(sql(&ns, "TABLE products"), "anvil");
     assert_ne!(ns.get(Kind::Pod, "shop-workers-0").uid(), worker.uid());
-    assert_eq!(jobs.map(|job| ns.jobs_created(job)), [1; 3]);
+    assert_eq!(jobs.map(|job| ns.jobs_created(job)), [2, 1, 1]);
 }
 
 #[test]

@@ -1,7 +1,23 @@
 //! A member's state from `/metrics`, which needs no login. Later versions want one for everything else, and neither a
 //! learner nor a member without a quorum can give one.
 
-use crate::plan::tablet::Observation;
+use super::gateway::LOCAL;
+use crate::{
+    agent::{Result, engine::statistics::Statistics},
+    plan::tablet::Observation,
+};
+
+pub async fn read(out: &mut Statistics) -> Result {
+    let metrics = Metrics(LOCAL.text("/metrics").await?);
+    for (name, help, own) in [
+        ("etcd_size_bytes", "The size of its database, which counts toward the quota", "mvcc_db_total_size_in_bytes"),
+        ("etcd_size_in_use_bytes", "What defragmenting would leave of that", "mvcc_db_total_size_in_use_in_bytes"),
+        ("etcd_quota_bytes", "The size at which it stops taking writes", "server_quota_backend_bytes"),
+    ] {
+        out.gauge(name, help, metrics.value(own));
+    }
+    Ok(())
+}
 
 pub struct Metrics(pub String);
 

@@ -4,7 +4,7 @@ mod access;
 mod accounts;
 mod backup;
 mod gateway;
-mod metrics;
+pub mod metrics;
 mod network;
 mod rebuild;
 mod space;

@@ -13,6 +13,7 @@ mod setup;
 mod slots;
 mod split;
 mod sql;
+pub mod statistics;
 mod upgrade;
 mod users;
 

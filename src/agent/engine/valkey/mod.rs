@@ -6,6 +6,7 @@ mod checkup;
 mod config;
 mod snapshot;
 mod split;
+pub mod statistics;
 
 use std::{collections::BTreeMap, process::Command, sync::Arc, time::Duration};
 
@@ -66,6 +67,10 @@ pub struct Valkey {
 
 type Info = BTreeMap<String, String>;
 
+fn parse_info(text: &str) -> Info {
+    text.lines().filter_map(|line| line.split_once(':')).map(|(field, value)| (field.into(), value.into())).collect()
+}
+
 fn number(info: &Info, field: &str) -> u64 {
     info.get(field).and_then(|value| value.parse().ok()).unwrap_or(0)
 }
@@ -124,11 +129,7 @@ impl Valkey {
 
     async fn info_on(&mut self, sections: &[&str]) -> Result<Info> {
         let text: String = self.query(&[&["INFO"], sections].concat()).await?;
-        Ok(text
-            .lines()
-            .filter_map(|line| line.split_once(':'))
-            .map(|(field, value)| (field.into(), value.into()))
-            .collect())
+        Ok(parse_info(&text))
     }
 
     async fn wait_until(&mut self, condition: impl Fn(&Info) -> bool) -> Result {

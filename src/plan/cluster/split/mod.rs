@@ -21,7 +21,7 @@ use crate::{
         split::{Order, Stage, Step},
         status::{Component, State},
     },
-    observe::{self, Activity},
+    observe,
     plan::shard::record_of,
 };
 
@@ -96,15 +96,18 @@ impl Planner<'_, '_> {
 
     fn state_before_cut_over(&mut self, split: &Split) -> SplitState {
         let wait = |what: &str| SplitState::Waiting(Reason::CaughtUp.because(format!("the cut-over waits {what}")));
-        let job = self.activities.iter().find(|(_, activity)| **activity == Activity::RunningJob);
+        let job = self.running_job();
         if self.record.update.is_some() {
             wait("for the update to end")
         } else if self.record.restore.is_some() {
             wait("for the Restore to end")
-        } else if let Some((job, _)) = job {
+        } else if let Some(job) = job {
             wait(&format!("for job {job} to end"))
         } else if self.spec.update.policy == Policy::Manual && !self.is_approved_by_name() {
             SplitState::AwaitingApproval
+        } else if let Some(time) = self.window_opens_at() {
+            let message = format!("the cut-over waits until update.window opens, at {time}");
+            SplitState::Waiting(Reason::WaitingForWindow.because(message))
         } else if split.failed_at.is_some_and(|at| !self.pass.elapsed(at, RETRY_AFTER)) {
             wait("a moment, since the last attempt came to nothing")
         } else {

@@ -32,6 +32,7 @@ impl Planner<'_, '_> {
         let release = self.record.released.get(group)?;
         let Content::Shards(spec) = &release.content else { return None };
         let mut spec = ShardSpec { key_range: range.clone(), restart_token: release.restart.clone(), ..*spec.clone() };
+        spec.stopped = self.record.halted.contains(group);
         if let Some(retention) = retention {
             spec.tablets = spec.tablets.when_deleted(retention);
         }
@@ -96,7 +97,9 @@ impl Planner<'_, '_> {
 
         // Whatever else the group's spec has come to say is of no concern to a shard that is about to go.
         if let Some(spec) = shard.spec() {
-            let spec = ShardSpec { tablets: spec.tablets.when_deleted(Retention::Retain), paused: false, ..spec };
+            let (tablets, stopped) =
+                (spec.tablets.when_deleted(Retention::Retain), self.record.halted.contains(&split.group));
+            let spec = ShardSpec { tablets, stopped, paused: false, ..spec };
             let mut desired = render::resources::shard(&self.owner.part(&split.group), parent, &spec);
             self.add_split_order(&mut desired);
             let is_kept = self.pass.ensure(desired).is_some_and(Object::observed);

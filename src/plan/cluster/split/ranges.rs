@@ -95,6 +95,12 @@ impl<'a> Planner<'a, '_> {
             for prepared in self.record.prepared.values_mut().filter(|prepared| prepared.contains_key(parent)) {
                 prepared.insert(child.clone(), data_set.clone());
             }
+            for runs in self.record.shard_jobs.values_mut() {
+                let Some(completed) = runs.get(parent).map(|run| run.history.completed.clone()) else { continue };
+                let run = runs.entry(child.clone()).or_default();
+                run.data_set = data_set.clone();
+                run.history.restore(completed);
+            }
             for missed in self.record.missed.values_mut().filter(|missed| missed.contains(parent)) {
                 missed.insert(child.clone());
             }

@@ -168,7 +168,9 @@ impl Planner<'_, '_> {
             location: orders.location.clone().unwrap_or_default(),
             ..RestoreFrom::default()
         };
-        self.pass.ensure(render::backup::scratch_shard(&self.owner, &name, self.spec, source));
+        let mut original = self.spec.clone();
+        original.tablets.storage = self.grown_storage(names::MAIN_POOL);
+        self.pass.ensure(render::backup::scratch_shard(&self.owner, &name, &original, source));
         let verifying = |message: String| Standing::running(Reason::Verifying.because(message));
         let scratch = self.pass.owned::<Shard>(&name);
         let Some((scratch, ready)) = scratch.and_then(|it| it.condition(ConditionType::Ready).map(|ready| (it, ready)))

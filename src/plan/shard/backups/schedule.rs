@@ -19,8 +19,6 @@ use crate::{
 
 const FIRST_RETRY: Duration = Duration::from_secs(60);
 const LAST_RETRY: Duration = Duration::from_secs(6 * 3600);
-/// Timers are not made to run for years, as one for 29 February would.
-const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
 /// How many finished requests are kept.
 const HISTORY: usize = 3;
 
@@ -65,7 +63,7 @@ impl Planner<'_, '_> {
         if next.is_some_and(|next| next <= now) && self.is_backed_up() {
             return Some("scheduled");
         }
-        next.into_iter().for_each(|next| self.pass.wake_at(next.min(now + LONGEST_SLEEP)));
+        next.into_iter().for_each(|next| self.pass.wake_by(next));
         match &self.stored.backups.setback {
             Some(Setback { at, count, .. }) => {
                 let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(count.saturating_sub(1))).min(LAST_RETRY);

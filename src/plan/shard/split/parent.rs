@@ -143,8 +143,8 @@ impl Planner<'_, '_> {
     fn lack_of_room(&self, size: u64) -> Option<String> {
         let needed = size.saturating_add(size / 4);
         let pools = self.spec.tablets.all_pools();
-        let small =
-            pools.iter().filter_map(|pool| pool.storage.size.as_ref()).find(|it| it.amount() < needed as f64)?;
+        let mut sizes = pools.iter().filter_map(|pool| pool.storage.grow_to.as_ref().or(pool.storage.size.as_ref()));
+        let small = sizes.find(|it| it.amount() < needed as f64)?;
         Some(format!(
             "each new tablet starts with all of the data, and needs {} for it; raise storage.size from {}",
             bytes(needed),
