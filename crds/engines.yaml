@@ -112,6 +112,27 @@ spec:
                     required:
                     - run
                     type: object
+                  client:
+                    description: Opens a prompt on the running engine, for `kubectl shardwright connect`.
+                    properties:
+                      run:
+                        description: >-
+                          The program and its arguments, exactly as written. Values arrive in the
+                          environment.
+                        items:
+                          type: string
+                        minItems: 1
+                        type: array
+                      timeout:
+                        description: |-
+                          How long it may take. If unset, the default in the command's description; those of `start`, `initialize` and `clone`
+                          count only idle time.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                        type: string
+                    required:
+                    - run
+                    type: object
                   clone:
                     description: |-
                       Fills the empty data directory from the leader, with the engine stopped (`24h`). Without it, the leader's `backup`
@@ -355,6 +376,27 @@ spec:
                     type: object
                   stopFollowing:
                     description: Ends replication, and applies whatever was received (`10m`).
+                    properties:
+                      run:
+                        description: >-
+                          The program and its arguments, exactly as written. Values arrive in the
+                          environment.
+                        items:
+                          type: string
+                        minItems: 1
+                        type: array
+                      timeout:
+                        description: |-
+                          How long it may take. If unset, the default in the command's description; those of `start`, `initialize` and `clone`
+                          count only idle time.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                        type: string
+                    required:
+                    - run
+                    type: object
+                  trim:
+                    description: "On the leader after a split: deletes the rows of its siblings (`24h`). Without it, the engine has no `sharding`."
                     properties:
                       run:
                         description: >-

@@ -331,6 +331,10 @@ spec:
                   ephemeral:
                     description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                     type: boolean
+                  growTo:
+                    description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                    pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                    x-kubernetes-int-or-string: true
                   size:
                     description: The size of each volume. It can grow but not shrink.
                     pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$

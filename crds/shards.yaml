@@ -279,6 +279,27 @@ spec:
                         required:
                         - run
                         type: object
+                      client:
+                        description: Opens a prompt on the running engine, for `kubectl shardwright connect`.
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: |-
+                              How long it may take. If unset, the default in the command's description; those of `start`, `initialize` and `clone`
+                              count only idle time.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
                       clone:
                         description: |-
                           Fills the empty data directory from the leader, with the engine stopped (`24h`). Without it, the leader's `backup`
@@ -541,6 +562,27 @@ spec:
                         required:
                         - run
                         type: object
+                      trim:
+                        description: "On the leader after a split: deletes the rows of its siblings (`24h`). Without it, the engine has no `sharding`."
+                        properties:
+                          run:
+                            description: >-
+                              The program and its arguments, exactly as written. Values arrive in the
+                              environment.
+                            items:
+                              type: string
+                            minItems: 1
+                            type: array
+                          timeout:
+                            description: |-
+                              How long it may take. If unset, the default in the command's description; those of `start`, `initialize` and `clone`
+                              count only idle time.
+                            maxLength: 32
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                            type: string
+                        required:
+                        - run
+                        type: object
                     required:
                     - start
                     type: object
@@ -780,11 +822,9 @@ spec:
                     description: Whether another tablet may take over from a failed leader.
                     type: boolean
                   replaceAfter:
-                    description: >-
-                      How long a tablet whose node was deleted may wait for a place, before a clone
-                      replaces it; `10m` if unset.
+                    description: "How long a tablet whose node was deleted may wait for a place, before a clone replaces it: `10m` if unset, or `Never`."
                     maxLength: 32
-                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    pattern: ^([Nn]ever|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+)$
                     type: string
                 type: object
               hba:
@@ -803,10 +843,14 @@ spec:
               importFrom:
                 description: A PostgreSQL server whose database becomes the first data of a new shard.
                 properties:
+                  cutOver:
+                    description: "For `Stream`: ends the following and takes writes, once the server takes none any more."
+                    type: boolean
                   method:
-                    description: "`Dump` copies the database and its server's roles once. Later writes there do not follow."
+                    description: "`Dump` copies the database and its server's roles once. `Stream` copies the whole server, and follows it."
                     enum:
                     - Dump
+                    - Stream
                     type: string
                   secretName:
                     description: >-
@@ -837,6 +881,11 @@ spec:
                 x-kubernetes-validations:
                 - message: keyRange is immutable; create another Shard
                   rule: self == oldSelf
+              majorVersion:
+                description: PostgreSQL's major version in `image`. Raising both upgrades the data.
+                maximum: 999.0
+                minimum: 14.0
+                type: integer
               minReadySeconds:
                 description: How long a tablet must be ready to count as available; 30 if unset.
                 maximum: 86400.0
@@ -952,6 +1001,10 @@ spec:
                         ephemeral:
                           description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                           type: boolean
+                        growTo:
+                          description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                          pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                          x-kubernetes-int-or-string: true
                         size:
                           description: The size of each volume. It can grow but not shrink.
                           pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
@@ -1160,6 +1213,9 @@ spec:
                     - LoadBalancer
                     type: string
                 type: object
+              stopped:
+                description: Stops every tablet, and keeps the volumes. Clearing it starts them again.
+                type: boolean
               storage:
                 description: Each tablet's volume.
                 properties:
@@ -1172,6 +1228,10 @@ spec:
                   ephemeral:
                     description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                     type: boolean
+                  growTo:
+                    description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                    pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                    x-kubernetes-int-or-string: true
                   size:
                     description: The size of each volume. It can grow but not shrink.
                     pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$

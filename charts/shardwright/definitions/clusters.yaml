@@ -226,6 +226,10 @@ spec:
                         ephemeral:
                           description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                           type: boolean
+                        growTo:
+                          description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                          pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                          x-kubernetes-int-or-string: true
                         size:
                           description: The size of each volume. It can grow but not shrink.
                           pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
@@ -295,6 +299,12 @@ spec:
                       description: The job's name.
                       maxLength: 40
                       pattern: ^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$
+                      type: string
+                    perShard:
+                      description: >-
+                        A tablet group. The job runs on each of its shards, later ones too, with that
+                        shard's variables.
+                      maxLength: 40
                       type: string
                     retries:
                       description: How often a failed pod is tried again; 3 if unset.
@@ -425,11 +435,9 @@ spec:
                         description: Whether another tablet may take over from a failed leader.
                         type: boolean
                       replaceAfter:
-                        description: >-
-                          How long a tablet whose node was deleted may wait for a place, before a clone
-                          replaces it; `10m` if unset.
+                        description: "How long a tablet whose node was deleted may wait for a place, before a clone replaces it: `10m` if unset, or `Never`."
                         maxLength: 32
-                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                        pattern: ^([Nn]ever|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+)$
                         type: string
                     type: object
                   hba:
@@ -448,10 +456,14 @@ spec:
                   importFrom:
                     description: A PostgreSQL server whose database becomes the first data of a new shard.
                     properties:
+                      cutOver:
+                        description: "For `Stream`: ends the following and takes writes, once the server takes none any more."
+                        type: boolean
                       method:
-                        description: "`Dump` copies the database and its server's roles once. Later writes there do not follow."
+                        description: "`Dump` copies the database and its server's roles once. `Stream` copies the whole server, and follows it."
                         enum:
                         - Dump
+                        - Stream
                         type: string
                       secretName:
                         description: >-
@@ -471,6 +483,11 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
+                  majorVersion:
+                    description: PostgreSQL's major version in `image`. Raising both upgrades the data.
+                    maximum: 999.0
+                    minimum: 14.0
+                    type: integer
                   minReadySeconds:
                     description: How long a tablet must be ready to count as available; 30 if unset.
                     maximum: 86400.0
@@ -532,6 +549,10 @@ spec:
                             ephemeral:
                               description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                               type: boolean
+                            growTo:
+                              description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                              pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                              x-kubernetes-int-or-string: true
                             size:
                               description: The size of each volume. It can grow but not shrink.
                               pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
@@ -675,6 +696,10 @@ spec:
                       ephemeral:
                         description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                         type: boolean
+                      growTo:
+                        description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                        pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                        x-kubernetes-int-or-string: true
                       size:
                         description: The size of each volume. It can grow but not shrink.
                         pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
@@ -1269,6 +1294,10 @@ spec:
                       ephemeral:
                         description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                         type: boolean
+                      growTo:
+                        description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                        pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                        x-kubernetes-int-or-string: true
                       size:
                         description: The size of each volume. It can grow but not shrink.
                         pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
@@ -1370,6 +1399,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              stopped:
+                description: >-
+                  Stops every pod, dependents first, and keeps the volumes. Clearing it starts
+                  them again.
+                type: boolean
               tablets:
                 description: Groups of shards.
                 items:
@@ -1466,11 +1500,9 @@ spec:
                           description: Whether another tablet may take over from a failed leader.
                           type: boolean
                         replaceAfter:
-                          description: >-
-                            How long a tablet whose node was deleted may wait for a place, before a clone
-                            replaces it; `10m` if unset.
+                          description: "How long a tablet whose node was deleted may wait for a place, before a clone replaces it: `10m` if unset, or `Never`."
                           maxLength: 32
-                          pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                          pattern: ^([Nn]ever|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+)$
                           type: string
                       type: object
                     hba:
@@ -1489,10 +1521,14 @@ spec:
                     importFrom:
                       description: A PostgreSQL server whose database becomes the first data of a new shard.
                       properties:
+                        cutOver:
+                          description: "For `Stream`: ends the following and takes writes, once the server takes none any more."
+                          type: boolean
                         method:
-                          description: "`Dump` copies the database and its server's roles once. Later writes there do not follow."
+                          description: "`Dump` copies the database and its server's roles once. `Stream` copies the whole server, and follows it."
                           enum:
                           - Dump
+                          - Stream
                           type: string
                         secretName:
                           description: >-
@@ -1521,6 +1557,11 @@ spec:
                       maxItems: 1024
                       minItems: 1
                       type: array
+                    majorVersion:
+                      description: PostgreSQL's major version in `image`. Raising both upgrades the data.
+                      maximum: 999.0
+                      minimum: 14.0
+                      type: integer
                     minReadySeconds:
                       description: How long a tablet must be ready to count as available; 30 if unset.
                       maximum: 86400.0
@@ -1587,6 +1628,10 @@ spec:
                               ephemeral:
                                 description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                                 type: boolean
+                              growTo:
+                                description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                                pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                                x-kubernetes-int-or-string: true
                               size:
                                 description: The size of each volume. It can grow but not shrink.
                                 pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
@@ -1726,6 +1771,24 @@ spec:
                           - LoadBalancer
                           type: string
                       type: object
+                    sharding:
+                      description: >-
+                        Where rows have their key. With it, ranges that subdivide a shard's have that
+                        shard split while it serves.
+                      properties:
+                        column:
+                          description: >-
+                            The column that holds a row's key. A table without it is kept whole on every
+                            shard.
+                          maxLength: 64
+                          minLength: 1
+                          type: string
+                        tables:
+                          additionalProperties:
+                            type: string
+                          description: "Tables whose key is in another column, such as `{tenants: id}`."
+                          type: object
+                      type: object
                     shards:
                       description: How many equal shards; 1 if unset.
                       maximum: 1024.0
@@ -1743,6 +1806,10 @@ spec:
                         ephemeral:
                           description: Keeps data in an emptyDir, which is lost with its pod. Immutable.
                           type: boolean
+                        growTo:
+                          description: "For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size."
+                          pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                          x-kubernetes-int-or-string: true
                         size:
                           description: The size of each volume. It can grow but not shrink.
                           pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
@@ -2001,7 +2068,9 @@ spec:
                       validate` print it.
                     type: string
                   maxShards:
-                    description: How many shards of a group may roll out at once; 8 if unset.
+                    description: >-
+                      How many shards of a group may roll out, be split or run a `perShard` job at
+                      once; 8 if unset, and 1 for a major upgrade.
                     maximum: 1024.0
                     minimum: 1.0
                     type: integer
@@ -2016,6 +2085,26 @@ spec:
                     - Automatic
                     - Manual
                     type: string
+                  window:
+                    description: When updates and the cut-overs of splits may begin. Repairs do not wait for it.
+                    properties:
+                      duration:
+                        description: How long it stays open, such as `4h`.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                        type: string
+                      schedule:
+                        description: "When it opens, as in a crontab: `0 2 * * sun`."
+                        maxLength: 128
+                        type: string
+                      timeZone:
+                        description: The schedule's zone, such as `Europe/Paris`; UTC if unset.
+                        maxLength: 64
+                        type: string
+                    required:
+                    - duration
+                    - schedule
+                    type: object
                 type: object
             type: object
           status:
