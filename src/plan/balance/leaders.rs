@@ -15,6 +15,8 @@ use super::{Layout, Shard, Shift};
 /// Squares, switchovers, candidates.
 type Cost = [i64; 3];
 
+const EXACT: (usize, usize) = (0, usize::MAX);
+
 struct Flow {
     /// The nodes that may lead each shard.
     options: Vec<Vec<usize>>,
@@ -22,13 +24,20 @@ struct Flow {
     /// The shards that each node leads.
     led: Vec<Vec<usize>>,
     candidates: Vec<i64>,
+    /// Counts beyond these cost what the nearer of them does.
+    band: (usize, usize),
 }
 
 /// The switchovers that lead to the best assignment, in order of shard.
 pub fn plan_leaders(layout: &Layout) -> Vec<Shift> {
     let nodes = layout.nodes.len();
-    let mut flow =
-        Flow { options: Vec::new(), original: Vec::new(), led: vec![Vec::new(); nodes], candidates: vec![0; nodes] };
+    let mut flow = Flow {
+        options: Vec::new(),
+        original: Vec::new(),
+        led: vec![Vec::new(); nodes],
+        candidates: vec![0; nodes],
+        band: EXACT,
+    };
     for (index, shard) in layout.shards.iter().enumerate() {
         shard.tablets.iter().filter(|tablet| tablet.eligible).for_each(|tablet| flow.candidates[tablet.node] += 1);
         let leader = shard.leader.map(|leader| shard.tablets[leader].node);
@@ -42,6 +51,12 @@ pub fn plan_leaders(layout: &Layout) -> Vec<Shift> {
     }
     // The last tie-break sets every node apart, so that few paths are equally good. Without it, rounds are wide.
     let candidates = std::mem::replace(&mut flow.candidates, vec![0; nodes]);
+    // With exact costs each round levels only the fullest nodes, so at first all above the mean count alike.
+    let leaders: usize = flow.led.iter().map(Vec::len).sum();
+    let able = candidates.iter().filter(|count| **count > 0).count().max(1);
+    flow.band = (leaders / able, leaders.div_ceil(able) + 1);
+    while flow.improve() {}
+    flow.band = EXACT;
     while flow.improve() {}
     flow.candidates = candidates;
     while flow.improve() {}
@@ -73,14 +88,19 @@ fn sum(a: Cost, b: Cost) -> Cost {
 }
 
 impl Flow {
+    /// What a node's `count`th leader adds to the sum of squares.
+    fn marginal(&self, count: usize) -> i64 {
+        2 * count.clamp(self.band.0, self.band.1) as i64 - 1
+    }
+
     /// The cost of a node's leading one shard fewer.
     fn giving(&self, node: usize) -> Cost {
-        [1 - 2 * self.led[node].len() as i64, 0, -self.candidates[node]]
+        [-self.marginal(self.led[node].len()), 0, -self.candidates[node]]
     }
 
     /// The cost of a node's leading one shard more.
     fn taking(&self, node: usize) -> Cost {
-        [2 * self.led[node].len() as i64 + 1, 0, self.candidates[node]]
+        [self.marginal(self.led[node].len() + 1), 0, self.candidates[node]]
     }
 
     /// Each way to pass a leadership on from a node: the shard, the next node, and the switchovers that this adds.
