@@ -30,7 +30,7 @@ chaos: setup ## A hundred random faults on every engine, under audited writes
 	$(OWN_SANDBOX); scripts/e2e --nocapture chaos::
 
 bench: setup ## Measure the planners, a thousand shards, write gaps beside Patroni, and backups beside their peers
-	$(CARGO) bench --locked --bench balance --bench placement
+	$(CARGO) bench --locked --bench balance --bench placement --bench scheduler
 	scripts/bench scale
 	$(OWN_SANDBOX); scripts/bench gaps
 	$(OWN_SANDBOX); scripts/bench backups

@@ -22,6 +22,19 @@ stand_in_mariadb() {
   rm -rf "$stage"
 }
 
+stand_in_pgbouncer() {
+  local root stage package
+  root=$(busybox_root) stage=$(mktemp -d)
+  apt-get update -qq
+  apt-get install -y -qq --no-install-recommends --download-only --reinstall -o "Dir::Cache::archives=$stage" \
+    -o APT::Sandbox::User=root pgbouncer
+  for package in "$stage"/*.deb; do dpkg-deb -x "$package" "$stage"; done
+  cp "$stage/usr/sbin/pgbouncer" "$root/usr/sbin/"
+  LD_LIBRARY_PATH=$(echo "$stage"/{usr/,}lib/*-linux-gnu | tr ' ' :) copy_libraries "$root" "$stage" "" "$stage/usr/sbin/pgbouncer"
+  pack "$root" "$1" "$(image_config "" pgbouncer)" "$2"
+  rm -rf "$stage"
+}
+
 stand_in_airflow() {
   local root python=$CACHE/conda-airflow until
   # Airflow leaves most dependencies open, so they are taken as they stood when it was released.

@@ -5,7 +5,7 @@ use std::{borrow::Cow, io, sync::Arc};
 use futures::{Stream, TryStreamExt};
 use http::{
     Response, StatusCode,
-    header::{AUTHORIZATION, HOST},
+    header::{AUTHORIZATION, CONTENT_TYPE, HOST},
 };
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{
@@ -37,6 +37,11 @@ impl Server {
         Self { host: Cow::Borrowed("127.0.0.1"), port, tls: None }
     }
 
+    /// In another pod, for what takes no TLS.
+    pub fn plain(host: &str, port: u16) -> Self {
+        Self { host: host.to_owned().into(), port, tls: None }
+    }
+
     /// In another tablet.
     pub fn peer(host: &str, port: u16, tls: &tls::Current) -> Self {
         Self { host: host.to_owned().into(), port, tls: tls.for_dialing() }
@@ -47,17 +52,17 @@ impl Server {
         self.connect().await?.request(path, body, token).await
     }
 
-    /// A GET on the connection in `kept`, if that still leads here, or else on a new one, which is left there. A TLS
+    /// The same on the connection in `kept`, if that still leads here, or else on a new one, which is left there. A TLS
     /// handshake costs many times more than the question.
-    pub async fn poll(&self, path: &str, kept: &mut Option<Connection>) -> Result<Value> {
+    pub async fn poll(&self, path: &str, body: Option<&Value>, kept: &mut Option<Connection>) -> Result<Value> {
         if let Some(mut connection) = kept.take().filter(|connection| connection.server == *self)
-            && let Ok(answer) = connection.request(path, None, None).await
+            && let Ok(answer) = connection.request(path, body, None).await
         {
             *kept = Some(connection);
             return Ok(answer);
         }
         let mut connection = self.connect().await?;
-        let answer = connection.request(path, None, None).await?;
+        let answer = connection.request(path, body, None).await?;
         *kept = Some(connection);
         Ok(answer)
     }
@@ -134,6 +139,9 @@ impl Connection {
             .method(if body.is_some() { "POST" } else { "GET" })
             .uri(path)
             .header(HOST, "localhost");
+        if body.is_some() {
+            request = request.header(CONTENT_TYPE, "application/json");
+        }
         if let Some(token) = token {
             request = request.header(AUTHORIZATION, token);
         }
@@ -167,11 +175,11 @@ mod tests {
     #[tokio::test]
     async fn polls_share_a_connection_until_it_is_closed_or_leads_elsewhere() {
         let (server, other, mut kept) = (server().await, server().await, None);
-        let first = server.poll("/port", &mut kept).await.unwrap();
-        assert_eq!(server.poll("/port", &mut kept).await.unwrap(), first);
-        server.poll("/last", &mut kept).await.unwrap();
-        assert!(server.poll("/port", &mut kept).await.is_ok());
-        other.poll("/port", &mut kept).await.unwrap();
+        let first = server.poll("/port", None, &mut kept).await.unwrap();
+        assert_eq!(server.poll("/port", None, &mut kept).await.unwrap(), first);
+        server.poll("/last", None, &mut kept).await.unwrap();
+        assert!(server.poll("/port", None, &mut kept).await.is_ok());
+        other.poll("/port", None, &mut kept).await.unwrap();
         assert!(kept.is_some_and(|connection| connection.server == other));
     }
 }

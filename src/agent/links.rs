@@ -1,46 +1,61 @@
-//! The agent's links to the outside: the record, its report, its peers and the kubelet's probes.
+//! A tablet's links to the outside: the API server, its peers, the poolers and the kubelet's probes.
 
 use std::{
     collections::HashMap,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    pin::pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-use axum::{Json, Router, extract::State, http::StatusCode, routing::get};
-use futures::{Stream, StreamExt};
-use kube::runtime::watcher;
-use serde_json::json;
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, State},
+    http::StatusCode,
+    routing::{get, post},
+};
+use serde::Serialize;
 use tokio::{task::JoinHandle, time::Instant};
 
 use super::{
     During, Options, Result, Shared,
+    exchange::{self, Party, TICK},
     http::{Connection, Server},
     listener, pause, tls,
 };
 use crate::{
     api::{
-        self, names,
-        object::{Key, Kind, Object},
+        names,
         pod_layout::AGENT_PORT,
-        protocol::{ORIGIN_KEY, RECORD_KEY, ShardRecord},
+        pooler::orders::{CALL_PATH, CALL_WAIT, Call, Standing},
+        protocol::ShardRecord,
     },
-    client::{Change, Client, version},
+    client::Client,
+    plan::tablet::AgentState,
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
-const API_POLL: Duration = Duration::from_millis(400);
-/// How finely deadlines that nothing announces are noticed.
-const TICK: Duration = Duration::from_millis(100);
+const CALL_LIMIT: usize = 4096;
+
+impl Party for AgentState {
+    fn take_record(&mut self, record: ShardRecord, read: Option<Duration>, rebuilt: bool, now: Duration) {
+        self.on_record(record, read, rebuilt, now);
+    }
+
+    fn miss_record(&mut self) {
+        self.on_record_unavailable();
+    }
+
+    fn doubts_watch(&self, now: Duration) -> bool {
+        self.needs_uncached_read(now)
+    }
+
+    fn own_report(&self, now: Duration) -> Option<impl Serialize> {
+        self.report(now)
+    }
+}
 
 struct Links {
     shared: Arc<Shared>,
-    client: Client,
-    tablet: Options,
     tls: tls::Current,
-    /// The UID and version of the record's ConfigMap as last seen.
-    record: Mutex<(String, u64)>,
     /// To each peer. A probe takes the connection out, so the one after a probe that hangs makes a new one.
     idle: Mutex<HashMap<String, Connection>>,
 }
@@ -52,8 +67,7 @@ pub async fn spawn(
     tls: tls::Current,
     more_routes: Router,
 ) -> Result {
-    let any: IpAddr =
-        if tablet.address.contains(':') { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    let any = tablet.any_address();
     let listener = tokio::net::TcpListener::bind((any, AGENT_PORT)).await.during("listening for peers")?;
     let ready = async |State(shared): State<Arc<Shared>>| {
         if shared.with(|state, now| state.is_ready() && !state.is_volume_hung(now)) {
@@ -63,104 +77,36 @@ pub async fn spawn(
         }
     };
     let answer = async |State(shared): State<Arc<Shared>>| Json(shared.with(|state, now| state.answer(now)));
-    let probes = Router::new().route("/live", get(async || ())).route("/ready", get(ready)).with_state(shared.clone());
+    let for_anybody = Router::new()
+        .route("/live", get(async || ()))
+        .route("/ready", get(ready))
+        .route(CALL_PATH, post(answer_pooler).layer(DefaultBodyLimit::max(CALL_LIMIT)))
+        .with_state(shared.clone());
     let for_peers = Router::new().route("/answer", get(answer)).with_state(shared.clone()).merge(more_routes);
-    tokio::spawn(listener::serve(listener, tls.clone(), probes, for_peers));
+    tokio::spawn(listener::serve(listener, tls.clone(), for_anybody, for_peers));
 
     tokio::spawn(super::metrics::serve(shared.clone(), tablet.clone(), any));
-    let links = Arc::new(Links {
-        shared: shared.clone(),
-        client,
-        tablet,
-        tls,
-        record: Mutex::default(),
-        idle: Mutex::default(),
-    });
-    tokio::spawn(links.clone().watch_record());
-    tokio::spawn(links.clone().poll_record());
-    tokio::spawn(links.clone().publish());
-    tokio::spawn(links.probe_peers());
+    exchange::spawn(shared, client, &tablet, names::reports(&tablet.shard));
+    tokio::spawn(Arc::new(Links { shared: shared.clone(), tls, idle: Mutex::default() }).probe_peers());
     Ok(())
 }
 
+/// It takes no login. A forged call can only delay a planned stop by `drainTimeout`, or have it go ahead undrained.
+async fn answer_pooler(State(shared): State<Arc<Shared>>, Json(call): Json<Call>) -> Json<Standing> {
+    let (mut news, seen, due) = (shared.changed.subscribe(), call.seen.clone(), shared.now() + CALL_WAIT);
+    if shared.with(|state, now| state.on_pooler_call(call, now)) {
+        shared.changed.send_replace(());
+    }
+    loop {
+        let (standing, now) = shared.with(|state, now| (state.standing(now), now));
+        if seen.as_ref() != Some(&standing) || now >= due {
+            return Json(standing);
+        }
+        pause(&mut news, TICK).await;
+    }
+}
+
 impl Links {
-    fn record_key(&self) -> Key {
-        Kind::ConfigMap.key(names::record(Kind::Shard.name(), &self.tablet.shard))
-    }
-
-    fn watch(&self, key: &Key) -> impl Stream<Item = Object> + use<> {
-        let config = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
-        self.client.watch(&self.tablet.namespace, key.kind, config).filter_map(async |change| match change {
-            Change::Applied(object) => Some(object),
-            _ => None,
-        })
-    }
-
-    fn on_record(&self, object: &Object, read: Option<Duration>) {
-        let data = &object.body["data"];
-        let Ok(mut record) = serde_json::from_str::<ShardRecord>(api::object::text(&data[RECORD_KEY])) else { return };
-        if data[ORIGIN_KEY].as_str().is_some_and(|origin| origin.trim_matches('"') != object.uid()) {
-            record.forget_addresses();
-        }
-        let mut last = self.record.lock().unwrap_or_else(PoisonError::into_inner);
-        let rebuilt = last.0 != object.uid();
-        // The watch and the polls race; a predecessor of the ConfigMap must not come back.
-        if !rebuilt || version(object) > last.1 {
-            *last = (object.uid().into(), version(object).max(last.1));
-            self.shared.update(|state, now| state.on_record(record, read, rebuilt, now));
-        }
-    }
-
-    async fn watch_record(self: Arc<Self>) {
-        self.watch(&self.record_key()).for_each(async |object| self.on_record(&object, None)).await;
-    }
-
-    async fn poll_record(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(TICK).await;
-            if self.shared.with(|state, now| state.needs_uncached_read(now)) {
-                let (links, sent) = (self.clone(), self.shared.now());
-                // Not awaited: one request that hangs must not hold up the next.
-                tokio::spawn(async move {
-                    match links.client.get(&links.tablet.namespace, &links.record_key()).await {
-                        Ok(Some(object)) => links.on_record(&object, Some(sent)),
-                        Ok(None) | Err(_) => links.shared.update(|state, _| state.on_record_unavailable()),
-                    }
-                });
-                tokio::time::sleep(API_POLL - TICK).await;
-            }
-        }
-    }
-
-    /// Writes the report when it changes, or when the stored one turns out to differ.
-    async fn publish(self: Arc<Self>) {
-        let (key, name) = (Kind::ConfigMap.key(names::reports(&self.tablet.shard)), &self.tablet.name);
-        let (mut news, mut stored) = (self.shared.changed.subscribe(), pin!(self.watch(&key)));
-        let (mut published, mut as_of, mut failing) = (None, 0, false);
-        loop {
-            let report = self.shared.with(|state, now| state.report(now)).map(|report| api::json(&report).to_string());
-            if report.is_some() && report != published {
-                match self.client.patch(&self.tablet.namespace, &key, &json!({"data": {name: report}})).await {
-                    Ok(object) => (published, as_of, failing) = (report, version(&object), false),
-                    Err(error) => {
-                        if !std::mem::replace(&mut failing, true) {
-                            tracing::warn!(%error, "cannot report; retrying");
-                        }
-                        published = None;
-                        tokio::time::sleep(API_POLL).await;
-                    }
-                }
-                continue;
-            }
-            tokio::select! {
-                () = pause(&mut news, TICK) => {}
-                Some(object) = stored.next() => if version(&object) > as_of {
-                    published = object.body["data"][name].as_str().map(Into::into);
-                },
-            }
-        }
-    }
-
     async fn probe_peers(self: Arc<Self>) {
         let mut news = self.shared.changed.subscribe();
         let mut last: HashMap<String, (Instant, JoinHandle<()>)> = HashMap::new();
@@ -189,7 +135,7 @@ impl Links {
         let asked = self.shared.now();
         let peer = Server::peer(&address, AGENT_PORT, &self.tls);
         let mut connection = self.idle().remove(&name);
-        let reply = tokio::time::timeout(PROBE_TIMEOUT, peer.poll("/answer", &mut connection)).await;
+        let reply = tokio::time::timeout(PROBE_TIMEOUT, peer.poll("/answer", None, &mut connection)).await;
         self.idle().extend(connection.map(|connection| (name.clone(), connection)));
         let answer = reply.ok().and_then(Result::ok).and_then(|body| serde_json::from_value(body).ok());
         self.shared.update(|state, now| state.on_peer_answer(&name, answer, asked, now));

@@ -1,4 +1,4 @@
-//! The agent's port. The kubelet's probes are always plain, and peers may speak TLS on it.
+//! The agent's port. The kubelet's probes and the poolers' calls are always plain, and peers may speak TLS on it.
 
 use std::{io, time::Duration};
 
@@ -23,9 +23,9 @@ use super::tls;
 const HANDSHAKE: u8 = 0x16;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn serve(mut listener: TcpListener, tls: tls::Current, probes: Router, for_peers: Router) {
+pub async fn serve(mut listener: TcpListener, tls: tls::Current, for_anybody: Router, for_peers: Router) {
     let guarded = for_peers.clone().layer(middleware::from_fn_with_state(tls.clone(), refuse_plain));
-    let (plain, secure) = (hand_over_to(probes.merge(guarded)), hand_over_to(for_peers));
+    let (plain, secure) = (hand_over_to(for_anybody.merge(guarded)), hand_over_to(for_peers));
     loop {
         let (stream, _) = Listener::accept(&mut listener).await;
         let (plain, secure, tls) = (plain.clone(), secure.clone(), tls.get());

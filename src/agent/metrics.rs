@@ -27,11 +27,13 @@ struct Exporter {
 pub async fn serve(shared: Arc<Shared>, tablet: Options, any: IpAddr) {
     let own = labels([("shard", &tablet.shard), ("tablet", &tablet.name)]);
     let exporter = Arc::new(Exporter { shared, own, engine: Mutex::default() });
-    // A sidecar that has the port must not take the database down.
+    listen(any, Router::new().route("/metrics", get(scrape)).with_state(exporter)).await;
+}
+
+/// A sidecar that has the port must not take the database down.
+pub async fn listen(any: IpAddr, routes: Router) {
     match tokio::net::TcpListener::bind((any, METRICS_PORT)).await {
-        Ok(listener) => {
-            drop(axum::serve(listener, Router::new().route("/metrics", get(scrape)).with_state(exporter)).await)
-        }
+        Ok(listener) => drop(axum::serve(listener, routes).await),
         Err(error) => tracing::warn!(%error, "cannot serve metrics on port {METRICS_PORT}"),
     }
 }

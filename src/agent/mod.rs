@@ -4,12 +4,14 @@ pub(crate) mod backup;
 mod duty;
 mod effort;
 mod engine;
+mod exchange;
 mod http;
 mod inputs;
 mod links;
 mod listener;
 mod memory;
 mod metrics;
+pub(crate) mod pooler;
 mod process;
 mod pulse;
 pub(crate) mod setup;
@@ -18,6 +20,7 @@ mod tls;
 mod volume;
 
 use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -62,6 +65,11 @@ impl Options {
         names::tablet_host(tablet, &self.shard, &self.namespace)
     }
 
+    /// Every address of the pod's own family.
+    fn any_address(&self) -> IpAddr {
+        if self.address.contains(':') { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
+    }
+
     /// The name by which tablets verify each other's certificate.
     fn tls_name(&self) -> String {
         names::host(&names::leader_service(&self.shard), &self.namespace)
@@ -87,24 +95,28 @@ impl<T, E: std::fmt::Display> During<T> for std::result::Result<T, E> {
 }
 
 /// What the agent's tasks share.
-struct Shared {
-    state: Mutex<AgentState>,
+struct Shared<S = AgentState> {
+    state: Mutex<S>,
     epoch: Instant,
     changed: watch::Sender<()>,
 }
 
-impl Shared {
+impl<S> Shared<S> {
+    fn new(state: S) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::new(state), epoch: Instant::now(), changed: watch::Sender::new(()) })
+    }
+
     fn now(&self) -> Duration {
         self.epoch.elapsed()
     }
 
     /// Gives access to the state, without waking anybody.
-    fn with<T>(&self, access: impl FnOnce(&mut AgentState, Duration) -> T) -> T {
+    fn with<T>(&self, access: impl FnOnce(&mut S, Duration) -> T) -> T {
         access(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner), self.now())
     }
 
     /// Changes the agent's state and wakes whoever waits on it.
-    fn update(&self, change: impl FnOnce(&mut AgentState, Duration)) {
+    fn update(&self, change: impl FnOnce(&mut S, Duration)) {
         self.with(change);
         self.changed.send_replace(());
     }
@@ -113,6 +125,18 @@ impl Shared {
 /// Waits for the state to change, or for `limit`, since time alone can change a decision.
 async fn pause(news: &mut watch::Receiver<()>, limit: Duration) {
     drop(tokio::time::timeout(limit, news.changed()).await);
+}
+
+fn on_shutdown<S: Send + 'static>(shared: &Arc<Shared<S>>, terminate: fn(&mut S, Duration)) -> Result {
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signals, shared) = (signal(kind).during("listening for signals")?, shared.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            tracing::info!("asked to shut down");
+            shared.update(terminate);
+        });
+    }
+    Ok(())
 }
 
 pub async fn run(options: Options) -> Result {
@@ -159,7 +183,7 @@ async fn supervise<D: BackUp>(context: engine::Context) -> Result {
     let mut state = AgentState::new(me, disk, has_data);
     state.introduce(Duration::from_secs(tablet.grace_period.into()), copied);
     state.on_volume(pulse::space(volume.root()), Duration::ZERO);
-    let shared = Arc::new(Shared { state: Mutex::new(state), epoch: Instant::now(), changed: watch::Sender::new(()) });
+    let shared = Shared::new(state);
 
     let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
     pulse::spawn(volume.root().into(), shared.clone());
@@ -167,14 +191,7 @@ async fn supervise<D: BackUp>(context: engine::Context) -> Result {
     let archiver = worker.spawn::<D>();
     links::spawn(&shared, client, tablet, driver.context().tls.clone(), backup::peers::routes::<D>(worker.clone()))
         .await?;
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signals, shared) = (signal(kind).during("listening for signals")?, shared.clone());
-        tokio::spawn(async move {
-            signals.recv().await;
-            tracing::info!("asked to shut down");
-            shared.update(AgentState::terminate);
-        });
-    }
+    on_shutdown(&shared, AgentState::terminate)?;
     supervisor::run(driver, shared, worker.clone()).await;
     worker.finish(archiver).await;
     Ok(())

@@ -263,6 +263,10 @@ impl Child {
         last
     }
 
+    pub async fn last_lines(&self) -> Vec<String> {
+        self.output(LAST_OUTPUT).await
+    }
+
     /// Whether one of its last lines, once it has ended, contains `words`.
     pub async fn said(&self, words: &str) -> bool {
         self.output(LAST_OUTPUT).await.iter().any(|line| line.contains(words))

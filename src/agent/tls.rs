@@ -105,7 +105,10 @@ impl Files {
     }
 
     pub fn write(access: &Access) -> Result {
-        let Some(certificates) = &access.certificates else { return Ok(()) };
+        access.certificates.iter().try_for_each(Self::write_certificates)
+    }
+
+    pub fn write_certificates(certificates: &Certificates) -> Result {
         let Self { certificate, key, authorities } = Self::paths();
         let files =
             [(authorities, &certificates.bundle()), (key, &certificates.key), (certificate, &certificates.chain)];

@@ -120,3 +120,5 @@ pub(crate) const SPLIT: &str = "shardwright.io/split";
 pub(crate) const PARENT: &str = "shardwright.io/parent";
 /// On a worker's pod: a digest of the shard maps. Changing it has the kubelet mount them at once.
 pub(crate) const SHARD_MAP: &str = "shardwright.io/shard-map";
+/// A label on a pooler's objects: its shard. They lack [`SHARD`], which would make them peers of the tablets.
+pub(crate) const POOLER: &str = "shardwright.io/pooler";

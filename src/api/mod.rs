@@ -15,6 +15,7 @@ pub mod object;
 pub(crate) mod packing;
 pub mod parts;
 pub(crate) mod pod_layout;
+pub(crate) mod pooler;
 pub mod protocol;
 pub(crate) mod reason;
 pub mod rebalance;

@@ -8,6 +8,8 @@ pub const INIT_USER: &str = "init-user";
 pub const ARCHIVE: &str = "archive";
 pub const MAIN_POOL: &str = "main";
 pub const ENGINE_CONTAINER: &str = "engine";
+/// A shard's component, and the main container of its pods.
+pub(crate) const POOLER: &str = "pooler";
 
 const LABEL_LIMIT: usize = 63;
 /// A StatefulSet's name and an 11-character hash must fit in a label value.
@@ -50,6 +52,23 @@ pub fn leader_service(shard: &str) -> String {
 
 pub fn replicas_service(shard: &str) -> String {
     fit(shard, "-replicas", LABEL_LIMIT)
+}
+
+/// The pooler's Service, and its budget, network policy and account.
+pub(crate) fn pooler(shard: &str) -> String {
+    fit(shard, "-pooler", LABEL_LIMIT)
+}
+
+pub(crate) fn pooler_pod(shard: &str, ordinal: u32) -> String {
+    tablet(shard, POOLER, ordinal)
+}
+
+pub(crate) fn pooler_orders(shard: &str) -> String {
+    format!("{shard}.pooler")
+}
+
+pub(crate) fn pooler_reports(shard: &str) -> String {
+    format!("{shard}.poolers")
 }
 
 pub fn credentials(shard: &str) -> String {

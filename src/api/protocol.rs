@@ -84,6 +84,9 @@ pub struct ShardRecord {
     /// The identity that the data had before its first major upgrade.
     #[serde(skip_serializing_if = "is_default")]
     pub first_identity: Option<String>,
+    /// How long the leader waits for poolers to pause before it stops of its own accord, if it does.
+    #[serde(skip_serializing_if = "is_default")]
+    pub drain_timeout: Option<super::values::Duration>,
 }
 
 impl ShardRecord {

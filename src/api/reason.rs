@@ -169,6 +169,9 @@ pub enum Reason {
     UpgradeFailed,
     Upgraded,
 
+    // Poolers.
+    PoolerFailing,
+
     // Fault tolerance.
     Replicated,
     SingleTablet,

@@ -134,6 +134,9 @@ pub struct ShardStatus {
     /// Healthy tablets out of those desired, such as `2/3`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ready_tablets: String,
+    /// The pooler's ready pods out of those desired, such as `2/2`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ready_poolers: String,
     /// Every tablet, orphans included.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tablets: Vec<TabletStatus>,

@@ -22,6 +22,8 @@ pub struct Entry {
     pub serving: bool,
     pub leader: String,
     pub replicas: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pooler: Option<String>,
     pub port: u16,
     pub credentials: String,
 }
@@ -88,6 +90,7 @@ mod tests {
             serving,
             leader: String::new(),
             replicas: String::new(),
+            pooler: None,
             port: 0,
             credentials: String::new(),
         };

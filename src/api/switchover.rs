@@ -74,4 +74,7 @@ pub struct SwitchoverStatus {
     /// The time from start to end.
     #[serde(default, skip_serializing_if = "is_default")]
     pub duration: Option<Duration>,
+    /// How many of the pooler's transactions were still open after `drainTimeout`, and so failed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cut_transactions: Option<u32>,
 }

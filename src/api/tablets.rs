@@ -14,6 +14,7 @@ use super::{
     names::{ENGINE_CONTAINER, MAIN_POOL},
     parts::{OBJECT_NAME, Resources, Retention, SecretRef, Source, Storage},
     pod_layout::AGENT_DIRECTORY,
+    pooler::Pooler,
     template::{PodTemplate, VOLUME_PREFIX, init_containers},
     validate::{Invalid, NAME_PATTERN, Path},
     values::{Deadline, Duration},
@@ -93,6 +94,9 @@ pub struct Tablets {
     /// How each shard's leader and replicas Services are exposed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub service: Exposure,
+    /// PgBouncer in front of each shard, which hides planned changes of leader from clients. Only for PostgreSQL.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pooler: Option<Box<Pooler>>,
     /// `Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead.
     #[serde(default, skip_serializing_if = "is_default")]
     pub durability: Option<Durability>,
@@ -289,7 +293,11 @@ impl Tablets {
         self.validate_access(path, engine)?;
         self.storage.validate(&path.field("storage"))?;
         Invalid::all(self.config_problems(path, engine))?;
-        self.template.iter().try_for_each(|overlay| validate_overlay(overlay, &path.field("template"), engine))?;
+        self.validate_pooler(path)?;
+        let validate_template = |overlay: &PodTemplate, path: &Path| {
+            validate_overlay(overlay, &path.field("template"), ENGINE_CONTAINER, Some(&engine.data_path))
+        };
+        self.template.iter().try_for_each(|overlay| validate_template(overlay, path))?;
 
         let path = path.field("pools");
         path.require_unique(self.pools.iter().map(|pool| pool.name.as_str()))?;
@@ -305,7 +313,7 @@ impl Tablets {
             path.field("type")
                 .require(!unfit, format!("{} has no {:?} tablets; choose another type", self.engine, pool.r#type))?;
             pool.storage.iter().try_for_each(|storage| storage.validate(&path.field("storage")))?;
-            pool.template.iter().try_for_each(|overlay| validate_overlay(overlay, &path.field("template"), engine))?;
+            pool.template.iter().try_for_each(|overlay| validate_template(overlay, &path))?;
         }
         Ok(())
     }
@@ -336,8 +344,13 @@ impl Tablets {
     }
 }
 
-/// An overlay may add to the generated pod, but not take the agent's parts away.
-fn validate_overlay(overlay: &PodTemplate, path: &Path, engine: &Description) -> Result<(), Invalid> {
+/// An overlay may add to the generated pod, but not take the agent's parts away. The agent runs in the container `main`.
+pub(super) fn validate_overlay(
+    overlay: &PodTemplate,
+    path: &Path,
+    main: &str,
+    data_path: Option<&str>,
+) -> Result<(), Invalid> {
     let template = overlay.validate(path)?;
     let Some(spec) = &template.spec else { return Ok(()) };
     let path = path.field("spec");
@@ -358,20 +371,20 @@ fn validate_overlay(overlay: &PodTemplate, path: &Path, engine: &Description) ->
     }
     for (index, container) in spec.containers.iter().enumerate() {
         let path = path.field("containers").index(index);
-        if container.name != ENGINE_CONTAINER {
-            let fix = format!("give this sidecar an image, or name it {ENGINE_CONTAINER} to change the main container");
+        if container.name != main {
+            let fix = format!("give this sidecar an image, or name it {main} to change the main container");
             path.field("image").require(container.image.is_some(), fix)?;
             continue;
         }
         path.field("command").require(container.command.is_none(), ours)?;
         path.field("args").require(container.args.is_none(), ours)?;
-        path.field("image").require(container.image.is_none(), "set the image beside engine and replicas instead")?;
+        path.field("image").require(container.image.is_none(), "set the image beside replicas instead")?;
         for (index, variable) in container.env.iter().flatten().enumerate() {
             path.field("env").index(index).require(!variable.name.starts_with("SHARDWRIGHT_"), ours)?;
         }
         for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
             let at = std::path::Path::new(&mount.mount_path);
-            let shadows = at.starts_with(AGENT_DIRECTORY) || at.starts_with(&engine.data_path);
+            let shadows = at.starts_with(AGENT_DIRECTORY) || data_path.is_some_and(|data| at.starts_with(data));
             let fix = format!("{} is mounted for the agent; choose another path", mount.mount_path);
             path.field("volumeMounts").index(index).field("mountPath").require(!shadows, fix)?;
         }

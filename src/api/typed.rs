@@ -28,6 +28,9 @@ pub fn tablets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tablets, D:
     for pool in group.get_mut("pools").and_then(Value::as_array_mut).into_iter().flatten() {
         quote_config(pool, &engine);
     }
+    if let Some(pooler) = group.get_mut("pooler") {
+        quote_config(pooler, "pgbouncer");
+    }
     serde_path_to_error::deserialize(group).map_err(|error| match error.path().iter().next() {
         Some(_) => D::Error::custom(format!(".{}: {}", error.path(), error.inner())),
         None => D::Error::custom(error.inner()),

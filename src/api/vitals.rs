@@ -47,7 +47,7 @@ pub struct Vitals {
     pub(crate) duty: Option<Box<DutyReport>>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) reception: Option<Reception>,
-    /// The engine's major version, once it has been let at the data.
+    /// The engine's major version, once the agent has checked that it can open the data.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) major: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
@@ -55,6 +55,9 @@ pub struct Vitals {
     /// The size of its file system in bytes, while that is 80% full.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) outgrown: Option<u64>,
+    /// How many of the poolers' transactions were still open when this leader stopped.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) cut: Option<u32>,
 }
 
 /// The optional parts of a record that an agent acts on.
@@ -70,6 +73,7 @@ pub(crate) enum Capability {
     Upgrade,
     Growth,
     Client,
+    Pooler,
     #[serde(other)]
     Unknown,
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Result,
+    Result, act,
     connection::Connection,
     target::{Found, Target},
 };
@@ -46,6 +46,9 @@ pub struct Options {
     /// Log in as the superuser
     #[arg(long, conflicts_with = "user")]
     admin: bool,
+    /// Go through the shard's pooler, so that the session outlasts a switchover
+    #[arg(long, conflicts_with_all = ["replica", "admin"])]
+    pooler: bool,
     /// For the client, such as: -- -c 'SELECT 1'
     #[arg(last = true)]
     arguments: Vec<String>,
@@ -61,20 +64,22 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<ExitCode>
         Kind::Shard => return Err("a group and --key choose among a Cluster's shards; name the Cluster".into()),
         _ => return Err("a Scheduler has no data; name a Cluster, a shard or a tablet".into()),
     };
-    if shard.at("/spec/stopped") == true {
-        return Err(format!("{} is stopped; start it, or its Cluster, first", shard.key()).into());
+    act::running(&shard)?;
+    if options.pooler && shard.at("/spec/pooler").is_null() {
+        return Err(format!("--pooler: {} has none; add pooler to its spec, or leave the flag out", shard.key()).into());
     }
     let tablet = tablet.map_or_else(|| choose_tablet(&Shard::of(&shard), options.replica), Ok)?;
-    check_agent(&client, &shard, &tablet).await?;
+    check_agent(&client, &shard, &tablet, if options.pooler { Capability::Pooler } else { Capability::Client }).await?;
 
     let mut kubectl = connection.kubectl(&namespace);
     kubectl.args(["exec", "--stdin", "--container", ENGINE_CONTAINER, &tablet]);
     if stdin().is_terminal() && stdout().is_terminal() {
         kubectl.arg("--tty");
-        eprintln!("Connecting to {tablet}");
+        eprintln!("Connecting to {}", if options.pooler { names::pooler(shard.name()) } else { tablet.clone() });
     }
     kubectl.args(["--", &format!("{RUN_DIRECTORY}/shardwright"), "client"]);
     kubectl.args(options.user.iter().map(|user| format!("--user={user}"))).args(options.admin.then_some("--admin"));
+    kubectl.args(options.pooler.then(|| format!("--pooler={}", names::host(&names::pooler(shard.name()), &namespace))));
     let status = kubectl.arg("--").args(&options.arguments).status();
     let status = status.map_err(|error| format!("cannot run kubectl: {error}"))?;
     Ok(status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
@@ -125,13 +130,13 @@ fn choose_tablet(shard: &Shard, wants_follower: bool) -> Result<String> {
     Ok(tablet.ok_or_else(|| format!("{name} has {lack}; name a tablet, or see kubectl shardwright status {name}"))?)
 }
 
-async fn check_agent(client: &Client, shard: &Object, tablet: &str) -> Result {
+async fn check_agent(client: &Client, shard: &Object, tablet: &str, needed: Capability) -> Result {
     let reports = client.get(shard.namespace(), &Kind::ConfigMap.key(names::reports(shard.name()))).await?;
     let report = reports.and_then(|reports| observe::reports(&reports).remove(tablet));
-    if report.is_some_and(|report| !report.vitals.capabilities.contains(&Capability::Client)) {
+    if report.is_some_and(|report| !report.vitals.capabilities.contains(&needed)) {
         let owner = shard.owner().unwrap_or_else(|| shard.key());
         return Err(format!(
-            "{tablet} has an agent from before connect; run kubectl shardwright restart {}",
+            "{tablet} has an agent that is too old for this; run kubectl shardwright restart {}",
             owner.name
         )
         .into());

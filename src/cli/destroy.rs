@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     Result,
+    act::REMINDER,
     backups::open_store,
     connection::Connection,
     leftovers::{self, maker},
@@ -29,7 +30,6 @@ use crate::{
 const PACE: Duration = Duration::from_millis(500);
 /// Longer than a pod's usual grace period and its volume's detaching.
 const PATIENCE: Duration = Duration::from_secs(600);
-const REMINDER: Duration = Duration::from_secs(15);
 /// These outlive their resource. Kubernetes deletes the rest with it.
 const KEPT: [Kind; 3] = [Kind::PersistentVolumeClaim, Kind::Secret, Kind::ConfigMap];
 const REQUESTS: [Kind; 4] = [Kind::Switchover, Kind::Rebalance, Kind::Backup, Kind::Restore];

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     api::{
         keys,
+        names::POOLER,
         object::{Kind, Object, text},
     },
     client::Client,
@@ -113,17 +114,18 @@ async fn sources(
     let own = match (tablet, object.kind) {
         (Some(tablet), _) => format!("{}={tablet}", keys::TABLET),
         (None, Kind::Cluster) => format!("{}={}", keys::CLUSTER, object.name()),
-        (None, Kind::Shard) => format!("{}={}", keys::SHARD, object.name()),
         (None, _) => keys::MANAGED.into(),
     };
     let mut pods = client.list(object.namespace(), Kind::Pod, &own).await?;
-    pods.retain(|pod| object.kind != Kind::Scheduler || pod.owner() == Some(object.key()));
+    pods.retain(|pod| object.kind == Kind::Cluster || pod.owner() == Some(object.key()));
     if let Some(part) = part {
         let parts: Vec<String> = crate::observe::components(object).into_iter().map(|part| part.name).collect();
         if !parts.iter().any(|other| other == part) {
             return Err(format!("{} has no part {part}; choose from {}", object.key(), parts.join(", ")).into());
         }
-        pods.retain(|pod| pod.label(keys::COMPONENT) == Some(part));
+        pods.retain(|pod| {
+            pod.label(keys::COMPONENT) == Some(part) || (part == POOLER && pod.label(keys::POOLER).is_some())
+        });
     }
     let sources: BTreeMap<Source, bool> = pods.iter().flat_map(containers).collect();
     if sources.len() > MOST_CONTAINERS {

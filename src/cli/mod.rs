@@ -91,6 +91,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Agent(agent::Options),
+    /// Supervise a pooler's PgBouncer
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Pooler(agent::Options),
     /// Copy this program into a tablet's pod
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
@@ -183,6 +187,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
             runtime.shutdown_background();
             Ok(result?)
         }
+        #[cfg(target_os = "linux")]
+        Command::Pooler(options) => Ok(single()?.block_on(agent::pooler::run(options))?),
         #[cfg(target_os = "linux")]
         Command::InstallAgent { target, setup } => {
             Ok(agent::install(&target).and_then(|()| agent::setup::run(&setup))?)

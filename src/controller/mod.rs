@@ -13,6 +13,7 @@ mod rebalance;
 mod reconcile;
 mod scheduler;
 mod shard;
+mod standby;
 #[cfg(test)]
 mod tests;
 mod triggers;
@@ -224,7 +225,10 @@ async fn lead(operator: &Operator, lease: &mut Lease, shutdown: &Shutdown) {
     loop {
         operator.set_active(false);
         let any_warm = select_all(operator.contexts().map(|context| context.cache.warm().boxed()));
+        let standby =
+            join_all(operator.scopes.iter().map(|(context, stores)| standby::stand_by(context, &stores.shards)));
         tokio::select! {
+            _ = standby => {}
             () = async { any_warm.await; lease.acquire().await } => {}
             () = shutdown.clone() => return,
         }

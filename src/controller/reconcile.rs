@@ -98,6 +98,11 @@ impl Context {
         result.map(|()| wake_in.map_or(Action::await_change(), Action::requeue))
     }
 
+    /// Whether a pass would change the subject's record.
+    pub(super) async fn has_decision_due(&self, subject: &Address) -> bool {
+        self.observe_and_plan(subject).await.is_ok_and(|observation| observation.decision.plan.commit.is_some())
+    }
+
     async fn execute(
         &self,
         subject: &Address,

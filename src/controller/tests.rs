@@ -127,3 +127,33 @@ async fn a_job_of_a_deleted_cluster_is_tried_again_even_if_it_is_triggered_while
         assert!(fixture.next_write().await.ends_with("/jobs/left"));
     }
 }
+
+#[tokio::test]
+async fn a_standby_steps_in_for_a_suspected_leader_and_for_nothing_else() {
+    let mut fixture = Fixture::new("0").await;
+    let names = ["switching", "suspected"].map(String::from);
+    let spec = json!({"engine": "postgres", "image": "a", "replicas": 3, "storage": {"size": "1Gi"}});
+    let (store, context) = (
+        fixture.watch::<Shard>(Kind::Shard, &names, json!({"metadata": {"uid": "u"}, "spec": spec})),
+        fixture.context.clone(),
+    );
+    let owner = json!({"apiVersion": "shardwright.io/v1alpha1", "kind": "Shard", "name": "suspected", "uid": "u", "controller": true});
+    let reports =
+        json!({"metadata": {"ownerReferences": [owner]}, "data": {"a": json!({"suspects": true}).to_string()}});
+    fixture.watch::<Shard>(Kind::ConfigMap, &["suspected.reports".into()], reports);
+    let mut standby = Box::pin(standby::attend_elections(&context, &store));
+    assert!(futures::poll!(&mut standby).is_pending());
+
+    context.trigger(names.map(|name| (shard(&name), Lane::Urgent)));
+    let mut paths = Vec::<String>::new();
+    let two_tries = async {
+        while paths.iter().filter(|path| path.contains("/shards/suspected/")).count() < 2 {
+            paths.push(fixture.next_write().await);
+        }
+    };
+    tokio::select! {
+        () = standby => unreachable!(),
+        () = two_tries => {}
+    }
+    assert!(paths.iter().all(|path| !path.contains("switching")), "{paths:?}");
+}

@@ -91,7 +91,7 @@ impl Triggers {
         })
     }
 
-    /// A standby has no controllers, and drops the trigger. It reconciles everything when it takes over.
+    /// A standby drops all but urgent triggers. It reconciles everything when it takes over.
     fn send(&self, subject: Address, target: Address, lane: Lane) {
         let kind = target.key.kind;
         let lane = if kind == Kind::Shard { lane } else { Lane::Normal };

@@ -12,6 +12,7 @@ use crate::{
         self,
         engine::{Description, Feature},
         parts::{PodDefaults, Process, Task},
+        pooler::Pooler,
         shard::{
             Impact::{self, Live, Recreate, Restart},
             ShardSpec,
@@ -66,6 +67,7 @@ impl Diff<'_> {
             tls: self.pick(tls, &new.tls, &old.tls),
             config: self.config(&new.config, &old.config),
             template: self.template(new.template.as_ref(), old.template.as_ref()),
+            pooler: self.pooler(new, old),
             replicas: self.pick(growth, &new.replicas, &old.replicas),
             pools: self.pick(growth, &pools.collect(), &old.pools),
 
@@ -101,6 +103,22 @@ impl Diff<'_> {
             init_script_secret: self.pick(Live, &new.init_script_secret, &old.init_script_secret),
             import_from: self.pick(Live, &new.import_from, &old.import_from),
         }
+    }
+
+    /// A pooler's new pods end its clients' connections. Adding or removing it is like scaling.
+    fn pooler(&self, new: &Tablets, old: &Tablets) -> Option<Box<Pooler>> {
+        let (Some(new), Some(old)) = (&new.pooler, &old.pooler) else {
+            return self.pick(Live, &new.pooler, &old.pooler);
+        };
+        Some(Box::new(Pooler {
+            image: self.pick(Recreate, &new.image, &old.image),
+            template: self.pick(Recreate, &new.template, &old.template),
+            replicas: self.pick(Live, &new.replicas, &old.replicas),
+            mode: self.pick(Live, &new.mode, &old.mode),
+            drain_timeout: self.pick(Live, &new.drain_timeout, &old.drain_timeout),
+            config: self.pick(Live, &new.config, &old.config),
+            service: self.pick(Live, &new.service, &old.service),
+        }))
     }
 
     fn pool(&self, new: &Pool, old: &Pool) -> Pool {

@@ -15,6 +15,7 @@ mod jobs;
 mod pass;
 pub mod placement;
 mod pods;
+pub(crate) mod pooler;
 pub mod preview;
 mod process;
 mod record;

@@ -8,7 +8,7 @@ use super::Pass;
 use crate::{
     api::{
         cluster::Encoding,
-        object::{Kind, Object},
+        object::Object,
         reason::{Explanation, Reason},
         status::{Component, State},
     },
@@ -90,10 +90,10 @@ pub fn no_randomness() -> Explanation {
     Reason::NoRandomness.because("the operating system's random source failed")
 }
 
-/// Stores a connection Secret, whose keys for TLS come and go. Returns whether it exists already.
+/// Stores a connection Secret, whose keys for TLS and the pooler come and go. Returns whether it exists already.
 pub fn store_connection(pass: &mut Pass, mut desired: Object) -> bool {
-    if pass.exists(Kind::Secret, desired.name()) {
-        render::secret::clear_tls_keys(&mut desired);
+    if let Some(stored) = pass.get::<Secret>(desired.name()) {
+        render::secret::clear_optional_keys(&mut desired, &stored);
     }
     pass.create_or_patch(desired).is_some()
 }

@@ -56,6 +56,7 @@ pub fn scratch_shard(owner: &Owner, name: &str, of: &ShardSpec, source: RestoreF
         databases: Vec::new(),
         hba: Vec::new(),
         service: Exposure::default(),
+        pooler: None,
         // It holds the data without the original's rules, and has no clients.
         network_policy: if of.tablets.network_policy == NetworkPolicy::None {
             NetworkPolicy::None

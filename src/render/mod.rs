@@ -11,6 +11,7 @@ pub mod job;
 pub(crate) mod patch;
 pub(crate) mod platform;
 pub mod pod;
+pub(crate) mod pooler;
 pub mod process;
 pub(crate) mod rehearsal;
 pub(crate) mod resources;

@@ -80,8 +80,11 @@ pub fn account(engine: &Description, host: &str, database: &str, username: &str,
 pub(crate) const CA_KEY: &str = "ca.crt";
 pub(crate) const TLS_URI_KEY: &str = "tls-uri";
 pub(crate) const TLS_PORT_KEY: &str = "tls-port";
+const POOLER_HOST_KEY: &str = "pooler-host";
+const POOLER_URI_KEY: &str = "pooler-uri";
 /// Keys that are made from the others. They count toward no revision, so adding one restarts nothing.
-pub(crate) const DERIVED_KEYS: [&str; 6] = ["replicas-uri", "libpq-uri", "jdbc-uri", CA_KEY, TLS_URI_KEY, TLS_PORT_KEY];
+pub(crate) const DERIVED_KEYS: [&str; 8] =
+    ["replicas-uri", "libpq-uri", "jdbc-uri", CA_KEY, TLS_URI_KEY, TLS_PORT_KEY, POOLER_HOST_KEY, POOLER_URI_KEY];
 
 /// How to reach one shard, as its connection Secrets say it.
 #[derive(Clone)]
@@ -94,6 +97,7 @@ pub(crate) struct Connection<'a> {
     /// The content of `ca.crt`, and where pods have it.
     pub authorities: Option<String>,
     pub ca_file: String,
+    pub has_pooler: bool,
 }
 
 impl Connection<'_> {
@@ -133,14 +137,20 @@ impl Connection<'_> {
             values.push((TLS_URI_KEY, Account { port: tls_port, ..account }.uri(&verifying(plain))));
             values.push((TLS_PORT_KEY, tls_port.to_string()));
         }
+        if self.has_pooler {
+            let host = names::host(&names::pooler(self.shard), self.namespace);
+            values.push((POOLER_URI_KEY, uri(Account { host: &host, ..account }, plain)));
+            values.push((POOLER_HOST_KEY, host));
+        }
         values.into_iter().map(|(key, value)| (key.into(), ByteString(value.into_bytes()))).collect()
     }
 }
 
-/// Has a patch with `desired` remove the TLS keys that it lacks.
-pub(crate) fn clear_tls_keys(desired: &mut Object) {
+/// Has a patch with `desired` remove the keys for TLS and the pooler that it lacks.
+pub(crate) fn clear_optional_keys(desired: &mut Object, stored: &Object) {
+    let of_pooler = [POOLER_HOST_KEY, POOLER_URI_KEY].into_iter().filter(|key| stored.secret(key).is_some());
     if let Some(data) = desired.body["data"].as_object_mut() {
-        for key in [CA_KEY, TLS_URI_KEY, TLS_PORT_KEY] {
+        for key in [CA_KEY, TLS_URI_KEY, TLS_PORT_KEY].into_iter().chain(of_pooler) {
             data.entry(key).or_insert(Value::Null);
         }
     }

@@ -39,7 +39,7 @@ pub const MAP_KEY: &str = "shards.json";
 /// Selects no pod: tablet names end in a number.
 pub const NOBODY: &str = "none";
 
-fn port(name: &str, port: u16) -> ServicePort {
+pub(super) fn port(name: &str, port: u16) -> ServicePort {
     ServicePort {
         name: Some(name.into()),
         port: port.into(),
@@ -105,7 +105,7 @@ pub(crate) fn expose(service: &mut Object, exposure: &Exposure) {
 }
 
 /// Selects a shard's tablets and its Jobs.
-fn pod_selector(shard: &str) -> LabelSelector {
+pub(super) fn pod_selector(shard: &str) -> LabelSelector {
     LabelSelector { match_labels: Some(string_map([(keys::SHARD, shard)])), match_expressions: None }
 }
 
@@ -136,12 +136,7 @@ pub(crate) fn network_policy_for(
         ingress.push(NetworkPolicyIngressRule { from: None, ports: Some(all_ports_but(private)) });
         // Some network plugins ignore ranges.
         let known: BTreeSet<u16> = clients.into_iter().chain([METRICS_PORT]).collect();
-        let single = |port: u16| NetworkPolicyPort {
-            protocol: Some("TCP".into()),
-            port: Some(IntOrString::Int(port.into())),
-            end_port: None,
-        };
-        ingress.push(NetworkPolicyIngressRule { from: None, ports: Some(known.into_iter().map(single).collect()) });
+        ingress.push(NetworkPolicyIngressRule { from: None, ports: Some(known.into_iter().map(tcp_port).collect()) });
     }
     let spec = NetworkPolicySpec {
         pod_selector: Some(tablet_selector(owner)),
@@ -150,6 +145,10 @@ pub(crate) fn network_policy_for(
         egress: None,
     };
     owner.own(Kind::NetworkPolicy, owner.name(), &networking::NetworkPolicy { spec: Some(spec), ..Default::default() })
+}
+
+pub(super) fn tcp_port(port: u16) -> NetworkPolicyPort {
+    NetworkPolicyPort { protocol: Some("TCP".into()), port: Some(IntOrString::Int(port.into())), end_port: None }
 }
 
 /// A policy can only allow, so keeping some TCP ports private means naming all the others, sidecars' included.
@@ -193,7 +192,7 @@ pub(crate) fn permissions_with_store(owner: &Owner, tablets: &Tablets, store: &S
 
 /// `shards` pairs each range with whether clients should use it.
 pub fn map(owner: &Owner, group: &str, port: u16, shards: &[(KeyRange, bool)]) -> Object {
-    map_with(owner, group, port, shards, None)
+    map_with(owner, group, port, shards, None, false)
 }
 
 pub(crate) fn map_with(
@@ -202,6 +201,7 @@ pub(crate) fn map_with(
     port: u16,
     shards: &[(KeyRange, bool)],
     key_function: Option<KeyFunction>,
+    has_pooler: bool,
 ) -> Object {
     let entries = shards.iter().map(|(key_range, serving)| {
         let shard = names::shard(owner.name(), group, key_range);
@@ -210,6 +210,7 @@ pub(crate) fn map_with(
             serving: *serving,
             leader: names::host(&names::leader_service(&shard), &owner.namespace),
             replicas: names::host(&names::replicas_service(&shard), &owner.namespace),
+            pooler: has_pooler.then(|| names::host(&names::pooler(&shard), &owner.namespace)),
             port,
             credentials: names::credentials(&shard),
             shard,

@@ -23,7 +23,7 @@ use self::{control::Trace, hashes::PlanHash};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const DEFAULT_SEEDS: Range<u64> = 0..2200;
+const DEFAULT_SEEDS: Range<u64> = 0..2400;
 const SEEDS_PER_HASH: u64 = 100;
 
 fn seeds() -> Range<u64> {
@@ -38,7 +38,8 @@ fn seeds() -> Range<u64> {
 /// The hash of the schedule's plans, or nothing if it breaks a guarantee.
 fn run(seed: u64, trace: Trace) -> Option<PlanHash> {
     let schedule = match seed % 10 {
-        _ if seed % 2200 >= 2000 => shard::split,
+        _ if seed % 2400 >= 2200 => shard::pooled,
+        _ if seed % 2400 >= 2000 => shard::split,
         0 => cluster::schedule,
         1..=3 => pool::schedule,
         _ => shard::schedule,

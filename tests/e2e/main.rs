@@ -27,6 +27,7 @@ mod shared {
     mod manual;
     mod metrics;
     mod plugin;
+    mod pooler;
     mod recovery;
     mod refusals;
     mod rollout;
@@ -60,6 +61,7 @@ mod long {
     mod endurance;
     mod engines;
     mod load;
+    mod pooler;
     mod release;
     mod split;
     mod standby;
@@ -70,8 +72,11 @@ mod long {
 /// Only `make bench` runs these. They report speed, and assert nothing about it.
 mod bench {
     mod backups;
+    mod bare;
     mod gaps;
     mod hollow;
     pub mod patroni;
     mod scale;
+    mod steps;
+    mod throughput;
 }

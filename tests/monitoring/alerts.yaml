@@ -129,6 +129,8 @@ tests:
       - {series: 'shardwright_valkey_evictions_total{namespace="a", shard="cache"}', values: 0+5x20}
       - {series: 'shardwright_valkey_memory_bytes{namespace="a", shard="unlimited"}', values: 95x20}
       - {series: 'shardwright_valkey_max_memory_bytes{namespace="a", shard="unlimited"}', values: 0x20}
+      - {series: 'shardwright_pooler_longest_wait_seconds{namespace="a", shard="db"}', values: 30x20}
+      - {series: 'shardwright_pooler_longest_wait_seconds{namespace="a", shard="switching"}', values: 1x20}
     promql_expr_test:
       - expr: count by (alertname, shard, slot) (ALERTS{alertstate="firing", shard!=""})
         eval_time: 20m
@@ -137,3 +139,4 @@ tests:
           - {labels: '{alertname="ShardwrightSlotHoldsLog", shard="db", slot="cdc"}', value: 1}
           - {labels: '{alertname="ShardwrightConnectionsNearLimit", shard="db"}', value: 1}
           - {labels: '{alertname="ShardwrightMemoryNearLimit", shard="full"}', value: 1}
+          - {labels: '{alertname="ShardwrightPoolerClientsWaiting", shard="db"}', value: 1}

@@ -954,6 +954,72 @@ spec:
                       type: object
                     type: array
                 type: object
+              pooler:
+                description: >-
+                  PgBouncer in front of each shard, which hides planned changes of leader from
+                  clients. Only for PostgreSQL.
+                properties:
+                  config:
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: PgBouncer's own settings. They change without a restart.
+                    type: object
+                  drainTimeout:
+                    description: >-
+                      How long a planned change of leader waits for open transactions; `2s` if unset,
+                      and at most `10s`.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                  image:
+                    description: Any image with `pgbouncer` on its `PATH`.
+                    minLength: 1
+                    type: string
+                  mode:
+                    description: "How long a client keeps a server's connection: for a `Transaction` (the default) or a `Session`."
+                    enum:
+                    - Transaction
+                    - Session
+                    type: string
+                  replicas:
+                    description: How many pods each shard has; 2 if unset.
+                    maximum: 16.0
+                    minimum: 1.0
+                    type: integer
+                  service:
+                    description: How the pooler's Service is exposed.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations. In a value, `{service}` stands for the Service's name.
+                        type: object
+                      leaderOnly:
+                        description: Leaves the replicas Service as it is.
+                        type: boolean
+                      loadBalancerSourceRanges:
+                        description: The networks that a load balancer admits, such as `10.0.0.0/8`.
+                        items:
+                          type: string
+                        maxItems: 64
+                        type: array
+                      type:
+                        description: "`ClusterIP` (the default), `NodePort` or `LoadBalancer`."
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                    type: object
+                  template:
+                    description: >-
+                      A pod template, strategic-merged over the generated pod, whose main container
+                      is `pooler`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - image
+                type: object
               pools:
                 description: Further pools of tablets.
                 items:
@@ -1707,6 +1773,9 @@ spec:
                   - reason
                   type: object
                 type: array
+              readyPoolers:
+                description: The pooler's ready pods out of those desired, such as `2/2`.
+                type: string
               readyTablets:
                 description: Healthy tablets out of those desired, such as `2/3`.
                 type: string

@@ -111,6 +111,12 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              cutTransactions:
+                description: >-
+                  How many of the pooler's transactions were still open after `drainTimeout`, and
+                  so failed.
+                minimum: 0.0
+                type: integer
               demotedAt:
                 description: When the old leader was seen to have stopped.
                 type: string

@@ -154,6 +154,13 @@ groups:
         annotations:
           summary: "A certificate is near its end, or a new one cannot be used. See kubectl shardwright status shard/{{ $labels.name }} -n {{ $labels.namespace }}"
 
+      - alert: ShardwrightPoolerClientsWaiting
+        expr: max by (namespace, shard) (shardwright_pooler_longest_wait_seconds) > 10
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients wait in the pooler: its pools are full, or it finds no leader. See kubectl shardwright status shard/{{ $labels.shard }} -n {{ $labels.namespace }}"
+
       - alert: ShardwrightUnitsPending
         expr: max by (namespace, kind, name) (shardwright_pending_units) > 0
         for: 15m

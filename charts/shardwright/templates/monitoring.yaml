@@ -13,18 +13,20 @@ spec:
     matchLabels: {{- include "shardwright.selector" . | nindent 6 }}
   # The namespace label is that of the resource, not of the operator.
   podMetricsEndpoints: [{port: http, honorLabels: true}]
+{{- range $suffix, $label := dict "agents" "tablet" "poolers" "pooler" }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: {{ $name }}-agents
-  namespace: {{ .Release.Namespace | quote }}
+  name: {{ $name }}-{{ $suffix }}
+  namespace: {{ $.Release.Namespace | quote }}
   labels: {{ toJson $labels }}
 spec:
-  namespaceSelector: {{ if .Values.watchNamespace }}{matchNames: [{{ .Values.watchNamespace | quote }}]}{{ else }}{any: true}{{ end }}
+  namespaceSelector: {{ if $.Values.watchNamespace }}{matchNames: [{{ $.Values.watchNamespace | quote }}]}{{ else }}{any: true}{{ end }}
   selector:
-    matchExpressions: [{key: shardwright.io/tablet, operator: Exists}]
+    matchExpressions: [{key: shardwright.io/{{ $label }}, operator: Exists}]
   podMetricsEndpoints: [{port: agent-metrics}]
+{{- end }}
 {{- end }}
 {{- if .Values.monitoring.rules }}
 ---

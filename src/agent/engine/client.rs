@@ -17,6 +17,9 @@ pub struct Options {
     user: Option<String>,
     #[arg(long, conflicts_with = "user")]
     admin: bool,
+    /// Go through this pooler, and not the tablet's own socket
+    #[arg(long)]
+    pooler: Option<String>,
     #[arg(last = true)]
     arguments: Vec<String>,
 }
@@ -30,6 +33,9 @@ pub fn run(options: &Options) -> Result {
         ("postgres", _) => {
             client = Command::new("psql");
             client.env("PGHOST", RUN_DIRECTORY).env("PGUSER", username).env("PGDATABASE", database);
+            if let Some(pooler) = &options.pooler {
+                client.env("PGHOST", pooler).env("PGPASSWORD", password);
+            }
             // The image's home directory may be missing, or be the volume.
             client.env("PSQL_HISTORY", format!("{RUN_DIRECTORY}/psql-history"));
         }

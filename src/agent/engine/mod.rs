@@ -89,12 +89,12 @@ impl Context {
 }
 
 /// Writes a generated file. These live off the volume, so a clone or a rewind never carries another tablet's.
-fn write_run_file(name: &str, content: &str) -> Result<PathBuf> {
+pub(super) fn write_run_file(name: &str, content: &str) -> Result<PathBuf> {
     let path = PathBuf::from(RUN_DIRECTORY).join(name);
     write_atomically(&path, content, false).during(&format!("writing {name}")).map(|()| path)
 }
 
-fn is_on_path(program: &str) -> bool {
+pub(super) fn is_on_path(program: &str) -> bool {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
         .any(|directory| directory.join(program).exists())
 }

@@ -106,7 +106,7 @@ fn validate_rule(rule: &str, path: &Path) -> Result<(), Invalid> {
 }
 
 impl Exposure {
-    fn validate(&self, path: &Path) -> Result<(), Invalid> {
+    pub(crate) fn validate(&self, path: &Path) -> Result<(), Invalid> {
         check_keys(self.annotations.keys(), &path.field("annotations"))?;
         let path = path.field("loadBalancerSourceRanges");
         let ranges = &self.load_balancer_source_ranges;

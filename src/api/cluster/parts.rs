@@ -268,10 +268,12 @@ fn validate_names(parts: &Parts) -> Result<(), Invalid> {
     let mut taken = BTreeMap::new();
     for (name, part) in parts.iter() {
         let services = match part {
-            Part::Shards { ranges, .. } => {
+            Part::Shards { ranges, tablets, .. } => {
                 let shards = ranges.iter().map(|range| names::shard("", name, range));
+                let poolers = shards.clone().filter(|_| tablets.pooler.is_some()).map(|shard| names::pooler(&shard));
                 shards
                     .flat_map(|shard| [names::leader_service(&shard), names::replicas_service(&shard), shard])
+                    .chain(poolers)
                     .collect()
             }
             Part::Exec(_) | Part::Scheduler(_) => vec![names::set("", name), names::set_pods(&names::set("", name))],

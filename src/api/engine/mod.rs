@@ -80,12 +80,12 @@ pub fn find<'a>(name: &str, path: &Path, look_up: impl FnOnce() -> Option<&'a Va
 }
 
 /// A trailing `*` in a pattern matches any ending.
-fn listed(patterns: &[String], setting: &str) -> bool {
+pub(super) fn listed(patterns: &[impl AsRef<str>], setting: &str) -> bool {
     let plain = |name: &str| name.to_lowercase().replace('-', "_");
     let setting = plain(setting);
     patterns
         .iter()
-        .map(|pattern| plain(pattern))
+        .map(|pattern| plain(pattern.as_ref()))
         .any(|pattern| pattern.strip_suffix('*').map_or(pattern == setting, |stem| setting.starts_with(stem)))
 }
 

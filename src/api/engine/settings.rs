@@ -45,6 +45,7 @@ pub fn boolean(engine: &str, value: bool) -> &'static str {
     let [no, yes] = match engine {
         "postgres" => ["off", "on"],
         "valkey" => ["no", "yes"],
+        "pgbouncer" => ["0", "1"],
         _ => ["false", "true"],
     };
     if value { yes } else { no }
@@ -114,7 +115,7 @@ impl Description {
                 "etcd" => ETCD,
                 _ => &[],
             };
-            return match table.iter().find(|(pattern, ..)| listed(&[pattern.to_string()], setting)) {
+            return match table.iter().find(|(pattern, ..)| listed(&[pattern], setting)) {
                 Some((_, Some(ours), _)) if same(ours, value) => None,
                 Some((_, Some(ours), why)) => {
                     Some(format!("Shardwright manages this setting, and keeps it at {ours}, since {why}; remove it"))

@@ -26,7 +26,7 @@ use crate::{
 
 const PACE: Duration = Duration::from_millis(300);
 /// A wait that has nothing new to say shows that it is alive this often.
-const REMINDER: Duration = Duration::from_secs(15);
+pub(super) const REMINDER: Duration = Duration::from_secs(15);
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -196,7 +196,7 @@ fn unpaused(object: &Object) -> Result<&Object> {
     Ok(object)
 }
 
-fn running(object: &Object) -> Result<&Object> {
+pub(super) fn running(object: &Object) -> Result<&Object> {
     if object.at("/spec/stopped") == true {
         return Err(format!("{} is stopped; start it, or its Cluster, first", object.key()).into());
     }

@@ -38,21 +38,23 @@ fn ready<'o>(object: &'o Object, field: &str) -> &'o str {
 
 /// Follows a resource from `written` until it is ready, or waits for somebody anew.
 async fn settle(session: &Session, written: &Object) -> Result {
-    let last_unstalled = Cell::new(Instant::now());
+    let (last_unstalled, had_news) = (Cell::new(Instant::now()), Cell::new(false));
     let judge = async |object: &Object| {
         // A status write names the version that it was planned from, so any later one has seen the annotation.
         let news = object.version() != written.version() && object.observed();
         let (message, next) = (ready(object, "message"), Report::new(object, &[]).cause.map(|cause| cause.next));
-        if object.true_condition("Stalled").is_none() {
+        if had_news.replace(news) != news || object.true_condition("Stalled").is_none() {
             last_unstalled.set(Instant::now());
         }
+        // A stall from before the write may only mean that the operator is slow.
+        let patience = if news { STALL_PATIENCE } else { STALL_PATIENCE * 3 };
         let held = match object.text("/status/revision") {
             revision if awaits_approval(object) => revision != written.annotation(keys::APPROVE),
             _ => ready(object, "reason") == Reason::UpdateHeld.as_str(),
         };
         Ok(match next {
             None if news => Progress::Done(format!("{} is ready", object.key())),
-            Some(_) if last_unstalled.get().elapsed() >= STALL_PATIENCE => Progress::Failed(message.into()),
+            Some(_) if last_unstalled.get().elapsed() >= patience => Progress::Failed(message.into()),
             Some(next) if news && held && ready(object, "reason") == Reason::UpdateHeld.as_str() => {
                 Progress::Done(next)
             }

@@ -91,6 +91,7 @@ const ADVICE: &[(&[&str], &str)] = &[
     ),
     (&["BackupFailed", "RestoreFailed"], "read the message, and the tablet's log; it is tried again"),
     (&["VolumeTooSmall"], "raise storage.size in the manifest, and apply it"),
+    (&["PoolerFailing"], "correct pooler in the manifest; the pod that the message names has more in its log"),
     (&["OlderAgent"], "kubectl shardwright restart {} {-n}"),
     (&["RecordUnreadable"], "restore the ConfigMap, or delete it to have it rebuilt"),
 ];

@@ -54,6 +54,9 @@ pub struct ShardReport {
     pub name: String,
     pub state: &'static str,
     pub tablets: Vec<TabletReport>,
+    /// Its pooler's ready pods, such as `2/2`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub poolers: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -135,7 +138,8 @@ impl ShardReport {
         let state_of =
             |name: &str| parts.iter().find(|part| part.name == name).map(|part| part.state).unwrap_or_default();
         let tablets = statuses.into_iter().map(|status| TabletReport { state: state_of(&status.name), status });
-        Self { name: shard.name().into(), state: state(shard), tablets: tablets.collect() }
+        let poolers = shard.text("/status/readyPoolers").map(Into::into);
+        Self { name: shard.name().into(), state: state(shard), tablets: tablets.collect(), poolers }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::report::{Report, Service, ShardReport};
 use crate::{
-    api::{backup::BackupsStatus, reason::Reason, status::Component, workload::Totals},
+    api::{backup::BackupsStatus, names, reason::Reason, status::Component, workload::Totals},
     cli::output::{paint, plain, table},
 };
 
@@ -26,6 +26,7 @@ pub fn render(report: &Report, colour: bool) -> String {
         sections.push(tablets(&report.shards, colour));
     }
     let mut lines: Vec<(&str, String)> = report.placement.iter().map(|totals| ("Placed", fill(totals))).collect();
+    lines.extend(report.shards.iter().filter_map(pooler).take(LISTED_SHARDS).map(|line| ("Pooler", line)));
     lines.extend(report.backup.as_ref().and_then(backups).map(|line| ("Backup", line)));
     lines.extend(report.notes.iter().take(LISTED_SHARDS).map(|note| ("Note", note.clone())));
     lines.extend(report.update.clone().map(|update| ("Update", update)));
@@ -107,6 +108,10 @@ fn tablets(shards: &[ShardReport], colour: bool) -> String {
         0 => table(&rows, colour),
         ready => format!("{}{ready} shards are ready and not shown; -o yaml has them\n", table(&rows, colour)),
     }
+}
+
+fn pooler(shard: &ShardReport) -> Option<String> {
+    Some(format!("Service {}, {} pods ready", names::pooler(&shard.name), shard.poolers.as_ref()?))
 }
 
 fn fill(totals: &Totals) -> String {

@@ -122,6 +122,11 @@ impl Cache {
         found?.parse()
     }
 
+    pub fn peek(&self, address: &Address) -> Option<Object> {
+        let found = self.lock().get(address);
+        found?.parse()
+    }
+
     /// Every object of a kind. `subject` is told of all their changes from now on.
     pub fn read_all(&self, subject: &Address, kind: Kind) -> Vec<Object> {
         self.lock().index.add_read(subject, &kind.every());

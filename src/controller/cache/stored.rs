@@ -1,10 +1,15 @@
 //! An object as the reflectors keep it.
 
-use std::{borrow::Cow, cell::RefCell, sync::Arc};
+use std::{
+    borrow::Cow,
+    cell::RefCell,
+    collections::BTreeMap,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use kube::runtime::reflector::{Lookup, ObjectRef};
 use serde_json::json;
-use zstd::bulk::{Compressor, Decompressor};
+use zstd::zstd_safe::{CCtx, DCtx, compress_bound};
 
 use crate::{
     api::object::{Key, Kind, Object},
@@ -13,10 +18,16 @@ use crate::{
     observe,
 };
 
+const LEVEL: i32 = 3;
+/// A sample is read for each object, so a large one would cost more time than it saves memory.
+const LONGEST_SAMPLE: usize = 8 << 10;
+/// Our ConfigMaps and Secrets have little in common but with those of the same purpose.
+const PURPOSES: [&str; 5] = [".shard-record", ".reports", ".access", "-authority", ".pooler"];
+
 thread_local! {
     // Making one of these takes longer than using it on an object.
-    static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::default();
-    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+    static COMPRESSOR: RefCell<CCtx<'static>> = RefCell::default();
+    static DECOMPRESSOR: RefCell<DCtx<'static>> = RefCell::default();
 }
 
 #[derive(Clone)]
@@ -29,25 +40,42 @@ pub struct Stored {
     /// Compressed JSON takes a small fraction of the memory that a parsed tree does.
     compressed: Arc<[u8]>,
     json_length: usize,
+    sample: Arc<[u8]>,
+}
+
+/// The first object of its sort. With that as the dictionary, little more is stored than what sets another apart.
+fn sample(object: &Object, json: &str) -> Arc<[u8]> {
+    type Sort = (Kind, Option<&'static str>);
+    static SAMPLES: Mutex<BTreeMap<Sort, Arc<[u8]>>> = Mutex::new(BTreeMap::new());
+    let sort = (object.kind, PURPOSES.into_iter().find(|purpose| object.name().ends_with(purpose)));
+    let mut samples = SAMPLES.lock().unwrap_or_else(PoisonError::into_inner);
+    samples.entry(sort).or_insert_with(|| json.as_bytes()[..json.len().min(LONGEST_SAMPLE)].into()).clone()
 }
 
 impl Stored {
     #[expect(clippy::expect_used, reason = "no input makes it fail, and a cache that lacked the object would mislead")]
     pub fn new(object: &Object) -> Self {
         let json = if object.kind == Kind::Node { node_summary(object) } else { object.body.to_string() };
-        let compressed = COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(json.as_bytes()));
+        let (sample, mut compressed) = (sample(object, &json), Vec::with_capacity(compress_bound(json.len())));
+        COMPRESSOR
+            .with_borrow_mut(|zstd| zstd.compress_using_dict(&mut compressed, json.as_bytes(), &sample, LEVEL))
+            .expect("compressing fails only for want of memory");
         Self {
             address: Address::new(object.namespace(), object.key()),
             version: version(object),
             subjects: observe::subjects(object),
             lane: if observe::is_urgent(object) { Lane::Urgent } else { Lane::Normal },
-            compressed: compressed.expect("compressing fails only for want of memory").into(),
+            compressed: compressed.into(),
+            sample,
             json_length: json.len(),
         }
     }
 
     pub fn parse(&self) -> Option<Object> {
-        let json = DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(&self.compressed, self.json_length)).ok()?;
+        let mut json = Vec::with_capacity(self.json_length);
+        DECOMPRESSOR
+            .with_borrow_mut(|zstd| zstd.decompress_using_dict(&mut json, &self.compressed, &self.sample))
+            .ok()?;
         Some(Object { kind: self.address.key.kind, body: serde_json::from_slice(&json).ok()? })
     }
 

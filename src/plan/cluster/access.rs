@@ -62,6 +62,7 @@ impl Planner<'_, '_> {
             tls: self.group_tls(group),
             authorities: if tablets.users.is_empty() { None } else { self.group_authorities(group) },
             ca_file: ca_file(group),
+            has_pooler: tablets.pooler.is_some(),
         };
         let (owner, stem) = (self.owner.part(group), format!("{}-{group}", self.owner.name()));
         let problems = users::ensure_secrets(self.pass, &owner, &stem, tablets, &connection, Retention::Retain);

@@ -121,8 +121,10 @@ impl Planner<'_, '_> {
         let is_required = self.group_tls(group) == TlsMode::Required;
         let port = if is_required { tls::client_port(&spec.tablets.engine, engine) } else { engine.port };
         let key_function = self.spec.sharding(group).map(|_| KeyFunction::of(&spec.tablets.engine));
+        let has_pooler = spec.tablets.pooler.is_some();
         if group != MASTER
-            && let Some(map) = self.pass.ensure(render::shard::map_with(&owner, group, port, &entries, key_function))
+            && let Some(map) =
+                self.pass.ensure(render::shard::map_with(&owner, group, port, &entries, key_function, has_pooler))
         {
             self.published.insert(group.into(), map.version().into());
         }

@@ -19,7 +19,7 @@ use crate::{
     render::connections,
 };
 
-/// How many of the shards that are done status names.
+/// Status names at most this many of the shards that are done.
 const NAMED: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

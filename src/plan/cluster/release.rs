@@ -93,7 +93,9 @@ fn shard_revisions(tablets: &Tablets, defaults: &PodDefaults, engine: &Descripti
     let blueprints =
         tablets.all_pools().into_iter().map(|pool| Blueprint { tablets, pool, defaults, engine, restart: "" });
     let mode = Some(tablets.stated_tls()).filter(|mode| *mode != TlsMode::Off).map(|mode| api::json(&mode));
-    blueprints.map(|blueprint| api::json(&(blueprint.revision(), blueprint.restart_revision()))).chain(mode).collect()
+    let pooler = tablets.pooler.as_ref().map(|pooler| api::json(&(&pooler.image, &pooler.template)));
+    let pods = blueprints.map(|blueprint| api::json(&(blueprint.revision(), blueprint.restart_revision())));
+    pods.chain(mode).chain(pooler).collect()
 }
 
 /// The digest that approval names. It covers what is disruptive to change and needs only the manifest.

@@ -6,9 +6,12 @@ use super::Planner;
 use crate::{
     api::{
         cluster::{Part, Run, UpdatePhase},
+        names::POOLER,
+        reason::ConditionType,
         status::{Component, State},
     },
-    observe::{self, Activity},
+    observe::{self, Activity, Shard},
+    plan::status::root_cause,
 };
 
 /// A part that has been unhealthy this long is broken, not merely restarting.
@@ -42,9 +45,17 @@ impl Planner<'_, '_> {
         }
     }
 
+    /// Their old pods and settings serve on, so that is no reason to restart tablets early.
+    fn only_poolers_fail(&self, group: &str) -> bool {
+        let is_stalled = |shard: &&Shard| observe::true_condition(shard, ConditionType::Stalled).is_some();
+        let blames_pooler = |shard: &Shard| root_cause(&observe::components(shard)).is_some_and(|it| it.name == POOLER);
+        let stalled: Vec<&Shard> = self.shards.of_group(group).filter(is_stalled).collect();
+        !stalled.is_empty() && stalled.into_iter().all(blames_pooler)
+    }
+
     fn is_broken(&mut self, name: &str) -> bool {
         let Some(component) = self.component(name) else { return false };
-        if component.state == State::Failed {
+        if component.state == State::Failed && !self.only_poolers_fail(name) {
             return true;
         }
         if component.healthy || self.is_resting(name) {

@@ -6,17 +6,22 @@ use crate::{
         access::orders::{ACCESS_KEY, Access, Login},
         keys,
         object::{Kind, Object},
+        pooler::orders::{ORDERS_KEY, Orders},
     },
     observe::{Secret, Service, View},
 };
 
-/// What a write to a shard's access Secret or to a Service has changed.
+/// What a write to a shard's access Secret, its pooler's orders or a Service has changed.
 pub(super) fn changes(before: &Object, after: &Object) -> Vec<Effect> {
     if after.kind == Kind::Service {
         let (old, new) = (Service::of(before).r#type, Service::of(after).r#type);
         return Vec::from_iter(
             (old != new).then(|| Effect::new("change service", after.name(), format!("{old} -> {new}"))),
         );
+    }
+    if let Some(shard) = after.label(keys::POOLER) {
+        let settings = |secret| Secret::of(secret).decode::<Orders>(ORDERS_KEY).map(|it| (it.mode, it.config));
+        return Vec::from_iter((settings(before) != settings(after)).then(|| Effect::new("reload pooler", shard, "")));
     }
     let read = |secret| Secret::of(secret).decode::<Access>(ACCESS_KEY);
     match (after.kind, after.label(keys::SHARD), read(before), read(after)) {

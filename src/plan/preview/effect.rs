@@ -47,6 +47,10 @@ impl Effect {
                 };
                 Some(Self::new("restore data", old?.text("/spec/shard")?, detail))
             }
+            (Kind::Pod, Step::Create(pod)) if pod.label(keys::POOLER).is_some() => effect("start pooler", ""),
+            (Kind::Pod, Step::Delete { .. }) if old?.label(keys::POOLER).is_some() => {
+                effect("stop pooler", "its clients have to connect again, once their transactions have ended")
+            }
             (Kind::Pod, Step::Delete { .. }) if is_being_restored(store, old?) => effect("stop tablet", ""),
             (Kind::Pod, Step::Delete { .. }) if let Some(spec) = stopped_shard(store, old?) => effect(
                 "stop tablet",
@@ -129,8 +133,13 @@ fn is_plumbing(step: &Step, store: &Store) -> bool {
         _ => store.at(&step.key()),
     };
     let owner = object.and_then(|object| store.at(&object.owner()?));
-    let own =
-        [names::secret_backup(""), names::access(""), names::authority("cluster", ""), names::authority("shard", "")];
+    let own = [
+        names::secret_backup(""),
+        names::access(""),
+        names::pooler_orders(""),
+        names::authority("cluster", ""),
+        names::authority("shard", ""),
+    ];
     own.iter().any(|suffix| step.key().name.ends_with(suffix))
         || object.into_iter().chain(owner).any(|object| object.annotation(keys::VERIFIES).is_some())
 }

@@ -13,6 +13,7 @@ use crate::{
         import::{Reception, Standby},
         keys, names,
         object::{Kind, Object, merge, text},
+        pooler::orders::PoolerReport,
         protocol::{Lag, Leadership, LockHolder, Position, RECORD_KEY, Report, Role, ShardRecord},
         shard::ShardSpec,
         split::DutyReport,
@@ -93,11 +94,27 @@ fn run_shard(store: &mut Store, shard: &Object) -> Option<()> {
         let report = report(&record, coordination, pod, before.get(name));
         store.patch(key.clone(), &json!({"data": {name: api::json(&report).to_string()}}));
     }
+    run_poolers(store, shard.name());
     let slice = store.of_kind(Kind::EndpointSlice).find(|slice| slice.label(keys::LEADER_OF) == Some(shard.name()));
     let slice = slice.map_or_else(|| Kind::EndpointSlice.key(shard.name()), Object::key);
     let endpoints = json!([{"targetRef": {"name": record.last_leader()?}}]);
     store.patch(slice, &json!({"metadata": {"labels": {keys::LEADER_OF: shard.name()}}, "endpoints": endpoints}));
     Some(())
+}
+
+pub(crate) fn run_poolers(store: &mut Store, shard: &str) {
+    let key = Kind::ConfigMap.key(names::pooler_reports(shard));
+    if store.at(&key).is_none() {
+        return;
+    }
+    let pods = store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::POOLER) == Some(shard) && Pod::of(pod).is_ready);
+    let report = |pod: &Object| {
+        let revision = pod.annotation(keys::ACCESS).unwrap_or_default().into();
+        let report = PoolerReport { pod_uid: pod.uid().into(), revision, ..PoolerReport::default() };
+        (pod.name().to_owned(), api::json(&report).to_string())
+    };
+    let data: Value = pods.map(report).collect();
+    store.patch(key, &json!({"data": data}));
 }
 
 /// What the agent in `pod` reports once it has done all that the record asks.
@@ -154,6 +171,7 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
                 Capability::Split,
                 Capability::Stream,
                 Capability::Growth,
+                Capability::Pooler,
             ],
             major: before.and_then(|before| before.vitals.major).or_else(|| major_in_tag(Pod::of(pod).engine_image()?)),
             conversion: converts.then(|| Box::new(Conversion { term, result: Ok("nothing was run".into()) })),

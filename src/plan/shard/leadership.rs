@@ -238,6 +238,9 @@ impl<'w> Planner<'_, 'w> {
         let willing = report.is_some_and(|report| {
             report.resigned.is_some() && (report.terminating || self.record.hand_over_to.is_some())
         });
+        if let Some(count) = report.and_then(|report| report.vitals.cut) {
+            self.stored.cut = Some((self.record.term, count));
+        }
         self.record.term = self.record.term.max(self.highest_reported_term()) + 1;
         self.record.leadership = Leadership::Electing { previous, cause, planned: willing.then_some(self.pass.now) };
         self.record.hand_over_to = None;

@@ -16,6 +16,7 @@ mod members;
 mod moves;
 mod objects;
 mod pod_metadata;
+mod pooler;
 mod reload;
 mod rollout;
 mod services;
@@ -88,6 +89,7 @@ struct Changes {
     waits: Waits,
     turndowns: Turndowns,
     trim: Option<Component>,
+    pooler: Option<Component>,
     stall: Option<Stall>,
 }
 
@@ -153,6 +155,7 @@ impl<'a> Planner<'a, '_> {
 
         self.ensure_supporting_objects();
         let cannot_shrink = self.ensure_tablets(credentials.component.is_ready(), &changes.turndowns.still_voting);
+        changes.pooler = self.ensure_pooler();
         self.commit(&before);
 
         let summary = self.summarise(credentials, leadership, &changes);
@@ -174,7 +177,7 @@ impl<'a> Planner<'a, '_> {
         let (rollout, mut waits) = self.roll_out();
         waits.extend(drain_waits);
         waits.extend(reload_waits);
-        Changes { ticket: drain.or(turndown).or(rollout), waits, turndowns, trim: None, stall }
+        Changes { ticket: drain.or(turndown).or(rollout), waits, turndowns, stall, ..Changes::default() }
     }
 
     fn commit(&mut self, before: &ShardRecord) {

@@ -72,6 +72,10 @@ impl Planner<'_, '_> {
             clients.push(tls::client_port(name, self.engine));
             peers.extend(tls::peer_port(name));
         }
-        self.pass.ensure(render::shard::network_policy_for(&self.owner, mode, clients, peers, &self.relatives()));
+        let mut policy = render::shard::network_policy_for(&self.owner, mode, clients, peers, &self.relatives());
+        if self.spec.tablets.pooler.is_some() || !self.pooler_pods().is_empty() {
+            render::pooler::admit(&mut policy, self.owner.name());
+        }
+        self.pass.ensure(policy);
     }
 }

@@ -30,7 +30,7 @@ impl Planner<'_, '_> {
         let tablets = regular.map(|tablet| self.tablet_component(tablet, &credentials.component, changes));
         let tablets: Vec<Component> = self.upgrade_component().into_iter().chain(tablets).collect();
         let refusal = self.write_refusal(&leadership);
-        let is_updating = tablets.iter().any(|tablet| tablet.needs_update);
+        let is_updating = tablets.iter().chain(&changes.pooler).any(|component| component.needs_update);
         let mut conditions = vec![
             self.degraded(&tablets),
             Condition::of(ConditionType::Updating, is_updating, Reason::Checked, ""),
@@ -44,8 +44,8 @@ impl Planner<'_, '_> {
         conditions.extend(self.upgraded());
         conditions.extend(self.splitting.clone().map(|why| Condition::explained(ConditionType::Splitting, true, why)));
 
-        let components =
-            [vec![credentials.component, leadership], tablets, Vec::from_iter(changes.trim.clone())].concat();
+        let others = changes.trim.iter().chain(&changes.pooler).cloned().collect();
+        let components = [vec![credentials.component, leadership], tablets, others].concat();
         let refusal = refusal.filter(|refusal| !refusal.secondary || root_cause(&components).is_none());
         // A Cluster reports these itself, so that a store which is away or one bad user keeps no other part from starting.
         let is_otherwise_ready = root_cause(&components).is_none();
@@ -93,6 +93,7 @@ impl Planner<'_, '_> {
             durability: Some(self.spec.tablets.durability(self.engine)),
             sync_set: self.record.quorums.last().map(|quorum| quorum.members.clone()).unwrap_or_default(),
             ready_tablets: format!("{}/{}", desired().filter(|tablet| tablet.healthy).count(), desired().count()),
+            ready_poolers: self.ready_poolers(),
             orphaned_tablets: changes.turndowns.orphans.clone(),
             zones: zones.into_iter().map(Into::into).collect(),
             lowest_pod_generation: tablets.iter().map(|tablet| tablet.generation).min().unwrap_or(0),

@@ -7,20 +7,29 @@ use crate::{
         protocol::Leadership,
         reason::{Explanation, Reason},
     },
-    observe::Pod,
+    observe::{Node, Pod},
     plan::requests::{self, Standing},
 };
 
 enum StopState<'w> {
-    /// It goes first, so that its followers receive the end of its log.
+    /// They go first, so that open transactions can end.
+    Poolers(Vec<Pod<'w>>),
+    /// It goes next, so that its followers receive the end of its log.
     Leader(Pod<'w>),
     Others(Vec<Pod<'w>>),
     Stopped,
 }
 
 impl<'w> Planner<'_, 'w> {
-    fn stop_state(&self) -> StopState<'w> {
+    fn stop_state(&mut self) -> StopState<'w> {
         // No kubelet would confirm the end of a pod whose node is lost.
+        let mut poolers = self.pooler_pods();
+        poolers.retain(|pod| {
+            !pod.terminating() || pod.node.and_then(|name| self.pass.get::<Node>(name)).is_none_or(|node| node.is_ready)
+        });
+        if !poolers.is_empty() {
+            return StopState::Poolers(poolers);
+        }
         let running = self.tablets.iter().filter_map(|tablet| {
             tablet.pod.filter(|pod| !pod.terminating() || tablet.node.is_none_or(|node| node.is_ready))
         });
@@ -46,6 +55,10 @@ impl<'w> Planner<'_, 'w> {
         requests::answer_all(self.pass, &Standing::pending(why));
 
         match self.stop_state() {
+            StopState::Poolers(pods) => {
+                pods.iter().for_each(|pod| self.pass.delete(pod));
+                Reason::Stopping.because("stopping the pooler")
+            }
             StopState::Leader(pod) => {
                 self.pass.delete(&pod);
                 Reason::Stopping.because(format!("stopping the leader, {}", pod.name()))

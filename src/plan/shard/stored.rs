@@ -73,6 +73,9 @@ pub struct OperatorState {
     /// Whether `stopped` has taken the tablets down, so that they have to elect a leader when they are back.
     #[serde(skip_serializing_if = "is_default")]
     pub was_stopped: bool,
+    /// The last term whose leader drained the poolers as it stopped, and how many transactions it cut off.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cut: Option<(u64, u32)>,
 }
 
 pub struct Loaded {
@@ -151,6 +154,7 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     // Agents have no use for it.
     record.failover = Failover { replace_after: None, ..spec.tablets.failover };
     record.failover.enabled &= engine.has(Feature::Failover);
+    record.drain_timeout = spec.tablets.pooler.as_ref().and_then(|pooler| pooler.drain_timeout());
     if spec.stopped && !spec.paused {
         // The leader would otherwise wait for a successor.
         record.failover.enabled = false;

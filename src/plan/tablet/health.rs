@@ -127,6 +127,11 @@ impl AgentState {
         self.health.grace_period.unwrap_or_default() / 2
     }
 
+    /// Whether a pod that is shutting down needs the rest of its grace period to hand over.
+    pub(super) fn is_short_of_grace(&self, now: Duration) -> bool {
+        self.terminating.zip(self.health.grace_period).is_some_and(|(since, grace)| now >= since + grace * 2 / 3)
+    }
+
     pub(crate) fn on_volume(&mut self, space: Option<Space>, silence: Duration) {
         (self.health.space, self.health.volume_silence) = (space, silence);
     }
@@ -259,7 +264,9 @@ impl AgentState {
                 Capability::Upgrade,
                 Capability::Growth,
                 Capability::Client,
+                Capability::Pooler,
             ],
+            cut: self.poolers.cut.filter(|_| !self.is_writable()),
             outgrown: self.health.space.filter(|space| space.is_outgrown()).map(|space| space.capacity),
             major: self.health.major,
             conversion: self.conversion_report(record).map(Box::new),

@@ -7,6 +7,7 @@ mod backups;
 mod consensus;
 mod duty;
 mod health;
+mod poolers;
 mod replication;
 mod reporting;
 #[cfg(test)]
@@ -120,6 +121,7 @@ pub struct AgentState {
     doing: Option<Action>,
     watch: reporting::LeaderWatch,
     health: health::Health,
+    poolers: poolers::Poolers,
     ended: Option<duty::Ended>,
     attempt: Option<upgrade::Attempt>,
     /// What the action that has just ended has found, if it was a conversion.
@@ -163,6 +165,7 @@ impl AgentState {
             doing: None,
             watch: reporting::LeaderWatch::default(),
             health: health::Health::default(),
+            poolers: poolers::Poolers::default(),
             ended: None,
             attempt: None,
             findings: String::new(),
@@ -307,6 +310,7 @@ impl AgentState {
     /// The next thing to do, if any. The agent reports back with [`AgentState::on_completion`].
     pub fn next(&mut self, now: Duration) -> Option<Action> {
         self.doing = self.decide(now);
+        self.poolers.end_decision();
         if self.doing.is_some() {
             (self.health.acting_since, self.health.progress) = (now, None);
         }
@@ -337,7 +341,11 @@ impl AgentState {
             .terminating
             .is_some_and(|since| record.as_ref().is_none_or(|record| !self.is_handing_over(record, since, now)))
         {
-            return Some(if self.running { Action::Stop } else { Action::Exit });
+            return match &record {
+                _ if !self.running => Some(Action::Exit),
+                Some(record) => self.after_drain(Action::Stop, record, now),
+                None => Some(Action::Stop),
+            };
         }
         let record = record?;
         if self.disk.identity != record.identity {

@@ -7,6 +7,9 @@ use crate::api::protocol::{Divergence, LEASE, Leadership, Quorum, ShardRecord};
 
 /// How long a leader that is shutting down stays to answer the election.
 const HANDOVER_DEADLINE: Duration = Duration::from_secs(8);
+/// Deleting a pod changes its Services, and kube-proxy takes in one change a second. The leader serves on for this long,
+/// so that the move of the leader Service does not wait while writes do.
+const PROXY_CALM: Duration = Duration::from_millis(1200);
 /// If no election follows a resignation, the operator is away and the leader carries on.
 const RESUME_AFTER: Duration = Duration::from_secs(5);
 /// A handover's candidate has to apply the leader's position within this time.
@@ -122,8 +125,11 @@ impl AgentState {
         let leader_state = self.leader_state.clone()?;
         if leader_state.writable {
             if let Some(since) = self.terminating {
+                if now < since + PROXY_CALM.min(self.time_to_prepare()) {
+                    return None;
+                }
                 if leader_state.prepared_to_exit || now >= since + self.time_to_prepare() {
-                    return Some(Action::Demote);
+                    return self.after_drain(Action::Demote, record, now);
                 }
                 self.leader_state.as_mut()?.prepared_to_exit = true;
                 return Some(Action::Prepare);
@@ -175,7 +181,9 @@ impl AgentState {
             .target
             .filter(|(_, taken)| now < *taken + HANDOVER_LAG)
             .or(position.map(|position| (position, now)));
-        (applied? >= leader_state.target?.0).then_some(Action::Demote)
+        // A pause is not begun for a successor that lags, nor given up once it has begun.
+        let has_caught_up = applied? >= leader_state.target?.0;
+        if has_caught_up || self.poolers.is_draining() { self.after_drain(Action::Demote, record, now) } else { None }
     }
 
     pub(super) fn advance_leader_state(&mut self, action: &Action, now: Duration) {
@@ -189,6 +197,7 @@ impl AgentState {
                 leader_state.resigned = None;
                 leader_state.prepared = None;
                 leader_state.use_quorum(quorum.epoch, now);
+                self.poolers.cut = None;
                 self.measured = None;
                 self.seen = None;
                 self.last_changed = now;

@@ -108,6 +108,9 @@ impl AgentState {
 
     /// How long to wait before asking the engine and the peers again.
     pub fn pace(&self, now: Duration) -> Duration {
+        if self.poolers.is_draining() {
+            return HURRIED_PACE;
+        }
         if now >= self.last_changed + HURRY {
             return CALM_PACE;
         }

@@ -129,7 +129,9 @@ fn a_follower_that_replays_a_long_log_says_how_far_it_has_got() {
 fn a_leader_that_shuts_down_writes_its_buffers_out_first_and_stays_for_the_election_however_long_it_took() {
     let mut state = tablet("a");
     state.terminate(at(0));
-    assert_eq!(state.next(at(0)), Some(Action::Prepare));
+    assert_eq!(state.next(at(0)), None, "kube-proxy is taking in the deletion");
+    probe_peer(&mut state, 2, 0);
+    assert_eq!(state.next(at(2)), Some(Action::Prepare));
     for (second, interrupted) in [(14, false), (15, true)] {
         probe_peer(&mut state, second, 0);
         assert_eq!(state.interrupts(at(second)), interrupted, "it has half of the grace period");

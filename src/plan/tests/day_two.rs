@@ -12,7 +12,7 @@ fn with_workers(mut rest: Value) -> Value {
 }
 
 impl Shop {
-    fn steps_of(&mut self, group: Value, rest: Value) -> Vec<String> {
+    pub(super) fn steps_of(&mut self, group: Value, rest: Value) -> Vec<String> {
         let preview = preview(&mut self.store, &[Self::manifest(group, rest)]);
         preview.steps.iter().map(|step| format!("{} {}", step.action, step.object)).collect()
     }

@@ -8,6 +8,7 @@ mod import;
 mod logins;
 mod per_shard;
 mod platforms;
+mod pooler;
 mod split;
 mod status;
 mod stranded;

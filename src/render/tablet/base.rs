@@ -19,7 +19,7 @@ use crate::{
             VOLUME_DIRECTORY,
         },
     },
-    render::{Owner, sources},
+    render::{Owner, shard::tablet_selector, sources},
 };
 
 const DATA_VOLUME: &str = "shardwright-data";
@@ -49,7 +49,7 @@ impl Blueprint<'_> {
             name: ENGINE_CONTAINER.into(),
             image: Some(self.tablets.image.clone()),
             command: Some(vec![agent, "agent".into()]),
-            env: Some(self.env(shard)),
+            env: Some(agent_env(shard).into_iter().chain(self.engine.env.iter().map(sources::expanding)).collect()),
             ports: Some(self.ports()),
             resources: Some(sources::resources(self.pool.resources)),
             volume_mounts: Some(mounts),
@@ -70,8 +70,8 @@ impl Blueprint<'_> {
             volumes: Some(volumes),
             init_containers: Some(vec![installer]),
             containers: vec![engine],
-            affinity: Some(scheduling::apart_from_peers(owner)),
-            topology_spread_constraints: Some(scheduling::spread(owner, self.tablets.zone_spread)),
+            affinity: Some(scheduling::apart_from(tablet_selector(owner))),
+            topology_spread_constraints: Some(scheduling::spread(&tablet_selector(owner), self.tablets.zone_spread)),
             ..PodSpec::default()
         }
     }
@@ -113,17 +113,6 @@ impl Blueprint<'_> {
         volumes
     }
 
-    fn env(&self, shard: &str) -> Vec<EnvVar> {
-        let own = [
-            sources::from_field("SHARDWRIGHT_POD_NAME", "metadata.name"),
-            sources::from_field("SHARDWRIGHT_POD_UID", "metadata.uid"),
-            sources::from_field("SHARDWRIGHT_POD_IP", "status.podIP"),
-            sources::from_field("SHARDWRIGHT_NAMESPACE", "metadata.namespace"),
-            sources::literal("SHARDWRIGHT_SHARD", shard),
-        ];
-        own.into_iter().chain(self.engine.env.iter().map(sources::expanding)).collect()
-    }
-
     fn ports(&self) -> Vec<ContainerPort> {
         let ports = [
             ("client", Some(self.engine.port)),
@@ -138,7 +127,17 @@ impl Blueprint<'_> {
     }
 }
 
-fn probe(path: &str, period_seconds: i32) -> Probe {
+pub fn agent_env(shard: &str) -> Vec<EnvVar> {
+    vec![
+        sources::from_field("SHARDWRIGHT_POD_NAME", "metadata.name"),
+        sources::from_field("SHARDWRIGHT_POD_UID", "metadata.uid"),
+        sources::from_field("SHARDWRIGHT_POD_IP", "status.podIP"),
+        sources::from_field("SHARDWRIGHT_NAMESPACE", "metadata.namespace"),
+        sources::literal("SHARDWRIGHT_SHARD", shard),
+    ]
+}
+
+pub fn probe(path: &str, period_seconds: i32) -> Probe {
     let port = IntOrString::String("agent".into());
     Probe {
         http_get: Some(HTTPGetAction { path: Some(path.into()), port, ..HTTPGetAction::default() }),

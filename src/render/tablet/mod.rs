@@ -1,7 +1,7 @@
 //! A tablet's pod and volume claim.
 
 mod base;
-mod scheduling;
+pub(super) mod scheduling;
 mod upgrade;
 mod user;
 
@@ -13,6 +13,7 @@ use k8s_openapi::{
 };
 use serde_json::{Value, json};
 
+pub(super) use self::base::{agent_env, probe};
 pub use self::scheduling::pin_to_node;
 pub(crate) use self::upgrade::with_old_programs;
 use super::{Owner, platform::Platform, pod, process, string_map};
@@ -30,8 +31,8 @@ use crate::api::{
     template::PodTemplate,
 };
 
-const AGENT_CONTAINER: &str = "shardwright-agent";
-const RUN_VOLUME: &str = "shardwright-run";
+pub(super) const AGENT_CONTAINER: &str = "shardwright-agent";
+pub(super) const RUN_VOLUME: &str = "shardwright-run";
 
 /// Everything that a pool's pods are made from.
 pub struct Blueprint<'a> {

@@ -1,21 +1,21 @@
-//! Where a tablet's pod may run.
+//! Where a tablet's or a pooler's pod may run.
 
-use k8s_openapi::api::core::v1::{
-    Affinity, NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm, PodAntiAffinity, PodSpec,
-    TopologySpreadConstraint, WeightedPodAffinityTerm,
+use k8s_openapi::{
+    api::core::v1::{
+        Affinity, NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm, PodAntiAffinity, PodSpec,
+        TopologySpreadConstraint, WeightedPodAffinityTerm,
+    },
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 
-use crate::{
-    api::{self, keys, object::Object, tablets::ZoneSpread},
-    render::{Owner, shard::tablet_selector},
-};
+use crate::api::{self, keys, object::Object, tablets::ZoneSpread};
 
 const PREFERRED: &str = "ScheduleAnyway";
 const REQUIRED: &str = "DoNotSchedule";
 
-pub fn apart_from_peers(owner: &Owner) -> Affinity {
+pub fn apart_from(peers: LabelSelector) -> Affinity {
     let pod_affinity_term = PodAffinityTerm {
-        label_selector: Some(tablet_selector(owner)),
+        label_selector: Some(peers),
         topology_key: keys::HOSTNAME.into(),
         ..PodAffinityTerm::default()
     };
@@ -25,12 +25,12 @@ pub fn apart_from_peers(owner: &Owner) -> Affinity {
     Affinity { pod_anti_affinity: Some(apart), ..Affinity::default() }
 }
 
-pub fn spread(owner: &Owner, zones: ZoneSpread) -> Vec<TopologySpreadConstraint> {
+pub fn spread(peers: &LabelSelector, zones: ZoneSpread) -> Vec<TopologySpreadConstraint> {
     let over = |topology: &str, strictness: &str| TopologySpreadConstraint {
         max_skew: 1,
         topology_key: topology.into(),
         when_unsatisfiable: strictness.into(),
-        label_selector: Some(tablet_selector(owner)),
+        label_selector: Some(peers.clone()),
         ..TopologySpreadConstraint::default()
     };
     let strictness = match zones {

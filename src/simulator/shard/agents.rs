@@ -55,7 +55,7 @@ pub struct Agent {
     pub hung: bool,
     /// Its next action takes effect, and is reported as failed.
     pub loses_reply: bool,
-    /// The serial of the record that it last record_serial.
+    /// The serial of the record that it last took in.
     record_serial: Option<u64>,
     pub published: Option<Report>,
 }
@@ -108,7 +108,11 @@ impl Shard {
     /// Whether `from` can open a connection to `to`.
     pub(super) fn reaches(&self, from: &str, to: &str) -> bool {
         let runs = |name: &str| name == API || (self.agents.contains_key(name) && !self.frozen.contains(name));
-        runs(from) && runs(to) && !self.blocked.iter().any(|(a, b)| a == from && b == to)
+        runs(from) && runs(to) && self.is_open(from, to)
+    }
+
+    pub(super) fn is_open(&self, from: &str, to: &str) -> bool {
+        !self.blocked.iter().any(|(a, b)| a == from && b == to)
     }
 
     pub(super) fn engine_runs(&self, name: &str) -> bool {
@@ -185,6 +189,9 @@ impl Shard {
             self.checker.initializes(name);
             self.volume(name).log = Some(Vec::new());
             self.append(name, 0);
+        }
+        if matches!(action, Action::Demote | Action::Stop) {
+            self.check_poolers_have_drained(name);
         }
         match action {
             Action::Save(disk) => self.volume(name).disk = *disk,

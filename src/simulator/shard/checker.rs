@@ -155,6 +155,7 @@ impl Checker {
         let durable = store.get(Kind::Shard, "db").unwrap().at("/spec/storage/ephemeral") != true;
         for kind in [Kind::Pod].into_iter().chain(durable.then_some(Kind::PersistentVolumeClaim)) {
             let in_use = store.of_kind(kind).filter(|object| object.annotation(keys::RETIRED).is_none());
+            let in_use = in_use.filter(|object| object.label(keys::POOLER).is_none());
             assert_eq!(
                 in_use.map(Object::name).collect::<Vec<_>>(),
                 members,

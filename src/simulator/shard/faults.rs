@@ -111,6 +111,10 @@ pub fn schedule(rng: &mut Rng, trace: Trace) -> PlanHash {
 }
 
 impl Shard {
+    pub(super) fn strike_at_random(&mut self, victim: &str, rng: &mut Rng) {
+        self.strike(*rng.choice(FAULTS).unwrap(), victim, rng);
+    }
+
     fn strike(&mut self, fault: Fault, victim: &str, rng: &mut Rng) {
         use Fault::*;
         self.control.note(|| format!("FAULT {fault:?} {victim}"));
@@ -239,10 +243,11 @@ impl Shard {
         self.change(spec);
     }
 
-    fn serves_without_the_control_plane(&mut self) {
+    pub(super) fn serves_without_the_control_plane(&mut self) {
         self.control.note(|| "the operator and the API server go away".into());
         self.control.down = true;
-        self.blocked.extend(self.names().into_iter().map(|name| (name, API.into())));
+        self.blocked
+            .extend(self.names().into_iter().chain(self.poolers.keys().cloned()).map(|name| (name, API.into())));
         let before = self.checker.acknowledged.len();
         self.pass(8);
         assert_eq!(self.checker.acknowledged.len(), before + 32, "guarantee 7: writes stopped");

@@ -4,6 +4,7 @@ mod agents;
 mod checker;
 mod consensus;
 mod faults;
+mod poolers;
 mod refusals;
 mod replication;
 mod split;
@@ -31,7 +32,7 @@ use crate::{
     simulator::control::Control,
 };
 
-pub use self::{faults::schedule, split::schedule as split};
+pub use self::{faults::schedule, poolers::schedule as pooled, split::schedule as split};
 
 const TICK: Duration = Duration::from_millis(250);
 /// Stands for the API server at one end of a link.
@@ -48,6 +49,7 @@ pub struct Shard {
     members: Vec<EngineMember>,
     agents: BTreeMap<String, Agent>,
     volumes: BTreeMap<String, Volume>,
+    poolers: BTreeMap<String, poolers::Pooler>,
     /// The record as last stored.
     record: Option<ShardRecord>,
     /// In a Cluster, every shard's record in its place.
@@ -89,6 +91,10 @@ impl Shard {
 
     fn is_consensus(&self) -> bool {
         self.coordination == Coordination::Consensus
+    }
+
+    fn has_pooler(&self) -> bool {
+        self.control.store.get(Kind::Shard, "db").is_some_and(|shard| shard.at("/spec/pooler").is_object())
     }
 
     fn change(&mut self, spec: Value) {
@@ -165,11 +171,15 @@ impl Shard {
                 self.write(name);
             }
         }
+        if self.has_pooler() {
+            self.run_poolers();
+        }
         self.echo();
         self.checker.volumes(&self.volumes, &self.members);
     }
 
     fn run_kubelet(&mut self) {
+        let has_pooler = self.has_pooler();
         let store = &mut self.control.store;
         self.agents.retain(|name, agent| {
             !self.lost.contains(name) && store.get(Kind::Pod, name).is_some_and(|pod| pod.uid() == agent.pod_uid)
@@ -177,14 +187,19 @@ impl Shard {
         self.volumes
             .retain(|name, _| store.get(Kind::PersistentVolumeClaim, name).is_some() || self.agents.contains_key(name));
         let mut changes = Vec::new();
-        for pod in store.of_kind(Kind::Pod).filter(|pod| !self.lost.contains(pod.name())) {
+        for pod in
+            store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::POOLER).is_none() && !self.lost.contains(pod.name()))
+        {
             if !self.agents.contains_key(pod.name()) {
-                let agent = Agent::new(
+                let mut agent = Agent::new(
                     pod,
                     self.volumes.entry(pod.name().into()).or_default(),
                     self.coordination,
                     self.elapsed,
                 );
+                if has_pooler {
+                    agent.state.introduce(poolers::GRACE_PERIOD, false);
+                }
                 self.agents.insert(pod.name().into(), agent);
             }
             let agent = self.agents.get_mut(pod.name()).unwrap();

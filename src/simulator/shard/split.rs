@@ -70,6 +70,9 @@ pub fn schedule(rng: &mut Rng, trace: Trace) -> PlanHash {
     if rng.u8(..4) > 0 {
         group.run_until(|group| group.sim.others[PARENT].is_stopping_for_split());
     }
+    if rng.u8(..4) == 0 {
+        group.starve_a_child(rng);
+    }
     let mut is_reverted = false;
     for _ in 0..rng.usize(1..5) {
         let ticks = if rng.u8(..4) > 0 { rng.u8(..4) } else { rng.u8(4..40) };
@@ -222,6 +225,14 @@ impl Group {
             );
             history.last = log.last().copied();
         }
+    }
+
+    /// Its tablets have shown that they keep up, and then miss the parent's last writes.
+    fn starve_a_child(&mut self, rng: &mut Rng) {
+        (0..rng.u8(..6)).for_each(|_| self.tick());
+        let child = self.sim.agents.iter().filter(|(_, agent)| agent.shard == "shop-db-x-80");
+        self.sim.starved.extend(child.map(|(name, _)| name.clone()));
+        self.sim.control.note(|| "FAULT a whole child is starved".into());
     }
 
     fn strike(&mut self, rng: &mut Rng) {

@@ -1,33 +1,52 @@
-//! The longest gap between acknowledged writes, for three systems that meet the same faults.
+//! The longest gap between acknowledged writes, for systems that meet the same faults under the same load.
 
 use std::{
     thread,
     time::{Duration, Instant},
 };
 
-use super::patroni::Patroni;
+use super::{bare::Bare, patroni::Patroni, steps};
 use crate::harness::*;
 
 /// No node that the clients are on ever fails.
 const CLIENT_NODE: &str = "node3";
 const CLIENT: [&str; 2] = ["--pace-ms=10", "--timeout-ms=500"];
+/// 300 MB, and 200 transactions a second. A change of leader ends pgbench, so it is started again.
+const LOAD: &str = r#"pgbench --initialize --quiet --scale=20 --init-steps=dtGvp "$URI"
+    for round in $(seq 1000); do
+      PGCONNECT_TIMEOUT=2 timeout 20 pgbench --no-vacuum --client=4 --rate=200 --time=18 --progress=1 "$URI" || sleep 1
+    done"#;
 
 enum System {
     Shardwright(Shard),
     Patroni(Patroni),
+    Bare(Bare),
 }
 
 struct Contender {
     system: System,
     writer: Writer,
+    pooled: Option<Writer>,
 }
 
 impl Contender {
     fn new(system: System) -> Self {
-        Self {
-            writer: Writer::start(system.ns(), "db", Engine::Postgres, "writer", Some(CLIENT_NODE), &CLIENT),
-            system,
-        }
+        let ns = system.ns();
+        let load = ClientPod::start(ns, "load", LOAD);
+        until("the load runs", || load.log().contains("progress:"));
+        let writer = Writer::start(ns, "db", Engine::Postgres, "writer", Some(CLIENT_NODE), &CLIENT);
+        let pooled =
+            matches!(system, System::Shardwright(_)).then(|| Writer::through_pooler(ns, "pooled", &CLIENT[..1]));
+        Self { system, writer, pooled }
+    }
+
+    fn ours(failover_delay: &str) -> Self {
+        let spec = json!({"failover": {"delay": failover_delay}, "storage": {"size": "4Gi"}});
+        Self::new(System::Shardwright(Shard::pooled("gaps", spec)))
+    }
+
+    fn patroni(purpose: &str, timings: Value) -> Self {
+        Self::new(System::Patroni(Patroni::start(purpose, timings)))
     }
 
     /// Waits until all is well and the leader is on `node`.
@@ -52,20 +71,32 @@ impl Contender {
         tablet
     }
 
-    /// The longest gap, in seconds, from `since` until another server has acknowledged writes.
-    fn gap(&self, since: i64) -> f64 {
-        until("another server takes writes", || {
-            self.writer.report()["stretches"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .any(|stretch| stretch["firstAcked"].as_i64() > Some(since))
-        });
-        thread::sleep(Duration::from_secs(1));
-        let gaps: Vec<(i64, i64)> = serde_json::from_value(self.writer.report()["gaps"].take()).unwrap();
-        gaps.iter().filter(|(began, length)| began + length >= since).map(|(_, length)| *length).max().unwrap() as f64
-            / 1000.0
+    /// The longest gap in seconds, directly and through any pooler.
+    fn gaps(&self, since: i64) -> Vec<f64> {
+        let writers = [&self.writer].into_iter().chain(&self.pooled);
+        writers.map(|writer| longest_gap(writer, since)).map(|(start, end)| (end - start) as f64 / 1000.0).collect()
     }
+
+    fn conclude(&self) {
+        for writer in [&self.writer].into_iter().chain(&self.pooled) {
+            let (name, missing) = (&self.system.ns().name, writer.missing().len());
+            println!("| {name}: acknowledged writes lost | {missing} of {} |", writer.acked());
+            assert!(missing == 0 || !matches!(self.system, System::Shardwright(_)));
+        }
+    }
+}
+
+/// Its start and end, from `since` until another server has acknowledged writes.
+fn longest_gap(writer: &Writer, since: i64) -> (i64, i64) {
+    until("another server has taken writes for a second", || {
+        let (report, before) = (writer.report(), jiff::Timestamp::now().as_millisecond() - 1000);
+        let mut firsts = report["stretches"].as_array().unwrap().iter().filter_map(|it| it["firstAcked"].as_i64());
+        firsts.any(|first| (since..before).contains(&first))
+    });
+    let gaps: Vec<(i64, i64)> = serde_json::from_value(writer.report()["gaps"].take()).unwrap();
+    let (began, length) =
+        gaps.into_iter().filter(|(began, length)| began + length >= since).max_by_key(|gap| gap.1).unwrap();
+    (began, began + length)
 }
 
 impl System {
@@ -73,11 +104,13 @@ impl System {
         match self {
             Self::Shardwright(shard) => &shard.ns,
             Self::Patroni(patroni) => &patroni.ns,
+            Self::Bare(bare) => &bare.ns,
         }
     }
 
     fn tablet_on(&self, node: &str) -> String {
-        let is_it = |pod: &Object| pod.name().starts_with("db-") && pod.text("/spec/nodeName") == Some(node);
+        let is_server = |pod: &Object| pod.name().strip_prefix("db-").is_some_and(|rest| rest.parse::<u32>().is_ok());
+        let is_it = |pod: &Object| is_server(pod) && pod.text("/spec/nodeName") == Some(node);
         eventually("the tablet is there", || self.ns().list(Kind::Pod, "").into_iter().find(is_it)).name().into()
     }
 
@@ -88,6 +121,7 @@ impl System {
                 .text("/status/leader")
                 .map(Into::into),
             Self::Patroni(patroni) => patroni.healthy_leader(),
+            Self::Bare(bare) => bare.healthy_leader(),
         }
     }
 
@@ -95,26 +129,15 @@ impl System {
         match self {
             Self::Shardwright(shard) => drop(shard.outcome(&shard.request(json!({"candidate": candidate})))),
             Self::Patroni(patroni) => patroni.switch(leader, candidate),
+            Self::Bare(bare) => bare.switch(leader, candidate),
         }
     }
 }
 
-/// Lets kube-proxy's rate limit recover, and returns the time.
+/// Lets kube-proxy's rate limit and the load recover, and returns the time.
 fn calm() -> i64 {
     thread::sleep(Duration::from_secs(2));
     jiff::Timestamp::now().as_millisecond()
-}
-
-fn each<T: Send>(contenders: &[Contender], work: impl Fn(&Contender) -> T + Sync) -> Vec<T> {
-    thread::scope(|scope| {
-        contenders
-            .iter()
-            .map(|contender| scope.spawn(|| work(contender)))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .map(|task| task.join().unwrap())
-            .collect()
-    })
 }
 
 fn keep_operator_off(node: &str) {
@@ -128,96 +151,101 @@ fn keep_operator_off(node: &str) {
     });
 }
 
-fn row(scenario: &str, runs: &[Vec<f64>]) -> String {
-    let cells = (0..runs[0].len()).map(|system| {
-        let mut gaps: Vec<f64> = runs.iter().map(|run| run[system]).collect();
-        gaps.sort_by(f64::total_cmp);
-        format!("{:.2} s / {:.2} s", (gaps[(gaps.len() - 1) / 2] + gaps[gaps.len() / 2]) / 2.0, gaps[gaps.len() - 1])
-    });
-    let row = format!("| {scenario} | {} |", cells.collect::<Vec<_>>().join(" | "));
-    println!("{row}");
-    row
-}
-
 fn node(run: usize) -> &'static str {
     ["node1", "node2"][run % 2]
 }
 
-/// Shardwright, then Patroni with its default and its fastest timings unless `SHARDWRIGHT_ALONE` is set. Each
-/// starts when it is asked for.
-fn contenders() -> impl Iterator<Item = Contender> {
-    let rivals = [("patroni", json!({})), ("fastest", json!({"ttl": 20, "loop_wait": 1, "retry_timeout": 3}))];
-    let rivals = rivals.into_iter().filter(|_| std::env::var_os("SHARDWRIGHT_ALONE").is_none());
-    let ours = System::Shardwright(Shard::start("gaps", Engine::Postgres, json!({})));
-    [ours]
-        .into_iter()
-        .chain(rivals.map(|(purpose, timings)| System::Patroni(Patroni::start(purpose, timings))))
-        .map(Contender::new)
-}
-
-fn measure(scenario: &str, run: impl Fn(usize) -> Vec<f64>) -> String {
-    let runs: usize = std::env::var("SHARDWRIGHT_RUNS").map_or(10, |runs| runs.parse().unwrap());
-    row(scenario, &(0..runs).map(run).inspect(|gaps| println!("{scenario}: {gaps:?}")).collect::<Vec<_>>())
-}
-
-fn conclude(all: &[Contender], rows: &[String]) {
-    let names = each(all, |contender| contender.system.ns().name.clone());
-    let lost = each(all, |contender| format!("{} of {}", contender.writer.missing().len(), contender.writer.acked()));
-    println!("\n| Median / worst | {} |\n|---|{}", names.join(" | "), "---|".repeat(all.len()));
-    println!("{}\n| Acknowledged writes lost | {} |", rows.join("\n"), lost.join(" | "));
-    all.iter()
-        .filter(|contender| matches!(contender.system, System::Shardwright(_)))
-        .for_each(|ours| ours.writer.lost_nothing());
-}
-
-/// Each system has the machine to itself: these gaps are short enough for a neighbour's load to double them.
-#[test]
-fn planned_changes_of_leader() {
-    for contender in contenders() {
-        let system = &contender.system;
-        let gap = |run: usize, fault: &dyn Fn(&str)| {
-            // Whichever of the two nodes leads already, which spares a switchover.
-            let leader = eventually("it is healthy", || system.healthy_leader());
-            let leader = if leader == system.tablet_on(CLIENT_NODE) { contender.lead_from(node(run)) } else { leader };
-            let since = calm();
-            fault(&leader);
-            vec![contender.gap(since)]
-        };
-        let switch = |leader: &str| {
-            let other = [0, 1].map(|run| system.tablet_on(node(run))).into_iter().find(|tablet| tablet != leader);
-            system.switch(leader, &other.unwrap());
-        };
-        let switchover = measure("Switchover", |run| gap(run, &switch));
-        let memory = processes(&system.ns().get(Kind::Pod, "db-0"))[0].resident_mib();
-        let deleted = measure("Leader's pod deleted", |run| gap(run, &|leader| system.ns().delete(Kind::Pod, leader)));
-        conclude(&[contender], &[switchover, deleted, format!("| Supervisor's resident memory | {memory:.1} MiB |")]);
+/// Prints the median and the worst of each figure that a run gives.
+fn measure(contender: &Contender, scenario: &str, figures: &[&str], run: impl Fn(usize) -> Vec<f64>) {
+    let count: usize = std::env::var("SHARDWRIGHT_RUNS").map_or(10, |runs| runs.parse().unwrap());
+    let runs: Vec<Vec<f64>> = (0..count).map(run).inspect(|run| println!("{scenario}: {run:?}")).collect();
+    for (index, figure) in figures.iter().enumerate().take(runs[0].len()) {
+        let mut values: Vec<f64> = runs.iter().map(|run| run[index]).collect();
+        values.sort_by(f64::total_cmp);
+        let (name, median) = (&contender.system.ns().name, (values[(count - 1) / 2] + values[count / 2]) / 2.0);
+        println!("| {name}: {scenario} | {figure} | {median:.2} s / {:.2} s |", values[count - 1]);
     }
 }
 
-fn lose(contenders: &[Contender], node: &str, cut: bool) -> Vec<f64> {
-    each(contenders, |contender| contender.lead_from(node));
+const GAPS: [&str; 2] = ["The gap", "Through the pooler"];
+
+/// Each system has the machine to itself: these gaps are short enough for a neighbour's load to double them.
+fn planned_changes(contender: &Contender) {
+    let system = &contender.system;
+    let begin = |run: usize| {
+        // Whichever of the two nodes leads already, which spares a switchover.
+        let leader = eventually("it is healthy", || system.healthy_leader());
+        let leader = if leader == system.tablet_on(CLIENT_NODE) { contender.lead_from(node(run)) } else { leader };
+        (leader, calm())
+    };
+    measure(contender, "Switchover", &[&GAPS[..], &steps::STEPS].concat(), |run| {
+        let (leader, since) = begin(run);
+        let other = [0, 1].map(|run| system.tablet_on(node(run))).into_iter().find(|tablet| *tablet != leader);
+        system.switch(&leader, &other.unwrap());
+        let mut figures = contender.gaps(since);
+        if let System::Shardwright(shard) = system {
+            figures.extend(steps::of_last_switchover(shard, longest_gap(&contender.writer, since)));
+        }
+        figures
+    });
+    if !matches!(system, System::Bare(_)) {
+        println!(
+            "| Supervisor's resident memory | {:.1} MiB |",
+            processes(&system.ns().get(Kind::Pod, "db-0"))[0].resident_mib()
+        );
+        measure(contender, "Leader's pod deleted", &GAPS, |run| {
+            let (leader, since) = begin(run);
+            system.ns().delete(Kind::Pod, &leader);
+            contender.gaps(since)
+        });
+    }
+    contender.conclude();
+}
+
+fn lose(contender: &Contender, node: &str, cut: bool) -> Vec<f64> {
+    contender.lead_from(node);
     let since = calm();
     let _fault = if cut { cut_off(node) } else { power_off(node) };
-    each(contenders, |contender| contender.gap(since))
+    contender.gaps(since)
 }
 
-#[test]
-fn lost_nodes() {
-    let all: Vec<Contender> = contenders().collect();
-    let row = measure("Leader's node powered off or cut off", |run| {
+fn lose_nodes(contender: &Contender) {
+    measure(contender, "Leader's node powered off or cut off", &GAPS, |run| {
         keep_operator_off(node(run));
-        lose(&all, node(run), run % 4 < 2)
+        lose(contender, node(run), run % 4 < 2)
     });
-    conclude(&all, &[row]);
 }
 
-/// Patroni has no operator, so its figures would be those of any lost node.
 #[test]
-fn lost_operators() {
-    let ours = [Contender::new(System::Shardwright(Shard::start("gaps", Engine::Postgres, json!({}))))];
-    let row = measure("The same, with the active operator on it", |run| {
+fn planned_changes_of_shardwright() {
+    planned_changes(&Contender::ours("3s"));
+}
+
+#[test]
+fn planned_changes_by_hand() {
+    planned_changes(&Contender::new(System::Bare(Bare::start())));
+}
+
+#[test]
+fn planned_changes_of_patroni() {
+    planned_changes(&Contender::patroni("patroni", json!({})));
+}
+
+#[test]
+fn lost_nodes_of_shardwright() {
+    let ours = Contender::ours("1s");
+    lose_nodes(&ours);
+    measure(&ours, "The same, with the active operator on it", &GAPS, |run| {
         keep_operator_off(CLIENT_NODE);
         lose(&ours, active_operator().text("/spec/nodeName").unwrap(), run % 2 == 0)
     });
-    conclude(&ours, &[row]);
+    ours.conclude();
+}
+
+/// With the fastest timings that it allows. It has no operator to lose.
+#[test]
+fn lost_nodes_of_patroni() {
+    let patroni = Contender::patroni("fastest", json!({"ttl": 20, "loop_wait": 1, "retry_timeout": 3}));
+    lose_nodes(&patroni);
+    patroni.conclude();
 }

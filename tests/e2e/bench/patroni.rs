@@ -54,10 +54,7 @@ impl Patroni {
         ns.apply(&resource(Kind::Service, "db", json!({"ports": [{"name": "client", "port": 5432}]})));
         let set = json!({"replicas": 3, "podManagementPolicy": "Parallel", "selector": selector, "template": template, "volumeClaimTemplates": [claim]});
         ns.apply(&resource(Kind::StatefulSet, "db", set));
-        ns.create_secret(
-            "db-credentials",
-            json!({"host": format!("db.{}.svc", ns.name), "database": "app", "username": "app", "password": "bench"}),
-        );
+        create_login(&ns);
         let patroni = Self { ns };
         let leader = eventually("Patroni is up", || patroni.healthy_leader());
         for sql in ["CREATE ROLE app LOGIN PASSWORD 'bench'", "CREATE DATABASE app OWNER app"] {
@@ -102,4 +99,14 @@ impl Patroni {
         let address = self.ns.get(Kind::Pod, leader).text("/status/podIP").unwrap().to_owned();
         http(&address, 8008, "/switchover", Some(json!({"leader": leader, "candidate": candidate})));
     }
+}
+
+/// The Secret that clients expect, for Service `db`.
+pub fn create_login(ns: &Namespace) {
+    let host = format!("db.{}.svc", ns.name);
+    let uri = format!("postgresql://app:bench@{host}/app");
+    ns.create_secret(
+        "db-credentials",
+        json!({"host": host, "database": "app", "username": "app", "password": "bench", "uri": uri}),
+    );
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shardwright::api::object::merge;
 
 use super::hollow::Hollow;
@@ -92,8 +92,8 @@ fn shard(name: &str) -> Object {
     Object { kind: Kind::Shard, body: resource(Kind::Shard, name, Engine::Postgres.spec()) }
 }
 
-/// How long a bare client takes to create what there is in `original`.
-fn baseline(original: &str) -> (usize, f64) {
+/// What the operator has made in a namespace, ready to be created again.
+fn objects_of(original: &str) -> Vec<(String, Value)> {
     use Kind::*;
     let kinds = [
         ServiceAccount,
@@ -117,9 +117,7 @@ fn baseline(original: &str) -> (usize, f64) {
             merge(&mut object.body, &json!({"spec": {"clusterIP": null, "clusterIPs": null}}));
         }
     }
-    let (copy, count, began) = (namespace("baseline"), objects.len(), Instant::now());
-    create_all(&copy, objects);
-    (count, began.elapsed().as_secs_f64())
+    objects.into_iter().map(|object| (object.kind.name().into(), object.body)).collect()
 }
 
 /// From the leader's report until the record names a successor.
@@ -145,6 +143,19 @@ struct Figures {
     memory_mib: f64,
     /// The median time to replace a failed leader.
     reaction_seconds: f64,
+}
+
+/// Each measurement has a fresh API server, and so a process of its own. They hand their results on in files.
+fn file(name: &str) -> String {
+    format!("{}/{name}.json", std::env::var("SHARDWRIGHT_FIGURES").unwrap())
+}
+
+fn load<T: DeserializeOwned>(name: &str) -> Option<T> {
+    Some(serde_json::from_str(&fs::read_to_string(file(name)).ok()?).unwrap())
+}
+
+fn shard_count() -> usize {
+    std::env::var("SHARDWRIGHT_SHARDS").unwrap().parse().unwrap()
 }
 
 fn converge(count: usize) -> Figures {
@@ -174,14 +185,16 @@ fn converge(count: usize) -> Figures {
     sleep(Duration::from_secs(15));
     let idle = operator.writes_at_rest() - total;
     drop(operator);
-    let after_restart = Operator::start(&ns).writes_at_rest();
+    let restarted = Operator::start(&ns);
+    let (after_restart, memory_after_restart) = (restarted.writes_at_rest(), restarted.process().resident_mib());
     task.abort();
 
-    let (objects, bare) = baseline(&ns);
+    fs::write(file("objects"), json!(objects_of(&ns)).to_string()).unwrap();
     reactions.sort_by(f64::total_cmp);
     let (median, worst, writes) = (reactions[reactions.len() / 2], reactions[reactions.len() - 1], total - writes);
-    println!("| {count} shards, {objects} objects | |\n|---|---|");
-    println!("| Time to converge / baseline | {took:.1} s / {bare:.1} s: {:.2} times |", took / bare);
+    println!("| {count} shards | |\n|---|---|\n| Time to converge | {took:.1} s |");
+    let [each, after] = [memory, memory_after_restart].map(|memory| (memory - empty) * 1024.0 / count as f64);
+    println!("| Memory for each shard, converged / after a restart | {each:.0} KiB / {after:.0} KiB |");
     println!(
         "| Operator's CPU and API writes | {cpu:.1} s, {writes} |\n| Resident memory, empty / converged | {empty:.1} MiB / {memory:.1} MiB |"
     );
@@ -190,36 +203,44 @@ fn converge(count: usize) -> Figures {
     Figures { seconds: took, cpu_seconds: cpu, writes, memory_mib: memory, reaction_seconds: median }
 }
 
-/// With a tenth of the shards, and then with all.
-fn converge_twice() -> (Figures, Figures) {
-    let most = std::env::var("SHARDWRIGHT_SHARDS").map_or(1000, |count| count.parse().unwrap());
-    (converge(most / 10), converge(most))
-}
-
-fn release_figures() -> String {
-    std::env::var("SHARDWRIGHT_RELEASE_FIGURES").unwrap()
-}
-
-/// `scripts/bench` runs this first, with the release's binary and on an API server of its own.
+/// `scripts/bench` runs this with the release's binary.
 #[test]
 fn the_release() {
-    fs::write(release_figures(), json!(converge_twice().1).to_string()).unwrap();
+    fs::write(file("release"), json!(converge(shard_count())).to_string()).unwrap();
 }
 
 #[test]
-fn a_thousand_shards() {
-    let (few, many) = converge_twice();
-    let (time, cpu, writes) =
-        (many.seconds / few.seconds, many.cpu_seconds / few.cpu_seconds, many.writes / few.writes);
+fn the_operator() {
+    let (count, own) = (shard_count(), converge(shard_count()));
+    fs::write(file(&count.to_string()), json!(own).to_string()).unwrap();
+    if let Some(few) = load::<Figures>(&(count / 10).to_string()) {
+        let (time, cpu, writes) =
+            (own.seconds / few.seconds, own.cpu_seconds / few.cpu_seconds, own.writes / few.writes);
+        println!(
+            "Ten times the shards take {time:.1} times the time, {cpu:.1} times the CPU and {writes:.1} times the writes"
+        );
+    }
+    if let Some(release) = load::<Figures>("release") {
+        println!(
+            "Against the release: {:.2} times the memory, {:.2} times the time, {:.2} times the reaction to a failed leader",
+            own.memory_mib / release.memory_mib,
+            own.seconds / release.seconds,
+            own.reaction_seconds / release.reaction_seconds
+        );
+    }
+}
+
+/// Creates the objects that the operator has just made on another API server.
+#[test]
+fn a_bare_client() {
+    let (objects, own): (Vec<(String, Value)>, Figures) =
+        (load("objects").unwrap(), load(&shard_count().to_string()).unwrap());
+    let (copy, count, began) = (namespace("baseline"), objects.len(), Instant::now());
+    create_all(&copy, objects.into_iter().map(|(kind, body)| Object { kind: Kind::named(&kind).unwrap(), body }));
+    let bare = began.elapsed().as_secs_f64();
     println!(
-        "Ten times the shards take {time:.1} times the time, {cpu:.1} times the CPU and {writes:.1} times the writes"
-    );
-    let release: Figures = serde_json::from_str(&fs::read_to_string(release_figures()).unwrap()).unwrap();
-    println!(
-        "Against the release: {:.2} times the memory, {:.2} times the time, {:.2} times the reaction to a failed leader",
-        many.memory_mib / release.memory_mib,
-        many.seconds / release.seconds,
-        many.reaction_seconds / release.reaction_seconds
+        "A bare client creates its {count} objects in {bare:.1} s; the operator takes {:.2} times that",
+        own.seconds / bare
     );
 }
 

@@ -39,6 +39,7 @@ enum Move {
     FillDisk,
     FreezeDisk,
     SlowCommand,
+    KillPooler,
 }
 
 struct Subject {
@@ -77,7 +78,9 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_hide_no_outage_an
         };
         let mut storage = sized(size);
         storage["whenRetired"] = "Delete".into();
-        let shard = Shard::start("chaos", engine, json!({"storage": storage, "tls": {"mode": "Required"}}));
+        let pooler = (engine == Engine::Postgres).then(|| json!({"image": "pgbouncer:1"}));
+        let spec = json!({"storage": storage, "tls": {"mode": "Required"}, "pooler": pooler});
+        let shard = Shard::start("chaos", engine, spec);
         if engine == Engine::Postgres {
             for part in 0..10 {
                 shard.sql(
@@ -103,6 +106,7 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_hide_no_outage_an
             compared: Cell::new(0),
         }
     });
+    let pooled = Writer::through_pooler(&subjects[0].shard.ns, "pooled", &[]);
     // A Rebalance needs a second shard to have anything to do.
     let balanced = &subjects[1];
     balanced.shard.ns.apply(&resource(Kind::Shard, TWIN, balanced.shard.engine.spec()));
@@ -123,6 +127,7 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_hide_no_outage_an
         FillDisk,
         FreezeDisk,
         SlowCommand,
+        KillPooler,
     ];
     let (over, watched) =
         (&AtomicBool::new(false), subjects.each_ref().map(|subject| (&subject.shard, &subject.writer)));
@@ -133,15 +138,23 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_hide_no_outage_an
         for step in 1..=count {
             assert!(!watcher.is_finished(), "the watch on Ready has failed");
             let (choice, subject) = (rng.choice(moves).unwrap(), rng.choice(&subjects).unwrap());
-            let subject = if choice == Rebalance { balanced } else { subject };
+            let subject = match choice {
+                Rebalance => balanced,
+                KillPooler => &subjects[0],
+                _ => subject,
+            };
             println!("seed {seed}, step {step}: {choice:?} on {}", subject.shard.engine.name());
-            unplanned +=
-                usize::from(![DeletePod, Switchover, Scale, Rollout, Rebalance, SlowCommand].contains(&choice));
+            unplanned += usize::from(
+                ![DeletePod, Switchover, Scale, Rollout, Rebalance, SlowCommand, KillPooler].contains(&choice),
+            );
             // Forked, so that what one step draws does not depend on how another turned out.
             subject.suffer(choice, step, rng.fork());
             if step % BURST == 0 || step == count {
                 subjects.iter().for_each(|subject| drop(subject.shard.ready()));
                 subjects.iter().for_each(|subject| subject.audit(unplanned));
+                pooled.lost_nothing();
+                let poolers = || subjects[0].shard.poolers();
+                until("no pooler is paused", || poolers().iter().all(|pod| pooler_metric(pod, "paused") == Some(0.0)));
                 unplanned = 0;
             }
         }
@@ -154,6 +167,7 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_hide_no_outage_an
             copies.borrow().diverged
         );
     }
+    println!("through the pooler, none of {} acknowledged writes was lost", pooled.acked());
     let compared: usize = subjects.iter().map(|subject| subject.compared.get()).sum();
     let rebalances = balanced.shard.ns.list(Kind::Rebalance, "");
     let moved =
@@ -228,6 +242,10 @@ impl Subject {
         match choice {
             Move::DeletePod => {
                 drop(api(async |client| client.delete(&shard.ns.name, &victim.key(), victim.uid(), None, false).await))
+            }
+            Move::KillPooler => {
+                let all: Vec<Process> = shard.poolers().iter().flat_map(processes).collect();
+                rng.choice(all).into_iter().for_each(|process| process.signal(Signal::KILL));
             }
             Move::KillOperator => kill_operator(&active_operator()),
             Move::Switchover => drop(shard.request(json!({"timeout": "20s"}))),

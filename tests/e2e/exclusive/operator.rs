@@ -86,6 +86,7 @@ fn upgrading_the_operator_restarts_and_rewrites_nothing() {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn large_unrelated_objects_never_reach_the_operator() {
     let ns = Namespace::new("bulk");
     let operator = processes(&active_operator()).remove(0);

@@ -1,6 +1,7 @@
 //! What the tests have in common.
 
 mod capture;
+mod client;
 mod engine;
 mod group;
 mod machine;
@@ -20,6 +21,7 @@ use std::{
 };
 
 pub use capture::Capture;
+pub use client::{ClientPod, pooler_metric};
 pub use engine::Engine;
 pub use group::Group;
 pub use machine::*;

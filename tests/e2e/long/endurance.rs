@@ -19,16 +19,28 @@ fn undisturbed(shards: &[(Shard, Writer, u32)]) {
     }
 }
 
-#[test]
-fn ten_minutes_with_every_core_saturated_cause_no_failover() {
-    let shards = every_engine("busy");
-    let end = Instant::now() + Duration::from_secs(600);
+fn saturate_every_core(seconds: u64) {
+    let end = Instant::now() + Duration::from_secs(seconds);
     std::thread::scope(|scope| {
         for _ in 0..2 * std::thread::available_parallelism().unwrap().get() {
             scope.spawn(|| while std::hint::black_box(Instant::now()) < end {});
         }
     });
+}
+
+#[test]
+fn ten_minutes_with_every_core_saturated_cause_no_failover() {
+    let shards = every_engine("busy");
+    saturate_every_core(600);
     undisturbed(&shards);
+}
+
+#[test]
+fn the_shortest_failover_delay_causes_no_election_while_every_core_is_saturated() {
+    let shard = Shard::pooled("hasty", json!({"failover": {"delay": "1s"}}));
+    let (writer, term) = (Writer::on(&shard), shard.term());
+    saturate_every_core(200);
+    undisturbed(&[(shard, writer, term)]);
 }
 
 #[test]

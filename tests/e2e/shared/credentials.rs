@@ -51,6 +51,7 @@ fn passwords_change_live(engine: Engine) {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn postgres_takes_a_users_passwords_as_data_and_changes_them_live() {
     passwords_change_live(Engine::Postgres);
 }

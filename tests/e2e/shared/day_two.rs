@@ -41,9 +41,12 @@ fn the_manuals_application_is_migrated_on_every_shard_stopped_started_and_destro
         "saas",
         &["done on 1 of 2 shards (saas-db-x-80)", "already exists", "contains null values"],
     );
-    ns.expect("status saas", 0, &["is Stalled: 2 of 2 shards serving"]);
+    until("status says so", || ns.plugin("status saas", "").1.contains("is Stalled: 2 of 2 shards serving"));
     ns.expect("logs saas migrate --follow=false", 0, &["[saas-migrate-", "contains null values"]);
-    sql(&ns, "saas --key acme --user web", "UPDATE notes SET body = 'kept'; DROP TABLE tags");
+    assert_eq!(
+        sql(&ns, "saas --key acme --user web", "UPDATE notes SET body = 'kept' RETURNING 1; DROP TABLE tags"),
+        "1"
+    );
     ns.expect("retry saas", 0, &["is ready"]);
     assert_eq!(ns.jobs_created("saas-migrate"), 5);
 

@@ -21,7 +21,10 @@ fn prometheus(ns: &Namespace) -> Fault {
         };
         json!({"job_name": name, "honor_labels": true, "static_configs": pods.iter().map(target).collect::<Value>()})
     };
-    let jobs = [job(operator_pods(), "http"), job(ns.list(Kind::Pod, keys::TABLET), "agent-metrics")];
+    let jobs = [
+        job(operator_pods(), "http"),
+        job([ns.list(Kind::Pod, keys::TABLET), ns.list(Kind::Pod, "shardwright.io/pooler")].concat(), "agent-metrics"),
+    ];
     let config = json!({"global": {"scrape_interval": "2s"}, "scrape_configs": jobs});
     fs::write(format!("{directory}.yaml"), config.to_string()).unwrap();
     let flags = [
@@ -35,7 +38,8 @@ fn prometheus(ns: &Namespace) -> Fault {
 
 #[test]
 fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data() {
-    let shard = Shard::backed_up("metrics", Engine::Postgres, json!({}));
+    let shard =
+        Shard::backed_up("metrics", Engine::Postgres, json!({"pooler": {"image": "pgbouncer:1", "replicas": 1}}));
     for engine in [Engine::Valkey, Engine::Etcd] {
         let mut spec = engine.spec();
         spec["replicas"] = 1.into();
@@ -58,10 +62,10 @@ fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data
     let has_data = |expression: &str| until(expression, || query(expression).is_some_and(|series| !series.is_empty()));
     let own = format!("namespace=\"{}\"", ns.name);
     for expression in [
-        "count(up == 1) == 7 and sum(shardwright_operator_active) == 1".into(),
+        "count(up == 1) == 8 and sum(shardwright_operator_active) == 1".into(),
         format!("shardwright_tablet_role{{role=\"leader\", tablet=\"{}\"}} == 1", shard.leader()),
         "count(shardwright_tablet_lag_seconds < 10) == 2".into(),
-        format!("count(shardwright_component_state{{{own}, name=\"db\", state=\"Ready\"}}) == 5"),
+        format!("count(shardwright_component_state{{{own}, name=\"db\", state=\"Ready\"}}) == 6"),
         format!("shardwright_pending_units{{{own}}} == 3"),
         "shardwright_switchover_duration_seconds_sum{phase=\"Succeeded\"} > 0".into(),
         "shardwright_failover_duration_seconds_sum > 0".into(),

@@ -70,6 +70,7 @@ fn the_full_example_comes_back_with_data_secrets_and_completions_after_its_names
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn a_clone_has_the_data_and_declared_secrets_of_its_original_but_not_its_passwords_and_comes_back_as_itself() {
     let (production, staging, key) = (Namespace::new("production"), Namespace::new("staging"), new_key());
     let mut spec = json!({

@@ -183,6 +183,28 @@ impl Planner<'_, '_> {
         Some(Certificates { authorities: vec![authority.certificate], ..issued })
     }
 
+    /// A generated certificate is the pooler's own, so that its key passes for no tablet's. It is issued whenever theirs
+    /// is, and so follows a change of authority at the same safe moment.
+    pub(in crate::plan::shard) fn pooler_certificates(
+        &mut self,
+        current: Option<Certificates>,
+    ) -> Option<Certificates> {
+        let tablets = self.access.next.certificates.clone()?;
+        if self.spec.tablets.tls.as_ref().is_some_and(|tls| tls.secret_name.is_some()) {
+            return Some(tablets);
+        }
+        let source = digest(&tablets.chain);
+        let issued = current.clone().filter(|current| current.source == source).or_else(|| {
+            let cluster = self.cluster().unwrap_or_else(|| self.owner.key.clone());
+            let (authorities, name) = (Authorities::read(self.pass, &cluster)?, names::pooler(self.owner.name()));
+            let names = self.spellings(&name).into_iter().chain(self.further_names()).collect();
+            let issued =
+                authorities.signing.issue(&name, names, &(self.pass.world.random)(SEED_BYTES)?, self.pass.now)?;
+            Some(Certificates { source, ..issued })
+        });
+        Some(Certificates { authorities: tablets.authorities, ..issued.or(current)? })
+    }
+
     fn recipe(&self, generated: &Authorities) -> String {
         digest(&(&generated.signing.certificate, &generated.renew_certificates, self.generated_names()))
     }
@@ -198,20 +220,26 @@ impl Planner<'_, '_> {
             [names::leader_service(shard), names::replicas_service(shard)].map(|name| names::host(&name, namespace));
         let members =
             (self.engine.coordination == Coordination::Consensus).then(|| names::tablet_host("*", shard, namespace));
-        services.into_iter().chain(members).chain(self.further_names()).collect()
+        let pooler = self.spec.tablets.pooler.as_ref().map(|_| names::host(&names::pooler(shard), namespace));
+        services.into_iter().chain(members).chain(pooler).chain(self.further_names()).collect()
     }
 
-    /// Every way in which a pod may spell the Services and the tablets.
+    /// Every way in which a pod may spell a host.
+    fn spellings(&self, host: &str) -> [String; 4] {
+        let namespace = &self.owner.namespace;
+        [
+            host.into(),
+            format!("{host}.{namespace}"),
+            format!("{host}.{namespace}.svc"),
+            format!("{host}.{namespace}.svc.cluster.local"),
+        ]
+    }
+
+    /// The Services and the tablets.
     fn generated_names(&self) -> Vec<String> {
         let (shard, namespace) = (self.owner.name(), &self.owner.namespace);
         let hosts = [names::leader_service(shard), names::replicas_service(shard), shard.into(), format!("*.{shard}")];
-        let domains = [
-            String::new(),
-            format!(".{namespace}"),
-            format!(".{namespace}.svc"),
-            format!(".{namespace}.svc.cluster.local"),
-        ];
-        let spelt = hosts.iter().flat_map(|host| domains.iter().map(move |domain| format!("{host}{domain}")));
+        let spelt = hosts.iter().flat_map(|host| self.spellings(host));
         // Some clients refuse a whole certificate for a wildcard that is this short.
         let own = spelt.filter(|name| *name != format!("*.{shard}"));
         // In a split, each side verifies the other by its own name.

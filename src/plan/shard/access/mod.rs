@@ -61,6 +61,11 @@ impl Delivery {
         }
     }
 
+    /// What the tablets' Secret is to have, once there is one.
+    pub fn next(&self) -> Option<&Access> {
+        self.stored.as_ref().and(Some(&self.next))
+    }
+
     /// The revision that pods can mount.
     pub fn stored_revision(&self) -> Option<&str> {
         self.stored.as_ref().map(|stored| stored.revision.as_str())
@@ -94,6 +99,7 @@ impl<'a, 'w> Planner<'a, 'w> {
             tls: self.access.client_mode(self.wanted_tls()),
             authorities: self.access.next.certificates.as_ref().map(Certificates::bundle),
             ca_file: ca_file(self.group()),
+            has_pooler: self.spec.tablets.pooler.is_some(),
         }
     }
 

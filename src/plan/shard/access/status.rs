@@ -44,6 +44,14 @@ impl Planner<'_, '_> {
         all.reduce(|first, next| first.reason.because(format!("{}. Also {}", first.message, next.message)))
     }
 
+    /// Whether a tablet has the newest host rules in force.
+    pub(in crate::plan::shard) fn has_accepted_rules(&self) -> bool {
+        let mut reports = self.members().filter_map(|tablet| Some(&tablet.vitals()?.access));
+        reports.any(|report| {
+            report.revision == self.access.next.revision && !report.failures.iter().any(|why| why.starts_with("hba"))
+        })
+    }
+
     /// What a change waits for. A shard whose spec asks for no access does not wait for its default TLS.
     pub(in crate::plan::shard) fn access_wait(&self) -> Option<Explanation> {
         let (next, wanted) = (&self.access.next, self.wanted_tls());

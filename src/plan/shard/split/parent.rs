@@ -153,8 +153,7 @@ impl Planner<'_, '_> {
     }
 
     fn following(&self, split: &Split, reports: &Reports) -> Stage {
-        let has_every_child = split.order.children.keys().all(|child| heirs(split).any(|(_, it)| it.shard == *child));
-        let is_caught_up = has_every_child && heirs(split).all(|(name, _)| self.is_in_sync(reports.get(name)));
+        let is_caught_up = has_every_child(split) && heirs(split).all(|(name, _)| self.is_in_sync(reports.get(name)));
         if is_caught_up { Stage::CaughtUp } else { Stage::Copying }
     }
 
@@ -171,12 +170,13 @@ impl Planner<'_, '_> {
             // The leader is too slow, or has failed.
             _ => return Stage::Copying,
         };
-        let has_every_child = split.order.children.keys().all(|child| heirs(split).any(|(_, it)| it.shard == *child));
         let answer = |name: &String| reports.get(name).filter(|report| report.term == self.record.term)?.position;
         // One that has not answered makes this `None`.
         let least: Option<Position> = heirs(split).map(|(name, _)| answer(name)).min().flatten();
         match self.last_write(previous.as_deref()).zip(least) {
-            Some((last, least)) if has_every_child && least >= last && self.is_cluster_attending() => Stage::Done,
+            Some((last, least)) if has_every_child(split) && least >= last && self.is_cluster_attending() => {
+                Stage::Done
+            }
             // They have stopped following, so waiting would not help.
             Some(_) => Stage::Copying,
             None if self.pass.elapsed(stopped, ANSWER_PATIENCE) => Stage::Copying,
@@ -216,6 +216,10 @@ impl Planner<'_, '_> {
 /// The guests that may come to lead.
 fn heirs(split: &Split) -> impl Iterator<Item = (&String, &Guest)> {
     split.guests.iter().filter(|(_, guest)| guest.may_lead)
+}
+
+fn has_every_child(split: &Split) -> bool {
+    split.order.children.keys().all(|child| heirs(split).any(|(_, guest)| guest.shard == *child))
 }
 
 fn after_order(known: Option<&Split>, order: Order) -> Split {

@@ -88,6 +88,7 @@ impl<'w> Planner<'_, 'w> {
             JobStage::Failed(why) => return Failed(why),
             JobStage::Done => {}
         }
+        let cut = self.cut_transactions(&transfer).filter(|count| *count > 0);
         let Transfer { from, to, .. } = transfer;
         let (true, Some(leader)) = (is_demoted, self.record.leader()) else { return Electing { candidate: to } };
         // The old leader's quorum leaves the record once followers have acknowledged the new leader's writes.
@@ -101,7 +102,9 @@ impl<'w> Planner<'_, 'w> {
         } else if !self.service_reaches(leader) {
             MovingService { leader: leader.into() }
         } else {
-            Succeeded(Reason::Switched.because(format!("{leader} leads in place of {from}")))
+            let cut =
+                cut.map(|count| format!("; {count} of the pooler's transactions outlasted drainTimeout, and failed"));
+            Succeeded(Reason::Switched.because(format!("{leader} leads in place of {from}{}", cut.unwrap_or_default())))
         }
     }
 
@@ -167,6 +170,10 @@ impl<'w> Planner<'_, 'w> {
                 }
             });
         }
+    }
+
+    fn cut_transactions(&self, transfer: &Transfer) -> Option<u32> {
+        self.stored.cut.filter(|(term, _)| *term == transfer.term).map(|(_, count)| count)
     }
 
     fn service_reaches(&self, leader: &str) -> bool {

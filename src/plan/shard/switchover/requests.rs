@@ -109,6 +109,7 @@ impl Planner<'_, '_> {
             started_at: transfer.map(|transfer| precise(transfer.started_at)),
             demoted_at: transfer.and_then(|transfer| transfer.demoted_at).map(precise),
             promoted_at: transfer.and_then(|transfer| transfer.promoted_at).map(precise),
+            cut_transactions: transfer.and_then(|transfer| self.cut_transactions(transfer)),
             ..SwitchoverStatus::default()
         }
     }

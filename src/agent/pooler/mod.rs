@@ -1,0 +1,180 @@
+//! Process 1 of a pooler's pod. It supervises PgBouncer and carries out what [`PoolerState`] decides.
+
+mod bouncer;
+mod config;
+mod console;
+mod links;
+mod metrics;
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use tokio::time::timeout;
+
+use self::bouncer::Bouncer;
+use super::{API_TIMEOUT, During, Error, Options, Result, Shared, on_shutdown, pause, process::Processes};
+use crate::{
+    api::{
+        pod_layout::CREDENTIALS_DIRECTORY,
+        pooler::orders::{ORDERS_KEY, Orders, PoolerReport},
+    },
+    client::Client,
+    plan::pooler::{Action, PoolerState},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+/// Every client waits while transactions are counted, so the last one's end has to be seen soon.
+const COUNT_PACE: Duration = Duration::from_millis(2);
+const ORDERS_PACE: Duration = Duration::from_millis(500);
+/// A PgBouncer that takes longer to obey is hung, and is replaced.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What the agent's tasks share.
+struct Knowledge {
+    state: PoolerState,
+    report: PoolerReport,
+    /// Whether the record in `state` is the API server's, and not one that an earlier container left.
+    has_fresh_record: bool,
+}
+
+struct Supervisor {
+    shared: Arc<Shared<Knowledge>>,
+    bouncer: Bouncer,
+    /// The revision that was last put in force or rejected.
+    tried: Option<String>,
+}
+
+pub async fn run(pod: Options) -> Result {
+    let mut state = PoolerState::new(&pod.name, Duration::from_secs(pod.grace_period.into()));
+    if let Some(record) = links::saved_record() {
+        state.on_record(record, true);
+    }
+    let shared = Shared::new(Knowledge {
+        state,
+        has_fresh_record: false,
+        report: PoolerReport { pod_uid: pod.pod_uid.clone(), ..Default::default() },
+    });
+    on_shutdown(&shared, |knowledge, now| knowledge.state.terminate(now))?;
+    let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
+    links::spawn(&shared, client, &pod).await?;
+    Supervisor { shared, bouncer: Bouncer::new(Processes::start()?), tried: None }.run().await;
+    Ok(())
+}
+
+fn read_orders() -> Result<Orders> {
+    let text = fs::read_to_string(Path::new(CREDENTIALS_DIRECTORY).join(ORDERS_KEY)).during("reading its orders")?;
+    // The error could quote a password.
+    serde_json::from_str(&text).map_err(|_| Error(format!("{ORDERS_KEY} is damaged")))
+}
+
+async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(PATIENCE, work).await.during("waiting for PgBouncer")?
+}
+
+impl Supervisor {
+    async fn run(mut self) {
+        let (mut news, mut orders_due) = (self.shared.changed.subscribe(), Duration::ZERO);
+        loop {
+            let (action, wants_count, now) =
+                self.shared.with(|it, now| (it.state.next(now), it.state.wants_count(now), now));
+            let result = match action {
+                Some(Action::Exit) => return,
+                Some(action) => self.act(action).await,
+                None if wants_count => self.count().await,
+                None if now >= orders_due && self.shared.with(|it, _| it.state.is_running()) => {
+                    orders_due = now + ORDERS_PACE;
+                    patiently(self.keep_up()).await
+                }
+                None => tokio::select! {
+                    () = pause(&mut news, TICK) => Ok(()),
+                    failure = self.bouncer.ended() => Err(failure),
+                },
+            };
+            if let Err(error) = result {
+                self.fail(error).await;
+            }
+        }
+    }
+
+    async fn act(&mut self, action: Action) -> Result {
+        let began = self.shared.now();
+        patiently(self.perform(&action)).await?;
+        tracing::info!(took = ?(self.shared.now() - began), "{}", describe(&action));
+        self.shared.update(|it, now| {
+            it.report.problem = None;
+            it.state.on_done(action, now);
+        });
+        Ok(())
+    }
+
+    async fn perform(&mut self, action: &Action) -> Result {
+        match action {
+            Action::Start => {
+                self.take_orders().await?;
+                self.bouncer.start().await
+            }
+            Action::Pause => self.bouncer.pause().await,
+            Action::Resume(address) => self.bouncer.resume(address).await,
+            Action::CutOff(age) => self.bouncer.cut_off(*age).await,
+            Action::TurnAway => self.bouncer.turn_away().await,
+            Action::Exit => Ok(()),
+        }
+    }
+
+    async fn count(&mut self) -> Result {
+        let busy = patiently(self.bouncer.busy_connections()).await?;
+        self.shared.update(|it, _| it.state.on_count(busy));
+        tokio::time::sleep(COUNT_PACE).await;
+        Ok(())
+    }
+
+    /// Takes in new orders, and makes sure that PgBouncer still answers.
+    async fn keep_up(&mut self) -> Result {
+        self.take_orders().await?;
+        self.bouncer.ping().await
+    }
+
+    /// Orders whose settings PgBouncer rejects are taken in with the settings from before, so that a password still changes.
+    async fn take_orders(&mut self) -> Result {
+        let orders = read_orders()?;
+        if self.tried.as_ref() == Some(&orders.revision) {
+            return Ok(());
+        }
+        let (revision, rejected) = (orders.revision.clone(), self.bouncer.objection_to(&orders).await?);
+        match (&rejected, self.bouncer.settings().or_else(|| orders.fallback.clone())) {
+            (None, _) => self.bouncer.take(orders).await?,
+            (Some(_), Some(config)) => self.bouncer.take(Orders { config, ..orders }).await?,
+            (Some(_), None) => {}
+        }
+        self.tried = Some(revision.clone());
+        self.shared.update(|it, _| {
+            if rejected.is_none() {
+                it.report.revision = revision;
+            }
+            it.report.rejected = rejected;
+        });
+        Ok(())
+    }
+
+    /// Nobody knows what state PgBouncer is in, and it must not stay paused.
+    async fn fail(&mut self, error: Error) {
+        self.bouncer.kill().await;
+        self.shared.update(|it, now| {
+            if it.report.problem.as_ref() != Some(&error.0) {
+                tracing::warn!("{error}");
+            }
+            it.report.problem = Some(error.0);
+            it.state.on_exit(now);
+        });
+    }
+}
+
+fn describe(action: &Action) -> String {
+    match action {
+        Action::Start => "started PgBouncer".into(),
+        Action::Pause => "paused".into(),
+        Action::Resume(address) => format!("resumed, with the leader at {address}"),
+        Action::CutOff(_) => "cut off the queries that an earlier leader never answered".into(),
+        Action::TurnAway => "sending waiting clients away".into(),
+        Action::Exit => "exiting".into(),
+    }
+}

@@ -1,0 +1,165 @@
+//! A PostgreSQL shard's connection pooler.
+
+pub mod orders;
+pub mod rules;
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    access::Exposure,
+    engine::listed,
+    is_default,
+    names::POOLER,
+    tablets::{Tablets, validate_overlay},
+    template::PodTemplate,
+    validate::{Invalid, Path},
+    values::Duration,
+};
+
+const MAX_REPLICAS: u32 = 16;
+/// Every other client waits meanwhile, and a deleted leader has only its grace period.
+const LONGEST_DRAIN: Duration = Duration::seconds(10);
+/// PgBouncer's own default.
+const USUAL_POOL_SIZE: u64 = 20;
+const USUAL_MAX_CONNECTIONS: u64 = 100;
+/// For the superuser, the agents, and jobs that connect directly.
+const SPARE_CONNECTIONS: u64 = 10;
+
+/// Patterns of settings, and why they are ours.
+const RESERVED: &[(&[&str], &str)] = &[
+    (&["pool_mode"], "the field mode sets it"),
+    (&["auth_*", "admin_users", "stats_users"], "logins come from the shard's users and hba"),
+    (&["client_tls_sslmode", "client_tls_ca_file", "client_tls_cert_file", "client_tls_key_file"], "tls sets it"),
+    (&["server_tls_sslmode", "server_tls_ca_file", "server_tls_cert_file", "server_tls_key_file"], "tls sets it"),
+    (&["listen_*", "unix_socket_*", "so_reuseport"], "the Service and the agent depend on it"),
+    (&["server_login_retry"], "clients would be refused for that long after a change of leader"),
+    (&["conffile", "logfile", "pidfile", "user"], "the agent runs the process"),
+    (&["pkt_buf", "disable_pqexec", "resolv_conf"], "it cannot change while PgBouncer runs"),
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pooler {
+    /// Any image with `pgbouncer` on its `PATH`.
+    #[schemars(length(min = 1))]
+    pub image: String,
+    /// How many pods each shard has; 2 if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 16))]
+    pub replicas: Option<u32>,
+    /// How long a client keeps a server's connection: for a `Transaction` (the default) or a `Session`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mode: PoolMode,
+    /// How long a planned change of leader waits for open transactions; `2s` if unset, and at most `10s`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub drain_timeout: Option<Duration>,
+    /// PgBouncer's own settings. They change without a restart.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "super::typed::config_schema")]
+    pub config: BTreeMap<String, String>,
+    /// A pod template, strategic-merged over the generated pod, whose main container is `pooler`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub template: Option<PodTemplate>,
+    /// How the pooler's Service is exposed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub service: Exposure,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PoolMode {
+    #[default]
+    Transaction,
+    Session,
+}
+
+impl Pooler {
+    pub(crate) fn replicas(&self) -> u32 {
+        self.replicas.unwrap_or(2)
+    }
+
+    /// Nothing where a pause could not drain, since sessions keep their connections.
+    pub(crate) fn drain_timeout(&self) -> Option<Duration> {
+        (self.mode == PoolMode::Transaction).then(|| self.drain_timeout.unwrap_or(Duration::seconds(2)))
+    }
+
+    fn count(&self, setting: &str, path: &Path) -> Result<Option<u64>, Invalid> {
+        let count = self.config.get(setting).map(|value| value.trim().parse::<u32>().map(u64::from));
+        count.transpose().map_err(|_| path.field("config").field(setting).invalid("write a whole number"))
+    }
+}
+
+impl Tablets {
+    /// `path` is the group's.
+    pub(crate) fn validate_pooler(&self, path: &Path) -> Result<(), Invalid> {
+        let Some(pooler) = &self.pooler else { return Ok(()) };
+        let (engine, own) = (&self.engine, path.field("pooler"));
+        own.require(engine == "postgres", format!("only postgres has a pooler, and this is {engine}; remove it"))?;
+        if let Some(index) = self.pools.iter().position(|pool| pool.name == POOLER) {
+            let fix = "the pooler's pods have this name; choose another";
+            return Err(path.field("pools").index(index).field("name").invalid(fix));
+        }
+        let fix = format!("use from 1 to {MAX_REPLICAS}, or remove the pooler");
+        own.field("replicas").require((1..=MAX_REPLICAS).contains(&pooler.replicas()), fix)?;
+        let fix = format!("allow at most {LONGEST_DRAIN}, since every other client waits meanwhile");
+        own.field("drainTimeout").require(pooler.drain_timeout <= Some(LONGEST_DRAIN), fix)?;
+        own.field("service.leaderOnly").require(!pooler.service.leader_only, "it has one Service; remove this")?;
+        pooler.service.validate(&own.field("service"))?;
+        pooler.template.iter().try_for_each(|it| validate_overlay(it, &own.field("template"), POOLER, None))?;
+        Invalid::all(pooler.config.iter().filter_map(|(setting, value)| {
+            Some(own.field("config").field(setting).invalid(setting_problem(setting, value)?))
+        }))?;
+        for (index, rule) in self.hba.iter().enumerate() {
+            rules::Rule::parse(rule).map_err(|what| {
+                let fix =
+                    format!("the pooler cannot enforce {what}; use plain names and networks, or remove the pooler");
+                path.field("hba").index(index).invalid(fix)
+            })?;
+        }
+        self.pool_size(pooler, &own).map(drop)
+    }
+
+    /// The connections that a pooler may open for one user and one database. All of them together have to fit the leader.
+    pub(crate) fn pool_size(&self, pooler: &Pooler, path: &Path) -> Result<u64, Invalid> {
+        let others = || self.databases.iter().filter(|database| database.name != self.database);
+        let of_users: usize = self.users.iter().map(|user| self.databases_of(user).len().max(1)).sum();
+        let pools = (1 + others().filter(|database| database.owner.is_none()).count() + of_users) as u64;
+        let (replicas, limit) = (u64::from(pooler.replicas().max(1)), self.max_connections());
+        let room = limit.saturating_sub(SPARE_CONNECTIONS);
+
+        let reserve = pooler.count("reserve_pool_size", path)?.unwrap_or(0);
+        let fitting = (room / replicas / pools).saturating_sub(reserve).clamp(1, USUAL_POOL_SIZE);
+        let size = pooler.count("default_pool_size", path)?.unwrap_or(fitting);
+        let size_path = path.field("config.default_pool_size");
+        size_path.require(size > 0, "allow at least 1")?;
+        let for_each_database = pooler.count("max_db_connections", path)?.filter(|most| *most > 0);
+        let cap = for_each_database.map_or(u64::MAX, |most| most * (1 + others().count() as u64));
+        let needed = replicas * (pools * (size + reserve)).min(cap);
+        let fix = format!(
+            "{replicas} poolers with {pools} pools of {size}, one for each user and database, may open {needed} connections, \
+             and max_connections of {limit} leaves them {room}; lower this, or raise config.max_connections first"
+        );
+        size_path.require(needed <= room, fix).map(|()| size)
+    }
+
+    fn max_connections(&self) -> u64 {
+        let of_pool = |config: &BTreeMap<String, String>| {
+            let (_, value) = config.iter().find(|(setting, _)| setting.eq_ignore_ascii_case("max_connections"))?;
+            value.trim().parse().ok()
+        };
+        let able = self.all_pools().into_iter().filter(|pool| pool.kind == super::tablets::PoolType::Replica);
+        able.map(|pool| of_pool(&pool.config).unwrap_or(USUAL_MAX_CONNECTIONS)).min().unwrap_or(USUAL_MAX_CONNECTIONS)
+    }
+}
+
+fn setting_problem(setting: &str, value: &str) -> Option<String> {
+    if setting.is_empty() || !setting.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_') {
+        return Some("a setting's name has only lowercase letters, digits and '_'".into());
+    }
+    if let Some((_, why)) = RESERVED.iter().find(|(patterns, _)| listed(patterns, setting)) {
+        return Some(format!("Shardwright manages this setting, since {why}; remove it"));
+    }
+    value.contains(char::is_control).then(|| "write the value on one line, and not as a list".into())
+}

@@ -1,0 +1,154 @@
+//! A shard's pooler: its orders, its Service, and its pods. The leader's agent and the poolers' see to pausing.
+
+mod pods;
+mod status;
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::ByteString;
+
+use super::Planner;
+use crate::{
+    api::{
+        self,
+        access::orders::Access,
+        digest, keys, names,
+        object::Kind,
+        parts::Retention,
+        pooler::{
+            Pooler,
+            orders::{ORDERS_KEY, Orders},
+            rules,
+        },
+        status::Component,
+        tablets::NetworkPolicy,
+        validate::Path,
+    },
+    observe::{ConfigMap, Pod, Secret, View},
+    plan::access::users::PASSWORD,
+    render::{self, Owner, patch},
+};
+
+/// What stays until the last pod has gone.
+const SUPPORTING: [Kind; 7] = [
+    Kind::PodDisruptionBudget,
+    Kind::NetworkPolicy,
+    Kind::ServiceAccount,
+    Kind::Role,
+    Kind::RoleBinding,
+    Kind::Secret,
+    Kind::ConfigMap,
+];
+
+struct Delivery {
+    /// What pods can mount now.
+    stored: Orders,
+    /// The revision that they are to have.
+    next: String,
+}
+
+impl<'w> Planner<'_, 'w> {
+    pub(super) fn pooler_pods(&self) -> Vec<Pod<'w>> {
+        self.pass.related_with_label(keys::POOLER, self.owner.name())
+    }
+
+    pub(super) fn ensure_pooler(&mut self) -> Option<Component> {
+        // After a split, clients have to fail in order to look at the shard map again.
+        let Some(pooler) = self.spec.tablets.pooler.as_deref().filter(|_| !self.record.was_split()) else {
+            if !self.spec.paused || self.record.was_split() {
+                self.remove_pooler();
+            }
+            return None;
+        };
+        let owner = render::pooler::owner(&self.owner);
+        let delivery = self.deliver_orders(&owner, pooler);
+        self.ensure_pooler_objects(&owner, pooler);
+        if let Some(delivery) = &delivery {
+            self.ensure_pooler_pods(&owner, pooler, &delivery.stored);
+        }
+        // Tablets can be changed and mended however their pooler is doing.
+        Some(self.pooler_component(pooler, delivery.as_ref()).healthy(true))
+    }
+
+    fn remove_pooler(&mut self) {
+        let supporting = if self.pooler_pods().is_empty() { &SUPPORTING[..] } else { &[] };
+        for kind in [Kind::Service, Kind::Pod].iter().chain(supporting) {
+            let labelled = self.pass.world.of_kind(*kind).filter(|object| object.label(keys::POOLER).is_some());
+            for object in labelled.filter(|object| object.owner().as_ref() == Some(&self.owner.key)) {
+                self.pass.delete(object);
+            }
+        }
+    }
+
+    /// Nothing until the Secret exists.
+    fn deliver_orders(&mut self, owner: &Owner, pooler: &Pooler) -> Option<Delivery> {
+        let name = names::pooler_orders(owner.name());
+        let stored: Option<Orders> = self.pass.owned::<Secret>(&name).and_then(|secret| secret.decode(ORDERS_KEY));
+        let current = stored.clone().unwrap_or_default();
+        let mut next = self.orders(pooler, &current).or_else(|| stored.clone())?;
+        if next != current {
+            // Pods carry it, so it is not made from the content, which has passwords.
+            next.revision = digest(&(&current.revision, self.pass.now));
+        }
+        let data = [(ORDERS_KEY.into(), ByteString(api::json(&next).to_string().into_bytes()))];
+        self.pass.create_or_patch(render::secret::secret(owner, &name, Retention::Delete, data.into()));
+        Some(Delivery { stored: stored?, next: next.revision })
+    }
+
+    /// Nothing while a password or a certificate cannot be had. Poolers then keep what they have.
+    fn orders(&mut self, pooler: &Pooler, current: &Orders) -> Option<Orders> {
+        let Access { stage, users, .. } = self.access.next()?.clone();
+        let certificates = self.pooler_certificates(current.certificates.clone());
+        if certificates.is_some() != stage.accepts_tls() {
+            return None;
+        }
+        let application = self.pass.get::<Secret>(&names::credentials(self.owner.name()))?;
+        let (username, tablets) = (application.value("username")?, &self.spec.tablets);
+        // The server sees only the pooler's address, so rules that it has rejected must not be in force here.
+        let hba = if current.revision.is_empty() || self.has_accepted_rules() { &tablets.hba } else { &current.hba };
+        let hba = hba.clone();
+        let mut rules = rules::lines(&hba, &username, None);
+        let mut passwords = BTreeMap::from([(username, application.value(PASSWORD)?)]);
+        for user in users {
+            let databases = if user.databases.is_empty() { vec![tablets.database.clone()] } else { user.databases };
+            rules.extend(rules::lines(&hba, &user.name, Some(&databases)));
+            passwords.insert(user.name, user.password);
+        }
+        let mut config = pooler.config.clone();
+        config.insert("default_pool_size".into(), tablets.pool_size(pooler, &Path::spec()).ok()?.to_string());
+        let revision = current.revision.clone();
+        let was_accepted = self.pooler_reports().iter().any(|(_, it)| it.revision == revision && it.rejected.is_none());
+        let fallback = if config != current.config && was_accepted && !revision.is_empty() {
+            Some(current.config.clone())
+        } else {
+            current.fallback.clone()
+        };
+        Some(Orders { revision, mode: pooler.mode, config, fallback, passwords, hba, rules, stage, certificates })
+    }
+
+    fn ensure_pooler_objects(&mut self, owner: &Owner, pooler: &Pooler) {
+        let mut service = render::pooler::service(owner);
+        // It is made plain and exposed later, so that it exists even if its `service` is refused.
+        if self.pass.exists(Kind::Service, service.name()) {
+            render::shard::expose(&mut service, &pooler.service);
+        }
+        let budget = render::pooler::budget(owner, pooler.replicas());
+        for object in [service, budget].into_iter().chain(render::pooler::permissions(owner, pooler)) {
+            self.pass.ensure(object);
+        }
+        match self.spec.tablets.network_policy {
+            NetworkPolicy::Closed => _ = self.pass.ensure(render::pooler::closed_policy(owner)),
+            NetworkPolicy::Open => {
+                let policies = self.pass.related_of_kind(Kind::NetworkPolicy);
+                policies.filter(|it| it.label(keys::POOLER).is_some()).for_each(|policy| self.pass.delete(policy));
+            }
+            // It goes with the tablets' own.
+            NetworkPolicy::None => {}
+        }
+        if let Some(reports) = self.pass.create_or_patch(render::pooler::reports(owner)).map(ConfigMap::of) {
+            let pods = self.pooler_pods();
+            let gone = reports.keys().filter(|name| pods.iter().all(|pod| pod.name() != *name));
+            self.pass.patch(&reports, patch::without_data(&gone.map(String::as_str).collect::<Vec<_>>()));
+        }
+    }
+}

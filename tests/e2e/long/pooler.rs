@@ -1,0 +1,116 @@
+use crate::harness::*;
+
+fn lead_from_node_one(shard: &Shard) {
+    shard.ready();
+    shard.switch_to(&shard.tablets().into_iter().find(|tablet| shard.node(tablet) == "node1").unwrap());
+}
+
+fn are_paused(poolers: &[Object], expected: bool) -> bool {
+    poolers.iter().all(|pod| pooler_metric(pod, "paused") == Some(f64::from(u8::from(expected))))
+}
+
+#[test]
+fn one_pgbench_runs_through_every_planned_change_without_a_failed_transaction() {
+    let shard = Shard::pooled("planned", json!({}));
+    let (pgbench, writer) =
+        (ClientPod::pgbench(&shard.ns, "--rate=50"), Writer::through_pooler(&shard.ns, "writer", &[]));
+    for round in 0..10 {
+        shard.switch_to(&shard.followers().remove(round % 2));
+    }
+    pgbench.goes_on();
+    shard.roll(json!({"restartToken": "again"}));
+    pgbench.goes_on();
+    shard.delete_pod(&shard.leader());
+    pgbench.goes_on();
+
+    lead_from_node_one(&shard);
+    let (leader, cordoned) = (shard.leader(), cordon("node1"));
+    sh(&format!("kubectl drain node1 --delete-emptydir-data --timeout=2m --pod-selector={}={leader}", keys::TABLET));
+    shard.new_leader(&leader);
+    pgbench.goes_on();
+    drop(cordoned);
+    shard.ready();
+
+    let leader = shard.leader();
+    shard.change(json!({"replicas": 2, "retire": [leader]}));
+    until("the leader is turned down", || !shard.tablets().contains(&leader));
+    shard.ready();
+    pgbench.goes_on();
+    writer.lost_nothing();
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Stopped {
+    Operator,
+    ApiServer,
+    LeadersAgent,
+    PoolersAgents,
+}
+
+fn stop(what: Stopped, leader: &Object, poolers: &[Object], operators: &[Object]) -> Option<Fault> {
+    let kill_agent = |pod| processes(pod)[0].signal(Signal::KILL);
+    match what {
+        Stopped::Operator => return Some(freeze(operators.iter().flat_map(processes).collect())),
+        Stopped::ApiServer => return Some(freeze_api()),
+        Stopped::LeadersAgent => kill_agent(leader),
+        Stopped::PoolersAgents => poolers.iter().for_each(kill_agent),
+    }
+    None
+}
+
+#[test]
+fn no_pooler_stays_paused_and_no_write_is_lost_whoever_stops_during_a_drain_or_an_election() {
+    use Stopped::*;
+    // The Job holds an election open, and a transaction that is left open holds a drain.
+    let job = json!({"withoutCandidate": {"command": ["sleep", "3"]}});
+    let shard = Shard::pooled("paused", json!({"switchover": job, "pooler": {"drainTimeout": "4s"}}));
+    let (client, writer) = (ClientPod::idle(&shard.ns), Writer::through_pooler(&shard.ns, "writer", &[]));
+    for what in [Operator, ApiServer, LeadersAgent, PoolersAgents] {
+        for is_draining in [true, false] {
+            println!("{what:?} stops; during the drain: {is_draining}");
+            shard.ready();
+            active_operator();
+            let (leader, poolers, operators) = (shard.pod(&shard.leader()), shard.poolers(), operator_pods());
+            let end_transaction = is_draining.then(|| client.open_transaction());
+            let request = shard.request(json!({"timeout": "1m"}));
+            until("the poolers have paused", || are_paused(&poolers, true));
+            if !is_draining {
+                shard.ns.when(Kind::Switchover, &request, "is fenced", |it| it.text("/status/demotedAt").is_some());
+            }
+            let fault = stop(what, &leader, &poolers, &operators);
+            if is_draining && fault.is_some() {
+                // No election comes, so the leader takes writes again, and the poolers find that out by themselves.
+                until("the poolers have resumed", || are_paused(&poolers, false));
+                writer.progresses();
+            } else if fault.is_some() {
+                throughout(5, "queries wait while nobody leads", || are_paused(&poolers, true));
+            }
+            drop(fault);
+            shard.outcome(&request);
+            end_transaction.into_iter().for_each(|end| drop(end()));
+            writer.lost_nothing();
+            until("no pooler is paused", || are_paused(&shard.poolers(), false));
+        }
+    }
+}
+
+#[test]
+fn after_a_lost_node_a_running_query_fails_and_those_that_waited_succeed() {
+    let shard = Shard::pooled("lost", json!({"pooler": {"replicas": 1, "config": {"default_pool_size": 1}}}));
+    lead_from_node_one(&shard);
+    let (leader, poolers, client) = (shard.leader(), shard.poolers(), ClientPod::idle(&shard.ns));
+    let query = |sql: &str| client.sh(&format!(r#"timeout 60 psql "$POOLER_URI" -Atc '{sql}'"#));
+    std::thread::scope(|scope| {
+        let running = scope.spawn(|| query("SELECT pg_sleep(50)"));
+        until("it has the only connection", || {
+            shard.sql(&leader, "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'") == "1"
+        });
+        let _cut = cut_off("node1");
+        until("the pooler has paused", || are_paused(&poolers, true));
+        assert_eq!(query("SELECT pg_is_in_recovery()").unwrap(), "f");
+        let error = running.join().unwrap().unwrap_err();
+        assert!(error.contains("timeout"), "{error}");
+    });
+    shard.ready();
+    assert_eq!(query("SELECT 1 FROM pg_sleep(8)").unwrap(), "1");
+}
