@@ -115,9 +115,9 @@ impl Links {
             last.retain(|name, _| peers.iter().any(|(peer, _)| peer == name));
             self.idle().retain(|name, _| last.contains_key(name));
             for (name, address) in peers {
-                // A silent peer is asked again at the calm pace, without waiting for the timeout.
+                // A silent peer is asked again without waiting for the timeout.
                 let due = last.get(&name).is_none_or(|(sent, probe)| {
-                    sent.elapsed() >= if probe.is_finished() { pace } else { PROBE_TIMEOUT / 2 }
+                    sent.elapsed() >= if probe.is_finished() { pace } else { self.patience() / 2 }
                 });
                 if due {
                     last.insert(name.clone(), (Instant::now(), tokio::spawn(self.clone().probe(name, address))));
@@ -125,6 +125,10 @@ impl Links {
             }
             pause(&mut news, pace.min(TICK)).await;
         }
+    }
+
+    fn patience(&self) -> Duration {
+        self.shared.with(|state, _| state.answer_patience()).unwrap_or(PROBE_TIMEOUT).min(PROBE_TIMEOUT)
     }
 
     fn idle(&self) -> MutexGuard<'_, HashMap<String, Connection>> {
@@ -135,7 +139,16 @@ impl Links {
         let asked = self.shared.now();
         let peer = Server::peer(&address, AGENT_PORT, &self.tls);
         let mut connection = self.idle().remove(&name);
-        let reply = tokio::time::timeout(PROBE_TIMEOUT, peer.poll("/answer", None, &mut connection)).await;
+        let overdue = async {
+            tokio::time::sleep(self.patience()).await;
+            self.shared.update(|state, now| state.on_overdue_answer(&name, asked, now));
+            std::future::pending().await
+        };
+        let reply = tokio::select! {
+            biased;
+            reply = tokio::time::timeout(PROBE_TIMEOUT, peer.poll("/answer", None, &mut connection)) => reply,
+            never = overdue => never,
+        };
         self.idle().extend(connection.map(|connection| (name.clone(), connection)));
         let answer = reply.ok().and_then(Result::ok).and_then(|body| serde_json::from_value(body).ok());
         self.shared.update(|state, now| state.on_peer_answer(&name, answer, asked, now));

@@ -121,6 +121,18 @@ impl AgentState {
         }
     }
 
+    /// How long an answer may take before it counts as missing, so that a short `failover.delay` is kept.
+    pub(crate) fn answer_patience(&self) -> Option<Duration> {
+        self.record.as_ref().map(|record| record.failover.delay.0 / 3)
+    }
+
+    /// The answer may still come.
+    pub(crate) fn on_overdue_answer(&mut self, name: &str, asked: Duration, now: Duration) {
+        if self.record.as_ref().is_some_and(|record| record.leader() == Some(name)) {
+            self.watch.on_leader_answer(None, asked, now);
+        }
+    }
+
     /// Whether clients may be waiting to write until this tablet has learnt something.
     fn is_awaited(&self, record: &ShardRecord) -> bool {
         match record.leader() {

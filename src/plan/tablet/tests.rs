@@ -159,3 +159,15 @@ fn a_finished_copy_outlives_an_election_during_its_replay() {
     state.on_completion(Completion { result: Err("interrupted".into()), running: false, has_data: true }, at(1));
     assert!(matches!(state.next(at(1)), Some(Action::Save(disk)) if disk.contents == Contents::Whole));
 }
+
+#[test]
+fn an_overdue_answer_counts_against_the_leader_only_if_the_api_server_answered_before_it_was_asked_for() {
+    let mut state = tablet("b");
+    state.watch.reach_api(at(2));
+    for (asked, suspects) in [(1, false), (2, true)] {
+        state.on_overdue_answer("a", at(asked), at(3));
+        assert_eq!(state.report(at(3)).unwrap().suspects, suspects);
+    }
+    probe_peer(&mut state, 3, 0);
+    assert!(!state.report(at(3)).unwrap().suspects);
+}
