@@ -30,7 +30,7 @@ const SPARE_CONNECTIONS: u64 = 10;
 
 /// Patterns of settings, and why they are ours.
 const RESERVED: &[(&[&str], &str)] = &[
-    (&["pool_mode"], "the field mode sets it"),
+    (&["pool_mode"], "pooler.mode sets it"),
     (&["auth_*", "admin_users", "stats_users"], "logins come from the shard's users and hba"),
     (&["client_tls_sslmode", "client_tls_ca_file", "client_tls_cert_file", "client_tls_key_file"], "tls sets it"),
     (&["server_tls_sslmode", "server_tls_ca_file", "server_tls_cert_file", "server_tls_key_file"], "tls sets it"),
