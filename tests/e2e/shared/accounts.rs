@@ -50,6 +50,7 @@ fn accounts_are_put_back_and_a_former_username_is_revoked(engine: Engine) {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn postgres_puts_its_accounts_back_and_revokes_a_former_username() {
     accounts_are_put_back_and_a_former_username_is_revoked(Engine::Postgres);
 }

@@ -70,6 +70,7 @@ fn the_full_example_comes_up_and_rolls_out_under_a_quota_and_a_webhook_that_rewr
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn refused_pods_are_quoted_and_a_sidecar_keeps_no_job_from_ending() {
     let (ns, refuses) = (Namespace::new("policy"), Arc::new(AtomicBool::new(true)));
     let policy = refuses.clone();

@@ -49,6 +49,7 @@ fn a_table_dropped_under_load_comes_back_to_the_moment_across_two_failovers() {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn an_idle_shard_stores_no_log_and_its_last_write_and_any_later_moment_come_back() {
     let config = json!({"archive_mode": "on", "archive_command": "touch /tmp/%f.mine"});
     let shard = single("idle", json!({"storage": {"whenDeleted": "Delete"}, "config": config}));

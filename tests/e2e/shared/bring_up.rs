@@ -110,6 +110,7 @@ fn the_full_example_starts_in_order_serves_rows_and_falls_silent() {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn edited_and_deleted_objects_are_repaired() {
     let ns = Namespace::new("repair");
     let spec = json!({"tablets": [Engine::Valkey.group("db", 1)], "exec": [{"name": "workers", "replicas": 1, "template": idle("1")}]});

@@ -11,6 +11,8 @@ fn saas() -> Value {
     let page = fs::read_to_string("docs/jobs.md").unwrap();
     let mut manifest = yaml(page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap());
     manifest["spec"]["tablets"][0]["minReadySeconds"] = 0.into();
+    // Other tests can starve a leader for seconds, and an election would cost the migration one of its tries.
+    manifest["spec"]["tablets"][0]["failover"] = json!({"delay": "30s"});
     manifest
 }
 
@@ -20,6 +22,7 @@ fn sql(ns: &Namespace, flags: &str, sql: &str) -> String {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn the_manuals_application_is_migrated_on_every_shard_stopped_started_and_destroyed() {
     let (ns, mut manifest) = (Namespace::new("saas"), saas());
     ns.apply(&manifest);

@@ -24,6 +24,7 @@ fn edit(ns: &Namespace) {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn an_engine_with_only_start_runs_one_tablet_says_what_is_off_and_rolls_out_when_edited() {
     let (ns, greeting) = (Namespace::new("start"), r#"$(exit) {{ 1 + 1 }} "; \"#);
     let mut spec = tablets("web");
@@ -78,6 +79,7 @@ fn an_edited_engine_waits_for_its_clusters_approval() {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn a_probe_that_hangs_floods_or_prints_nonsense_is_named_and_gives_no_role() {
     let ns = Namespace::new("probes");
     let cases = [

@@ -1,6 +1,7 @@
 use crate::harness::*;
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn jobs_rerun_for_their_own_inputs_and_never_for_a_clean_up() {
     let ns = Namespace::new("jobs");
     let task = |name: &str, run: &str| json!({"name": name, "run": run, "dependsOn": ["scheduler"], "template": script(None, r#"test -n "$SHARDWRIGHT_TOKEN""#)});

@@ -26,6 +26,7 @@ fn foreseen(ns: &Namespace, manifest: &Value) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn a_new_user_finds_a_wrong_image_and_a_failed_job_fixes_them_previews_an_upgrade_and_moves_a_leader() {
     let ns = Namespace::new("plugin");
     ns.expect("status shop", 1, &["there is no Cluster/shop in namespace"]);

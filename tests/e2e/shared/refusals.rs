@@ -72,6 +72,7 @@ fn an_engine_that_is_killed_for_its_memory_has_that_given_as_the_cause() {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn an_eviction_that_two_budgets_forbid_is_named_and_goes_ahead_once_one_is_gone() {
     let shard = Shard::start("budgets", Engine::Valkey, json!({"replicas": 1}));
     let spec = json!({"maxUnavailable": 1, "selector": {"matchLabels": {keys::SHARD: Shard::NAME}}});

@@ -10,6 +10,7 @@ pub fn move_the_log_on(shard: &Shard, segments: usize) {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn a_follower_that_is_away_through_a_change_of_leader_catches_up_without_a_fresh_copy() {
     let shard = Shard::start("away", Engine::Postgres, json!({"config": {"wal_keep_size": 0, "min_wal_size": "32MB"}}));
     let [successor, away] = <[String; 2]>::try_from(shard.followers()).unwrap();

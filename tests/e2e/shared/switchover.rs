@@ -5,6 +5,7 @@ fn reason(outcome: &Value) -> (&str, &str) {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn an_unfit_candidate_is_refused_before_the_leader_is_touched() {
     let shard = Shard::start(
         "refuse",

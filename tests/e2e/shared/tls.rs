@@ -127,6 +127,7 @@ fn renews_changes_its_authority_and_goes_back(engine: Engine) {
 }
 
 #[test]
+#[ignore = "make test-all runs it"]
 fn postgres_goes_from_off_to_required_without_a_restart_and_then_shows_nothing_on_the_network() {
     goes_from_off_to_required(Engine::Postgres);
 }
