@@ -23,7 +23,7 @@ use crate::{
 const PROGRAM: &str = "pgbouncer";
 /// The first that takes new certificates without a restart.
 const OLDEST: [u32; 2] = [1, 17];
-/// It only names a second socket.
+/// The trial PgBouncer listens on no address; this only gives its Unix socket another name.
 const TRIAL_PORT: u16 = PORT + 1;
 const POLL: Duration = Duration::from_millis(5);
 const POOL_SIZE: &str = "default_pool_size";
@@ -202,8 +202,8 @@ impl Bouncer {
         Ok(active.filter_map(|mut server| server.remove("addr")).collect())
     }
 
-    /// `KILL` would drop every client. A timeout that only the stranded queries exceed drops those alone, but for clients
-    /// that have waited as long. So these first get connections beside the ones that the stranded hold.
+    /// Ends the queries that are stranded on an earlier leader with a brief `query_timeout`, since `KILL` would drop every
+    /// client. That timeout also hits clients that are still queued, so the pool first grows to let them through.
     pub async fn cut_off(&self, age: Duration) -> Result {
         if let Some(size) = self.setting(POOL_SIZE).and_then(|size| size.parse::<usize>().ok()) {
             self.set(POOL_SIZE, &(size + self.stranded().await?.min(size)).to_string()).await?;

@@ -66,9 +66,7 @@ impl Planner<'_, '_> {
         let owner = self.owner.part(group);
         let ranges = self.ranges(group).to_vec();
         self.ensure_users(group, engine, &spec.tablets);
-        // A shard that follows its parent is not updated until the cut-over, which waits for the update.
-        let serving = self.shards.of_group(group).filter(|shard| shard.annotation(keys::PARENT).is_none());
-        let mut rolling = serving.filter(|shard| is_rolling(shard)).count();
+        let mut rolling = self.updatable_shards(group).filter(|shard| is_rolling(shard)).count();
         let is_resting = self.is_resting(group);
         let mut components = Vec::new();
         let mut entries = with_serving(&ranges);
@@ -136,9 +134,14 @@ impl Planner<'_, '_> {
         summary
     }
 
+    /// A shard that follows its parent is not updated until the cut-over, which waits for the update.
+    fn updatable_shards(&self, group: &str) -> impl Iterator<Item = &Shard<'_>> {
+        self.shards.of_group(group).filter(|shard| shard.annotation(keys::PARENT).is_none())
+    }
+
     /// Tells a routine rollout from an outage.
     fn rollout_progress(&self, group: &str) -> Option<String> {
-        let shards = || self.shards.of_group(group).filter(|shard| shard.annotation(keys::PARENT).is_none());
+        let shards = || self.updatable_shards(group);
         let updating = shards().filter(|shard| shard.is_updating).count();
         let serving = shards().filter(|shard| observe::true_condition(shard, ConditionType::Writable).is_some());
         let left = shards().flat_map(|shard| &shard.status.tablets).filter(|tablet| tablet.pending.is_some());
