@@ -9,6 +9,7 @@ mod events;
 mod lease;
 mod metrics;
 mod orphans;
+mod readings;
 mod rebalance;
 mod reconcile;
 mod scheduler;
