@@ -32,6 +32,8 @@ use crate::{
 
 /// The watch on agents' reports is renewed this often. One that has died silently is given up five seconds later.
 const REPORTS_WATCH_SECONDS: u32 = 3;
+/// A page of each kind is held parsed, which for a pod takes over 100 KiB.
+const PAGE: u32 = 40;
 const LOOK_FOR_DEFINITION: Duration = Duration::from_secs(30);
 
 /// These hold names alone. Planners read specs from the cache, unparsed, so that a malformed one stalls its own resource
@@ -121,7 +123,7 @@ async fn watch(context: Arc<Context>, client: Client, kind: Kind, mut store: imp
     };
     let timeout = (kind == Kind::ConfigMap).then_some(REPORTS_WATCH_SECONDS);
     let config = watcher::Config { label_selector: label.map(Into::into), timeout, ..watcher::Config::default() };
-    let mut changes = pin!(client.watch(&context.namespace, kind, config.page_size(100)));
+    let mut changes = pin!(client.watch(&context.namespace, kind, config.page_size(PAGE)));
     while let Some(change) = changes.next().await {
         take_in(change);
     }

@@ -26,6 +26,8 @@ impl Index {
         }
         for subject in new.iter().flat_map(|new| &new.subjects).map(|key| address.sibling(key)) {
             self.related.entry(subject.clone()).or_default().insert(address.key.clone());
+            // A new resource has read every name that it needs, and its next pass may be a long way down the queue.
+            self.remove_read(&subject, &address.key);
             affected.insert(subject);
         }
         affected
@@ -54,9 +56,13 @@ impl Index {
         let dropped: Vec<Key> =
             self.reads(subject).filter(|key| !wanted.contains(key) || is_related(key)).cloned().collect();
         for key in dropped {
-            unlink(&mut self.readers, &subject.sibling(&key), subject);
-            unlink(&mut self.reads, subject, &key);
+            self.remove_read(subject, &key);
         }
+    }
+
+    fn remove_read(&mut self, subject: &Address, key: &Key) {
+        unlink(&mut self.readers, &subject.sibling(key), subject);
+        unlink(&mut self.reads, subject, key);
     }
 }
 

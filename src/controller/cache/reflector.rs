@@ -9,8 +9,8 @@ use kube::runtime::{
 
 use super::stored::{Stored, reference};
 use crate::{
-    api::object::Kind,
-    client::Change,
+    api::object::{Kind, Object},
+    client::{Change, version},
     controller::{Address, watch::watcher_event},
 };
 
@@ -54,8 +54,18 @@ impl Reflector {
         watched.chain(self.ahead.values().map(|(own, _)| own.clone()))
     }
 
+    /// A version that is known already, from our own write or an earlier listing, is not compressed or held twice.
+    fn stored(&self, object: &Object) -> Stored {
+        match self.get(&Address::new(object.namespace(), object.key())) {
+            Some(known) if known.version == version(object) => Stored::clone(&known),
+            _ => Stored::new(object),
+        }
+    }
+
     pub fn apply(&mut self, change: &Change) -> Vec<Transition> {
-        let event = watcher_event(change, &mut self.is_listing, Stored::new);
+        let mut is_listing = self.is_listing;
+        let event = watcher_event(change, &mut is_listing, |object| self.stored(object));
+        self.is_listing = is_listing;
         match &event {
             Event::Init => {
                 self.listings += 1;

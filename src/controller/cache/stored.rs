@@ -18,11 +18,11 @@ use crate::{
     observe,
 };
 
-const LEVEL: i32 = 3;
+const LEVEL: i32 = 1;
 /// A sample is read for each object, so a large one would cost more time than it saves memory.
 const LONGEST_SAMPLE: usize = 8 << 10;
 /// Our ConfigMaps and Secrets have little in common but with those of the same purpose.
-const PURPOSES: [&str; 5] = [".shard-record", ".reports", ".access", "-authority", ".pooler"];
+const PURPOSES: [&str; 7] = [".shard-record", ".reports", ".access", "-authority", ".pooler", "-admin", "-credentials"];
 
 thread_local! {
     // Making one of these takes longer than using it on an object.
@@ -34,7 +34,7 @@ thread_local! {
 pub struct Stored {
     pub address: Address,
     pub version: u64,
-    pub subjects: Vec<Key>,
+    pub subjects: Box<[Key]>,
     /// How soon its subjects should hear of it.
     pub lane: Lane,
     /// Compressed JSON takes a small fraction of the memory that a parsed tree does.
@@ -43,13 +43,20 @@ pub struct Stored {
     sample: Arc<[u8]>,
 }
 
-/// The first object of its sort. With that as the dictionary, little more is stored than what sets another apart.
+/// Another object of its sort. With that as the dictionary, little more is stored than what sets the two apart.
+///
+/// Objects gain their status later, so a sample gives way to one that is a sixteenth longer, up to [`LONGEST_SAMPLE`].
 fn sample(object: &Object, json: &str) -> Arc<[u8]> {
     type Sort = (Kind, Option<&'static str>);
     static SAMPLES: Mutex<BTreeMap<Sort, Arc<[u8]>>> = Mutex::new(BTreeMap::new());
     let sort = (object.kind, PURPOSES.into_iter().find(|purpose| object.name().ends_with(purpose)));
+    let own = &json.as_bytes()[..json.len().min(LONGEST_SAMPLE)];
     let mut samples = SAMPLES.lock().unwrap_or_else(PoisonError::into_inner);
-    samples.entry(sort).or_insert_with(|| json.as_bytes()[..json.len().min(LONGEST_SAMPLE)].into()).clone()
+    let sample = samples.entry(sort).or_default();
+    if own.len() > sample.len() + sample.len() / 16 {
+        *sample = own.into();
+    }
+    sample.clone()
 }
 
 impl Stored {
@@ -63,7 +70,7 @@ impl Stored {
         Self {
             address: Address::new(object.namespace(), object.key()),
             version: version(object),
-            subjects: observe::subjects(object),
+            subjects: observe::subjects(object).as_slice().into(),
             lane: if observe::is_urgent(object) { Lane::Urgent } else { Lane::Normal },
             compressed: compressed.into(),
             sample,
@@ -71,16 +78,24 @@ impl Stored {
         }
     }
 
-    pub fn parse(&self) -> Option<Object> {
+    fn json(&self) -> Option<Vec<u8>> {
         let mut json = Vec::with_capacity(self.json_length);
         DECOMPRESSOR
             .with_borrow_mut(|zstd| zstd.decompress_using_dict(&mut json, &self.compressed, &self.sample))
             .ok()?;
-        Some(Object { kind: self.address.key.kind, body: serde_json::from_slice(&json).ok()? })
+        Some(json)
+    }
+
+    pub fn parse(&self) -> Option<Object> {
+        Some(Object { kind: self.address.key.kind, body: serde_json::from_slice(&self.json()?).ok()? })
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {
-        self.compressed == other.compressed
+        if Arc::ptr_eq(&self.sample, &other.sample) {
+            self.compressed == other.compressed
+        } else {
+            self.json() == other.json()
+        }
     }
 }
 

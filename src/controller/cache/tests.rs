@@ -79,11 +79,34 @@ fn a_resource_is_told_of_what_its_last_plan_read_and_of_nothing_else() {
 }
 
 #[test]
+fn a_name_that_was_read_is_kept_only_until_the_resource_has_an_object_of_that_name() {
+    let cache = Cache::default();
+    cache.read(&shard(), &Kind::Pod.key("db-0"));
+    cache.note_own_write(&pod(1));
+    assert_eq!(cache.lock().index.reads(&shard()).count(), 0);
+    assert_eq!(cache.apply(Kind::Pod, &Change::Deleted(pod(2))), [(shard(), Lane::Normal)]);
+}
+
+#[test]
 fn a_nodes_heartbeat_triggers_nothing() {
     let cache = Cache::default();
     cache.read_all(&shard(), Kind::Node);
     assert_eq!(applied(&cache, object(Kind::Node, "a", 1)).len(), 1);
     assert_eq!(applied(&cache, object(Kind::Node, "a", 2)), []);
+}
+
+#[test]
+fn objects_stay_whole_and_compare_equal_after_a_longer_one_has_become_the_sample() {
+    let claim = |name, length| {
+        let mut claim = object(Kind::PersistentVolumeClaim, name, 1);
+        claim.body["status"] = "x".repeat(length).into();
+        claim
+    };
+    let before = Stored::new(&claim("a", 10));
+    let long = Stored::new(&claim("b", 4000));
+    assert_eq!((before.parse(), long.parse()), (Some(claim("a", 10)), Some(claim("b", 4000))));
+    assert!(before.is_same_as(&Stored::new(&claim("a", 10))));
+    assert!(!before.is_same_as(&Stored::new(&claim("c", 10))));
 }
 
 #[test]
