@@ -97,6 +97,11 @@ impl<'w> Workload<'w> {
     pub fn placements(&self) -> Vec<PodUnits> {
         self.object.parse("/status/placements").unwrap_or_default()
     }
+
+    /// The pods of `placements`, without parsing their units.
+    pub fn pods(&self) -> impl Iterator<Item = &'w str> + use<'w> {
+        self.object.list("/status/placements").iter().filter_map(|entry| entry["pod"].as_str())
+    }
 }
 
 /// A Backup or a Restore.

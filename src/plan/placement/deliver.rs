@@ -1,7 +1,7 @@
 //! Carries a placement out: Workloads' statuses, workers' files, and the pool's size.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     time::Duration,
 };
 
@@ -101,11 +101,9 @@ fn component(pool: &Pool, totals: &Totals, is_contested: bool) -> Component {
 /// Empties the files of pods that hold units and are no longer of the pool, and returns those pods. Until that has
 /// worked, no status may forget them and no other pod may get their units.
 fn vacate_all_but(pass: &mut Pass, pool: &[Worker]) -> Vec<Key> {
-    let placements = pass.related::<Workload>().into_iter().flat_map(|workload| workload.placements());
-    let mut former: BTreeSet<String> = placements.map(|entry| entry.pod).collect();
-    for worker in pool {
-        former.remove(&worker.name);
-    }
+    let in_pool: HashSet<&str> = pool.iter().map(|worker| worker.name.as_str()).collect();
+    let named = pass.related::<Workload>().into_iter().flat_map(|workload| workload.pods());
+    let former: BTreeSet<&str> = named.filter(|pod| !in_pool.contains(pod)).collect();
     let pods: Vec<Pod> = former.iter().filter_map(|name| pass.get(name)).collect();
     for pod in &pods {
         pass.patch(pod, patch::annotation(keys::ASSIGNMENTS, Some(NO_ASSIGNMENTS)));

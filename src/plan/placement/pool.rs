@@ -95,7 +95,7 @@ pub fn observe_pool<'w>(pass: &mut Pass<'w>, policy: &Placement) -> Result<Pool<
     }
     let mut workloads: Vec<Workload> = pass.related();
     workloads.retain(|workload| !workload.terminating());
-    workloads.sort_by_key(|workload| workload.created());
+    workloads.sort_by_cached_key(|workload| workload.created());
     pool.add_workloads(&workloads, policy);
     Ok(pool)
 }
