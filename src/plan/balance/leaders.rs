@@ -5,10 +5,7 @@
 //! shortest paths keeps that so. Each round finds those paths and uses those that gain most. When none does, the
 //! residual graph has no negative cycle, so the assignment is optimal.
 
-use std::{
-    cmp::Reverse,
-    collections::{BinaryHeap, VecDeque},
-};
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
 use super::{Layout, Shard, Shift};
 
@@ -17,9 +14,28 @@ type Cost = [i64; 3];
 
 const EXACT: (usize, usize) = (0, usize::MAX);
 
+/// The nodes that may lead each shard. Packed like this, those of 10,000 shards fit in the processor's cache.
+#[derive(Default)]
+struct Options {
+    nodes: Vec<u32>,
+    spans: Vec<Range<u32>>,
+}
+
+impl Options {
+    fn push(&mut self, nodes: &[usize]) {
+        let start = self.nodes.len() as u32;
+        self.nodes.extend(nodes.iter().map(|node| *node as u32));
+        self.spans.push(start..self.nodes.len() as u32);
+    }
+
+    fn of(&self, shard: usize) -> impl Iterator<Item = usize> {
+        let Range { start, end } = self.spans[shard];
+        self.nodes[start as usize..end as usize].iter().map(|node| *node as usize)
+    }
+}
+
 struct Flow {
-    /// The nodes that may lead each shard.
-    options: Vec<Vec<usize>>,
+    options: Options,
     original: Vec<usize>,
     /// The shards that each node leads.
     led: Vec<Vec<usize>>,
@@ -32,7 +48,7 @@ struct Flow {
 pub fn plan_leaders(layout: &Layout) -> Vec<Shift> {
     let nodes = layout.nodes.len();
     let mut flow = Flow {
-        options: Vec::new(),
+        options: Options::default(),
         original: Vec::new(),
         led: vec![Vec::new(); nodes],
         candidates: vec![0; nodes],
@@ -47,7 +63,7 @@ pub fn plan_leaders(layout: &Layout) -> Vec<Shift> {
             flow.led[*start].push(index);
         }
         flow.original.push(leader.unwrap_or_default());
-        flow.options.push(options);
+        flow.options.push(&options);
     }
     // The last tie-break sets every node apart, so that few paths are equally good. Without it, rounds are wide.
     let candidates = std::mem::replace(&mut flow.candidates, vec![0; nodes]);
@@ -107,10 +123,10 @@ impl Flow {
     fn edges(&self, from: usize) -> impl Iterator<Item = (usize, usize, Cost)> {
         self.led[from].iter().flat_map(move |&shard| {
             let moved = move |node: usize| i64::from(node != self.original[shard]);
-            self.options[shard]
-                .iter()
-                .filter(move |to| **to != from)
-                .map(move |&to| (shard, to, [0, moved(to) - moved(from), 0]))
+            self.options
+                .of(shard)
+                .filter(move |to| *to != from)
+                .map(move |to| (shard, to, [0, moved(to) - moved(from), 0]))
         })
     }
 
@@ -163,30 +179,34 @@ impl Flow {
         enough: Cost,
         spent: &mut [bool],
     ) -> Option<Vec<(usize, usize, usize)>> {
-        // Each entry is a node, the shard that reaches it, and the entry that it was reached from.
-        let (mut reached, mut open) = (vec![(source, 0, 0)], VecDeque::from([0]));
         if distances[source] != self.giving(source) || std::mem::replace(&mut spent[source], true) {
             return None;
         }
-        while let Some(entry) = open.pop_front() {
-            let from = reached[entry].0;
-            let switchovers = [0, distances[from][1] - distances[source][1], 0];
-            if entry > 0 && sum(sum(self.giving(source), switchovers), self.taking(from)) <= enough {
-                reached.iter().for_each(|(node, ..)| spent[*node] = false);
-                let back =
-                    std::iter::successors(Some(entry), |entry| Some(reached[*entry].2)).take_while(|entry| *entry > 0);
-                return Some(
-                    back.map(|entry| (reached[entry].1, reached[reached[entry].2].0, reached[entry].0)).collect(),
-                );
+        let shortest =
+            |from: usize| self.edges(from).filter(move |(_, to, cost)| sum(distances[from], *cost) == distances[*to]);
+        let gains = |to: usize| {
+            let switchovers = [0, distances[to][1] - distances[source][1], 0];
+            sum(sum(self.giving(source), switchovers), self.taking(to)) <= enough
+        };
+        // Depth first, so that a dead end is searched once in a round. Looking one step ahead keeps the paths short.
+        let (mut path, mut untried, mut from) = (Vec::new(), Vec::new(), source);
+        loop {
+            if let Some((shard, to, _)) = shortest(from).find(|(_, to, _)| !spent[*to] && gains(*to)) {
+                path.push((shard, from, to));
+                path.iter().for_each(|(_, node, _)| spent[*node] = false);
+                return Some(path);
             }
-            for (shard, to, cost) in self.edges(from) {
-                if !spent[to] && sum(distances[from], cost) == distances[to] {
-                    spent[to] = true;
-                    open.push_back(reached.len());
-                    reached.push((to, shard, entry));
+            untried.push((from, shortest(from)));
+            from = loop {
+                let (node, edges) = untried.last_mut()?;
+                if let Some((shard, to, _)) = edges.find(|(_, to, _)| !spent[*to]) {
+                    path.push((shard, *node, to));
+                    break to;
                 }
-            }
+                untried.pop();
+                path.pop();
+            };
+            spent[from] = true;
         }
-        None
     }
 }
