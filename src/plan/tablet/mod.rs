@@ -78,6 +78,8 @@ struct LeaderState {
     prepared_to_exit: bool,
     /// The freshness check for which it last stopped.
     handed_over: Option<u64>,
+    /// When it stopped its engine for a handover that the others can complete without it.
+    rests_since: Option<Duration>,
     /// The position that a handover's candidate has to reach, and when it was taken.
     target: Option<(u64, Duration)>,
 }

@@ -12,6 +12,10 @@ const HANDOVER_DEADLINE: Duration = Duration::from_secs(8);
 const PROXY_CALM: Duration = Duration::from_millis(1200);
 /// If no election follows a resignation, the operator is away and the leader carries on.
 const RESUME_AFTER: Duration = Duration::from_secs(5);
+/// An old leader's engine stays stopped for this long, since starting and catching up would take CPU from its successor.
+const REST: Duration = Duration::from_secs(1);
+/// If there is no successor by then, the election or a switchover's Job may be waiting for the old leader.
+const REST_WITHOUT_SUCCESSOR: Duration = Duration::from_millis(400);
 /// A handover's candidate has to apply the leader's position within this time.
 const HANDOVER_LAG: Duration = Duration::from_secs(1);
 /// Time for every process of the engine to take in a new quorum.
@@ -90,6 +94,9 @@ impl AgentState {
         }
         if self.is_converting(record) {
             return self.convert(record);
+        }
+        if self.is_resting(record, now) {
+            return None;
         }
         match &record.leadership {
             Leadership::Founding { .. } if record.follows_server() => self.follow_server(record),
@@ -186,7 +193,25 @@ impl AgentState {
         if has_caught_up || self.poolers.is_draining() { self.after_drain(Action::Demote, record, now) } else { None }
     }
 
+    /// Whether the others can elect a leader among themselves, and acknowledge its commits.
+    fn is_dispensable(&self, now: Duration) -> bool {
+        let Some(ShardRecord { quorums, term, .. }) = &self.record else { return false };
+        let [quorum] = &quorums[..] else { return false };
+        let follows = |name: &String| {
+            let answer = self.fresh_answer(name, now);
+            answer.is_some_and(|answer| answer.history == *term && !answer.unready && !answer.terminating)
+        };
+        quorum.sync && (1..quorum.members.len()).contains(&quorum.acks) && quorum.members.iter().all(follows)
+    }
+
+    fn is_resting(&self, record: &ShardRecord, now: Duration) -> bool {
+        let has_successor = record.leader().is_some_and(|leader| leader != self.me.name);
+        let rest = if has_successor { REST } else { REST_WITHOUT_SUCCESSOR };
+        self.leader_state.as_ref().and_then(|leader_state| leader_state.rests_since).is_some_and(|it| now < it + rest)
+    }
+
     pub(super) fn advance_leader_state(&mut self, action: &Action, now: Duration) {
+        let may_rest = !self.running && self.is_dispensable(now);
         let (roll_call, terminating) =
             (self.record.as_ref().map(|record| record.roll_call), self.terminating.is_some());
         let Some(leader_state) = &mut self.leader_state else { return };
@@ -216,6 +241,7 @@ impl AgentState {
             Action::Demote => {
                 leader_state.writable = false;
                 leader_state.handed_over = roll_call;
+                leader_state.rests_since = may_rest.then_some(now);
                 self.seen = None;
                 self.last_changed = now;
                 self.resign(if terminating { "its pod is shutting down" } else { "it was asked to hand over" }, now);

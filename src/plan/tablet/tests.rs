@@ -143,6 +143,38 @@ fn a_leader_that_shuts_down_writes_its_buffers_out_first_and_stays_for_the_elect
     assert_eq!(state.next(at(25)), None);
 }
 
+/// How many milliseconds after handing over a leader starts its engine again. `ready` has an entry for each follower.
+fn rest(ready: &[bool], next: &Leadership) -> u64 {
+    let (mut state, followers) = (tablet("a"), ["b", "c"].map(String::from));
+    let mut record = state.record.clone().unwrap();
+    record.quorums[0].members = followers[..ready.len()].into();
+    state.on_record(record.clone(), None, false, at(5));
+    for (name, is_ready) in followers.iter().zip(ready) {
+        let (identity, unready) = ("x".into(), !is_ready);
+        let answer = Answer { name: name.clone(), identity, term: 1, history: 1, unready, ..Answer::default() };
+        state.on_peer_answer(name, Some(answer), at(5), at(5));
+    }
+    let stopped = || Completion { result: Ok(Outcome::Done), running: false, has_data: true };
+    state.doing = Some(Action::Demote);
+    state.on_completion(stopped(), at(5));
+
+    let lineage = record.lineage.extended(Fork { term: 2, leader: "b".into(), offset: 0 });
+    state.on_record(ShardRecord { term: 2, leadership: next.clone(), lineage, ..record }, None, false, at(5));
+    assert!(matches!(state.next(at(5)), Some(Action::Save(_))));
+    state.on_completion(stopped(), at(5));
+    (0..2000).find(|ms| state.next(at(5) + Duration::from_millis(*ms)) == Some(Action::Start { led: true })).unwrap()
+}
+
+#[test]
+fn a_leader_that_has_handed_over_leaves_the_cpu_to_its_successor_unless_it_may_be_waited_for() {
+    let led = Leadership::Led { leader: "b".into(), incarnation: "first".into() };
+    let electing = Leadership::Electing { previous: Some("a".into()), cause: String::new(), planned: None };
+    assert_eq!(rest(&[true, true], &led), 1000);
+    assert_eq!(rest(&[true, true], &electing), 400);
+    assert_eq!(rest(&[true, false], &electing), 0, "the election needs its answer");
+    assert_eq!(rest(&[true], &led), 0, "commits need it");
+}
+
 #[test]
 fn a_finished_copy_outlives_an_election_during_its_replay() {
     let mut state = tablet("b");
