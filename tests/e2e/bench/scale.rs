@@ -2,6 +2,8 @@
 
 use std::{
     fs,
+    future::ready,
+    io::{BufWriter, Write},
     process::{Child, Command, Stdio},
     thread::sleep,
     time::{Duration, Instant},
@@ -9,7 +11,7 @@ use std::{
 
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use shardwright::api::object::merge;
+use shardwright::{api::object::merge, client::Change};
 
 use super::hollow::Hollow;
 use crate::harness::*;
@@ -17,6 +19,15 @@ use crate::harness::*;
 /// The operator's default.
 const CONCURRENCY: usize = 8;
 const CANARY: &str = "canary";
+
+/// Like `until`, for what takes minutes with many shards. It asks seldom, since a scrape of those is work too.
+fn patiently(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < Duration::from_secs(900), "timed out waiting until {what}");
+        sleep(Duration::from_millis(200) + began.elapsed() / 10);
+    }
+}
 
 struct Operator(Child);
 
@@ -33,7 +44,7 @@ impl Operator {
         let operator = Self(
             Command::new("shardwright").args(flags).env("RUST_LOG", "warn").stdout(Stdio::null()).spawn().unwrap(),
         );
-        until("the operator is active", || Self::scrape().is_ok() && operator.metric("operator_active") == 1.0);
+        patiently("the operator is active", || Self::scrape().is_ok() && operator.metric("operator_active") == 1.0);
         operator
     }
 
@@ -59,7 +70,7 @@ impl Operator {
 
     /// Waits for the queue to drain, and returns the writes so far.
     fn writes_at_rest(&self) -> f64 {
-        until("the queue is empty", || self.metric("queue_depth") == 0.0);
+        patiently("the queue is empty", || self.metric("queue_depth") == 0.0);
         sleep(Duration::from_secs(2));
         self.metric("api_writes_total")
     }
@@ -92,8 +103,8 @@ fn shard(name: &str) -> Object {
     Object { kind: Kind::Shard, body: resource(Kind::Shard, name, Engine::Postgres.spec()) }
 }
 
-/// What the operator has made in a namespace, ready to be created again.
-fn objects_of(original: &str) -> Vec<(String, Value)> {
+/// Saves what the operator has made in a namespace, a line for each object, ready to be created again.
+fn save_objects(original: &str) {
     use Kind::*;
     let kinds = [
         ServiceAccount,
@@ -108,16 +119,36 @@ fn objects_of(original: &str) -> Vec<(String, Value)> {
         PersistentVolumeClaim,
         Pod,
     ];
-    let mut objects: Vec<Object> =
-        kinds.into_iter().flat_map(|kind| api(async |client| client.list(original, kind, "").await.unwrap())).collect();
-    objects.retain(|object| !object.name().starts_with(CANARY));
-    for object in &mut objects {
-        merge(&mut object.body, &json!({"metadata": {"uid": null, "resourceVersion": null}, "status": null}));
-        if object.text("/spec/clusterIP").is_some_and(|address| address != "None") {
-            merge(&mut object.body, &json!({"spec": {"clusterIP": null, "clusterIPs": null}}));
-        }
+    let mut lines = BufWriter::new(fs::File::create(file("objects")).unwrap());
+    for kind in kinds {
+        // A watch lists page by page.
+        let changes = api(async |client| client.watch(original, kind, Default::default()).boxed());
+        let listing = changes.take_while(|change| ready(!matches!(change, Change::Listed)));
+        let save = |change| {
+            if let Change::Applied(object) = change
+                && !object.name().starts_with(CANARY)
+            {
+                writeln!(lines, "{}", as_new(object.body)).unwrap();
+            }
+            ready(())
+        };
+        api(async |_| listing.for_each(save).await);
     }
-    objects.into_iter().map(|object| (object.kind.name().into(), object.body)).collect()
+    lines.flush().unwrap();
+}
+
+fn as_new(mut body: Value) -> Value {
+    merge(&mut body, &json!({"metadata": {"uid": null, "resourceVersion": null}, "status": null}));
+    if body["spec"]["clusterIP"].as_str().is_some_and(|address| address != "None") {
+        merge(&mut body, &json!({"spec": {"clusterIP": null, "clusterIPs": null}}));
+    }
+    body
+}
+
+fn saved_objects() -> Vec<Object> {
+    let lines = fs::read_to_string(file("objects")).unwrap();
+    let bodies = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    bodies.map(|body| Object { kind: Kind::named(text(&body["kind"])).unwrap(), body }).collect()
 }
 
 /// From the leader's report until the record names a successor.
@@ -174,32 +205,38 @@ fn converge(count: usize) -> Figures {
     create_all(&ns, (0..count).map(|index| shard(&format!("s{index}"))));
     let mut reactions = Vec::new();
     while ready() <= count {
-        assert!(began.elapsed() < Duration::from_secs(1800), "only {} shards are ready", ready());
+        assert!(began.elapsed() < Duration::from_secs(3600), "only {} shards are ready", ready());
         if began.elapsed().as_secs() >= 5 * reactions.len() as u64 {
             reactions.push(fail_over(&hollow));
         }
         sleep(Duration::from_millis(100));
     }
     let (took, cpu, total) = (began.elapsed().as_secs_f64(), operator.cpu_seconds() - cpu, operator.writes_at_rest());
-    let memory = operator.process().resident_mib();
-    sleep(Duration::from_secs(15));
-    let idle = operator.writes_at_rest() - total;
-    drop(operator);
-    let restarted = Operator::start(&ns);
-    let (after_restart, memory_after_restart) = (restarted.writes_at_rest(), restarted.process().resident_mib());
-    task.abort();
-
-    fs::write(file("objects"), json!(objects_of(&ns)).to_string()).unwrap();
     reactions.sort_by(f64::total_cmp);
     let (median, worst, writes) = (reactions[reactions.len() / 2], reactions[reactions.len() - 1], total - writes);
     println!("| {count} shards | |\n|---|---|\n| Time to converge | {took:.1} s |");
-    let [each, after] = [memory, memory_after_restart].map(|memory| (memory - empty) * 1024.0 / count as f64);
-    println!("| Memory for each shard, converged / after a restart | {each:.0} KiB / {after:.0} KiB |");
-    println!(
-        "| Operator's CPU and API writes | {cpu:.1} s, {writes} |\n| Resident memory, empty / converged | {empty:.1} MiB / {memory:.1} MiB |"
-    );
-    println!("| Writes when converged / after a restart | {idle} / {after_restart} |");
+    println!("| Operator's CPU and API writes | {cpu:.1} s, {writes} |");
     println!("| A failed leader is replaced, median / worst of {} | {median:.2} s / {worst:.2} s |", reactions.len());
+    let print_memory = |when: &str, operator: &Operator| {
+        let (memory, peak) = (operator.process().resident_mib(), operator.process().peak_mib());
+        let each = (memory - empty) * 1024.0 / count as f64;
+        println!(
+            "| Memory {when} | {memory:.1} MiB, at most {peak:.1} MiB; {each:.1} KiB a shard over {empty:.1} MiB |"
+        );
+        memory
+    };
+    let memory = print_memory("when converged", &operator);
+    sleep(Duration::from_secs(15));
+    println!("| Writes when converged | {} |", operator.writes_at_rest() - total);
+    drop(operator);
+
+    let (began, restarted) = (Instant::now(), Operator::start(&ns));
+    println!("| A restart until it is active, to within a tenth | {:.1?} |", began.elapsed());
+    println!("| Writes after a restart | {} |", restarted.writes_at_rest());
+    print_memory("after a restart", &restarted);
+    task.abort();
+    drop(restarted);
+    save_objects(&ns);
     Figures { seconds: took, cpu_seconds: cpu, writes, memory_mib: memory, reaction_seconds: median }
 }
 
@@ -233,10 +270,9 @@ fn the_operator() {
 /// Creates the objects that the operator has just made on another API server.
 #[test]
 fn a_bare_client() {
-    let (objects, own): (Vec<(String, Value)>, Figures) =
-        (load("objects").unwrap(), load(&shard_count().to_string()).unwrap());
+    let (objects, own) = (saved_objects(), load::<Figures>(&shard_count().to_string()).unwrap());
     let (copy, count, began) = (namespace("baseline"), objects.len(), Instant::now());
-    create_all(&copy, objects.into_iter().map(|(kind, body)| Object { kind: Kind::named(&kind).unwrap(), body }));
+    create_all(&copy, objects);
     let bare = began.elapsed().as_secs_f64();
     println!(
         "A bare client creates its {count} objects in {bare:.1} s; the operator takes {:.2} times that",

@@ -79,10 +79,18 @@ impl Process {
     }
 
     pub fn resident_mib(&self) -> f64 {
+        self.mib("VmRSS:")
+    }
+
+    pub fn peak_mib(&self) -> f64 {
+        self.mib("VmHWM:")
+    }
+
+    fn mib(&self, field: &str) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid.as_raw_nonzero())).unwrap();
         status
             .lines()
-            .find_map(|line| line.strip_prefix("VmRSS:")?.trim().trim_end_matches(" kB").parse::<f64>().ok())
+            .find_map(|line| line.strip_prefix(field)?.trim().trim_end_matches(" kB").parse::<f64>().ok())
             .unwrap()
             / 1024.0
     }
