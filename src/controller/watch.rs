@@ -80,26 +80,26 @@ where
     };
     let mut is_listing = false;
     tasks.spawn(watch(context.clone(), context.client.clone(), kind, move |change| {
-        writer.apply_watcher_event(&watcher_event(change, &mut is_listing, name_of));
+        let event = watcher_event(change, is_listing, name_of);
+        is_listing = continues_listing(&event);
+        writer.apply_watcher_event(&event);
     }));
     store
 }
 
 /// A change as a reflector takes it.
-pub fn watcher_event<T>(change: &Change, is_listing: &mut bool, convert: impl FnOnce(&Object) -> T) -> Event<T> {
+pub fn watcher_event<T>(change: &Change, is_listing: bool, convert: impl FnOnce(&Object) -> T) -> Event<T> {
     match change {
-        Change::Listing => {
-            *is_listing = true;
-            Event::Init
-        }
-        Change::Listed => {
-            *is_listing = false;
-            Event::InitDone
-        }
-        Change::Applied(object) if *is_listing => Event::InitApply(convert(object)),
+        Change::Listing => Event::Init,
+        Change::Listed => Event::InitDone,
+        Change::Applied(object) if is_listing => Event::InitApply(convert(object)),
         Change::Applied(object) => Event::Apply(convert(object)),
         Change::Deleted(object) => Event::Delete(convert(object)),
     }
+}
+
+pub fn continues_listing<T>(event: &Event<T>) -> bool {
+    matches!(event, Event::Init | Event::InitApply(_))
 }
 
 async fn watch(context: Arc<Context>, client: Client, kind: Kind, mut store: impl FnMut(&Change)) {

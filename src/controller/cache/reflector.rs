@@ -11,7 +11,10 @@ use super::stored::{Stored, reference};
 use crate::{
     api::object::{Kind, Object},
     client::{Change, version},
-    controller::{Address, watch::watcher_event},
+    controller::{
+        Address,
+        watch::{continues_listing, watcher_event},
+    },
 };
 
 /// How an object looks before and after a change.
@@ -63,9 +66,8 @@ impl Reflector {
     }
 
     pub fn apply(&mut self, change: &Change) -> Vec<Transition> {
-        let mut is_listing = self.is_listing;
-        let event = watcher_event(change, &mut is_listing, |object| self.stored(object));
-        self.is_listing = is_listing;
+        let event = watcher_event(change, self.is_listing, |object| self.stored(object));
+        self.is_listing = continues_listing(&event);
         match &event {
             Event::Init => {
                 self.listings += 1;

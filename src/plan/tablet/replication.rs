@@ -211,7 +211,7 @@ impl AgentState {
     }
 
     pub(super) fn advance_leader_state(&mut self, action: &Action, now: Duration) {
-        let may_rest = !self.running && self.is_dispensable(now);
+        let rests = *action == Action::Demote && !self.running && self.is_dispensable(now);
         let (roll_call, terminating) =
             (self.record.as_ref().map(|record| record.roll_call), self.terminating.is_some());
         let Some(leader_state) = &mut self.leader_state else { return };
@@ -241,7 +241,7 @@ impl AgentState {
             Action::Demote => {
                 leader_state.writable = false;
                 leader_state.handed_over = roll_call;
-                leader_state.rests_since = may_rest.then_some(now);
+                leader_state.rests_since = rests.then_some(now);
                 self.seen = None;
                 self.last_changed = now;
                 self.resign(if terminating { "its pod is shutting down" } else { "it was asked to hand over" }, now);

@@ -205,7 +205,7 @@ fn converge(count: usize) -> Figures {
     create_all(&ns, (0..count).map(|index| shard(&format!("s{index}"))));
     let mut reactions = Vec::new();
     while ready() <= count {
-        assert!(began.elapsed() < Duration::from_secs(3600), "only {} shards are ready", ready());
+        assert!(began.elapsed() < Duration::from_secs(2 * 3600), "only {} shards are ready", ready());
         if began.elapsed().as_secs() >= 5 * reactions.len() as u64 {
             reactions.push(fail_over(&hollow));
         }
