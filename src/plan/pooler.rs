@@ -170,7 +170,8 @@ impl PoolerState {
     pub fn wants_count(&self, now: Duration) -> bool {
         match self.bouncer {
             Bouncer::Down => false,
-            Bouncer::Paused => self.has_left_service(now) || matches!(self.route(now), Route::Drain(_)),
+            // Each new count ends the call that would have renewed the leader's answer, so an old answer counts too.
+            Bouncer::Paused => self.has_left_service(now) || self.standings.values().any(|(it, ..)| it.drain.is_some()),
             Bouncer::Serving(_) => self.has_moved && now >= self.resumed_at + STRANDED,
         }
     }
@@ -215,5 +216,23 @@ impl PoolerState {
     /// The recorded leader, if clients have long been waiting for it.
     pub fn missed_leader(&self, now: Duration) -> Option<&str> {
         self.record.as_ref()?.leader().filter(|_| self.is_paused() && now >= self.paused_at + MISSING)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drain_is_counted_to_its_end_although_each_new_count_hangs_up_before_the_leader_answers() {
+        let draining = Standing { name: "db-0".into(), leading: true, drain: Some(1), ..Standing::default() };
+        let mut state = PoolerState::new("db-pooler-0", Duration::from_secs(30));
+        state.on_record(ShardRecord::default(), false);
+        state.on_done(Action::Start, Duration::ZERO);
+        state.on_standing("db-0", "10.0.0.1", Some(draining), Duration::ZERO);
+        assert!(state.wants_count(2 * CALL_TIMEOUT));
+
+        state.on_standing("db-0", "10.0.0.1", None, 3 * CALL_TIMEOUT);
+        assert!(!state.wants_count(3 * CALL_TIMEOUT));
     }
 }

@@ -17,7 +17,7 @@ use crate::{
         process::{Child, Processes},
         tls::Files,
     },
-    api::pooler::orders::{Orders, PORT},
+    api::pooler::orders::{Orders, POOL_SIZE, PORT},
 };
 
 const PROGRAM: &str = "pgbouncer";
@@ -26,7 +26,6 @@ const OLDEST: [u32; 2] = [1, 17];
 /// The trial PgBouncer listens on no address; this only gives its Unix socket another name.
 const TRIAL_PORT: u16 = PORT + 1;
 const POLL: Duration = Duration::from_millis(5);
-const POOL_SIZE: &str = "default_pool_size";
 /// A login that takes longer is with a leader that is lost.
 const LOGIN: Duration = Duration::from_millis(250);
 /// Time for waiting clients to get connections to the new leader.
@@ -205,15 +204,17 @@ impl Bouncer {
     /// Ends the queries that are stranded on an earlier leader with a brief `query_timeout`, since `KILL` would drop every
     /// client. That timeout also hits clients that are still queued, so the pool first grows to let them through.
     pub async fn cut_off(&self, age: Duration) -> Result {
+        let called = Instant::now();
         if let Some(size) = self.setting(POOL_SIZE).and_then(|size| size.parse::<usize>().ok()) {
             self.set(POOL_SIZE, &(size + self.stranded().await?.min(size)).to_string()).await?;
             sleep(CATCH_UP).await;
         }
-        self.set("query_timeout", &format!("{:.3}", age.as_secs_f64())).await?;
         // This one takes the idle connections of `Session` mode.
         self.set("server_fast_close", "1").await?;
         let began = Instant::now();
         while began.elapsed() < CUTTING && self.stranded().await? > 0 {
+            // It follows the clock, so that no query to the new leader is ever that old.
+            self.set("query_timeout", &format!("{:.3}", (age + called.elapsed()).as_secs_f64())).await?;
             sleep(POLL).await;
         }
         for setting in ["query_timeout", "server_fast_close", POOL_SIZE] {

@@ -130,8 +130,9 @@ impl Tablets {
         let room = limit.saturating_sub(SPARE_CONNECTIONS);
 
         let reserve = pooler.count("reserve_pool_size", path)?.unwrap_or(0);
-        let fitting = (room / replicas / pools).saturating_sub(reserve).clamp(1, USUAL_POOL_SIZE);
-        let size = pooler.count("default_pool_size", path)?.unwrap_or(fitting);
+        // A rollout has one pod more.
+        let fitting = (room / (replicas + 1) / pools).saturating_sub(reserve).clamp(1, USUAL_POOL_SIZE);
+        let size = pooler.count(orders::POOL_SIZE, path)?.unwrap_or(fitting);
         let size_path = path.field("config.default_pool_size");
         size_path.require(size > 0, "allow at least 1")?;
         let for_each_database = pooler.count("max_db_connections", path)?.filter(|most| *most > 0);

@@ -14,6 +14,8 @@ use crate::api::{
 
 pub const ORDERS_KEY: &str = "pooler.json";
 pub const PORT: u16 = 5432;
+/// The one setting that the orders always have.
+pub const POOL_SIZE: &str = "default_pool_size";
 /// On a tablet's agent: it takes a [`Call`], and answers with its [`Standing`].
 pub const CALL_PATH: &str = "/pooler";
 /// How long a tablet keeps a call waiting while it has no news.

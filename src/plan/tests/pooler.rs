@@ -112,7 +112,7 @@ fn a_stop_takes_the_pooler_down_first() {
 fn pools_are_sized_to_fit_the_leader_unless_the_user_has_sized_them() {
     let users = json!([{"name": "a"}, {"name": "b"}]);
     let shop = Shop::new(pooled(json!({"users": users})), json!({}));
-    assert_eq!(shop.pooler_orders().config["default_pool_size"], "15");
+    assert_eq!(shop.pooler_orders().config["default_pool_size"], "10");
     let sized = json!({"users": users, "pooler": {"config": {"default_pool_size": 20}}});
     assert!(refusal(sized.clone()).contains("may open 120 connections"));
     for cure in [json!({"config": {"max_connections": 130}}), json!({"pooler": {"config": {"max_db_connections": 45}}})]
@@ -121,6 +121,20 @@ fn pools_are_sized_to_fit_the_leader_unless_the_user_has_sized_them() {
         merge(&mut cured, &cure);
         assert_eq!(refusal(cured), "");
     }
+}
+
+#[test]
+fn pools_grow_only_once_the_leader_has_room_for_them() {
+    let with_limit = |limit| pooled(json!({"config": {"max_connections": limit}}));
+    let mut shop = Shop::new(with_limit(40), json!({}));
+    let size = |shop: &Shop| shop.pooler_orders().config["default_pool_size"].clone();
+    let before = size(&shop);
+    shop.store
+        .edit(Kind::Cluster.key("shop"), |body| body["spec"]["tablets"][0]["config"]["max_connections"] = "200".into());
+    shop.plan();
+    assert_eq!(size(&shop), before);
+    shop.see_through();
+    assert_eq!(size(&shop), "20");
 }
 
 #[test]

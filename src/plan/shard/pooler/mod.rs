@@ -17,7 +17,7 @@ use crate::{
         parts::Retention,
         pooler::{
             Pooler,
-            orders::{ORDERS_KEY, Orders},
+            orders::{ORDERS_KEY, Orders, POOL_SIZE},
             rules,
         },
         status::Component,
@@ -115,7 +115,7 @@ impl<'w> Planner<'_, 'w> {
             passwords.insert(user.name, user.password);
         }
         let mut config = pooler.config.clone();
-        config.insert("default_pool_size".into(), tablets.pool_size(pooler, &Path::spec()).ok()?.to_string());
+        config.insert(POOL_SIZE.into(), self.pool_size(pooler, current)?.to_string());
         let revision = current.revision.clone();
         let was_accepted = self.pooler_reports().iter().any(|(_, it)| it.revision == revision && it.rejected.is_none());
         let fallback = if config != current.config && was_accepted && !revision.is_empty() {
@@ -124,6 +124,16 @@ impl<'w> Planner<'_, 'w> {
             current.fallback.clone()
         };
         Some(Orders { revision, mode: pooler.mode, config, fallback, passwords, hba, rules, stage, certificates })
+    }
+
+    /// Pools do not grow while the leader has a change pending, which may be the `max_connections` that they need.
+    fn pool_size(&self, pooler: &Pooler, current: &Orders) -> Option<u64> {
+        let wanted = self.spec.tablets.pool_size(pooler, &Path::spec()).ok()?;
+        let has_room = self.known_leader().is_some_and(|leader| self.pending(leader).is_none());
+        match current.config.get(POOL_SIZE).and_then(|size| size.parse().ok()) {
+            Some(present) if !has_room => Some(wanted.min(present)),
+            _ => Some(wanted),
+        }
     }
 
     fn ensure_pooler_objects(&mut self, owner: &Owner, pooler: &Pooler) {
