@@ -35,6 +35,25 @@ stand_in_pgbouncer() {
   rm -rf "$stage"
 }
 
+# Debian 13's, which follows prepared statements, with that release's libraries.
+stand_in_recent_pgbouncer() {
+  local root stage mirror package
+  root=$(busybox_root) stage=$(mktemp -d)
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$stage/sources.list" -o Dir::Etc::SourceParts=/dev/null
+    -o "Dir::State=$stage" -o Dir::State::status=/dev/null -o "Dir::Cache=$stage" -o APT::Sandbox::User=root)
+  apt-get update -qq
+  mirror=$(apt-get indextargets --format "\$(REPO_URI)" 'Label: Debian' | sed -n 1p)
+  [[ -n $mirror ]] || die "assembling $1 takes a Debian machine"
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$stage/sources.list"
+  "${apt[@]}" update
+  "${apt[@]}" install -y --no-install-recommends --download-only pgbouncer >/dev/null
+  for package in "$stage"/archives/{pgbouncer,lib,zlib,openssl-provider}*.deb; do
+    dpkg-deb --fsys-tarfile "$package" | tar -C "$root" -x --keep-directory-symlink --exclude '*perl*' --exclude ./usr/share
+  done
+  pack "$root" "$1" "$(image_config "" pgbouncer)" "$2"
+  rm -rf "$stage"
+}
+
 stand_in_airflow() {
   local root python=$CACHE/conda-airflow until
   # Airflow leaves most dependencies open, so they are taken as they stood when it was released.

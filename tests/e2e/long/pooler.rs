@@ -11,9 +11,18 @@ fn are_paused(poolers: &[Object], expected: bool) -> bool {
 
 #[test]
 fn one_pgbench_runs_through_every_planned_change_without_a_failed_transaction() {
-    let shard = Shard::pooled("planned", json!({}));
+    make_every_planned_change(&Shard::pooled("planned", json!({})), "--rate=50");
+}
+
+#[test]
+fn prepared_statements_outlast_every_planned_change_on_a_recent_pgbouncer() {
+    let shard = Shard::pooled("prepared", json!({"pooler": {"image": "localhost/recent-pgbouncer:1.24"}}));
+    make_every_planned_change(&shard, "--rate=50 --protocol=prepared");
+}
+
+fn make_every_planned_change(shard: &Shard, pgbench_flags: &str) {
     let (pgbench, writer) =
-        (ClientPod::pgbench(&shard.ns, "--rate=50"), Writer::through_pooler(&shard.ns, "writer", &[]));
+        (ClientPod::pgbench(&shard.ns, pgbench_flags), Writer::through_pooler(&shard.ns, "writer", &[]));
     for round in 0..10 {
         shard.switch_to(&shard.followers().remove(round % 2));
     }
@@ -23,7 +32,7 @@ fn one_pgbench_runs_through_every_planned_change_without_a_failed_transaction() 
     shard.delete_pod(&shard.leader());
     pgbench.goes_on();
 
-    lead_from_node_one(&shard);
+    lead_from_node_one(shard);
     let (leader, cordoned) = (shard.leader(), cordon("node1"));
     sh(&format!("kubectl drain node1 --delete-emptydir-data --timeout=2m --pod-selector={}={leader}", keys::TABLET));
     shard.new_leader(&leader);
@@ -107,10 +116,49 @@ fn after_a_lost_node_a_running_query_fails_and_those_that_waited_succeed() {
         });
         let _cut = cut_off("node1");
         until("the pooler has paused", || are_paused(&poolers, true));
-        assert_eq!(query("SELECT pg_is_in_recovery()").unwrap(), "f");
+        assert_eq!(query("SELECT pg_is_in_recovery() FROM pg_sleep(3)").unwrap(), "f");
         let error = running.join().unwrap().unwrap_err();
         assert!(error.contains("timeout"), "{error}");
     });
     shard.ready();
     assert_eq!(query("SELECT 1 FROM pg_sleep(8)").unwrap(), "1");
+}
+
+#[test]
+fn one_pgbench_waits_out_a_major_upgrade() {
+    let shard = Shard::pooled("upgraded", json!({"image": "postgres:17", "replicas": 2}));
+    let pgbench = ClientPod::pgbench(&shard.ns, "--rate=20");
+    shard.change(json!({"image": "postgres:18", "majorVersion": 18}));
+    shard.says("Upgraded", "True", &["PostgreSQL 18"]);
+    shard.ready();
+    pgbench.goes_on();
+}
+
+#[test]
+fn a_split_gives_each_child_a_pooler_and_leaves_none_of_the_parents() {
+    let pooled = json!({"replicas": 1, "pooler": {"image": "pgbouncer:1", "replicas": 1}});
+    let mut group = Group::start("pooled", Engine::Postgres, pooled, |_| json!({}));
+    let halves = ["shop-db-80-x", "shop-db-x-80"];
+    group.change(json!({"shards": 2}));
+    group.becomes(&halves, || ());
+    group.has_each_write_on_its_own_shard();
+    until("the parent's pooler has gone", || group.ns.list(Kind::Pod, "shardwright.io/pooler=shop-db").is_empty());
+    for half in halves {
+        let query = "SELECT count(*) FROM tenants";
+        let uri = group.ns.secret(&format!("{half}-credentials"), "pooler-uri");
+        let answer = group.ns.try_kubectl(&["exec", &format!("{half}-0"), "--", "psql", &uri, "-Atc", query], "");
+        assert_eq!(answer.unwrap(), group.sql(half, query).unwrap());
+    }
+}
+
+#[test]
+fn a_login_that_the_server_refused_does_not_keep_later_clients_out() {
+    let shard = Shard::pooled("refused", json!({"replicas": 1, "backup": null, "pooler": {"replicas": 1}}));
+    let (leader, client) = (shard.leader(), ClientPod::idle(&shard.ns));
+    let query = r#"timeout 5 psql "$POOLER_URI" -Atc 'SELECT 1'"#;
+    shard.sql(&leader, "ALTER DATABASE app CONNECTION LIMIT 0");
+    client.sh(query).unwrap_err();
+    shard.sql(&leader, "ALTER DATABASE app CONNECTION LIMIT -1");
+    // PgBouncer turns away the client that makes it try again. By default it would refuse all of them for 15 s.
+    assert_eq!(client.sh(&format!("{query} || {{ sleep 3; {query}; }}")).unwrap(), "1");
 }
