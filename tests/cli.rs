@@ -132,6 +132,14 @@ fn typed(engine: &str, fields: &str) -> String {
 }
 
 #[test]
+fn a_duration_without_its_unit_is_shown_how_to_write_one() {
+    for timeout in [json!(5), json!("5")] {
+        let error = group(json!({"pooler": {"image": "p", "drainTimeout": timeout}})).unwrap_err();
+        assert!(error.contains("pooler.drainTimeout") && error.contains("write it like 500ms"), "{error}");
+    }
+}
+
+#[test]
 fn unquoted_values_have_the_meaning_and_the_revision_of_quoted_ones() {
     for (engine, plain, quoted) in [
         (

@@ -59,7 +59,7 @@ impl JsonSchema for Duration {
     }
 }
 
-const DURATION_PATTERN: &str = r"([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+";
+pub(crate) const DURATION_PATTERN: &str = r"([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+";
 
 /// A duration, or `Never`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

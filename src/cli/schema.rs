@@ -5,13 +5,18 @@ use serde_json::Value;
 use crate::api::{
     object::{entries, items, text},
     validate::{Invalid, Path},
+    values::DURATION_PATTERN,
 };
+
+const DURATION: &str = "a duration; write it like 500ms, 30s or 1h30m";
 
 /// Also removes nulls, which the server takes for unset fields.
 pub fn check(value: &mut Value, schema: &Value, path: &Path) -> Result<(), Invalid> {
+    let is_duration = text(&schema["pattern"]).contains(DURATION_PATTERN);
     let (fits, wanted) = match text(&schema["type"]) {
         "object" => (value.is_object(), "a mapping"),
         "array" => (value.is_array(), "a list"),
+        "string" if is_duration => (value.is_string(), DURATION),
         "string" => (value.is_string(), "text; put it in quotes"),
         "integer" => (value.is_i64(), "a whole number"),
         "boolean" => (value.is_boolean(), "true or false"),
@@ -40,10 +45,12 @@ pub fn check(value: &mut Value, schema: &Value, path: &Path) -> Result<(), Inval
         Value::String(string) => {
             within(string.chars().count() as f64, "minLength", "maxLength", " characters long")?;
             let pattern = schema["pattern"].as_str().and_then(|pattern| regex_automata::meta::Regex::new(pattern).ok());
-            path.require(
-                pattern.is_none_or(|pattern| pattern.is_match(string.as_str())),
-                format!("{string:?} must match {}", text(&schema["pattern"])),
-            )
+            let fix = if is_duration {
+                format!("{string:?} must be {DURATION}")
+            } else {
+                format!("{string:?} must match {}", text(&schema["pattern"]))
+            };
+            path.require(pattern.is_none_or(|pattern| pattern.is_match(string.as_str())), fix)
         }
         Value::Array(_) if schema["items"].is_null() => Ok(()),
         Value::Array(list) => {
