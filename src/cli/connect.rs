@@ -68,6 +68,9 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<ExitCode>
     if options.pooler && shard.at("/spec/pooler").is_null() {
         return Err(format!("--pooler: {} has none; add pooler to its spec, or leave the flag out", shard.key()).into());
     }
+    if options.pooler && tablet.is_some() {
+        return Err(format!("--pooler goes to whichever tablet leads; name the shard, {}", shard.name()).into());
+    }
     let tablet = tablet.map_or_else(|| choose_tablet(&Shard::of(&shard), options.replica), Ok)?;
     check_agent(&client, &shard, &tablet, if options.pooler { Capability::Pooler } else { Capability::Client }).await?;
 

@@ -119,7 +119,10 @@ async fn sources(
     let mut pods = client.list(object.namespace(), Kind::Pod, &own).await?;
     pods.retain(|pod| object.kind == Kind::Cluster || pod.owner() == Some(object.key()));
     if let Some(part) = part {
-        let parts: Vec<String> = crate::observe::components(object).into_iter().map(|part| part.name).collect();
+        let mut parts: Vec<String> = crate::observe::components(object).into_iter().map(|part| part.name).collect();
+        if object.kind == Kind::Cluster && pods.iter().any(|pod| pod.label(keys::POOLER).is_some()) {
+            parts.push(POOLER.into());
+        }
         if !parts.iter().any(|other| other == part) {
             return Err(format!("{} has no part {part}; choose from {}", object.key(), parts.join(", ")).into());
         }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     agent::{Options, Result, Shared, engine::statistics::Statistics},
-    api::pooler::orders::PORT,
+    api::pooler::orders::{POOL_SIZE, PORT},
     metrics::{self, Labels, labels},
 };
 
@@ -46,6 +46,9 @@ async fn read(out: &mut Statistics) -> Result {
         "state",
         [("active", sum(&pools, "sv_active")), ("idle", idle)],
     );
+    let mut settings = console.show("CONFIG").await?;
+    settings.retain(|setting| setting.get("key").is_some_and(|key| key == POOL_SIZE));
+    out.gauge("pooler_pool_size", "Connections that each user and database may have", sum(&settings, "value"));
     let longest = numbers(&pools, "maxwait").max().unwrap_or(0);
     out.gauge("pooler_longest_wait_seconds", "How long the first waiting client has waited", longest);
     out.counter("pooler_transactions", "Transactions that it has passed on", sum(&totals, "total_xact_count"));

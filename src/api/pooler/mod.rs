@@ -138,11 +138,21 @@ impl Tablets {
         let for_each_database = pooler.count("max_db_connections", path)?.filter(|most| *most > 0);
         let cap = for_each_database.map_or(u64::MAX, |most| most * (1 + others().count() as u64));
         let needed = replicas * (pools * (size + reserve)).min(cap);
-        let fix = format!(
-            "{replicas} poolers with {pools} pools of {size}, one for each user and database, may open {needed} connections, \
-             and max_connections of {limit} leaves them {room}; lower this, or raise config.max_connections first"
-        );
-        size_path.require(needed <= room, fix).map(|()| size)
+        if needed <= room {
+            return Ok(size);
+        }
+        let (culprit, fix) = if size > 1 && size >= reserve {
+            (size_path, "lower this")
+        } else if reserve > 0 {
+            (path.field("config.reserve_pool_size"), "lower this")
+        } else {
+            (path.clone(), "use fewer replicas or users")
+        };
+        Err(culprit.invalid(format!(
+            "the poolers may open {needed} connections (replicas: {replicas}; pools, one for each user and database: {pools}; \
+             pool size: {size}; reserve: {reserve}), and max_connections of {limit} leaves them {room}; \
+             {fix}, or raise config.max_connections"
+        )))
     }
 
     fn max_connections(&self) -> u64 {

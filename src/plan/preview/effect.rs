@@ -49,7 +49,12 @@ impl Effect {
             }
             (Kind::Pod, Step::Create(pod)) if pod.label(keys::POOLER).is_some() => effect("start pooler", ""),
             (Kind::Pod, Step::Delete { .. }) if old?.label(keys::POOLER).is_some() => {
-                effect("stop pooler", "its clients have to connect again, once their transactions have ended")
+                effect("stop pooler", "its clients are disconnected; open transactions get its grace period")
+            }
+            (Kind::Service, Step::Delete { .. })
+                if store.get(Kind::Shard, old?.label(keys::POOLER)?)?.at("/spec/pooler").is_null() =>
+            {
+                effect("remove pooler", "pooler-uri and pooler-host go; move their users to uri first")
             }
             (Kind::Pod, Step::Delete { .. }) if is_being_restored(store, old?) => effect("stop tablet", ""),
             (Kind::Pod, Step::Delete { .. }) if let Some(spec) = stopped_shard(store, old?) => effect(

@@ -47,7 +47,8 @@ fn a_pooler_comes_and_goes_without_a_restart_and_leaves_nothing() {
     assert_eq!(shop.steps_of(more, json!({})), ["reload pooler shop-db"]);
     assert_eq!(shop.pooler_orders().config["server_fast_close"], "1");
 
-    assert_eq!(shop.steps_of(json!({}), json!({})), [0, 1].map(|n| format!("stop pooler shop-db-pooler-{n}")));
+    let removal = ["remove pooler shop-db-pooler", "stop pooler shop-db-pooler-0", "stop pooler shop-db-pooler-1"];
+    assert_eq!(shop.steps_of(json!({}), json!({})), removal);
     assert!(shop.store.world.objects.keys().all(|key| !key.name.contains("pooler")));
     assert_eq!(shop.get(Kind::Secret, "shop-db-credentials").secret("pooler-uri"), None);
 }
@@ -147,6 +148,9 @@ fn a_pooler_that_cannot_work_is_refused_with_its_field() {
             "spec.pooler.config.verbose: write the value",
         ),
         (json!({"pooler": {"config": {"%include a": "1"}}}), "spec.pooler.config.%include a: a setting's name"),
+        (json!({"pooler": {"config": {"default_pool_size": 50}}}), "spec.pooler.config.default_pool_size: the poolers"),
+        (json!({"pooler": {"config": {"reserve_pool_size": 50}}}), "spec.pooler.config.reserve_pool_size: the poolers"),
+        (json!({"config": {"max_connections": 10}}), "spec.pooler: the poolers may open 2"),
         (json!({"pooler": {"drainTimeout": "1m"}}), "spec.pooler.drainTimeout: allow at most 10s"),
         (json!({"pools": [{"name": "pooler", "replicas": 1}]}), "spec.pools[0].name"),
         (json!({"hba": ["host all +staff all reject"]}), "spec.hba[0]: the pooler cannot enforce the names +staff"),

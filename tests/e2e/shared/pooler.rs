@@ -19,6 +19,7 @@ fn pgbench_survives_a_switchover_and_a_deleted_leader_and_an_open_transaction_co
     shard.delete_pod(&shard.leader());
     pgbench.goes_on();
     shard.ns.expect("connect db --pooler -- -Atc SELECT(6*7)", 0, &["42"]);
+    shard.ns.expect(&format!("connect {} --pooler", shard.leader()), 1, &["name the shard"]);
     shard.ns.expect("status db", 0, &["Service db-pooler, 2/2 pods ready"]);
 }
 
@@ -50,7 +51,7 @@ fn a_bad_setting_or_image_is_named_while_the_running_pooler_serves_on() {
     shard.roll(json!({"restartToken": "again"}));
     pgbench.goes_on();
     let sum = |name| shard.poolers().iter().map(|pod| pooler_metric(pod, name).unwrap()).sum::<f64>();
-    assert_eq!((sum("clients"), sum("paused"), sum("ready")), (4.0, 0.0, 2.0));
+    assert_eq!((sum("clients"), sum("paused"), sum("ready"), sum("pool_size")), (4.0, 0.0, 2.0, 40.0));
     assert!(sum("transactions_total") > 100.0);
 }
 
