@@ -46,7 +46,7 @@ async fn read(out: &mut Statistics) -> Result {
         "state",
         [("active", sum(&pools, "sv_active")), ("idle", idle)],
     );
-    let mut settings = console.show("CONFIG").await?;
+    let mut settings = console.run("SHOW CONFIG").await?;
     settings.retain(|setting| setting.get("key").is_some_and(|key| key == POOL_SIZE));
     out.gauge("pooler_pool_size", "Connections that each user and database may have", sum(&settings, "value"));
     let longest = numbers(&pools, "maxwait").max().unwrap_or(0);

@@ -143,7 +143,7 @@ fn a_split_gives_each_child_a_pooler_and_leaves_none_of_the_parents() {
     group.becomes(&halves, || ());
     group.has_each_write_on_its_own_shard();
     until("the parent's pooler has gone", || group.ns.list(Kind::Pod, "shardwright.io/pooler=shop-db").is_empty());
-    group.ns.expect("logs shop pooler", 0, &["resumed, with the leader at"]);
+    group.ns.expect("logs shop pooler --follow=false", 0, &["resumed, with the leader at"]);
     for half in halves {
         let query = "SELECT count(*) FROM tenants";
         let uri = group.ns.secret(&format!("{half}-credentials"), "pooler-uri");
