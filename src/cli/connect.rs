@@ -65,7 +65,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<ExitCode>
         _ => return Err("a Scheduler has no data; name a Cluster, a shard or a tablet".into()),
     };
     act::running(&shard)?;
-    if options.pooler && shard.at("/spec/pooler").is_null() {
+    if options.pooler && !Shard::of(&shard).has_pooler {
         return Err(format!("--pooler: {} has none; add pooler to its spec, or leave the flag out", shard.key()).into());
     }
     if options.pooler && tablet.is_some() {

@@ -115,6 +115,7 @@ pub struct Shard<'w> {
     pub is_healthy: bool,
     pub is_updating: bool,
     pub has_backup_policy: bool,
+    pub has_pooler: bool,
 }
 
 view!(Shard);
@@ -130,6 +131,7 @@ impl<'w> Shard<'w> {
             is_healthy: true_condition(object, ConditionType::Healthy).is_some(),
             is_updating: true_condition(object, ConditionType::Updating).is_some(),
             has_backup_policy: !object.at("/spec/backup").is_null(),
+            has_pooler: !object.at("/spec/pooler").is_null(),
         }
     }
 

@@ -170,7 +170,7 @@ impl PoolerState {
     pub fn wants_count(&self, now: Duration) -> bool {
         match self.bouncer {
             Bouncer::Down => false,
-            // Each new count ends the call that would have renewed the leader's answer, so an old answer counts too.
+            // An expired answer will do: a busy drain keeps hanging up to report its count, before the leader renews it.
             Bouncer::Paused => self.has_left_service(now) || self.standings.values().any(|(it, ..)| it.drain.is_some()),
             Bouncer::Serving(_) => self.has_moved && now >= self.resumed_at + STRANDED,
         }

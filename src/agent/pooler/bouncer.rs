@@ -213,7 +213,7 @@ impl Bouncer {
         self.set("server_fast_close", "1").await?;
         let began = Instant::now();
         while began.elapsed() < CUTTING && self.stranded().await? > 0 {
-            // It follows the clock, so that no query to the new leader is ever that old.
+            // The timeout stays at the time since the pause, so only queries from before the pause reach it.
             self.set("query_timeout", &format!("{:.3}", (age + called.elapsed()).as_secs_f64())).await?;
             sleep(POLL).await;
         }

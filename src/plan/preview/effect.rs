@@ -13,7 +13,7 @@ use crate::{
         status::Phase,
         upgrade::{Stage, Upgrade, major_in_tag},
     },
-    observe::{Pod, Request, View},
+    observe::{Pod, Request, Shard, View},
     plan::Step,
 };
 
@@ -52,7 +52,7 @@ impl Effect {
                 effect("stop pooler", "its clients are disconnected; open transactions get its grace period")
             }
             (Kind::Service, Step::Delete { .. })
-                if store.get(Kind::Shard, old?.label(keys::POOLER)?)?.at("/spec/pooler").is_null() =>
+                if !Shard::of(store.get(Kind::Shard, old?.label(keys::POOLER)?)?).has_pooler =>
             {
                 effect("remove pooler", "pooler-uri and pooler-host go; move their users to uri first")
             }
