@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # Stand-ins for the images that only some tests need.
 
-# shellcheck source=scripts/lib/pgbouncer.sh
-source "${BASH_SOURCE[0]%/*}/pgbouncer.sh"
+# shellcheck source=scripts/lib/debian.sh
+source "${BASH_SOURCE[0]%/*}/debian.sh"
 
 # Unpacked rather than installed, which would start a server on the host.
 stand_in_mariadb() {
@@ -43,7 +43,7 @@ stand_in_recent_pgbouncer() {
   local root
   root=$(busybox_root)
   apt-get update -qq
-  unpack_pgbouncer trixie "$root"
+  unpack_debian trixie "$root" pgbouncer
   pack "$root" "$1" "$(image_config "" pgbouncer)" "$2"
 }
 

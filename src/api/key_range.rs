@@ -73,7 +73,7 @@ impl KeyRange {
     }
 
     /// The first eight bytes of the ids that it holds.
-    fn ids(&self) -> Range<u128> {
+    pub(crate) fn ids(&self) -> Range<u128> {
         let number = |bound: &str| u128::from_str_radix(&format!("{bound:0<16}"), 16).unwrap_or_default();
         number(&self.start)..if self.end.is_empty() { 1 << 64 } else { number(&self.end) }
     }

@@ -1,7 +1,7 @@
 //! Test support: a whole agent in [a pod on loopback](crate::agent::engine::loopback), with a store in memory. The test
 //! plays the operator.
 
-use std::{fs, sync::Arc, thread, time::Duration};
+use std::{fs, path::Path, process::Command, sync::Arc, thread, time::Duration};
 
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
@@ -63,18 +63,35 @@ struct Agent {
 impl<D: BackUp> Shard<D> {
     /// A new one that leads, on the files that are mounted in `pod`.
     pub async fn new(pod: &Pod) -> Self {
-        let (pod, store) = (Pod { processes: pod.processes.clone() }, Store::in_memory());
-        let mut shard = Self {
+        let mut shard = Self::without_data(pod);
+        shard.bootstrap(None).await.unwrap();
+        shard
+    }
+
+    /// One that begins with a copy of an engine's data directory.
+    pub async fn adopting(pod: &Pod, data: &Path) -> Self {
+        let mut shard = Self::new(pod).await;
+        shard.stop().await;
+        let own = Path::new(VOLUME_DIRECTORY).join("data");
+        remove(&own).unwrap();
+        pod.run(Command::new("cp").arg("-aT").args([data, &own])).await.unwrap();
+        shard.store = Store::in_memory();
+        shard.fence();
+        shard.start_agent().await;
+        shard.promote().await;
+        shard
+    }
+
+    fn without_data(pod: &Pod) -> Self {
+        Self {
             name: "db",
-            pod,
-            store,
+            pod: pod.clone(),
+            store: Store::in_memory(),
             bootstrapped: BackupReport::default(),
             record: ShardRecord::default(),
             agent: None,
             driver: Default::default(),
-        };
-        shard.bootstrap(None).await.unwrap();
-        shard
+        }
     }
 
     /// The directory of its present branch.
@@ -127,7 +144,7 @@ impl<D: BackUp> Shard<D> {
 
     /// The agent has a runtime of its own, so that all of its tasks end with it.
     pub async fn start_agent(&mut self) {
-        let (pod, store) = (Pod { processes: self.pod.processes.clone() }, self.store.clone());
+        let (pod, store) = (self.pod.clone(), self.store.clone());
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let killed = CancellationToken::new();
         let (token, name) = (killed.clone(), self.name);

@@ -43,6 +43,7 @@ pub fn in_pod(packages: &[&str], test: impl AsyncFnOnce(Pod)) {
     assert!(passed, "{}\n{failure}", lines[lines.len().saturating_sub(40)..].join("\n"));
 }
 
+#[derive(Clone)]
 pub struct Pod {
     pub processes: Processes,
 }

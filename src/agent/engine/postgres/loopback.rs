@@ -2,6 +2,7 @@
 
 pub mod comparison;
 pub mod databases;
+mod pairs;
 
 use std::{fs, path::PathBuf, process::Command};
 

@@ -53,7 +53,17 @@ impl Client {
 
 #[test]
 fn keys_and_leases_are_restored_while_revisions_never_go_back_and_old_watches_are_told() {
-    in_pod(&[], async |pod| {
+    restores_twice_and_rebuilds(&[]);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn a_version_with_flags_to_raise_the_revision_does_the_same() {
+    restores_twice_and_rebuilds(&["etcd=3.5"]);
+}
+
+fn restores_twice_and_rebuilds(packages: &[&str]) {
+    in_pod(packages, async |pod| {
         pod.mount("etcd", &[("election-timeout", "100"), ("heartbeat-interval", "10")], &Access::default());
         let mut shard = Shard::<Etcd>::new(&pod).await;
         let client = Client::new().await;

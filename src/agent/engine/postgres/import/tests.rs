@@ -232,13 +232,17 @@ fn a_dump_outlasts_idle_timeouts_on_both_sides() {
     });
 }
 
-/// Gives the old server a database `shop` in `en_US.UTF-8`, which the tablet's image lacks.
-async fn old_server_in_english(pod: &Pod) {
+/// Gives the old server the locale `en_US.UTF-8`, which the tablet's image lacks.
+async fn compile_english(pod: &Pod) {
     fs::create_dir(OLD.locales()).unwrap();
     let mut localedef = Command::new("localedef");
     pod.run(localedef.args(["--inputfile=en_US", "--charmap=UTF-8"]).arg(OLD.locales().join("en_US.UTF-8")))
         .await
         .unwrap();
+}
+
+async fn old_server_in_english(pod: &Pod) {
+    compile_english(pod).await;
     old_server(pod, 18, &[]).await;
     OLD.admin("postgres", "CREATE DATABASE shop OWNER app TEMPLATE template0 LOCALE 'en_US.UTF-8'").await;
 }
@@ -500,5 +504,36 @@ fn airflow_notices_nothing_of_a_dump() {
 fn airflow_notices_nothing_of_a_stream() {
     in_pod(&["postgresql=18", "airflow"], async |pod| {
         an_application_notices_nothing(&pod, Method::Stream, Pod::use_airflow).await
+    });
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn a_cut_over_is_held_by_a_tablespace_and_by_a_missing_database() {
+    in_pod(&["postgresql=18"], async |pod| {
+        pod.server(18, OLD.port, &[], &[]).await;
+        let mut tablet = tablet(&pod, Method::Stream, &OLD.uri("postgres", "postgres"), &[]).await;
+        tablet.copy().await.unwrap();
+        let directory = OLD.data().with_extension("tablespace");
+        fs::create_dir(&directory).unwrap();
+        // The standby replays this on the same file system, and takes the directory as it is.
+        OLD.admin("postgres", &format!("CREATE TABLESPACE cold LOCATION '{}'", directory.display())).await;
+        tablet.context.situation.standby = Some(Standby::CuttingOver);
+        let held = tablet.vitals_when(|it| it.import_held.as_ref().is_some_and(|why| why.contains("cold"))).await;
+        assert_names(&held.import_held.unwrap(), &["tablespaces cold", "no database app"]);
+    });
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn a_dump_is_held_by_a_trigger_that_would_fire_and_by_a_setting_whose_locale_is_missing() {
+    in_pod(&["postgresql=14"], async |pod| {
+        compile_english(&pod).await;
+        old_server(&pod, 14, AWKWARD).await;
+        let trigger = OLD.admin("app", "SELECT min(evtname) FROM pg_event_trigger WHERE evtevent LIKE 'ddl%'").await;
+        OLD.admin("app", &format!("ALTER EVENT TRIGGER {trigger} ENABLE ALWAYS")).await;
+        OLD.admin("app", "ALTER ROLE app SET lc_monetary = 'en_US.UTF-8'").await;
+        let held = tablet(&pod, Method::Dump, &OLD.uri("postgres", "app"), &[]).await.copy().await.unwrap_err();
+        assert_names(&held.0, &[&format!("event triggers {trigger}"), "lc_monetary"]);
     });
 }

@@ -180,30 +180,35 @@ impl Table {
     }
 }
 
+/// The id of the key in a column, as `bytea`.
+fn key_id(column: &str) -> String {
+    // A null key has the lowest id.
+    format!("coalesce(sha256(convert_to({column}::text, 'UTF8')), '')")
+}
+
+/// A condition that is never null.
+pub fn key_is_in(column: &str, range: &KeyRange) -> String {
+    let id = key_id(column);
+    match range.bounds() {
+        (None, None) => "true".into(),
+        (Some(start), None) => format!("{id} >= decode('{start}', 'hex')"),
+        (None, Some(end)) => format!("{id} < decode('{end}', 'hex')"),
+        (Some(start), Some(end)) => format!("{id} >= decode('{start}', 'hex') AND {id} < decode('{end}', 'hex')"),
+    }
+}
+
 impl Column {
-    /// The id of the key in this column, as `bytea`. `prefix` is an alias with its dot, or nothing.
-    fn key_id(&self, prefix: &str) -> String {
-        // A null key has the lowest id.
-        format!("coalesce(sha256(convert_to({prefix}{}::text, 'UTF8')), '')", self.sql_name)
-    }
-
-    /// A condition that is never null.
     pub fn is_in(&self, range: &KeyRange) -> String {
-        let id = self.key_id("");
-        match range.bounds() {
-            (None, None) => "true".into(),
-            (Some(start), None) => format!("{id} >= decode('{start}', 'hex')"),
-            (None, Some(end)) => format!("{id} < decode('{end}', 'hex')"),
-            (Some(start), Some(end)) => format!("{id} >= decode('{start}', 'hex') AND {id} < decode('{end}', 'hex')"),
-        }
+        key_is_in(&self.sql_name, range)
     }
 
-    /// Which of `ranges` has the key, counted from 1. They are adjacent, and in order.
+    /// Which of `ranges` has the key, counted from 1. They are adjacent, and in order. `prefix` is an alias with its
+    /// dot, or nothing.
     pub fn place_among(&self, prefix: &str, ranges: &[KeyRange]) -> String {
         let starts = ranges.iter().map(|range| range.bounds().0.unwrap_or_default());
         let bounds = starts.chain(ranges.last().and_then(|last| last.bounds().1));
         let bounds: Vec<String> = bounds.map(|bound| format!("decode('{bound}', 'hex')")).collect();
-        format!("width_bucket({}, ARRAY[{}])", self.key_id(prefix), bounds.join(", "))
+        format!("width_bucket({}, ARRAY[{}])", key_id(&format!("{prefix}{}", self.sql_name)), bounds.join(", "))
     }
 }
 

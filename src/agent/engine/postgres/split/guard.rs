@@ -5,7 +5,7 @@ use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use super::{
     catalog::{Column, Database, KeyType, Table},
-    sequences,
+    later_objects, sequences,
 };
 use crate::{
     agent::{During, Result},
@@ -16,9 +16,9 @@ use crate::{
 const PROGRESS: &str = "shardwright.divided_sequences";
 
 /// Gives each table its constraint. One that fails keeps no other from getting it.
-pub async fn constrain_tables(database: &Database, keep: &KeyRange) -> Result {
-    let mut result = Ok(());
-    for (table, statement) in missing_constraints(database, keep) {
+pub async fn constrain_tables(database: &Database, trim: &Trim) -> Result {
+    let mut result = later_objects::confine(database, trim).await;
+    for (table, statement) in missing_constraints(database, &trim.keep) {
         // Clients queue behind this lock. Autovacuum gives way after a second.
         let added = database.session.ddl(&format!("SET LOCAL lock_timeout = '3s'; {statement}")).await;
         result = result.and(added.during(&format!("adding the range constraint to {}", table.name)));
@@ -44,8 +44,12 @@ pub async fn rehearse<'a>(database: &'a Database, keep: &KeyRange) -> Result<Vec
     Ok(refusals)
 }
 
+pub fn constraint_name(keep: &KeyRange) -> String {
+    format!("shardwright_range_{}", keep.slug().replace('-', "_"))
+}
+
 fn missing_constraints<'a>(database: &'a Database, keep: &KeyRange) -> Vec<(&'a Table, String)> {
-    let name = format!("shardwright_range_{}", keep.slug().replace('-', "_"));
+    let name = constraint_name(keep);
     let statement = |table: &Table, key: &Column| {
         let earlier = table.range_constraints.keys();
         let drops: String = earlier.map(|check| format!("DROP CONSTRAINT {}, ", escape_identifier(check))).collect();
@@ -83,6 +87,7 @@ pub async fn remove(database: &Database) -> Result {
                 .await?;
         }
     }
+    later_objects::release(database).await?;
     forget_progress(database).await
 }
 

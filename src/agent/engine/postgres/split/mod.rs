@@ -5,12 +5,13 @@ mod check;
 mod destinations;
 mod guard;
 mod keys;
+mod later_objects;
 mod owners;
 mod references;
 mod sequences;
 mod sizes;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 pub mod trim;
 mod unique;
 mod views;
@@ -73,7 +74,7 @@ impl Postgres {
             database.session.row("SET synchronous_commit = off").await?;
             guard::divide_sequences(&database, trim).await?;
             // The parent is gone, so this shard has to serve. The trim tries again, and reports a failure.
-            if let Err(error) = guard::constrain_tables(&database, &trim.keep).await {
+            if let Err(error) = guard::constrain_tables(&database, trim).await {
                 tracing::warn!("{error}");
             }
         }

@@ -27,7 +27,7 @@ pub async fn run(admin: &Account, order: &Trim, percent: &Percent) -> Result {
         let tables = databases.iter().flat_map(|database| database.schema.tables_to_trim());
         let mut pass = Pass { order, percent, all: tables.map(|(table, _)| table.pages).sum(), done: 0, is_last: true };
         for database in &databases {
-            guard::constrain_tables(database, &order.keep).await?;
+            guard::constrain_tables(database, order).await?;
             owners::dropping_logins(database, pass.trim(database)).await?;
         }
         if pass.is_last {

@@ -26,10 +26,15 @@ const CONFIG: [(&str, &str); 2] = [("wal_level", "logical"), ("max_prepared_tran
 pub async fn leader(pod: &Pod, major: u32) -> Server {
     let leader = pod.server(major, 5433, &[], &CONFIG).await;
     leader.create_app().await;
+    stand_in_for_leader(major);
+    leader
+}
+
+/// For the server on port 5433.
+pub fn stand_in_for_leader(major: u32) {
     fs::create_dir(LEADER).unwrap();
     symlink(format!("{AGENT_DIRECTORY}/.s.PGSQL.5433"), format!("{LEADER}/.s.PGSQL.5432")).unwrap();
     symlink(format!("/programs/postgresql-{major}/bin"), format!("{OLD_PROGRAMS}{major}")).unwrap();
-    leader
 }
 
 /// A tablet with a fresh copy of the leader's data, for which writes have stopped.

@@ -14,7 +14,7 @@ use crate::{
 
 impl Shard {
     /// Splits the shard in halves, and asserts that together they are as it was.
-    pub(super) async fn splits_unchanged(&mut self) {
+    pub async fn splits_unchanged(&mut self) {
         let before = DB.describe("app").await;
         let halves = self.split("-", &HALVES, async || DB.describe("app").await).await;
         let is_meant = |it: &Difference| it.kind == Kind::Sequences || it.subject.contains("shardwright_range_");

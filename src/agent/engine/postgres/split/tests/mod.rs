@@ -2,7 +2,7 @@
 
 mod applications;
 mod holds;
-mod pairs;
+mod restores;
 mod sequences;
 mod trims;
 
@@ -39,7 +39,7 @@ const TENANTS: &str = "
     INSERT INTO tenants (name) SELECT 'tenant ' || n FROM generate_series(1, 40) n;
     INSERT INTO projects (tenant_id) SELECT id FROM tenants, generate_series(1, 2)";
 
-struct Shard {
+pub struct Shard {
     pod: Pod,
     tablet: Postgres,
     sharding: Sharding,
@@ -57,6 +57,20 @@ impl Shard {
     async fn empty(pod: Pod, config: &[(&str, &str)]) -> Self {
         let tablet = pod.postgres(config).await;
         Self { pod, tablet, sharding: Sharding::default() }
+    }
+
+    /// Takes a tablet that leads, and mends by its advice whatever holds a split by `tenant_id`.
+    pub async fn prepared(pod: Pod, tablet: Postgres) -> Self {
+        let mut shard = Self { pod, tablet, sharding: Sharding::default() };
+        shard.shard_by(json!({}));
+        if let Err(held) = shard.check("-", &HALVES).await {
+            follow_advice(&held.0).await;
+        }
+        shard
+    }
+
+    pub fn into_tablet(self) -> Postgres {
+        self.tablet
     }
 
     /// Changes `sharding` from what suits [`TENANTS`].
