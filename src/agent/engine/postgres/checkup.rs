@@ -31,7 +31,8 @@ const STATE: &str = "SELECT json_build_object(
 
 /// Whether a table that no extension has made takes any room.
 const HAS_ROWS: &str = "SELECT (EXISTS (SELECT FROM pg_class c WHERE oid >= 16384 AND relkind IN ('r', 'm')
-    AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = c.oid AND deptype = 'e') AND pg_relation_size(oid) > 0))::int";
+    AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e'))
+    AND pg_relation_size(oid) > 0))::int";
 
 /// The server hands out no transaction id within three million of wrapping around.
 const WRAPAROUND: u64 = (1 << 31) - 3_000_001;

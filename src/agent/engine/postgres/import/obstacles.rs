@@ -15,15 +15,16 @@ use crate::agent::{
 /// Status has limited room.
 const NAMED: usize = 100;
 
-/// What every check may refer to. A managed service's `postgres` is no superuser, and here it is one.
+/// What every check may refer to. A managed service's `postgres` is no superuser, and here it is one. After
+/// `pg_upgrade`, objects of different catalogs often have the same OID.
 const TERMS: &str = "WITH superusers AS (SELECT oid FROM pg_roles WHERE rolsuper OR rolname = 'postgres'),
     promoted AS (SELECT oid FROM pg_roles WHERE NOT rolsuper AND rolname = 'postgres'),
     this AS (SELECT oid, datdba FROM pg_database WHERE datname = current_database()),
-    of_extensions AS (SELECT objid FROM pg_depend WHERE deptype = 'e'),
+    of_extensions AS (SELECT classid, objid FROM pg_depend WHERE deptype = 'e'),
     relations AS (SELECT oid AS id, oid::regclass AS name, relkind, relowner, relpersistence, relnamespace FROM pg_class
-        WHERE oid >= 16384 AND relpersistence <> 't' AND oid NOT IN (TABLE of_extensions)),
+        WHERE oid >= 16384 AND relpersistence <> 't' AND (tableoid, oid) NOT IN (TABLE of_extensions)),
     definers AS (SELECT oid::regprocedure AS name, proowner FROM pg_proc
-        WHERE prosecdef AND prorettype::regtype::text <> 'event_trigger' AND oid NOT IN (TABLE of_extensions))";
+        WHERE prosecdef AND prorettype::regtype::text <> 'event_trigger' AND (tableoid, oid) NOT IN (TABLE of_extensions))";
 
 struct Check {
     /// The first version that has what the query reads.
@@ -96,7 +97,7 @@ const OF_DUMP: &[Check] = &[
     Check {
         since: 90_500,
         query: "SELECT DISTINCT name FROM relations JOIN pg_rewrite rule ON ev_class = id
-            JOIN pg_depend ON classid = rule.tableoid AND objid = rule.oid JOIN pg_class used ON used.oid = refobjid
+            JOIN pg_depend ON classid = rule.tableoid AND objid = rule.oid JOIN pg_class used ON (used.tableoid, used.oid) = (refclassid, refobjid)
             WHERE relations.relowner IN (TABLE promoted) AND used.relrowsecurity
                 AND (used.relforcerowsecurity OR used.relowner <> relations.relowner)",
         message: "postgres is a superuser here, and its views {} would see past policies: give them another owner",
@@ -109,7 +110,7 @@ const OF_DUMP: &[Check] = &[
     Check {
         since: 90_300,
         query: "SELECT evtname FROM pg_event_trigger WHERE evtowner NOT IN (TABLE superusers)
-            UNION ALL SELECT fdwname FROM pg_foreign_data_wrapper WHERE fdwowner NOT IN (TABLE superusers) AND oid NOT IN (TABLE of_extensions)",
+            UNION ALL SELECT fdwname FROM pg_foreign_data_wrapper WHERE fdwowner NOT IN (TABLE superusers) AND (tableoid, oid) NOT IN (TABLE of_extensions)",
         message: "only a superuser can own {} here: give them to postgres, or drop them",
     },
 ];

@@ -56,6 +56,7 @@ async fn tablet(pod: &Pod, method: Method, uri: &str, config: &[(&str, &str)]) -
     pod.mount("postgres", config, &Access { import_from, ..Access::default() });
     let mut tablet: Postgres = pod.driver().await;
     tablet.context.situation.imports = true;
+    tablet.context.situation.identity = jiff::Timestamp::now().to_string();
     tablet.context.situation.standby = (method == Method::Stream).then_some(Standby::Following);
     tablet
 }

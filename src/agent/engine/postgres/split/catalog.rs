@@ -180,6 +180,10 @@ impl Table {
     }
 }
 
+pub fn constraint_name(keep: &KeyRange) -> String {
+    format!("shardwright_range_{}", keep.slug().replace('-', "_"))
+}
+
 /// The id of the key in a column, as `bytea`.
 fn key_id(column: &str) -> String {
     // A null key has the lowest id.

@@ -4,7 +4,7 @@
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use super::{
-    catalog::{Column, Database, KeyType, Table},
+    catalog::{Column, Database, KeyType, Table, constraint_name},
     later_objects, sequences,
 };
 use crate::{
@@ -42,10 +42,6 @@ pub async fn rehearse<'a>(database: &'a Database, keep: &KeyRange) -> Result<Vec
         session.row("ROLLBACK").await?;
     }
     Ok(refusals)
-}
-
-pub fn constraint_name(keep: &KeyRange) -> String {
-    format!("shardwright_range_{}", keep.slug().replace('-', "_"))
 }
 
 fn missing_constraints<'a>(database: &'a Database, keep: &KeyRange) -> Vec<(&'a Table, String)> {

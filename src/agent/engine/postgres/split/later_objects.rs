@@ -3,10 +3,7 @@
 
 use postgres_protocol::escape::escape_literal;
 
-use super::{
-    catalog::{Database, key_is_in},
-    guard::constraint_name,
-};
+use super::catalog::{Database, constraint_name, key_is_in};
 use crate::{
     agent::{During, Result},
     api::{self, split::Trim},

@@ -24,7 +24,7 @@ pub fn tables_without_the_key<'a>(
     let mut references: Vec<_> = schema.references().filter(|(_, from, _)| from.key.is_none()).collect();
     // A foreign key that every row has can give every row a key.
     references.sort_by_key(|(key, from, _)| !key.pairs.iter().all(|pair| is_required(from, &pair.from)));
-    let mut blockers = Vec::new();
+    let (mut blockers, mut function) = (Vec::new(), None);
     loop {
         let mut open = references.iter().filter(|(_, from, _)| !keys.contains_key(&from.oid));
         let Some((reference, from, to, key)) =
@@ -32,7 +32,7 @@ pub fn tables_without_the_key<'a>(
         else {
             return (blockers, keys);
         };
-        let (blocker, key) = advise(reference, from, to, key, sharding);
+        let (blocker, key) = advise(reference, [from, to], key, sharding, &mut function);
         blockers.push(blocker);
         keys.insert(from.oid, key);
     }
@@ -48,13 +48,33 @@ fn is_required(table: &Table, column: &str) -> bool {
     table.columns.get(column).is_some_and(|column| column.is_required)
 }
 
-/// How `from` comes by the key that `to` has, and what its key is then.
+/// The trigger function that fills a row's key from the row that it refers to. It reads the foreign keys as it runs, so
+/// that migrations may rename tables and columns. Its arguments are the key's column, and the table that is referred to
+/// with the column that it has its key in.
+fn create_fill_function(name: &str) -> String {
+    let body = include_str!("sql/fill_key.sql").split_whitespace().collect::<Vec<_>>().join(" ");
+    format!("CREATE OR REPLACE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $body${body}$body$;")
+}
+
+/// Copies the key into the rows of `from`. The table's own triggers would take that for a change of every row.
+fn fill_rows(reference: &ForeignKey, [from, to]: [&Table; 2], [own, other]: [&str; 2]) -> String {
+    format!(
+        "BEGIN; SET LOCAL session_replication_role = replica; UPDATE {} f SET {own} = t.{other} FROM {} t WHERE {} AND \
+         f.{own} IS NULL; COMMIT;",
+        from.name,
+        to.name,
+        reference.joins("f", "t")
+    )
+}
+
+/// How `from` comes by the key that `to` has, and what its key is then. `function` is the name of the trigger function,
+/// once earlier advice has created it.
 fn advise<'a>(
     reference: &'a ForeignKey,
-    from: &Table,
-    to: &Table,
+    [from, to]: [&Table; 2],
     key: &Key<'a>,
     sharding: &'a Sharding,
+    function: &mut Option<String>,
 ) -> (Blocker, Key<'a>) {
     let problem = format!("{} has no key, and its foreign key {} needs all of {}", from.name, reference.name, to.name);
     let entry = |column| format!("sharding.tables: {{{}: {column}}}", from.bare_name);
@@ -68,22 +88,18 @@ fn advise<'a>(
         None => ("shard_key", format!("give it the key, and add {}", entry("shard_key"))),
     };
     let (table, own, other) = (&from.name, escape_identifier(column), escape_identifier(key.column));
-    let function =
-        format!("{}.{}", escape_identifier(&from.schema), escape_identifier(&format!("key_of_{}", from.bare_name)));
-    let lookup = format!("SELECT t.{other} FROM {} t WHERE {}", to.name, reference.joins("NEW", "t"));
-    let body = format!("BEGIN NEW.{own} := coalesce(({lookup}), NEW.{own}); RETURN NEW; END");
-    let fill =
-        format!("UPDATE {table} f SET {own} = t.{other} FROM {} t WHERE {};", to.name, reference.joins("f", "t"));
-    let statements = [
-        format!("ALTER TABLE {table} ADD {own} {};", key.sql_type),
-        // An ORM does not know of the column, so the database has to fill it.
-        format!("CREATE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql AS {};", escape_literal(&body)),
-        format!(
-            "CREATE TRIGGER fill_key BEFORE INSERT OR UPDATE ON {table} FOR EACH ROW EXECUTE FUNCTION {function}();"
-        ),
-        // The table's own triggers would take this for a change of every row.
-        format!("BEGIN; SET LOCAL session_replication_role = replica; {fill} COMMIT;"),
-    ];
+    let mut statements = vec![format!("ALTER TABLE {table} ADD {own} {};", key.sql_type)];
+    // An ORM does not know of the column, so the database has to fill it.
+    let function = function.get_or_insert_with(|| {
+        let name = format!("{}.fill_key", escape_identifier(&from.schema));
+        statements.push(create_fill_function(&name));
+        name
+    });
+    let arguments = [column, &to.name, key.column].map(escape_literal).join(", ");
+    statements.push(format!(
+        "CREATE TRIGGER fill_key BEFORE INSERT OR UPDATE ON {table} FOR EACH ROW EXECUTE FUNCTION {function}({arguments});"
+    ));
+    statements.push(fill_rows(reference, [from, to], [&own, &other]));
     let is_optional = !reference.pairs.iter().all(|pair| is_required(from, &pair.from));
     let fix =
         if is_optional { fix + ", which the application has to set in a row that refers to nothing" } else { fix };
@@ -133,6 +149,9 @@ impl Link<'_> {
              {other_key}; give such rows one key, or drop the foreign key",
             self.subject()
         ))
+        .mended_by(
+            (own_key == "NULL").then(|| fill_rows(self.reference, self.tables, self.keys.map(|it| &*it.sql_name))),
+        )
     }
 
     /// A join runs the functions of both tables in one session, where each would have the other owner's rights.

@@ -62,7 +62,7 @@ pub fn blockers(schema: &Schema, keys: &BTreeMap<Oid, Key>, indexes: &[Index], s
     open.retain(|(index, (table, _))| {
         !table.spellings(&index.name).iter().any(|it| sharding.unique_per_shard.contains(it))
     });
-    open.into_iter().map(|(index, (table, key))| index.blocker(table, key)).collect()
+    open.into_iter().map(|(index, (table, key))| index.blocker(table, key, schema)).collect()
 }
 
 impl Index {
@@ -80,9 +80,13 @@ impl Index {
         covers && key.is_valid && !self.nulls_are_equal && global.contains(&key.index)
     }
 
-    fn blocker(&self, table: &Table, key: &str) -> Blocker {
+    fn blocker(&self, table: &Table, key: &str, schema: &Schema) -> Blocker {
+        // With a key that is unique itself, the constraint would allow anything. And a foreign key needs it as it is.
+        let can_take_key = !table.key_column().is_some_and(|key| key.is_primary)
+            && schema.foreign_keys.iter().all(|reference| reference.index != self.oid);
+        let otherwise = if can_take_key { format!("add {key} to it, or ") } else { String::new() };
         Blocker::new(format!(
-            "constraint {} of {} would hold only within each shard; add {key} to it, or accept that by listing it in \
+            "constraint {} of {} would hold only within each shard; {otherwise}accept that by listing it in \
              sharding.uniquePerShard",
             self.name, table.name
         ))

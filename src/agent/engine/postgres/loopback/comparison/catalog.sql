@@ -85,7 +85,8 @@ made AS (
     SELECT * FROM objects, pg_identify_object(class, id, 0) WHERE NOT EXISTS (
         SELECT FROM pg_depend WHERE classid = class AND objid IN (id, (SELECT typelem FROM pg_type WHERE oid = id)) AND objsubid = 0
             AND (deptype = 'e' OR deptype = 'i' AND class IN ('pg_type'::regclass, 'pg_proc'::regclass, 'pg_cast'::regclass)))
-        AND NOT EXISTS (SELECT FROM pg_constraint JOIN pg_depend ON objid = contypid AND deptype = 'e' WHERE oid = id)
+        AND NOT EXISTS (SELECT FROM pg_constraint JOIN pg_depend ON (classid, objid, deptype) = ('pg_type'::regclass, contypid, 'e')
+            WHERE (pg_constraint.tableoid, oid) = (class, id))
 ),
 described (subject, owner, acl, definition, comment) AS (
     SELECT type || ' ' || identity, owner, acl, definition,

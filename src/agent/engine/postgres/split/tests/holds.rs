@@ -20,6 +20,12 @@ fn a_unique_constraint_without_the_key_holds_a_split_until_it_is_listed() {
         let message = shard.is_held(&[&held[..], &["sharding.uniquePerShard"]].concat()).await;
         assert_eq!(message.lines().count(), held.len(), "{message}");
 
+        DB.app("ALTER TABLE tenants ADD UNIQUE (name)").await;
+        let message = shard.is_held(&["tenants_name_key"]).await;
+        let offers_key = |name| message.lines().any(|line| line.contains(name) && line.contains(" to it, or"));
+        assert_eq!(["by_nick", "people_email_key", "tenants_name_key"].map(offers_key), [true, false, false]);
+        DB.app("ALTER TABLE tenants DROP CONSTRAINT tenants_name_key").await;
+
         shard.shard_by(json!({"uniquePerShard": ["public.by_nick", "people_emial_key"]}));
         assert!(!shard.is_held(&["there is no constraint or index people_emial_key"]).await.contains("by_nick"));
         shard.shard_by(json!({"uniquePerShard": held}));
@@ -148,5 +154,24 @@ fn a_library_that_refuses_the_range_constraint_holds_the_split() {
         shard.take_over("-", "-80").await;
         assert!(shard.trim().await.unwrap_err().0.contains("NO INHERIT is not supported"));
         assert_eq!(DB.app("INSERT INTO projects DEFAULT VALUES; SELECT count(*) FROM projects").await, "81");
+    });
+}
+
+#[test]
+fn the_advised_trigger_outlasts_renames_and_a_row_that_came_before_its_parent_is_mended_by_advice() {
+    in_pod(&["postgresql=18"], async |pod| {
+        let schema = "CREATE TABLE notes (project_id int NOT NULL REFERENCES projects INITIALLY DEFERRED, body json)";
+        let mut shard = Shard::new(pod, schema).await;
+        follow_advice(&shard.is_held(&["public.notes"]).await).await;
+        DB.app("ALTER TABLE projects RENAME TO plans; ALTER TABLE notes RENAME project_id TO plan_id").await;
+        let insert = r#"INSERT INTO notes VALUES (1, '{"b":  1}') RETURNING tenant_id = (SELECT tenant_id FROM plans WHERE id = 1), body"#;
+        assert_eq!(DB.app(insert).await, r#"t|{"b":  1}"#);
+
+        DB.app(
+            "INSERT INTO notes SELECT generate_series(101, 140); INSERT INTO plans SELECT id + 100, id FROM tenants",
+        )
+        .await;
+        follow_advice(&shard.is_held(&["with the key NULL"]).await).await;
+        shard.keeps_sums(&["SELECT count(*) FROM notes JOIN plans ON id = plan_id"]).await;
     });
 }
