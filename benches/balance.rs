@@ -2,7 +2,7 @@
 
 mod timing;
 
-use shardwright::plan::balance::{Layout, Node, Shard, Tablet, plan_leaders};
+use planner::plan::balance::{Layout, Node, Shard, Tablet, plan_leaders};
 
 /// How many rounds one layout takes is partly luck.
 const LAYOUTS: u64 = 10;

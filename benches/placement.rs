@@ -2,10 +2,8 @@
 
 mod timing;
 
-use shardwright::{
-    api::workload::{Placement, Strategy},
-    plan::placement::{Demand, State, Worker, place},
-};
+use api::workload::{Placement, Strategy};
+use planner::plan::placement::{Demand, State, Worker, place};
 
 use self::timing::milliseconds;
 

@@ -2,14 +2,12 @@
 
 mod timing;
 
-use serde_json::json;
-use shardwright::{
-    api::object::{Kind, Object},
-    plan::{
-        World, plan,
-        preview::{Store, ideal},
-    },
+use api::object::{Kind, Object};
+use planner::plan::{
+    World, plan,
+    preview::{Store, ideal},
 };
+use serde_json::json;
 
 use self::timing::milliseconds;
 

@@ -1,7 +1,13 @@
+//! Shardwright: a Kubernetes operator for sharded, replicated systems. This one program is the operator, the agent and
+//! the kubectl plugin.
+
+mod cli;
+mod controller;
+
 fn main() -> std::process::ExitCode {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     use_built_in_name_services();
-    shardwright::cli::main()
+    cli::main()
 }
 
 /// A static glibc loads whatever modules the image's `nsswitch.conf` names. Those are made for the image's own glibc,

@@ -7,12 +7,12 @@ use std::{
     process::{Command, Stdio},
 };
 
-use serde_json::{Value, json};
-use shardwright::api::{
+use api::{
     crds, engine,
     object::{entries, merge},
     validate,
 };
+use serde_json::{Value, json};
 
 /// Standard output, or standard error after a failure.
 fn shardwright(arguments: &[&str], input: &[u8]) -> Result<String, String> {

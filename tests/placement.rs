@@ -1,13 +1,11 @@
 //! Placement and autoscaling. Capacity is 10 unless a test says otherwise, and pod i is in zone i mod 3.
 #![allow(clippy::unwrap_used)]
 
+use api::workload::{Autoscale, MaxSkew, Placement, Strategy};
+use planner::plan::placement::{Demand, Shortage, State, Worker, compacted, place, pods_needed};
 use proptest::{
     prelude::{Strategy as _, *},
     test_runner::{Config, RngSeed},
-};
-use shardwright::{
-    api::workload::{Autoscale, MaxSkew, Placement, Strategy},
-    plan::placement::{Demand, Shortage, State, Worker, compacted, place, pods_needed},
 };
 
 /// Each Workload is what it wants, and what it has on each pod.

@@ -1,11 +1,9 @@
 //! What `diff` foresees.
 #![allow(clippy::unwrap_used)]
 
+use api::object::{Kind, Object, text};
+use planner::plan::preview::{Store, preview};
 use serde_json::{Value, json};
-use shardwright::{
-    api::object::{Kind, Object, text},
-    plan::preview::{Store, preview},
-};
 
 fn example(name: &str) -> Vec<Object> {
     let documents: Vec<Value> =

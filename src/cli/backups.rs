@@ -2,8 +2,24 @@
 
 use std::path::PathBuf;
 
+use api::{
+    backup::BackupPolicy,
+    keys,
+    object::{Kind, Object},
+    validate::Path,
+};
+use backup::{
+    history::{self, History, StoredBackup, Window},
+    store::{Access, Store, catalog},
+};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
+use protocol::{
+    key_range::KeyRange,
+    location::Location,
+    values::{Time, bytes},
+};
+use runtime::client::Client;
 use serde::Serialize;
 use serde_json::json;
 
@@ -12,19 +28,6 @@ use super::{
     connection::Connection,
     output::{Format, plain, table},
     target::Target,
-};
-use crate::{
-    api::{
-        backup::{BackupPolicy, Location, Time},
-        key_range::KeyRange,
-        keys,
-        object::{Kind, Object},
-        validate::Path,
-        values::bytes,
-    },
-    client::Client,
-    plan::history::{self, History, StoredBackup, Window},
-    store::{Access, Store, catalog},
 };
 
 const SHARDS_AT_ONCE: usize = 8;
@@ -148,7 +151,7 @@ async fn from_spec(target: &Target, options: &Options, connection: &Connection) 
 /// Whether `name` is that of a shard in the same group whose range overlaps.
 fn had_keys_of(name: &str, shard: &Object) -> bool {
     let group = shard.label(keys::CLUSTER).zip(shard.label(keys::COMPONENT));
-    let range = group.and_then(|(cluster, group)| history::range_of(name, cluster, group));
+    let range = group.and_then(|(cluster, group)| api::names::range_of(name, cluster, group));
     range.is_some_and(|range| range.overlaps(&shard.parse::<KeyRange>("/spec/keyRange").unwrap_or_default()))
 }
 
@@ -167,7 +170,8 @@ pub async fn open_store(
 async fn from_store(url: String, options: &Options, connection: &Connection) -> Result<Vec<Place>> {
     let (endpoint, region) = (options.endpoint.clone(), options.region.clone());
     let location = Location { url, endpoint, region, ..Location::default() };
-    location.validate(&Path::root("flags")).map_err(|invalid| invalid.to_string().replacen("flags.", "--", 1))?;
+    api::backup::validate_location(&location, &Path::root("flags"))
+        .map_err(|invalid| invalid.to_string().replacen("flags.", "--", 1))?;
     let read = |file: &PathBuf| {
         std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))
     };

@@ -5,24 +5,26 @@ use std::{
     process::ExitCode,
 };
 
+use api::{
+    keys,
+    names::{self, ENGINE_CONTAINER, MASTER},
+    object::{Kind, Object},
+};
+use planner::{
+    observe::{self, ConfigMap, Shard, View},
+    render::shard::MAP_KEY,
+};
+use protocol::{
+    pod_layout::RUN_DIRECTORY,
+    report::{Capability, Lag},
+    shard_map::{KeyId, ShardMap},
+};
+use runtime::client::Client;
+
 use super::{
     Result, act,
     connection::Connection,
     target::{Found, Target},
-};
-use crate::{
-    api::{
-        keys,
-        names::{self, ENGINE_CONTAINER, MASTER},
-        object::{Kind, Object},
-        pod_layout::RUN_DIRECTORY,
-        protocol::Lag,
-        shard_map::{KeyId, ShardMap},
-        vitals::Capability,
-    },
-    client::Client,
-    observe::{self, ConfigMap, Shard, View},
-    render::shard::MAP_KEY,
 };
 
 const LISTED: usize = 16;

@@ -3,9 +3,9 @@
 use std::{path::PathBuf, process::Command, time::Duration};
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use runtime::client::Client;
 
 use super::Result;
-use crate::client::Client;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]

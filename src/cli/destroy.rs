@@ -2,7 +2,16 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use api::{
+    backup::BackupPolicy,
+    keys,
+    object::{Key, Kind, Object, entries, items},
+};
+use backup::store::Store;
 use futures::TryStreamExt;
+use planner::plan::shard::OPERATOR_KEY;
+use protocol::values::{self, bytes};
+use runtime::client::Client;
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -14,17 +23,6 @@ use super::{
     leftovers::{self, maker},
     output::{confirms, plain, print},
     target::{self, Target},
-};
-use crate::{
-    api::{
-        backup::BackupPolicy,
-        keys,
-        object::{Key, Kind, Object, entries, items},
-        values::{self, bytes},
-    },
-    client::Client,
-    plan::shard::OPERATOR_KEY,
-    store::Store,
 };
 
 const PACE: Duration = Duration::from_millis(500);

@@ -2,7 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use api::object::{Kind, Object, entries, merge, text};
 use futures::{StreamExt, TryStreamExt, stream};
+use planner::{
+    plan::preview::{Preview, Store, preview_each_plan},
+    render,
+};
+use runtime::client::Client;
 use serde_json::{Value, json};
 
 use super::{
@@ -11,12 +17,6 @@ use super::{
     manifests,
     output::{Format, plain, print, table},
     validate,
-};
-use crate::{
-    api::object::{Kind, Object, entries, merge, text},
-    client::Client,
-    plan::preview::{Preview, Store, preview_each_plan},
-    render,
 };
 
 const PARALLEL_READS: usize = 8;

@@ -2,17 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use api::{
+    keys,
+    object::{Key, Kind, Object},
+    quantity::amount,
+};
+use protocol::values::bytes;
+use runtime::client::Client;
 use serde::Serialize;
 
 use super::Result;
-use crate::{
-    api::{
-        keys,
-        object::{Key, Kind, Object},
-        values::{amount, bytes},
-    },
-    client::Client,
-};
 
 #[derive(Serialize)]
 pub struct Leftover {

@@ -1,21 +1,17 @@
 //! `shardwright locate`.
 
+use api::{cluster::Group, names, object::Kind};
+use planner::{
+    observe::{ConfigMap, View},
+    render::shard::MAP_KEY,
+};
+use protocol::shard_map::{KeyId, ShardMap};
 use serde_json::json;
 
 use super::{
     Result,
     connection::Connection,
     output::{Format, table},
-};
-use crate::{
-    api::{
-        cluster::Group,
-        names,
-        object::Kind,
-        shard_map::{KeyId, ShardMap},
-    },
-    observe::{ConfigMap, View},
-    render::shard::MAP_KEY,
 };
 
 #[derive(clap::Args)]

@@ -2,24 +2,22 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use api::{
+    keys,
+    names::POOLER,
+    object::{Kind, Object, text},
+};
 use futures::{AsyncBufReadExt, StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, api::LogParams};
+use runtime::client::Client;
 
 use super::{
     Result,
     connection::Connection,
     output::{plain, print},
     target::{Found, Target},
-};
-use crate::{
-    api::{
-        keys,
-        names::POOLER,
-        object::{Kind, Object, text},
-    },
-    client::Client,
 };
 
 const PACE: Duration = Duration::from_secs(2);
@@ -119,7 +117,7 @@ async fn sources(
     let mut pods = client.list(object.namespace(), Kind::Pod, &own).await?;
     pods.retain(|pod| object.kind == Kind::Cluster || pod.owner() == Some(object.key()));
     if let Some(part) = part {
-        let mut parts: Vec<String> = crate::observe::components(object).into_iter().map(|part| part.name).collect();
+        let mut parts: Vec<String> = planner::observe::components(object).into_iter().map(|part| part.name).collect();
         if object.kind == Kind::Cluster && pods.iter().any(|pod| pod.label(keys::POOLER).is_some()) {
             parts.push(POOLER.into());
         }

@@ -7,10 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use api::object::{items, text};
 use serde_json::Value;
 
 use super::Result;
-use crate::api::object::{items, text};
 
 const MAX_DOCUMENTS: usize = 100_000;
 

@@ -27,9 +27,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
 use self::{connection::Connection, output::print};
-#[cfg(target_os = "linux")]
-use crate::agent;
-use crate::{api, controller};
+use crate::controller;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -113,7 +111,7 @@ enum Command {
     /// Start the engine's client inside a tablet's pod
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
-    Client(agent::client::Options),
+    Client(engines::client::Options),
     /// Say what a split would make of the data, inside a leader's pod
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
@@ -191,7 +189,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         #[cfg(target_os = "linux")]
         Command::Agent(options) => {
             let runtime = threaded(1)?;
-            let result = runtime.block_on(agent::run(options));
+            let result = runtime.block_on(engines::run(options));
             runtime.shutdown_background();
             Ok(result?)
         }
@@ -204,11 +202,11 @@ fn run(cli: Cli) -> Result<ExitCode> {
         #[cfg(target_os = "linux")]
         Command::SetUpPod(setup) => Ok(agent::setup::run(&setup)?),
         #[cfg(target_os = "linux")]
-        Command::Client(options) => Ok(agent::client::run(&options)?),
+        Command::Client(options) => Ok(engines::client::run(&options)?),
         #[cfg(target_os = "linux")]
         Command::PreviewSplit { proposal } => {
-            let preview = single()?.block_on(agent::preview_split(&serde_json::from_str(&proposal)?))?;
-            print(&api::json(&preview).to_string())
+            let preview = single()?.block_on(engines::preview_split(&serde_json::from_str(&proposal)?))?;
+            print(&protocol::json(&preview).to_string())
         }
         #[cfg(target_os = "linux")]
         Command::CarrySecrets { order } => Ok(single()?.block_on(agent::backup::secrets::run(&order))?),

@@ -2,19 +2,17 @@
 
 use std::{collections::BTreeMap, fmt::Write, path::PathBuf};
 
+use api::{
+    keys,
+    object::{Kind, Object},
+    rebalance::{NodeCounts, RebalanceSpec},
+    validate::{Path, parse},
+};
 use clap::ValueEnum;
+use planner::plan::balance::{Layout, LayoutFile, Shift, plan_leaders, plan_replicas, survey};
 use serde_json::{Value, json};
 
 use super::{Result, connection::Connection, manifests, output::Format};
-use crate::{
-    api::{
-        keys,
-        object::{Kind, Object},
-        rebalance::{NodeCounts, RebalanceSpec},
-        validate::{Path, parse},
-    },
-    plan::balance::{Layout, LayoutFile, Shift, plan_leaders, plan_replicas, survey},
-};
 
 const BAR_WIDTH: u32 = 24;
 

@@ -2,12 +2,11 @@
 
 use std::fmt::Write;
 
-use serde_json::Value;
-
-use crate::api::{
+use api::{
     crds,
     object::{entries, items, text},
 };
+use serde_json::Value;
 
 pub fn markdown() -> String {
     let mut page = "# API reference\n\nGenerated from the types by `make generate`. Every kind is namespaced, in `shardwright.io/v1alpha1`.\nFields marked * are required.\n".to_owned();

@@ -1,12 +1,11 @@
 //! Checks a value against a CRD's schema, as the API server would.
 
-use serde_json::Value;
-
-use crate::api::{
+use api::{
     object::{entries, items, text},
     validate::{Invalid, Path},
-    values::DURATION_PATTERN,
 };
+use protocol::values::DURATION_PATTERN;
+use serde_json::Value;
 
 const DURATION: &str = "a duration; write it like 500ms, 30s or 1h30m";
 

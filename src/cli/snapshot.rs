@@ -1,10 +1,9 @@
 //! `shardwright snapshot`.
 
+use api::object::Kind;
+use planner::plan::{World, placement};
+
 use super::{Result, connection::Connection};
-use crate::{
-    api::object::Kind,
-    plan::{World, placement},
-};
 
 #[derive(clap::Args)]
 pub struct Options {

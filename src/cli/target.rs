@@ -2,12 +2,11 @@
 
 use std::str::FromStr;
 
+use api::object::{Key, Kind, Object};
+use planner::observe::{Shard, View};
+use runtime::client::Client;
+
 use super::Result;
-use crate::{
-    api::object::{Key, Kind, Object},
-    client::Client,
-    observe::{Shard, View},
-};
 
 const KINDS: [Kind; 3] = [Kind::Cluster, Kind::Shard, Kind::Scheduler];
 /// From here on, one name is likely to be a slip for another.

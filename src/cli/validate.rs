@@ -2,7 +2,20 @@
 
 use std::sync::LazyLock;
 
+use api::{
+    backup::requests::{BackupSpec, RestoreSpec},
+    cluster::ClusterSpec,
+    crds,
+    engine::{self, EngineSpec},
+    keys,
+    object::{Kind, entries, text},
+    scheduler::SchedulerSpec,
+    shard::ShardSpec,
+    validate::{Invalid, Path, parse},
+    workload::{MAX_DATA, WorkloadSpec},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use planner::plan;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -10,21 +23,6 @@ use super::{
     Result, manifests,
     output::{Format, print},
     schema,
-};
-use crate::{
-    api::{
-        backup::requests::{BackupSpec, RestoreSpec},
-        cluster::ClusterSpec,
-        crds,
-        engine::{self, EngineSpec},
-        keys,
-        object::{Kind, entries, text},
-        scheduler::SchedulerSpec,
-        shard::ShardSpec,
-        validate::{Invalid, Path, parse},
-        workload::{MAX_DATA, WorkloadSpec},
-    },
-    plan,
 };
 
 const ANY_NAME: &str = "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";

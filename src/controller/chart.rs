@@ -2,6 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use api::{
+    crds,
+    object::{Kind, text},
+};
 use futures::{StreamExt, future::join_all};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
@@ -9,16 +13,10 @@ use kube::{
     api::{PartialObjectMeta, Patch, PatchParams},
     runtime::{WatchStreamExt, watcher},
 };
+use runtime::client::Client;
 use serde_json::{Value, json};
 
 use super::{Error, Options};
-use crate::{
-    api::{
-        crds,
-        object::{Kind, text},
-    },
-    client::Client,
-};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const VERSION_LABEL: &str = "app.kubernetes.io/version";

@@ -1,13 +1,10 @@
 //! Publishes a plan's Events.
 
+use api::object::Object;
 use k8s_openapi::api::core::v1 as core;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use runtime::client::{self, Client};
 use serde::Deserialize;
-
-use crate::{
-    api::object::Object,
-    client::{self, Client},
-};
 
 /// The API server refuses a longer note.
 const NOTE_LIMIT: usize = 1024;

@@ -14,9 +14,8 @@ use kube::{
     Api, ResourceExt,
     api::{ObjectMeta, Patch},
 };
+use runtime::client::{self, Client};
 use tokio::time::Instant;
-
-use crate::client::{self, Client};
 
 /// How long a Lease may stand unchanged before another replica takes it.
 const DURATION: Duration = Duration::from_secs(6);

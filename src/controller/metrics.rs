@@ -2,23 +2,23 @@
 
 use std::{sync::atomic::Ordering, time::Duration};
 
+use api::{
+    object::{Kind, Object, text},
+    shard::Failure,
+};
 use axum::response::IntoResponse;
+use planner::plan::Step;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, histogram::Histogram},
     registry::Registry,
 };
-
-use super::{Operator, readings::Readings, triggers::Lane};
-use crate::{
-    api::{
-        object::{Kind, Object, text},
-        shard::Failure,
-        values,
-    },
+use protocol::values;
+use runtime::{
     client,
     metrics::{self, Labels, gauge, labels},
-    plan::Step,
 };
+
+use super::{Operator, readings::Readings, triggers::Lane};
 
 type Timings = Family<Labels, Histogram, fn() -> Histogram>;
 

@@ -32,12 +32,18 @@ use std::{
     time::Duration,
 };
 
+use api::{
+    object::{Key, Kind},
+    tablets::NetworkPolicy,
+};
 use axum::{Router, extract::State, http::StatusCode, routing::get};
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared, join_all, select_all},
 };
 use kube::{Resource, ResourceExt, runtime::Config};
+use planner::render::platform::Platform;
+use runtime::client::{self, Client};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::Semaphore,
@@ -45,14 +51,6 @@ use tokio::{
 };
 
 use self::{cache::Cache, lease::Lease, metrics::Metrics, triggers::Triggers, watch::Stores};
-use crate::{
-    api::{
-        object::{Key, Kind},
-        tablets::NetworkPolicy,
-    },
-    client::{self, Client},
-    render::platform::Platform,
-};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_URGENT_SLOTS: usize = 10;

@@ -5,6 +5,7 @@
 
 use std::{fmt::Debug, sync::Arc};
 
+use api::object::Kind;
 use futures::StreamExt;
 use kube::{
     Resource,
@@ -13,7 +14,6 @@ use kube::{
 };
 
 use super::{Address, Context, Shutdown, reconcile::Retry, triggers::Lane};
-use crate::api::object::Kind;
 
 pub fn controller<K>(
     context: &Arc<Context>,

@@ -5,20 +5,17 @@
 
 use std::fmt;
 
-use jiff::Timestamp;
-use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
-
-use crate::{
-    api::{
-        backup::BackupsStatus,
-        keys,
-        object::{Kind, Object},
-        reason::ConditionType,
-        status::State,
-    },
-    metrics::{Labels, labels},
-    observe,
+use api::{
+    backup::BackupsStatus,
+    keys,
+    object::{Kind, Object},
+    reason::ConditionType,
+    status::State,
 };
+use jiff::Timestamp;
+use planner::observe;
+use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
+use runtime::metrics::{Labels, labels};
 
 #[derive(Debug)]
 pub struct Readings(Vec<Reading>);
@@ -145,7 +142,7 @@ mod tests {
             "components": [{"name": "db-0", "state": "Failed", "healthy": false, "needsUpdate": false, "reason": ""}],
         });
         let body = json!({"metadata": {"namespace": "shop", "name": "db", "generation": 2}, "status": status});
-        let (mut registry, mut page) = (crate::metrics::registry(), String::new());
+        let (mut registry, mut page) = (runtime::metrics::registry(), String::new());
         registry.register_collector(Box::new(Readings::of([Object { kind: Kind::Shard, body }].into_iter())));
         encode_registry(&mut page, &registry).unwrap();
 

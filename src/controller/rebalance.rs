@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use api::{object::Kind, rebalance::Rebalance};
 use futures::StreamExt;
 use kube::{
     core::PartialObjectMeta,
@@ -9,7 +10,6 @@ use kube::{
 };
 
 use super::{Address, Context, Shutdown, reconcile::Retry, triggers::Lane};
-use crate::api::{object::Kind, rebalance::Rebalance};
 
 pub fn controller(
     context: &Arc<Context>,

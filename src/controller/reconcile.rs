@@ -2,20 +2,18 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use api::object::{Key, Object};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use kube::runtime::controller::Action;
+use planner::plan::{
+    self, Decision, Setting, World,
+    execute::{Execution, Failure},
+};
+use runtime::client;
 use tokio::time::Instant;
 
 use super::{Address, Context, triggers::Lane};
-use crate::{
-    api::object::{Key, Object},
-    client,
-    plan::{
-        self, Decision, Setting, World,
-        execute::{Execution, Failure},
-    },
-};
 
 /// Users' Secrets and ConfigMaps are not watched, so a resource that reads one looks again this often.
 const POLL: Duration = Duration::from_secs(5);
@@ -137,7 +135,7 @@ impl Context {
         let mut world = World {
             now: Timestamp::now(),
             agent_image: self.options.agent_image.clone(),
-            random: crate::random,
+            random: runtime::random,
             objects: self.cache.snapshot(subject),
         };
         let mut setting = Setting { platform: self.platform(), ..Setting::default() };

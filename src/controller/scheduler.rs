@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use api::{object::Kind, scheduler::Scheduler};
 use futures::StreamExt;
 use kube::{
     core::PartialObjectMeta,
@@ -10,7 +11,6 @@ use kube::{
 };
 
 use super::{Address, Context, Shutdown, reconcile::Retry, triggers::Lane};
-use crate::api::{object::Kind, scheduler::Scheduler};
 
 pub fn controller(
     context: &Arc<Context>,

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use api::{object::Kind, shard::Shard};
 use futures::StreamExt;
 use kube::{
     core::PartialObjectMeta,
@@ -12,7 +13,6 @@ use kube::{
 };
 
 use super::{Address, Context, Shutdown, reconcile::Retry, triggers::Lane};
-use crate::api::{object::Kind, shard::Shard};
 
 pub fn controller(
     context: &Arc<Context>,

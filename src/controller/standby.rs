@@ -9,15 +9,13 @@ use std::{
     time::Duration,
 };
 
+use api::{names, object::Kind, shard::Shard};
 use futures::StreamExt;
 use kube::{core::PartialObjectMeta, runtime::reflector::Store};
+use planner::observe;
 use tokio::time::Instant;
 
 use super::{Address, Context, triggers::Lane};
-use crate::{
-    api::{names, object::Kind, shard::Shard},
-    observe,
-};
 
 /// An active operator has usually fenced a suspected leader by then.
 const PATIENCE: Duration = Duration::from_millis(250);

@@ -1,5 +1,6 @@
 //! The controllers against an API server on loopback that has no objects, and throttles every write.
 
+use api::{keys, object::Object, shard::Shard};
 use axum::{
     extract::Request,
     http::{Method, header::RETRY_AFTER},
@@ -14,14 +15,11 @@ use kube::{
         watcher::Event,
     },
 };
+use runtime::client::Change;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use super::{triggers::Lane, *};
-use crate::{
-    api::{keys, object::Object, shard::Shard},
-    client::Change,
-};
 
 struct Fixture {
     context: Arc<Context>,
@@ -70,7 +68,7 @@ impl Fixture {
             let metadata =
                 ObjectMeta { name: Some(name.clone()), namespace: Some("test".into()), ..Default::default() };
             let mut object = Object { kind, body: body.clone() };
-            crate::api::object::merge(&mut object.body, &json!({"metadata": metadata}));
+            api::object::merge(&mut object.body, &json!({"metadata": metadata}));
             writer.apply_watcher_event(&Event::Apply(metadata.into_response_partial()));
             self.context.cache.apply(kind, &Change::Applied(object));
         }

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use api::object::Kind;
 use futures::{
     Stream, StreamExt,
     channel::mpsc::{self, UnboundedSender},
@@ -20,7 +21,6 @@ use kube::{
 use tokio::time::Instant;
 
 use super::{Address, Context};
-use crate::api::object::Kind;
 
 /// Which of a kind's controllers is meant. Only Shards have an urgent one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -2,6 +2,17 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
+use api::{
+    backup::requests::{Backup, Restore},
+    cluster::Cluster,
+    keys,
+    object::{Kind, Object},
+    rebalance::Rebalance,
+    scheduler::Scheduler,
+    shard::Shard,
+    switchover::Switchover,
+    workload::Workload,
+};
 use futures::StreamExt;
 use k8s_openapi::api::batch::v1::Job;
 use kube::{
@@ -9,25 +20,18 @@ use kube::{
     core::{ObjectMeta, PartialObjectMeta, PartialObjectMetaExt},
     runtime::{
         reflector::{self, Store},
-        watcher::{self, Event},
+        watcher,
     },
 };
+use runtime::client::{Change, Client};
 use tokio::task::JoinSet;
 
-use super::{Context, cache};
-use crate::{
-    api::{
-        backup::requests::{Backup, Restore},
-        cluster::Cluster,
-        keys,
-        object::{Kind, Object},
-        rebalance::Rebalance,
-        scheduler::Scheduler,
-        shard::Shard,
-        switchover::Switchover,
-        workload::Workload,
+use super::{
+    Context,
+    cache::{
+        self,
+        reflector::{continues_listing, watcher_event},
     },
-    client::{Change, Client},
 };
 
 /// The watch on agents' reports is renewed this often. One that has died silently is given up five seconds later.
@@ -85,21 +89,6 @@ where
         writer.apply_watcher_event(&event);
     }));
     store
-}
-
-/// A change as a reflector takes it.
-pub fn watcher_event<T>(change: &Change, is_listing: bool, convert: impl FnOnce(&Object) -> T) -> Event<T> {
-    match change {
-        Change::Listing => Event::Init,
-        Change::Listed => Event::InitDone,
-        Change::Applied(object) if is_listing => Event::InitApply(convert(object)),
-        Change::Applied(object) => Event::Apply(convert(object)),
-        Change::Deleted(object) => Event::Delete(convert(object)),
-    }
-}
-
-pub fn continues_listing<T>(event: &Event<T>) -> bool {
-    matches!(event, Event::Init | Event::InitApply(_))
 }
 
 async fn watch(context: Arc<Context>, client: Client, kind: Kind, mut store: impl FnMut(&Change)) {

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
+use api::object::{Kind, Object};
+use planner::plan::{Step, execute::Failure};
+use runtime::client::{self, Error, retry_after};
+
 use super::{Address, Context, events};
-use crate::{
-    api::object::{Kind, Object},
-    client::{self, Error, retry_after},
-    plan::{Step, execute::Failure},
-};
 
 impl Context {
     pub(super) async fn write(&self, subject: &Address, step: &Step) -> Result<Option<Object>, Failure> {

@@ -1,15 +1,13 @@
 //! The balance planners, against known optima and brute force.
 #![allow(clippy::unwrap_used)]
 
+use api::validate::{Path, parse};
+use planner::plan::balance::{Layout, LayoutFile, Node, Shard, Tablet, plan_leaders, plan_replicas};
 use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},
 };
 use serde_json::Value;
-use shardwright::{
-    api::validate::{Path, parse},
-    plan::balance::{Layout, LayoutFile, Node, Shard, Tablet, plan_leaders, plan_replicas},
-};
 
 /// The sum of squared leader counts, the switchovers from `before`, and the candidates on the leaders' nodes.
 fn cost(before: &Layout, after: &Layout) -> (u32, usize, usize) {

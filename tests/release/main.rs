@@ -6,19 +6,19 @@
 
 use std::{fs, time::Duration};
 
+use agent::tablet::{Answer, Disk};
+use api::{
+    keys,
+    object::{Kind, Object, entries, text},
+    pod_settings::Settings,
+};
+use planner::plan::preview::{Store, preview};
+use protocol::{
+    record::{RECORD_KEY, ShardRecord},
+    report::Report,
+};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
-use shardwright::{
-    api::{
-        self, keys,
-        object::{Kind, Object, entries, text},
-        protocol::{RECORD_KEY, Report, Settings, ShardRecord},
-    },
-    plan::{
-        preview::{Store, preview},
-        tablet::{Answer, Disk},
-    },
-};
 
 const EXAMPLES: [&str; 6] = ["minimal", "full", "airflow", "ytsaurus", "gitops", "unusual"];
 /// These were taken in the sandbox, each as of one write to a record.
@@ -63,7 +63,7 @@ fn take_over(objects: &[Object]) -> (Store, Vec<Object>) {
 #[track_caller]
 fn assert_read_whole<T: Serialize + DeserializeOwned>(stored: &str) {
     let parsed: T = serde_json::from_str(stored).unwrap();
-    assert_eq!(api::json(&parsed), serde_json::from_str::<Value>(stored).unwrap());
+    assert_eq!(protocol::json(&parsed), serde_json::from_str::<Value>(stored).unwrap());
 }
 
 #[test]

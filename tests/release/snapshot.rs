@@ -3,19 +3,18 @@
 
 use std::{fs, path::Path, time::Duration};
 
-use serde_json::{Value, json};
-use shardwright::{
-    api::{
-        self,
-        engine::Coordination,
-        object::{Kind, Object, text},
-        protocol::{Lag, Position, RECORD_KEY, Report, Role, ShardRecord},
-    },
-    plan::{
-        preview::{Store, preview},
-        tablet::{AgentState, Answer, Contents, Disk, EngineMember, Identity},
-    },
+use agent::tablet::{AgentState, Answer, Contents, Disk, EngineMember, Identity};
+use api::{
+    engine::Coordination,
+    object::{Kind, Object, text},
 };
+use planner::plan::preview::{Store, preview};
+use protocol::{
+    leadership::Position,
+    record::{RECORD_KEY, ShardRecord},
+    report::{Lag, Report, Role},
+};
+use serde_json::{Value, json};
 
 /// What no example has: numbers for quantities, a Secret of ours in `restartOn`, a user's Secret under the name of
 /// ours, and an Engine in use.
@@ -105,7 +104,7 @@ fn agent(record: ShardRecord) -> Value {
     };
     let member = EngineMember { id: "a".into(), tablet: name, learner: true, started: true };
     let answer = Answer { members: vec![member], lost_member: Some("a".into()), ..state.answer(Duration::ZERO) };
-    json!({"tablet.json": api::json(&disk), "report": report, "answer": answer})
+    json!({"tablet.json": protocol::json(&disk), "report": report, "answer": answer})
 }
 
 fn main() {

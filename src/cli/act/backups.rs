@@ -2,25 +2,23 @@
 
 use std::io::IsTerminal;
 
+use api::{
+    backup::{
+        self,
+        requests::{BackupSpec, RestoreSpec},
+    },
+    keys,
+    object::{Key, Kind, Object, text},
+};
 use jiff::{SignedDuration, Timestamp};
+use protocol::values::Time;
 use serde_json::json;
 
 use super::{Session, requests::request, running};
-use crate::{
-    api::{
-        self,
-        backup::{
-            self, Time,
-            requests::{BackupSpec, RestoreSpec},
-        },
-        keys,
-        object::{Key, Kind, Object, text},
-    },
-    cli::{
-        Result,
-        output::{confirms, plain},
-        target::{self, Target},
-    },
+use crate::cli::{
+    Result,
+    output::{confirms, plain},
+    target::{self, Target},
 };
 
 #[derive(clap::Args)]
@@ -79,7 +77,7 @@ pub async fn backup(session: &Session, options: &Backup) -> Result {
     let object = session.find(&options.target).await?;
     let (cluster, shard) = subject(&running(&object)?.key())?;
     let spec = BackupSpec { cluster, shard, verify: options.verify };
-    request(session, Kind::Backup, object.name(), api::json(&spec)).await.map(drop)
+    request(session, Kind::Backup, object.name(), protocol::json(&spec)).await.map(drop)
 }
 
 pub async fn restore(session: &Session, options: &Restore) -> Result {
@@ -99,7 +97,7 @@ pub async fn restore(session: &Session, options: &Restore) -> Result {
             return Err("nothing was changed".into());
         }
     }
-    let name = request(session, Kind::Restore, object.name(), api::json(&spec)).await?;
+    let name = request(session, Kind::Restore, object.name(), protocol::json(&spec)).await?;
     let (target, namespace) = (target::spell(&object), &session.namespace);
     let group = spec.group.map(|group| format!(" --group {group}")).unwrap_or_default();
     session.say(&format!("To undo it: kubectl shardwright restore {target}{group} -n {namespace} --undo {name}"))

@@ -7,6 +7,9 @@ mod tablets;
 
 use std::time::Duration;
 
+use api::object::{Key, Object};
+use protocol::values;
+use runtime::client::Client;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -15,13 +18,6 @@ use super::{
     connection::Connection,
     output::{Format, plain, print},
     target::Target,
-};
-use crate::{
-    api::{
-        object::{Key, Object},
-        values,
-    },
-    client::Client,
 };
 
 const PACE: Duration = Duration::from_millis(300);

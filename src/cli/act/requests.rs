@@ -1,16 +1,14 @@
 //! `switchover` and `rebalance`.
 
+use api::{
+    object::{Kind, Object, merge, text},
+    rebalance::BalanceStep,
+    switchover::default_timeout,
+};
 use serde_json::{Value, json};
 
 use super::{Progress, Session};
-use crate::{
-    api::{
-        object::{Kind, Object, merge, text},
-        rebalance::BalanceStep,
-        switchover::default_timeout,
-    },
-    cli::{Result, target::Target},
-};
+use crate::cli::{Result, target::Target};
 
 #[derive(clap::Args)]
 pub struct Switchover {

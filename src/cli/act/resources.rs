@@ -5,19 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+use api::{
+    keys,
+    object::{Kind, Object, text},
+    reason::Reason,
+};
+use planner::observe::{awaits_approval, awaits_retry, awaits_window, is_stopped};
 use serde_json::json;
 
 use super::{Named, Progress, Session, now, unpaused};
-use crate::{
-    api::{
-        keys,
-        object::{Kind, Object, text},
-        reason::Reason,
-    },
-    cli::{Result, status::Report, target::spell},
-    observe::{awaits_window, is_stopped},
-    plan::{cluster::awaits_approval, status::awaits_retry},
-};
+use crate::cli::{Result, status::Report, target::spell};
 
 /// A fix takes a moment to clear the stall that it is for.
 const STALL_PATIENCE: Duration = Duration::from_secs(10);

@@ -1,17 +1,16 @@
 //! `drain` and `replace`.
 
-use super::{Progress, Session, now, unpaused};
-use crate::{
-    api::{
-        engine::Feature,
-        keys,
-        object::{Key, Kind, Object},
-        reason::Reason,
-        status::{Component, State},
-    },
-    cli::Result,
-    plan::{shard::is_off, status::components},
+use api::{
+    engine::Feature,
+    keys,
+    object::{Key, Kind, Object},
+    reason::Reason,
+    status::{Component, State},
 };
+use planner::observe::{components, is_off};
+
+use super::{Progress, Session, now, unpaused};
+use crate::cli::Result;
 
 #[derive(clap::Args)]
 pub struct Drain {

@@ -4,28 +4,28 @@ mod report;
 
 use std::path::{Path, PathBuf};
 
+use api::{
+    cluster::{Group, MAX_SHARDS},
+    names::{self, ENGINE_CONTAINER},
+    object::{Kind, Object},
+    validate::{Path as FieldPath, parse},
+};
 use futures::{StreamExt, TryStreamExt, stream};
-
-use self::report::Report;
-use super::{Result, act, connect, connection::Connection, manifests, output::Format, target::Target, validate};
-use crate::{
-    api::{
-        self,
-        cluster::{Group, MAX_SHARDS},
-        key_range::KeyRange,
-        names::{self, ENGINE_CONTAINER},
-        object::{Kind, Object},
-        pod_layout::RUN_DIRECTORY,
-        shard_map::ShardMap,
-        split,
-        split_preview::{Blocker, Proposal, SplitPreview},
-        validate::{Path as FieldPath, parse},
-        vitals::Capability,
-    },
-    client::Client,
+use planner::{
     observe::{ConfigMap, Shard, View},
     render::shard::MAP_KEY,
 };
+use protocol::{
+    key_range::KeyRange,
+    pod_layout::RUN_DIRECTORY,
+    report::Capability,
+    shard_map::ShardMap,
+    split_preview::{Blocker, Proposal, SplitPreview},
+};
+use runtime::client::Client;
+
+use self::report::Report;
+use super::{Result, act, connect, connection::Connection, manifests, output::Format, target::Target, validate};
 
 /// Each leader reads all of its rows, and several may share a node.
 const SHARDS_AT_ONCE: usize = 4;
@@ -135,12 +135,12 @@ impl Asker<'_> {
         }
         match children {
             Some(children) => {
-                holds.extend(split::too_many_followers(tablets, children.len()));
-                holds.extend(split::lack_of_room(tablets, preview.bytes));
+                holds.extend(api::sharding::too_many_followers(tablets, children.len()));
+                holds.extend(api::sharding::lack_of_room(tablets, preview.bytes));
                 holds.extend(self.names_in_use(&name, &children).await?);
             }
             None if wanted.contains(&range) => {}
-            None => holds.push(split::unreachable(&range)),
+            None => holds.push(api::sharding::unreachable(&range)),
         }
         preview.blockers.splice(..0, holds.into_iter().map(Blocker::new));
         Ok((name, preview))
@@ -153,7 +153,7 @@ impl Asker<'_> {
             let shard = self.get(Kind::Shard, &name).await?;
             let is_copying = shard.is_some_and(|shard| shard.annotation(api::keys::PARENT) == Some(parent));
             if !is_copying && self.get(Kind::ConfigMap, &names::record(Kind::Shard.name(), &name)).await?.is_some() {
-                holds.push(split::name_in_use(&name, child));
+                holds.push(api::sharding::name_in_use(&name, child));
             }
         }
         Ok(holds)
@@ -167,7 +167,7 @@ impl Asker<'_> {
 
         let mut kubectl = self.connection.kubectl(self.cluster.namespace());
         kubectl.args(["exec", "--container", ENGINE_CONTAINER, &leader, "--", &format!("{RUN_DIRECTORY}/shardwright")]);
-        kubectl.args(["preview-split", &api::json(proposal).to_string()]);
+        kubectl.args(["preview-split", &protocol::json(proposal).to_string()]);
         let output = tokio::process::Command::from(kubectl).kill_on_drop(true).output().await;
         let output = output.map_err(|error| format!("cannot run kubectl: {error}"))?;
         if !output.status.success() {

@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use protocol::{
+    key_range::KeyRange,
+    split_preview::{Blocker, Size, SplitPreview, TablePreview},
+    values::bytes,
+};
 use serde::Serialize;
 
-use crate::{
-    api::{
-        key_range::KeyRange,
-        split_preview::{Blocker, Size, SplitPreview, TablePreview},
-        values::bytes,
-    },
-    cli::output::{plain, table},
-};
+use crate::cli::output::{plain, table};
 
 #[derive(Serialize)]
 pub struct Report {

@@ -7,6 +7,8 @@ mod text;
 
 use std::{error::Error, io::IsTerminal, time::Duration};
 
+use api::object::{Kind, Object};
+use runtime::client::Client;
 use serde_json::json;
 
 pub use self::report::Report;
@@ -16,10 +18,6 @@ use super::{
     leftovers,
     output::{Format, print, wants_colour},
     target::{self, Target},
-};
-use crate::{
-    api::object::{Kind, Object},
-    client::Client,
 };
 
 const WATCH_PACE: Duration = Duration::from_secs(1);

@@ -2,12 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use api::object::{Kind, Object};
 use jiff::Timestamp;
-
-use crate::{
-    api::object::{Kind, Object},
-    client::Client,
-};
+use runtime::client::Client;
 
 /// A standby takes the Lease over well within this time.
 const STALE_AFTER: Duration = Duration::from_secs(15);

@@ -1,25 +1,22 @@
 //! What there is to say of a Cluster, or of a Shard or Scheduler that stands alone.
 
+use api::{
+    backup::{BackupsStatus, RestoredStatus},
+    keys, names,
+    object::{Kind, Object, text},
+    reason::Reason,
+    shard::{Failure, TabletStatus},
+    status::{Component, State},
+    workload::Totals,
+};
+use planner::{
+    observe::{awaits_approval, components, expects_no_leader, is_stopped},
+    plan::status::root_cause,
+};
 use serde::Serialize;
 
 use super::advice::next_step;
-use crate::{
-    api::{
-        backup::{BackupsStatus, RestoredStatus},
-        keys, names,
-        object::{Kind, Object, text},
-        reason::Reason,
-        shard::{Failure, TabletStatus},
-        status::{Component, State},
-        workload::Totals,
-    },
-    cli::target,
-    observe::{expects_no_leader, is_stopped},
-    plan::{
-        cluster::awaits_approval,
-        status::{components, root_cause},
-    },
-};
+use crate::cli::target;
 
 #[derive(Serialize)]
 pub struct Report {

@@ -1,10 +1,9 @@
 //! A report for people.
 
+use api::{backup::BackupsStatus, names, reason::Reason, status::Component, workload::Totals};
+
 use super::report::{Report, Service, ShardReport};
-use crate::{
-    api::{backup::BackupsStatus, names, reason::Reason, status::Component, workload::Totals},
-    cli::output::{paint, plain, table},
-};
+use crate::cli::output::{paint, plain, table};
 
 /// Beyond this many, shards that are ready are only counted.
 const LISTED_SHARDS: usize = 16;

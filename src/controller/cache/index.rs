@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use api::object::Key;
+
 use super::stored::Stored;
-use crate::{api::object::Key, controller::Address};
+use crate::controller::Address;
 
 #[derive(Default)]
 pub struct Index {

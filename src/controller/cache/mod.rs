@@ -2,7 +2,7 @@
 //! writes at once, and knowing which resources an object matters to.
 
 mod index;
-mod reflector;
+pub mod reflector;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -12,6 +12,11 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use api::{
+    keys,
+    object::{Key, Kind, Object},
+};
+use runtime::client::Change;
 use tokio::sync::watch;
 
 use self::{
@@ -20,13 +25,6 @@ use self::{
     stored::Stored,
 };
 use super::{Address, triggers::Lane};
-use crate::{
-    api::{
-        keys,
-        object::{Key, Kind, Object},
-    },
-    client::Change,
-};
 
 pub fn watched_kinds() -> impl Iterator<Item = Kind> {
     Kind::ALL.iter().copied().filter(|kind| !matches!(kind, Kind::Event | Kind::Lease))

@@ -2,20 +2,15 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use api::object::{Kind, Object};
 use kube::runtime::{
     reflector::{Store, store::Writer},
     watcher::Event,
 };
+use runtime::client::{Change, version};
 
 use super::stored::{Stored, reference};
-use crate::{
-    api::object::{Kind, Object},
-    client::{Change, version},
-    controller::{
-        Address,
-        watch::{continues_listing, watcher_event},
-    },
-};
+use crate::controller::Address;
 
 /// How an object looks before and after a change.
 pub struct Transition {
@@ -136,4 +131,19 @@ impl Reflector {
         self.ahead.insert(address.clone(), (new.clone(), self.listings));
         Some(Transition { address, old, new: Some(new), is_new_to_watch: false })
     }
+}
+
+/// A change as a reflector takes it.
+pub fn watcher_event<T>(change: &Change, is_listing: bool, convert: impl FnOnce(&Object) -> T) -> Event<T> {
+    match change {
+        Change::Listing => Event::Init,
+        Change::Listed => Event::InitDone,
+        Change::Applied(object) if is_listing => Event::InitApply(convert(object)),
+        Change::Applied(object) => Event::Apply(convert(object)),
+        Change::Deleted(object) => Event::Delete(convert(object)),
+    }
+}
+
+pub fn continues_listing<T>(event: &Event<T>) -> bool {
+    matches!(event, Event::Init | Event::InitApply(_))
 }

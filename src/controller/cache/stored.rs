@@ -7,16 +7,14 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
+use api::object::{Key, Kind, Object};
 use kube::runtime::reflector::{Lookup, ObjectRef};
+use planner::observe;
+use runtime::client::version;
 use serde_json::json;
 use zstd::zstd_safe::{CCtx, DCtx, compress_bound};
 
-use crate::{
-    api::object::{Key, Kind, Object},
-    client::version,
-    controller::{Address, triggers::Lane},
-    observe,
-};
+use crate::controller::{Address, triggers::Lane};
 
 const LEVEL: i32 = 1;
 /// A sample is read for each object, so a large one would cost more time than it saves memory.

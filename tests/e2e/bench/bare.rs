@@ -49,7 +49,7 @@ impl Bare {
             spec["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
             let mut pod = resource(Kind::Pod, name, spec);
             pod["metadata"]["labels"] = json!({"server": name});
-            shardwright::render::pod::restrict(&mut pod, 999);
+            planner::render::pod::restrict(&mut pod, 999);
             bare.ns.create(Kind::Pod, pod);
         }
         let leader = bare.session(&eventually("it is up", || bare.healthy_leader())).unwrap();

@@ -6,17 +6,15 @@ use std::{
     time::Instant,
 };
 
+use api::{engine::Coordination, names};
 use futures::StreamExt;
 use kube::runtime::watcher;
-use shardwright::{
-    api::{
-        engine::Coordination,
-        names,
-        protocol::{RECORD_KEY, Report, Role, ShardRecord},
-    },
-    client::{Change, Client},
-    plan::preview::ideal,
+use planner::plan::preview::ideal;
+use protocol::{
+    record::{RECORD_KEY, ShardRecord},
+    report::{Report, Role},
 };
+use runtime::client::{Change, Client};
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::harness::*;

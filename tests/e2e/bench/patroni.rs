@@ -11,7 +11,7 @@ impl Patroni {
     pub fn start(purpose: &str, timings: Value) -> Self {
         let ns = Namespace::new(purpose);
         let mut dcs = json!({"synchronous_mode": "quorum", "synchronous_mode_strict": true, "postgresql": {"use_pg_rewind": true}});
-        shardwright::api::object::merge(&mut dcs, &timings);
+        api::object::merge(&mut dcs, &timings);
         let config = json!({
             "scope": "db",
             "kubernetes": {"namespace": ns.name, "labels": {"app": "patroni"}, "use_endpoints": true, "ports": [{"name": "client", "port": 5432}]},
@@ -44,7 +44,7 @@ impl Patroni {
         let selector = json!({"matchLabels": {"app": "patroni"}});
         let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"labelSelector": selector, "topologyKey": keys::HOSTNAME}]}});
         let mut template = json!({"metadata": {"labels": {"app": "patroni", "cluster-name": "db"}}, "spec": {"containers": [container], "affinity": apart}});
-        shardwright::render::pod::restrict(&mut template, 999);
+        planner::render::pod::restrict(&mut template, 999);
         let claim = json!({"metadata": {"name": "data"}, "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}});
 
         ns.kubectl(

@@ -9,9 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use api::object::merge;
 use futures::{StreamExt, stream};
+use runtime::client::Change;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use shardwright::{api::object::merge, client::Change};
 
 use super::hollow::Hollow;
 use crate::harness::*;
@@ -84,7 +85,7 @@ impl Drop for Operator {
 }
 
 fn namespace(name: &str) -> String {
-    let name = format!("{name}-{}", hex::encode(shardwright::random(2).unwrap()));
+    let name = format!("{name}-{}", hex::encode(runtime::random(2).unwrap()));
     sh(&format!("kubectl create namespace {name}"));
     name
 }

@@ -19,7 +19,7 @@ fn throughput_through_the_pooler() {
     spec["volumes"] = json!([{"name": "files", "secret": {"secretName": "by-hand"}}]);
     spec["containers"][0]["volumeMounts"] = json!([{"name": "files", "mountPath": "/.shardwright/run"}]);
     let mut pod = resource(Kind::Pod, "by-hand", spec);
-    shardwright::render::pod::restrict(&mut pod, 65532);
+    planner::render::pod::restrict(&mut pod, 65532);
     ns.create(Kind::Pod, pod);
     let client = ClientPod::idle(ns);
     client.sh(r#"pgbench --initialize --quiet "$URI""#).unwrap();

@@ -97,7 +97,7 @@ fn large_unrelated_objects_never_reach_the_operator() {
             .find_map(|line| line.trim().strip_prefix("eth0:")?.split_whitespace().next()?.parse::<usize>().ok())
             .unwrap()
     };
-    let (before, bulk) = (received(), hex::encode(shardwright::random(400_000).unwrap()));
+    let (before, bulk) = (received(), hex::encode(runtime::random(400_000).unwrap()));
     for index in 0..20 {
         ns.create_secret(&format!("bulk-{index}"), json!({"bulk": bulk}));
         ns.create(Kind::ConfigMap, json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": format!("bulk-{index}")}, "data": {"bulk": bulk}}));

@@ -89,12 +89,12 @@ fn three_tenants_at_once_overfill_no_worker_though_the_operator_is_killed() {
     let manual = std::fs::read_to_string("docs/placement.md").unwrap();
     let snippet =
         manual.split("```yaml\n").find(|block| block.starts_with("spec:")).unwrap().split("```").next().unwrap();
-    let mut template = shardwright::render::pod::overlay(
+    let mut template = planner::render::pod::overlay(
         &worker(),
-        &shardwright::api::template::PodTemplate(yaml(&snippet.replace("name: worker", "name: main"))),
+        &api::template::PodTemplate(yaml(&snippet.replace("name: worker", "name: main"))),
     );
     template["metadata"]["labels"] = json!({"app": "mine"});
-    shardwright::render::pod::restrict(&mut template, 65532);
+    planner::render::pod::restrict(&mut template, 65532);
     ns.apply(&resource(
         Kind::StatefulSet,
         "mine",

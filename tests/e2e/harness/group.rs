@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use shardwright::api::{object::merge, protocol::RECORD_KEY};
+use api::object::merge;
+use protocol::record::RECORD_KEY;
 
 use super::*;
 

@@ -20,19 +20,19 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use api::{
+    keys,
+    object::{Kind, Object, text},
+};
 pub use capture::Capture;
 pub use client::{ClientPod, pooler_metric};
 pub use engine::Engine;
 pub use group::Group;
 pub use machine::*;
 pub use namespace::Namespace;
+use runtime::client::Client;
 pub use serde_json::{Value, json};
 pub use shard::Shard;
-pub use shardwright::api::{
-    keys,
-    object::{Kind, Object, text},
-};
-use shardwright::client::Client;
 pub use store::*;
 pub use volume::{Volume, sized};
 pub use webhook::Webhook;
@@ -149,7 +149,7 @@ pub fn resource(kind: Kind, name: &str, spec: Value) -> Value {
 /// A pod that runs a script, in its component's image unless given one.
 pub fn script(image: Option<&str>, script: &str) -> Value {
     let mut container = json!({"name": "main", "command": ["sh", "-ec", script]});
-    shardwright::api::object::merge(&mut container, &json!({"image": image}));
+    api::object::merge(&mut container, &json!({"image": image}));
     json!({"spec": {"terminationGracePeriodSeconds": 1, "containers": [container]}})
 }
 

@@ -9,7 +9,7 @@ pub struct Namespace {
 
 impl Namespace {
     pub fn new(purpose: &str) -> Self {
-        let namespace = Self { name: format!("{purpose}-{}", hex::encode(shardwright::random(2).unwrap())) };
+        let namespace = Self { name: format!("{purpose}-{}", hex::encode(runtime::random(2).unwrap())) };
         namespace.create_itself();
         namespace
     }

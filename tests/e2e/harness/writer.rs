@@ -1,6 +1,6 @@
 //! The audited write load: a pod that runs `tests/support/audit`.
 
-use shardwright::api::object::merge;
+use api::object::merge;
 
 use super::*;
 
@@ -51,7 +51,7 @@ impl Writer {
         }
         let mut pod = resource(Kind::Pod, name, spec);
         pod["metadata"]["labels"] = json!({"writer": name});
-        shardwright::render::pod::restrict(&mut pod, 65532);
+        planner::render::pod::restrict(&mut pod, 65532);
         ns.create(Kind::Pod, pod);
         Self::in_pod(ns, name)
     }

@@ -129,7 +129,7 @@ fn the_manuals_steps_restore_with_stock_tools_across_a_change_of_leader() {
 
     let mut pod = script(Some("postgres:18"), "exec sleep inf");
     pod["spec"]["containers"][0]["workingDir"] = "/tmp".into();
-    shardwright::render::pod::restrict(&mut pod, 999);
+    planner::render::pod::restrict(&mut pod, 999);
     ns.create(Kind::Pod, resource(Kind::Pod, "stock", pod["spec"].clone()));
     ns.kubectl("wait --for=condition=Ready pod/stock --timeout=3m");
     // The image has no tar, so the files go in through the process's view of its root.

@@ -1,4 +1,4 @@
-use shardwright::api::object::merge;
+use api::object::merge;
 
 use crate::harness::*;
 

@@ -1,4 +1,4 @@
-use shardwright::api::object::entries;
+use api::object::entries;
 
 use crate::harness::*;
 

@@ -1,4 +1,4 @@
-use shardwright::api::protocol::RECORD_KEY;
+use protocol::record::RECORD_KEY;
 
 use crate::harness::*;
 

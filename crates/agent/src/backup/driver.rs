@@ -1,0 +1,130 @@
+//! The capability to be backed up and restored.
+
+use std::{io, path::Path, pin::Pin, process::Command};
+
+use backup::{
+    format::NeededLog,
+    history::Reach,
+    store::{self, Store},
+};
+use bytes::Bytes;
+use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream::BoxStream};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+
+use super::Worker;
+use crate::{
+    During, Result,
+    driver::{
+        Driver,
+        version::{self, Version},
+    },
+};
+
+/// A consistent copy of a running engine's data, as it is being made. Dropping it ends that.
+pub struct Dump {
+    pub bytes: Pin<Box<dyn AsyncRead + Send>>,
+    /// Once the bytes have run out: whether they were all.
+    pub end: BoxFuture<'static, Result>,
+}
+
+impl Dump {
+    /// What a program writes to its standard output.
+    pub fn of(worker: &Worker, command: &mut Command) -> Result<Self> {
+        let (child, output) = worker.processes.spawn_source(command)?;
+        let guard = child.kill_on_drop();
+        let end = async move {
+            let _guard = guard;
+            child.success().await
+        };
+        Ok(Self { bytes: Box::pin(output), end: end.boxed() })
+    }
+}
+
+/// A backup's bytes. If they are not those that were stored, the last item is an error.
+pub type Data = BoxStream<'static, store::Result<Bytes>>;
+
+/// The log to replay on a backup.
+pub struct Replay {
+    pub branch: Store,
+    pub reach: Reach,
+    pub stop_at: Option<jiff::Timestamp>,
+}
+
+/// The functions without `self` run beside the supervisor, while the engine serves.
+#[expect(async_fn_in_trait, reason = "as for Driver")]
+pub trait BackUp: Driver {
+    /// Whether `archive` stores a log.
+    const HAS_LOG: bool = false;
+
+    /// The program whose version a backup's manifest notes.
+    fn server() -> Option<&'static str> {
+        None
+    }
+
+    /// Whether the second version can restore a backup that the first has written.
+    fn can_restore(written: Version, own: Version) -> bool {
+        own >= written
+    }
+
+    /// Reads a backup to its end. Returns the version that has written it, if the bytes say.
+    fn inspect(data: Data) -> impl Future<Output = store::Result<Option<Version>>> + Send {
+        data.try_fold(None, async |version, _| Ok(version))
+    }
+
+    fn dump(worker: &Worker) -> impl Future<Output = Result<Dump>> + Send;
+
+    /// Runs `copy`, which stores a dump. Returns once the log that the dump needs is in `branch` too.
+    fn with_log<T: Send>(
+        _worker: &Worker,
+        _branch: &Store,
+        copy: impl Future<Output = store::Result<T>> + Send,
+    ) -> impl Future<Output = store::Result<(T, Option<NeededLog>)>> + Send {
+        async { Ok((copy.await?, None)) }
+    }
+
+    /// Stores the log whenever this tablet leads, until the agent exits.
+    fn archive(_worker: Worker) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+
+    /// Takes the place of [`Driver::initialize`], and gives the data this shard's accounts.
+    async fn restore(&mut self, data: Data, replay: Option<Replay>) -> store::Result;
+
+    /// After a restore of data whose original may still run: turns off whatever in it would act on the outside.
+    async fn detach_clone(&mut self) -> Result {
+        Ok(())
+    }
+
+    /// After a restore: reads whatever that has not. Only damage in the data may be reported as such.
+    async fn verify(&mut self) -> store::Result {
+        Ok(())
+    }
+}
+
+/// The version of the engine in this pod's image.
+pub async fn engine_version<D: BackUp>(worker: &Worker) -> Result<Option<Version>> {
+    let Some(server) = D::server() else { return Ok(None) };
+    Ok(version::parse(&worker.processes.run(Command::new(server).arg("--version"), false).await?))
+}
+
+/// The outer error is the store's, and the inner one the sink's.
+pub async fn pour(mut data: Data, mut sink: impl AsyncWrite + Unpin) -> store::Result<io::Result<()>> {
+    while let Some(bytes) = data.try_next().await? {
+        if let Err(error) = sink.write_all(&bytes).await {
+            return Ok(Err(error));
+        }
+    }
+    Ok(sink.flush().await)
+}
+
+pub async fn save(data: Data, path: &Path) -> store::Result {
+    let failed = "writing the backup to the volume";
+    let mut file = tokio::fs::File::create(path).await.during(failed)?;
+    pour(data, &mut file).await?.during(failed)?;
+    Ok(file.sync_all().await.during(failed)?)
+}
+
+/// Bytes from a peer, where a backup's would come from the store.
+pub fn received(bytes: impl futures::Stream<Item = io::Result<Bytes>> + Send + 'static) -> Data {
+    bytes.map(|bytes| Ok(bytes.during("copying from the leader")?)).boxed()
+}

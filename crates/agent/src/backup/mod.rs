@@ -1,0 +1,143 @@
+//! The agent's part in backups. All but a restore runs beside the supervisor, which never waits for a store.
+
+pub mod driver;
+#[cfg(any(test, feature = "loopback"))]
+pub mod loopback;
+mod orders;
+pub mod peers;
+mod ranges;
+pub mod restore;
+pub mod secrets;
+mod stores;
+mod upkeep;
+
+use std::{sync::Arc, time::Duration};
+
+use backup::store::{self, Store};
+use protocol::{
+    backup::BackupReport,
+    branch::Branch,
+    location::Location,
+    problem::{Cause, Finding},
+    values::bytes,
+};
+use runtime::client::Client;
+use tokio::{task::JoinHandle, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use self::{driver::BackUp, stores::Stores};
+use crate::{
+    Error, Options, Shared, driver::Context, inputs::Inputs, pause, process::Processes, tablet::AgentState,
+    volume::Volume,
+};
+
+/// How finely a change is noticed that nothing announces.
+const TICK: Duration = Duration::from_millis(250);
+/// Each report is a write to the API server.
+const PROGRESS_PACE: Duration = Duration::from_secs(3);
+/// How long an agent that exits waits for the end of the log to be stored.
+const LAST_LOG: Duration = Duration::from_secs(10);
+
+impl From<Error> for Finding {
+    fn from(error: Error) -> Self {
+        Cause::BackupFailed.because(error.0)
+    }
+}
+
+/// What the work beside the supervisor has at hand.
+#[derive(Clone)]
+pub struct Worker {
+    pub tablet: Options,
+    pub processes: Processes,
+    pub volume: Volume,
+    /// Cancelled once the engine has stopped for good.
+    pub exiting: CancellationToken,
+    shared: Arc<Shared>,
+    stores: Arc<Stores>,
+}
+
+/// Where this shard's backups go.
+#[derive(Clone, PartialEq)]
+pub struct Destination {
+    pub location: Location,
+    pub branch: Branch,
+}
+
+impl Destination {
+    pub fn of(state: &AgentState) -> Option<Self> {
+        let (location, branch) = state.orders()?.destination()?;
+        Some(Self { location: location.clone(), branch: branch.clone() })
+    }
+}
+
+impl Worker {
+    pub(super) fn new(context: &Context, shared: &Arc<Shared>, client: &Client) -> Self {
+        Self {
+            tablet: context.tablet.clone(),
+            processes: context.processes.clone(),
+            volume: context.volume.clone(),
+            exiting: CancellationToken::new(),
+            shared: shared.clone(),
+            stores: Arc::new(Stores::new(client, &context.tablet.namespace)),
+        }
+    }
+
+    /// Returns the archiver, for [`Worker::finish`].
+    pub fn spawn<D: BackUp>(&self) -> JoinHandle<()> {
+        self.report(|report| report.restored = restore::recall(&self.volume));
+        tokio::spawn(orders::serve::<D>(self.clone()));
+        tokio::spawn(upkeep::run(self.clone()));
+        tokio::spawn(D::archive(self.clone()))
+    }
+
+    pub async fn finish(&self, archiver: JoinHandle<()>) {
+        self.exiting.cancel();
+        if tokio::time::timeout(LAST_LOG, archiver).await.is_err() {
+            tracing::warn!("the store did not take the end of the log in time");
+        }
+    }
+
+    pub fn state<T>(&self, access: impl FnOnce(&mut AgentState) -> T) -> T {
+        self.shared.with(|state, _| access(state))
+    }
+
+    pub fn report(&self, change: impl FnOnce(&mut BackupReport)) {
+        self.shared.update(|state, _| change(&mut state.backups.report));
+    }
+
+    /// Waits until `find` finds something.
+    pub async fn until<T>(&self, find: impl Fn(&AgentState) -> Option<T>) -> T {
+        let mut news = self.shared.changed.subscribe();
+        loop {
+            match self.state(|state| find(state)) {
+                Some(found) => return found,
+                None => pause(&mut news, TICK).await,
+            }
+        }
+    }
+
+    /// The directory with all of this shard's branches.
+    pub async fn shard_store(&self, location: &Location) -> store::Result<Store> {
+        Ok(self.stores.open(location).await?.below(&self.tablet.namespace).below(&self.tablet.shard))
+    }
+
+    /// A function that reports how many bytes some work has got through, now and then.
+    fn progress(&self, verb: &'static str, total: Option<u64>) -> impl FnMut(u64) + Send + use<> {
+        let (worker, mut last) = (self.clone(), Instant::now());
+        move |done| {
+            if last.elapsed() >= PROGRESS_PACE {
+                last = Instant::now();
+                let of = total.map(|total| format!(" of {}", bytes(total))).unwrap_or_default();
+                worker.report(|report| report.progress = Some(format!("{}{of} {verb}", bytes(done))));
+            }
+        }
+    }
+}
+
+/// Engines sometimes quote the passwords that they were given.
+fn redacted(finding: Finding) -> Finding {
+    match Inputs::read() {
+        Ok(inputs) => finding.cause.because(inputs.redact(&finding.message)),
+        Err(_) => finding,
+    }
+}

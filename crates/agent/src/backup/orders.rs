@@ -1,0 +1,137 @@
+//! Takes a backup, or checks that a restore could succeed, when the record says so.
+
+use std::time::Duration;
+
+use backup::{
+    format::Manifest,
+    history::{self, Choice},
+    store::{Result, catalog, log, stream},
+};
+use jiff::Timestamp;
+use protocol::{
+    backup::{Answer, Check, Orders, Take},
+    digest,
+    problem::Cause,
+    values::bytes,
+};
+use tokio::time::timeout;
+
+use super::{
+    Destination, Worker,
+    driver::{BackUp, engine_version},
+    redacted, restore,
+};
+use crate::{inputs::Inputs, pulse, tablet::Order};
+
+const CATCH_UP: Duration = Duration::from_secs(120);
+const ARCHIVE_PATIENCE: Duration = Duration::from_secs(30);
+
+pub async fn serve<D: BackUp>(worker: Worker) {
+    loop {
+        let order = worker.until(|state| state.order()).await;
+        let withdrawn = || worker.until(|state| (state.order().as_ref() != Some(&order)).then_some(()));
+        let work = async {
+            match &order {
+                Order::Take(order) => (digest(order), take::<D>(&worker, order).await),
+                Order::Check(order) => (digest(order), check::<D>(&worker, order).await),
+            }
+        };
+        tokio::select! {
+            (order, result) = work => {
+                let result = result.map_err(redacted);
+                match &result {
+                    Ok(done) => tracing::info!("{done}"),
+                    Err(failure) => tracing::warn!("{failure}"),
+                }
+                worker.report(|report| (report.answer, report.progress) = (Some(Answer { order, result }), None));
+                withdrawn().await;
+            }
+            () = withdrawn() => {}
+        }
+        worker.report(|report| (report.answer, report.progress) = (None, None));
+    }
+}
+
+async fn take<D: BackUp>(worker: &Worker, order: &Take) -> Result<String> {
+    let (started_at, ordered) = (Timestamp::now(), worker.shared.now());
+    let found = worker.state(|state| Destination::of(state).zip(state.orders().cloned()));
+    let (destination, Orders { completed, image, .. }) =
+        found.ok_or_else(|| Cause::BackupFailed.because("the shard has no store"))?;
+    let shard = worker.shard_store(&destination.location).await?;
+    catalog::add_branch(&shard, &destination.branch).await?;
+    let (branch, path) = (shard.below(&destination.branch.name).patient(), format!("backups/{}.json", order.backup));
+    if branch.find(&path).await?.is_some() {
+        // The agent had finished, and was restarted before it could say so.
+        return Ok(describe(&branch.get_json(&path).await?));
+    }
+    timeout(CATCH_UP, worker.until(|state| state.is_current_as_of(ordered).then_some(())))
+        .await
+        .map_err(|_| Cause::BackupFailed.because(format!("{} does not catch up", worker.tablet.name)))?;
+
+    let copy = async {
+        let dump = D::dump(worker).await?;
+        // An earlier try may have left parts, and nothing is ever overwritten.
+        let directory = format!("{}-{}", order.backup, started_at.as_millisecond());
+        let stored = stream::upload(&branch, directory, dump.bytes, worker.progress("copied", None)).await?;
+        dump.end.await?;
+        if stored.size == 0 {
+            return Err(Cause::BackupFailed.because("the engine wrote nothing to back up"));
+        }
+        // The data is of this moment, however long its log then takes to reach the store.
+        Ok((stored, Timestamp::now()))
+    };
+    let ((stream, finished_at), log) = D::with_log(worker, &branch, copy).await?;
+    let manifest = Manifest {
+        name: order.backup.clone(),
+        engine: Inputs::read()?.settings.engine,
+        version: engine_version::<D>(worker).await?,
+        image,
+        tablet: worker.tablet.name.clone(),
+        started_at,
+        finished_at,
+        stream,
+        log,
+        completed,
+    };
+    if manifest.log.is_some() && history::reach(&catalog::runs(&branch).await?, &manifest).is_none() {
+        return Err(Cause::BackupFailed.because("some of the log that the backup needs did not reach the store"));
+    }
+    branch.create_json(&path, &manifest).await?;
+    Ok(describe(&manifest))
+}
+
+fn describe(backup: &Manifest) -> String {
+    let (size, stored) = (bytes(backup.stream.size), bytes(backup.stream.stored_size));
+    format!("took backup {} on {}: {size}, stored as {stored}", backup.name, backup.tablet)
+}
+
+async fn check<D: BackUp>(worker: &Worker, order: &Check) -> Result<String> {
+    if D::HAS_LOG {
+        await_archive(worker).await;
+    }
+    let (choice, branch) = restore::find_covered(worker, &order.source).await?;
+    restore::check_fit::<D>(worker, &choice.backup, pulse::space(worker.volume.root()).map(|it| it.capacity)).await?;
+    restore::completions(&choice, &branch, &order.source.target).await?;
+    let Choice { backup, log, time, .. } = choice;
+
+    let version = D::inspect(restore::download(worker, &branch, &backup, "checked")).await?;
+    restore::check_version::<D>(worker, &backup, version).await?;
+    let (mut progress, mut done) = (worker.progress("checked", None), backup.stream.size);
+    if let Some(reach) = log {
+        let starts = reach.range.clone().step_by(reach.chain.layout().segment_size as usize);
+        let mut reader = log::Reader::new(branch, reach);
+        for start in starts {
+            done += reader.segment(start).await?.len() as u64;
+            progress(done);
+        }
+    }
+    Ok(format!("backup {} can restore {time:.0}", backup.name))
+}
+
+/// Gives the leader, if there is one, time to store the log that it has written by now.
+async fn await_archive(worker: &Worker) {
+    // The leader's position is at most this old.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let Some(end) = worker.shared.with(|state, now| state.end_of_leaders_log(now)) else { return };
+    drop(timeout(ARCHIVE_PATIENCE, worker.until(|state| state.archived().filter(|archived| *archived >= end))).await);
+}

@@ -1,0 +1,102 @@
+//! What a new shard looks up about other shards in the store, before it restores its own backups or starts empty.
+
+use api::names;
+use backup::{
+    history::{self, Misplaced, StoredShard},
+    store::{Result, Store, catalog},
+};
+use protocol::{
+    backup::{Group, Origin, Source},
+    key_range::KeyRange,
+};
+
+use super::Worker;
+
+/// How many other shards a report names, and in how many namespaces it looks for them.
+const NAMED: usize = 16;
+
+/// The backups of one tablet group.
+struct GroupStore<'a> {
+    /// The directory of its namespace.
+    directory: Store,
+    cluster: &'a str,
+    group: &'a Group,
+}
+
+impl<'a> GroupStore<'a> {
+    /// `source` is a shard of this group, or of the same group in the Cluster that is cloned.
+    async fn open(worker: &Worker, origin: &'a Origin, source: &'a Source) -> Result<Option<Self>> {
+        let Some(group) = &origin.group else { return Ok(None) };
+        let original = source.shard.strip_suffix(&names::shard("", &group.name, &group.range));
+        let mut clusters = original.into_iter().chain([group.cluster.as_str()]);
+        let Some(cluster) = clusters.find(|it| names::shard(it, &group.name, &group.range) == source.shard) else {
+            return Ok(None);
+        };
+        let directory = worker.stores.open(&source.location).await?.below(&source.namespace);
+        Ok(Some(Self { directory, cluster, group }))
+    }
+
+    /// Those whose range passes `test`.
+    async fn shards(&self, test: impl Fn(&KeyRange) -> bool) -> Result<Vec<StoredShard>> {
+        let mut shards = Vec::new();
+        for name in self.directory.children().await?.0 {
+            if let Some(range) = api::names::range_of(&name, self.cluster, &self.group.name).filter(&test) {
+                let histories = catalog::histories(&self.directory.below(&name)).await?;
+                shards.push(StoredShard { name, range, histories });
+            }
+        }
+        Ok(shards)
+    }
+
+    async fn overlapping_shards(&self) -> Result<Vec<StoredShard>> {
+        self.shards(|range| range.overlaps(&self.group.range)).await
+    }
+}
+
+/// Fails if the store has this shard's keys under other ranges, and reports those.
+pub async fn check(worker: &Worker, origin: &Origin, source: &Source) -> Result {
+    let Some(store) = GroupStore::open(worker, origin, source).await? else { return Ok(()) };
+    let range = &store.group.range;
+    // A group may have a thousand shards, and each of them gets here.
+    let mut result = history::check_range(&store.overlapping_shards().await?, source, range);
+    if result.is_err() {
+        result = history::check_range(&store.shards(|_| true).await?, source, range);
+    }
+    let stored_ranges = result.as_ref().err().map(|misplaced| misplaced.stored_ranges.clone());
+    worker.report(|report| report.stored_ranges = stored_ranges.unwrap_or_default());
+    result.map_err(|Misplaced { finding, .. }| finding)
+}
+
+/// Whether `restoreFrom` has been served to a shard that had these keys under another range. What the group has stored
+/// since then is newer.
+pub async fn was_served(worker: &Worker, origin: &Origin) -> Result<bool> {
+    let Some((own, requested)) = origin.recovery.as_ref().zip(origin.requested.as_ref()) else { return Ok(false) };
+    let stores = GroupStore::open(worker, origin, own).await?.zip(GroupStore::open(worker, origin, requested).await?);
+    let Some((own, original)) = stores else { return Ok(false) };
+    Ok(own.overlapping_shards().await?.iter().any(|StoredShard { range, histories, .. }| {
+        let shard = names::shard(original.cluster, &own.group.name, range);
+        let served = Some(Source { shard, ..requested.clone() }.digest());
+        history::heads(histories).iter().any(|head| head.branch.served == served)
+    }))
+}
+
+/// Some shards of other Clusters and groups that the store has, each as `namespace/name`. This only informs, so a
+/// directory that the login may not list is passed over.
+pub async fn other_shards(worker: &Worker, origin: &Origin) -> Vec<String> {
+    let Some(own) = &origin.recovery else { return Vec::new() };
+    let Ok(store) = worker.stores.open(&own.location).await else { return Vec::new() };
+    let is_sibling = |name: &str| {
+        name == own.shard || origin.group.iter().any(|it| api::names::range_of(name, &it.cluster, &it.name).is_some())
+    };
+    let mut namespaces = store.children().await.unwrap_or_default().0;
+    namespaces.sort_by_key(|namespace| *namespace != own.namespace);
+    let mut others = Vec::new();
+    for namespace in namespaces.iter().take(NAMED) {
+        // A name with a dot is that of a Cluster's Secrets.
+        let is_other = |name: &String| !name.contains('.') && (*namespace != own.namespace || !is_sibling(name));
+        let shards = store.below(namespace).children().await.unwrap_or_default().0.into_iter().filter(is_other);
+        others.extend(shards.map(|shard| format!("{namespace}/{shard}")));
+    }
+    others.truncate(NAMED);
+    others
+}

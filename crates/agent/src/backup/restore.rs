@@ -1,0 +1,272 @@
+//! The bootstrap member gets the shard's first data from a store.
+
+use std::time::Duration;
+
+use backup::{
+    format::{HEARTBEAT_PACE, Manifest, Verification},
+    history::{self, Choice, History},
+    store::{Result, Store, catalog, stream},
+};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use jiff::Timestamp;
+use protocol::{
+    backup::{Origin, Restored, Source, Target},
+    branch::Completions,
+    problem::{Cause, Finding},
+    values::bytes,
+};
+
+use super::{
+    Worker,
+    driver::{BackUp, Data, Replay, engine_version},
+    ranges, redacted,
+};
+use crate::{Error, inputs::Inputs, pulse, volume::Volume};
+
+/// On the volume: what was restored, for an agent that restarts before the operator has heard of it.
+const FILE: &str = "restored.json";
+/// A try may read the whole backup before it fails.
+const RETRY_AFTER_READING: Duration = Duration::from_secs(60);
+/// How often the store is read while a heartbeat is on its way.
+const HEARTBEAT_POLL: Duration = Duration::from_secs(1);
+
+pub fn recall(volume: &Volume) -> Option<Restored> {
+    serde_json::from_str(&volume.read(FILE).ok()??).ok()?
+}
+
+/// Makes the shard's first data, from wherever the record says.
+pub async fn initialize<D: BackUp>(driver: &mut D, worker: &Worker) -> crate::Result {
+    let origin = worker.state(|state| state.origin());
+    let changed = worker.until(|state| (state.origin() != origin).then_some(()));
+    let result = tokio::select! {
+        result = fill(driver, worker, origin.as_ref()) => result,
+        () = changed => Err(Error("the spec has changed".into())),
+    };
+    worker.report(|report| report.progress = None);
+    result
+}
+
+async fn fill<D: BackUp>(driver: &mut D, worker: &Worker, origin: Option<&Origin>) -> crate::Result {
+    let report = |failure: Finding| {
+        let failure = redacted(failure);
+        worker.report(|report| (report.restore_failure, report.progress) = (Some(failure.clone()), None));
+        Error(failure.message)
+    };
+    let plan = match origin {
+        Some(origin) => resolve::<D>(worker, origin).await.map_err(report)?,
+        None => None,
+    };
+    let restored = match plan {
+        Some(plan) => match restore(driver, worker, &plan).await {
+            Ok(()) => {
+                tracing::info!("restored the data");
+                Some(plan.restored)
+            }
+            Err(failure) => {
+                let is_brief = failure.cause.may_pass();
+                let error = report(failure);
+                worker.processes.kill_all().await;
+                if !is_brief {
+                    tokio::time::sleep(RETRY_AFTER_READING).await;
+                }
+                return Err(error);
+            }
+        },
+        None => {
+            let others = match origin {
+                Some(origin) => ranges::other_shards(worker, origin).await,
+                None => Vec::new(),
+            };
+            worker.report(|report| (report.restore_failure, report.other_shards) = (None, others));
+            driver.initialize().await?;
+            None
+        }
+    };
+    if restored != recall(&worker.volume) {
+        worker.volume.write(FILE, protocol::json(&restored).to_string()).await?;
+    }
+    worker.report(|report| (report.restored, report.restore_failure) = (restored, None));
+    Ok(())
+}
+
+struct Plan {
+    choice: Choice,
+    branch: Store,
+    restored: Restored,
+    verifies: bool,
+    is_clone: bool,
+}
+
+async fn histories(worker: &Worker, source: &Source) -> Result<(Store, Vec<History>)> {
+    let shard = worker.stores.open_to_restore(&source.location).await?.below(&source.namespace).below(&source.shard);
+    let all = catalog::histories(&shard).await?;
+    Ok((shard, all))
+}
+
+fn no_backup(shard: &Store, fix: &str) -> Finding {
+    Cause::NoBackup.because(format!("{} holds no backup; {fix}", shard.url("")))
+}
+
+/// What to restore of a source that has to have it, the branch that this is in, and all of its branches.
+async fn find(worker: &Worker, source: &Source) -> Result<(Choice, Store, Vec<History>)> {
+    let (shard, all) = histories(worker, source).await?;
+    let choice = history::choose(&all, source, Timestamp::now())?;
+    let choice = choice.ok_or_else(|| no_backup(&shard, "check the store's url, the namespace and the name"))?;
+    let branch = shard.below(&choice.branch);
+    Ok((choice, branch, all))
+}
+
+/// Like `find`, and refuses a moment for which the store may lack log. For a recent one, it awaits the next heartbeat.
+pub(super) async fn find_covered(worker: &Worker, source: &Source) -> Result<(Choice, Store)> {
+    loop {
+        let (choice, branch, all) = find(worker, source).await?;
+        let is_recent = Timestamp::now().duration_since(choice.time).unsigned_abs() < HEARTBEAT_PACE * 3 / 2;
+        match history::check_log_covers(&all, &choice) {
+            Err(_) if is_recent => tokio::time::sleep(HEARTBEAT_POLL).await,
+            result => return result.map(|()| (choice, branch)),
+        }
+    }
+}
+
+/// `None` for a shard that is to start empty.
+async fn resolve<D: BackUp>(worker: &Worker, origin: &Origin) -> Result<Option<Plan>> {
+    let own = match &origin.recovery {
+        Some(source) => Some((source, histories(worker, source).await?)),
+        None => None,
+    };
+    let heads = own.as_ref().map(|(_, (_, all))| history::heads(all)).unwrap_or_default();
+    let served = origin.requested.as_ref().map(Source::digest);
+    let was_served =
+        heads.iter().any(|head| head.branch.served == served) || ranges::was_served(worker, origin).await?;
+
+    let (source, choice, branch) = match (origin.requested.as_ref().filter(|_| !was_served), &own) {
+        (Some(requested), _) if origin.is_in_place => {
+            let (choice, branch, _) = find(worker, requested).await?;
+            (requested, choice, branch)
+        }
+        (Some(requested), _) => {
+            ranges::check(worker, origin, requested).await?;
+            let (choice, branch) = find_covered(worker, requested).await?;
+            (requested, choice, branch)
+        }
+        (None, Some((source, (shard, all)))) => {
+            ranges::check(worker, origin, source).await?;
+            match history::choose(all, source, Timestamp::now())? {
+                Some(choice) => (*source, choice.clone(), shard.below(&choice.branch)),
+                None if origin.may_start_empty => return Ok(None),
+                None => return Err(no_backup(shard, "to start empty, set backup.recover to false")),
+            }
+        }
+        (None, None) => return Ok(None),
+    };
+    check_fit::<D>(worker, &choice.backup, pulse::space(worker.volume.root()).map(|space| space.free)).await?;
+
+    let is_own = (&source.namespace, &source.shard) == (&worker.tablet.namespace, &worker.tablet.shard);
+    let inherited = heads.iter().find(|head| head.branch.name == choice.head).and_then(|it| it.branch.served.clone());
+    let restored = Restored {
+        backup: choice.backup.name.clone(),
+        time: choice.time,
+        completed: completions(&choice, &branch, &source.target).await?,
+        parent: is_own.then(|| choice.head.clone()),
+        rivals: if is_own { choice.rivals.clone() } else { heads.iter().map(|it| it.branch.name.clone()).collect() },
+        served: served.or(inherited),
+    };
+    let own_url = worker.state(|state| Some(state.orders()?.location.as_ref()?.url.clone()));
+    let is_recovery = is_own && own_url.as_ref() == Some(&source.location.url);
+    let is_clone = !origin.is_in_place && !is_recovery;
+    Ok(Some(Plan { choice, branch, restored, verifies: origin.verifies, is_clone }))
+}
+
+/// The jobs that the restored data has seen.
+pub(super) async fn completions(choice: &Choice, branch: &Store, target: &Target) -> Result<Completions> {
+    let time = match (&choice.log, target) {
+        (None, _) | (_, Target::Backup(_)) => return Ok(choice.backup.completed.clone()),
+        (Some(_), Target::Time(time)) => *time,
+        (Some(_), Target::Latest) => Timestamp::MAX,
+    };
+    Ok(catalog::dated(&branch.below("completions"), time).await?.unwrap_or_else(|| choice.backup.completed.clone()))
+}
+
+/// Whether this engine can take the backup, on a volume with so much room.
+pub(super) async fn check_fit<D: BackUp>(worker: &Worker, backup: &Manifest, room: Option<u64>) -> Result {
+    let engine = Inputs::read()?.settings.engine;
+    if backup.engine != engine {
+        let message = format!("backup {} is of engine {}, and this shard's is {engine}", backup.name, backup.engine);
+        return Err(Cause::RestoreFailed.because(message));
+    }
+    check_version::<D>(worker, backup, backup.version).await?;
+    match room.filter(|room| *room < backup.stream.size) {
+        Some(room) => Err(Cause::VolumeTooSmall.because(format!(
+            "backup {} takes {} and the volume has room for {}; raise storage.size",
+            backup.name,
+            bytes(backup.stream.size),
+            bytes(room)
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Whether this pod's image can read a backup that version `written` has taken.
+pub(super) async fn check_version<D: BackUp>(worker: &Worker, backup: &Manifest, written: Option<[u32; 2]>) -> Result {
+    let versions = written.zip(engine_version::<D>(worker).await?);
+    let Some((written, own)) = versions.filter(|(written, own)| !D::can_restore(*written, *own)) else { return Ok(()) };
+    let spell =
+        |[major, minor]: [u32; 2]| if written[0] == own[0] { format!("{major}.{minor}") } else { major.to_string() };
+    let (written, own) = (spell(written), spell(own));
+    let image =
+        backup.image.as_ref().map_or_else(|| format!("an image of version {written}"), |it| format!("image {it}"));
+    Err(Cause::RestoreFailed.because(format!(
+        "backup {} is of {} {written}, which {own} cannot read; restore it into a clone, with restoreFrom and {image}",
+        backup.name, backup.engine
+    )))
+}
+
+/// A backup's bytes. Reading them reports progress under `verb`.
+pub(super) fn download(worker: &Worker, branch: &Store, backup: &Manifest, verb: &'static str) -> Data {
+    let (mut progress, mut done) = (worker.progress(verb, Some(backup.stream.size)), 0);
+    let count = move |part: &Bytes| {
+        done += part.len() as u64;
+        progress(done);
+    };
+    stream::download(branch, &backup.stream).inspect_ok(count).boxed()
+}
+
+async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Result {
+    let Plan { choice, branch, verifies, is_clone, .. } = plan;
+    let backup = &choice.backup;
+    tracing::info!("restoring {:.3} from backup {} in {}", choice.time, backup.name, branch.url(""));
+    worker.report(|report| {
+        report.restore_failure.take_if(|failure| failure.cause == Cause::StoreUnreachable);
+        report.progress = Some(format!("reading backup {}", backup.name));
+    });
+    worker.volume.prepare()?;
+    let replay = choice.log.clone().map(|reach| Replay { branch: branch.clone(), reach, stop_at: choice.stop_at });
+    let mut result = driver.restore(download(worker, branch, backup, "restored"), replay).await;
+    if *verifies && result.is_ok() {
+        result = driver.verify().await;
+    } else if *is_clone && result.is_ok() {
+        result = driver.detach_clone().await.map_err(Finding::from);
+    }
+    let result = result.map_err(|failure| blame(failure, &worker.volume));
+
+    // A backup that fails here is passed over for good. Any other cause may lie with the image or the scratch tablet.
+    if *verifies && result.as_ref().err().is_none_or(|failure| failure.cause == Cause::BackupDamaged) {
+        let error = result.clone().err().map(|failure| redacted(failure).message);
+        let verification = Verification { at: Timestamp::now(), error };
+        branch.create_json(&format!("verifications/{}.json", backup.name), &verification).await?;
+    }
+    result
+}
+
+/// Tells a full volume from other failures of the engine.
+fn blame(failure: Finding, volume: &Volume) -> Finding {
+    let is_full = pulse::space(volume.root()).is_some_and(|space| space.is_full());
+    match failure.cause {
+        Cause::BackupFailed if is_full => {
+            Cause::VolumeTooSmall.because("the volume filled up during the restore; raise storage.size")
+        }
+        Cause::BackupFailed => Cause::RestoreFailed.because(failure.message),
+        _ => failure,
+    }
+}

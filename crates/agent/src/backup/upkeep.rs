@@ -1,0 +1,113 @@
+//! The leader looks after the store: it notes which jobs have run, removes what has expired, and takes inventory.
+
+use std::time::Duration;
+
+use backup::{
+    history::{self, Expired, History},
+    store::{Result, Store, catalog, prune::prune},
+};
+use jiff::Timestamp;
+use protocol::{
+    backup::{Inventory, Orders},
+    branch::Completions,
+    problem::Cause,
+};
+use tokio::time::Instant;
+
+use super::{Destination, Worker};
+use crate::tablet::AgentState;
+
+/// While nothing changes. This is also how soon an idle shard notices a store that has stopped working.
+const PACE: Duration = Duration::from_secs(3600);
+const RETRY: Duration = Duration::from_secs(5);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// A round lists the whole archive, so one that fails is repeated only after this many times as long as it took.
+const REST: u32 = 10;
+
+/// Whatever calls for another round when it changes.
+#[derive(PartialEq)]
+struct Duty {
+    destination: Destination,
+    orders: Orders,
+    term: u64,
+    runs: u32,
+}
+
+impl Duty {
+    fn of(state: &AgentState) -> Option<Self> {
+        let orders = Orders { take: None, check: None, ..state.orders()?.clone() };
+        Some(Self {
+            destination: Destination::of(state)?,
+            orders,
+            term: state.leadership()?.0,
+            runs: state.backups.runs,
+        })
+    }
+}
+
+pub async fn run(worker: Worker) {
+    loop {
+        let duty = worker.until(Duty::of).await;
+        let rounds = async {
+            loop {
+                let began = Instant::now();
+                let failure = round(&worker, &duty).await.err();
+                let pause = if failure.is_some() { (began.elapsed() * REST).clamp(RETRY, LONGEST_RETRY) } else { PACE };
+                worker.report(|report| {
+                    if let Some(failure) = failure.as_ref().filter(|new| Some(*new) != report.upkeep_failure.as_ref()) {
+                        tracing::warn!("{failure}");
+                    }
+                    report.upkeep_failure = failure;
+                });
+                tokio::time::sleep(pause).await;
+            }
+        };
+        tokio::select! {
+            () = rounds => {}
+            () = worker.until(|state| (Duty::of(state).as_ref() != Some(&duty)).then_some(())) => {}
+        }
+        if worker.state(|state| state.leadership().is_none()) {
+            worker
+                .report(|report| (report.inventory, report.upkeep_failure, report.prune_failure) = (None, None, None));
+        }
+    }
+}
+
+async fn round(worker: &Worker, Duty { destination, orders, .. }: &Duty) -> Result {
+    let shard = worker.shard_store(&destination.location).await?;
+    catalog::add_branch(&shard, &destination.branch).await?;
+    // They are no secret, and have to outlast any key.
+    let completions = shard.below(&destination.branch.name).below("completions").without_key();
+    note_completions(&completions, &orders.completed).await?;
+
+    let (all, now) = (catalog::histories(&shard).await?, Timestamp::now());
+    let own = all.iter().find(|history| history.branch.name == destination.branch.name);
+    let own =
+        own.ok_or_else(|| Cause::StoreRefused.because(format!("{} does not list what was written", shard.url(""))))?;
+    let expired = if orders.in_use { Expired::default() } else { history::expired(&all, own, orders.keep_days, now) };
+    let mut kept: History = own.clone();
+    kept.backups.retain(|backup| !expired.backups.contains(&backup.manifest));
+    let inventory = kept.inventory(|backup| shard.codec.can_read(backup.stream.recipient.as_ref()));
+    worker.report(|report| report.inventory = Some(Inventory { revision: orders.revision(), ..inventory }));
+    if !orders.in_use {
+        // What stays only takes room, and a bucket may forbid deletion on purpose.
+        let failure = prune(&shard, own, &expired, now).await.err().map(|failure| {
+            let fix = "allow deletion, or have the bucket expire objects by age";
+            failure.cause.because(format!("expired backups stay in the store: {failure}; {fix}"))
+        });
+        failure.iter().for_each(|failure| tracing::warn!("{failure}"));
+        worker.report(|report| report.prune_failure = failure);
+    }
+    Ok(())
+}
+
+async fn note_completions(directory: &Store, completed: &Completions) -> Result {
+    match catalog::dated::<Completions>(directory, Timestamp::MAX).await {
+        Ok(noted) if noted.as_ref().unwrap_or(&Completions::new()) == completed => Ok(()),
+        Ok(_) => catalog::add_dated(directory, Timestamp::now(), completed).await,
+        Err(error) if error.cause == Cause::BackupDamaged => {
+            catalog::add_dated(directory, Timestamp::now(), completed).await
+        }
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,174 @@
+//! Drivers: how each engine does what the agent asks. They decide nothing.
+
+pub mod access;
+pub mod join;
+pub mod replicate;
+pub mod statistics;
+pub mod version;
+pub mod work;
+
+use std::{collections::BTreeMap, path::PathBuf, process::Command, time::Duration};
+
+use api::{
+    engine::{Coordination, release::Release},
+    pod_settings::Settings,
+};
+use protocol::{pod_layout::RUN_DIRECTORY, pooler::Verifiers, split::Duty};
+
+use self::{
+    statistics::Statistics,
+    work::{Percent, Work},
+};
+use crate::{
+    During, Error, Options, Result,
+    effort::Meter,
+    inputs::Inputs,
+    process::{Child, Processes, Signal},
+    tablet::{Action, Checkup, Observation, Outcome, Situation},
+    tls,
+    volume::{Volume, write_atomically},
+};
+
+/// How often a driver looks while it waits for its engine. Every wait on the way to a new leader is a write gap.
+pub const POLL: Duration = Duration::from_millis(5);
+
+pub struct Context {
+    pub tablet: Options,
+    pub processes: Processes,
+    pub volume: Volume,
+    pub inputs: Inputs,
+    pub tls: tls::Current,
+    /// The engine's process, running or not.
+    pub engine: Option<Child>,
+    pub situation: Situation,
+    /// The engine's major and minor version, once it has been let at the data.
+    pub version: Option<version::Version>,
+    /// The same in full, for the engines whose upgrades depend on more than that.
+    release: Option<Release>,
+    /// What the last conversion to another major version has found.
+    pub findings: String,
+}
+
+impl Context {
+    /// Reads the pod's files, and waits until the volume is this agent's alone.
+    pub async fn open(tablet: Options, processes: Processes) -> Result<Self> {
+        let inputs = Inputs::read()?;
+        let volume = Volume::open(inputs.settings.data_path.as_ref(), &tablet.pod_uid).await?;
+        let tls = tls::Current::default();
+        tls.update(&inputs.access, &tablet.tls_name())?;
+        Ok(Self {
+            tablet,
+            processes,
+            volume,
+            inputs,
+            tls,
+            engine: None,
+            situation: Situation::default(),
+            version: None,
+            release: None,
+            findings: String::new(),
+        })
+    }
+
+    /// Watches the engine, apart from the commands that are run beside it.
+    pub fn meter(&self) -> Meter {
+        self.engine.as_ref().map_or_else(|| self.processes.meter(), Child::meter)
+    }
+
+    pub fn spawn(&mut self, command: &mut Command) -> Result {
+        self.volume.prepare()?;
+        tls::Files::write(&self.inputs.access)?;
+        self.engine = Some(self.processes.spawn(command, true)?);
+        Ok(())
+    }
+
+    /// Waits a moment, unless the engine has ended.
+    pub async fn while_alive(&self) -> Result {
+        match &self.engine {
+            Some(engine) if !engine.is_running() => Err(engine.failure().await),
+            _ => {
+                tokio::time::sleep(POLL).await;
+                Ok(())
+            }
+        }
+    }
+
+    pub async fn signal_and_wait(&self, signal: Signal) {
+        if let Some(engine) = &self.engine {
+            engine.signal(signal);
+            engine.wait().await;
+        }
+    }
+}
+
+/// Writes a generated file. These live off the volume, so a clone or a rewind never carries another tablet's.
+pub fn write_run_file(name: &str, content: &str) -> Result<PathBuf> {
+    let path = PathBuf::from(RUN_DIRECTORY).join(name);
+    write_atomically(&path, content, false).during(&format!("writing {name}")).map(|()| path)
+}
+
+pub fn is_on_path(program: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+        .any(|directory| directory.join(program).exists())
+}
+
+pub fn unsupported<T>() -> Result<T> {
+    Err(Error("this engine cannot do that".into()))
+}
+
+/// What every engine can do. Each also implements [`crate::backup::driver::BackUp`], and [`replicate::Replicate`] or [`join::Join`].
+///
+/// The methods of all three match [`Action`], which documents them. Any may be dropped midway.
+#[expect(async_fn_in_trait, reason = "the supervisor runs these on its own thread")]
+pub trait Driver: Sized + 'static {
+    /// Whether it keeps deadlines of its own, in place of the supervisor's.
+    const KEEPS_TIME: bool = false;
+
+    fn new(context: Context) -> Self;
+    fn context(&mut self) -> &mut Context;
+    fn coordination(&self) -> Coordination;
+    /// Whether the log, and the engine's position in it, survive a crash.
+    fn is_durable(&self) -> bool;
+
+    async fn initialize(&mut self) -> Result;
+    async fn start(&mut self, led: bool) -> Result<Outcome>;
+    async fn stop(&mut self) -> Result;
+    async fn observe(&mut self) -> Result<Observation>;
+    /// Applies the context's settings to the running engine, or fails and leaves those from `before` in force.
+    async fn reload(&mut self, before: &Settings) -> Result;
+    async fn apply_accounts(&mut self, leading: bool) -> Result;
+    /// Runs after each checkup: brings TLS, users, databases and host rules in line with the context's, and puts drift back.
+    async fn apply_access(&mut self, leading: bool) -> Result<access::Progress>;
+    /// Whether the engine would start with these settings. The running one is not touched.
+    async fn check(&mut self, config: &BTreeMap<String, String>) -> Result;
+    /// Runs about once a second while all is calm: small upkeep, and a look at what could stop writes.
+    async fn check_up(&mut self) -> Result<Checkup>;
+
+    /// Whether a consensus engine's data was made under other host names, for a volume that has no note of them.
+    fn lists_other_members(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Takes in a change of [`Situation::acknowledges`]. A leader that names whom it waits for needs nothing.
+    async fn apply_acknowledging(&mut self) -> Result {
+        Ok(())
+    }
+
+    /// Adds the engine's own figures to a scrape. `lag` is how far a follower is behind, in the engine's positions.
+    fn read_statistics(_: &Inputs, _lag: Option<u64>, _: &mut Statistics) -> impl Future<Output = Result> + Send {
+        async { Ok(()) }
+    }
+
+    /// The logins that poolers would not know of otherwise.
+    fn verifiers() -> impl Future<Output = Result<Verifiers>> + Send {
+        async { unsupported() }
+    }
+
+    /// The work runs apart from the driver, and may be dropped and begun again.
+    fn work_on(&mut self, _: Duty, _: Percent) -> Work {
+        Box::pin(async { unsupported() })
+    }
+
+    /// Carries out an action that involves other tablets, through [`replicate::perform`] or [`join::perform`].
+    async fn coordinate(&mut self, action: &Action) -> Result<Outcome>;
+}

@@ -1,0 +1,54 @@
+//! The capability of engines that copy a leader's log, and whose leader the operator elects.
+
+use protocol::leadership::Quorum;
+
+use super::{Driver, unsupported};
+use crate::{
+    Result,
+    tablet::{Action, Outcome},
+};
+
+#[expect(async_fn_in_trait, reason = "as for Driver")]
+pub trait Replicate: Driver {
+    async fn clone_from(&mut self, address: &str, term: u64) -> Result;
+    async fn rewind(&mut self, address: &str, term: u64) -> Result;
+    async fn follow(&mut self, address: &str, term: u64) -> Result;
+    async fn measure(&mut self) -> Result<Option<u64>>;
+    async fn promote(&mut self, term: u64, quorum: &Quorum, resume: bool) -> Result;
+    async fn set_quorum(&mut self, term: u64, quorum: &Quorum) -> Result;
+    async fn demote(&mut self) -> Result;
+    async fn suspend(&mut self) -> Result;
+
+    async fn start_following(&mut self, address: &str, term: u64) -> Result<Outcome> {
+        self.start(false).await?;
+        self.follow(address, term).await.map(|()| Outcome::Done)
+    }
+
+    async fn can_catch_up(&mut self, _address: &str) -> Result<bool> {
+        Ok(true)
+    }
+
+    async fn prepare(&mut self) -> Result {
+        Ok(())
+    }
+}
+
+pub async fn perform(driver: &mut impl Replicate, action: &Action) -> Result<Outcome> {
+    match action {
+        Action::StartFollowing { address, term } => return driver.start_following(address, *term).await,
+        Action::Measure => return driver.measure().await.map(Outcome::EndOfLog),
+        Action::CheckUpstream { address } => {
+            return Ok(if driver.can_catch_up(address).await? { Outcome::Done } else { Outcome::Stranded });
+        }
+        Action::Clone { address, term, .. } => driver.clone_from(address, *term).await?,
+        Action::Rewind { address, term, .. } => driver.rewind(address, *term).await?,
+        Action::Follow { address, term } => driver.follow(address, *term).await?,
+        Action::Promote { term, quorum, resume } => driver.promote(*term, quorum, *resume).await?,
+        Action::SetQuorum { term, quorum } => driver.set_quorum(*term, quorum).await?,
+        Action::Prepare => driver.prepare().await?,
+        Action::Demote => driver.demote().await?,
+        Action::Suspend => driver.suspend().await?,
+        _ => return unsupported(),
+    }
+    Ok(Outcome::Done)
+}

@@ -1,0 +1,57 @@
+//! Runs a leader's [`Duty`] beside the supervisor.
+
+use std::sync::Arc;
+
+use protocol::split::Duty;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Shared,
+    driver::{Driver, work::Percent},
+};
+
+struct Running {
+    duty: Duty,
+    percent: Percent,
+    task: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+pub struct Runner(Option<Running>);
+
+impl Runner {
+    /// Starts what is due, and ends what is not. Returns the progress of a trim.
+    pub fn poll(&mut self, driver: &mut impl Driver, shared: &Arc<Shared>) -> Option<String> {
+        self.0.take_if(|running| running.task.is_finished());
+        let due = shared.with(|state, now| state.duty(now));
+        if self.0.as_ref().map(|running| &running.duty) != due.as_ref() {
+            self.0 = due.map(|duty| start(duty, driver, shared.clone()));
+        }
+        let running = self.0.as_ref().filter(|running| matches!(running.duty, Duty::Trim(_)))?;
+        let percent = running.percent.get();
+        (percent > 0).then(|| format!("deleting the rows of other shards: {percent}%"))
+    }
+
+    /// Nothing may go on writing once the tablet has stopped leading.
+    pub async fn stop(&mut self) {
+        if let Some(Running { task, .. }) = self.0.take() {
+            task.abort();
+            drop(task.await);
+        }
+    }
+}
+
+fn start(duty: Duty, driver: &mut impl Driver, shared: Arc<Shared>) -> Running {
+    let (percent, began) = (Percent::default(), shared.now());
+    let work = driver.work_on(duty.clone(), percent.clone());
+    let (volume, inputs) = (driver.context().volume.clone(), driver.context().inputs.clone());
+    let own = duty.clone();
+    let task = tokio::spawn(async move {
+        let result = match work.await {
+            Ok(()) => Ok(volume.size_of("data").await),
+            Err(error) => Err(inputs.redact(&error.0)),
+        };
+        shared.update(|state, now| state.on_duty(own, result, began, now));
+    });
+    Running { duty, percent, task: AbortOnDropHandle::new(task) }
+}

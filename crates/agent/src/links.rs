@@ -1,0 +1,166 @@
+//! A tablet's links to the outside: the API server, its peers, the poolers and the kubelet's probes.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use api::names;
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, State},
+    http::StatusCode,
+    routing::{get, post},
+};
+use protocol::{
+    pod_layout::AGENT_PORT,
+    pooler::{CALL_PATH, CALL_WAIT, Call, Standing, VERIFIERS_PATH},
+    problem::Cause,
+    record::ShardRecord,
+    report::Report,
+};
+use runtime::client::Client;
+use serde::Serialize;
+use tokio::{task::JoinHandle, time::Instant};
+
+use crate::{
+    During, Options, Result, Shared,
+    driver::Driver,
+    exchange::{self, Party, TICK, Unread},
+    http::{Connection, Server},
+    listener, pause,
+    tablet::AgentState,
+    tls,
+};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+const CALL_LIMIT: usize = 4096;
+
+impl Party for AgentState {
+    fn take_record(&mut self, record: ShardRecord, read: Option<Duration>, rebuilt: bool, now: Duration) {
+        self.on_record(record, read, rebuilt, now);
+    }
+
+    fn miss_record(&mut self) {
+        self.on_record_unavailable();
+    }
+
+    fn doubts_watch(&self, now: Duration) -> bool {
+        self.needs_uncached_read(now)
+    }
+
+    fn own_report(&self, pod: &Options, unread: Option<&Unread>, now: Duration) -> Option<impl Serialize> {
+        let bare = || Report { pod_uid: pod.pod_uid.clone(), address: pod.address.clone(), ..Report::default() };
+        let mut report = self.report(now).or_else(|| unread.map(|_| bare()))?;
+        report.problem = unread.and_then(Unread::problem).or(report.problem);
+        report.vitals.warnings.extend(unread.map(|unread| Cause::RecordUnreadable.because(unread.to_string())));
+        Some(report)
+    }
+}
+
+struct Links {
+    shared: Arc<Shared>,
+    tls: tls::Current,
+    /// To each peer. A probe takes the connection out, so the one after a probe that hangs makes a new one.
+    idle: Mutex<HashMap<String, Connection>>,
+}
+
+pub async fn spawn<D: Driver>(
+    shared: &Arc<Shared>,
+    client: Client,
+    tablet: Options,
+    tls: tls::Current,
+    more_routes: Router,
+) -> Result {
+    let any = tablet.any_address();
+    let listener = tokio::net::TcpListener::bind((any, AGENT_PORT)).await.during("listening for peers")?;
+    let ready = async |State(shared): State<Arc<Shared>>| {
+        if shared.with(|state, now| state.is_ready() && !state.is_volume_hung(now)) {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+    };
+    let answer = async |State(shared): State<Arc<Shared>>| Json(shared.with(|state, now| state.answer(now)));
+    let call = post(answer_pooler).layer(DefaultBodyLimit::max(CALL_LIMIT));
+    let verifiers = async || D::verifiers().await.map(Json).map_err(|_| StatusCode::SERVICE_UNAVAILABLE);
+    let routes = listener::Routes {
+        for_anybody: Router::new()
+            .route("/live", get(async || ()))
+            .route("/ready", get(ready))
+            .with_state(shared.clone()),
+        for_any_pooler: Router::new().route(CALL_PATH, call).with_state(shared.clone()),
+        for_known_poolers: Router::new().route(VERIFIERS_PATH, get(verifiers)),
+        for_peers: Router::new().route("/answer", get(answer)).with_state(shared.clone()).merge(more_routes),
+    };
+    tokio::spawn(listener::serve(listener, tls.clone(), routes));
+
+    tokio::spawn(super::metrics::serve::<D>(shared.clone(), tablet.clone(), any));
+    exchange::spawn(shared, client, &tablet, names::reports(&tablet.shard));
+    tokio::spawn(Arc::new(Links { shared: shared.clone(), tls, idle: Mutex::default() }).probe_peers());
+    Ok(())
+}
+
+async fn answer_pooler(State(shared): State<Arc<Shared>>, Json(call): Json<Call>) -> Json<Standing> {
+    let (mut news, seen, due) = (shared.changed.subscribe(), call.seen.clone(), shared.now() + CALL_WAIT);
+    if shared.with(|state, now| state.on_pooler_call(call, now)) {
+        shared.changed.send_replace(());
+    }
+    loop {
+        let (standing, now) = shared.with(|state, now| (state.standing(now), now));
+        if seen.as_ref() != Some(&standing) || now >= due {
+            return Json(standing);
+        }
+        pause(&mut news, TICK).await;
+    }
+}
+
+impl Links {
+    async fn probe_peers(self: Arc<Self>) {
+        let mut news = self.shared.changed.subscribe();
+        let mut last: HashMap<String, (Instant, JoinHandle<()>)> = HashMap::new();
+        loop {
+            let (peers, pace) = self.shared.with(|state, now| (state.peers(), state.pace(now)));
+            last.retain(|name, _| peers.iter().any(|(peer, _)| peer == name));
+            self.idle().retain(|name, _| last.contains_key(name));
+            for (name, address) in peers {
+                // A silent peer is asked again without waiting for the timeout.
+                let due = last.get(&name).is_none_or(|(sent, probe)| {
+                    sent.elapsed() >= if probe.is_finished() { pace } else { self.patience() / 2 }
+                });
+                if due {
+                    last.insert(name.clone(), (Instant::now(), tokio::spawn(self.clone().probe(name, address))));
+                }
+            }
+            pause(&mut news, pace.min(TICK)).await;
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        self.shared.with(|state, _| state.answer_patience()).unwrap_or(PROBE_TIMEOUT).min(PROBE_TIMEOUT)
+    }
+
+    fn idle(&self) -> MutexGuard<'_, HashMap<String, Connection>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn probe(self: Arc<Self>, name: String, address: String) {
+        let asked = self.shared.now();
+        let peer = Server::peer(&address, AGENT_PORT, &self.tls);
+        let mut connection = self.idle().remove(&name);
+        let overdue = async {
+            tokio::time::sleep(self.patience()).await;
+            self.shared.update(|state, now| state.on_overdue_answer(&name, asked, now));
+            std::future::pending().await
+        };
+        let reply = tokio::select! {
+            biased;
+            reply = tokio::time::timeout(PROBE_TIMEOUT, peer.poll("/answer", None, &mut connection)) => reply,
+            never = overdue => never,
+        };
+        self.idle().extend(connection.map(|connection| (name.clone(), connection)));
+        let answer = reply.ok().and_then(Result::ok).and_then(|body| serde_json::from_value(body).ok());
+        self.shared.update(|state, now| state.on_peer_answer(&name, answer, asked, now));
+    }
+}

@@ -1,0 +1,168 @@
+//! PgBouncer's files.
+
+use std::{collections::BTreeMap, fmt::Write};
+
+use api::{
+    access::is_password_hash,
+    pooler::{
+        USUAL_POOL_SIZE,
+        rules::{lines_for_verifier, quote},
+    },
+};
+use protocol::{
+    pod_layout::RUN_DIRECTORY,
+    pooler::{Orders, PORT, PoolMode, Verifiers},
+};
+
+use crate::tls::Files;
+
+pub const USERS_FILE: &str = "users.txt";
+pub const RULES_FILE: &str = "hba.conf";
+/// From here on PgBouncer can pass a request to cancel on to the pooler that has the query.
+pub const FORWARDS_CANCELS_SINCE: [u32; 2] = [1, 19];
+/// From here on it can follow prepared statements from one server connection to the next.
+const PREPARES_SINCE: [u32; 2] = [1, 21];
+
+/// The logins that only the server knows. A name that could end a line is left out, and so is the console's user.
+fn undeclared<'a>(orders: &Orders, verifiers: &'a Verifiers) -> impl Iterator<Item = (&'a String, &'a String)> {
+    verifiers.iter().filter(|(user, verifier)| {
+        let is_plain = !user.contains(char::is_control) && !verifier.contains(char::is_control);
+        is_plain && is_password_hash(verifier) && *user != "pgbouncer" && !orders.passwords.contains_key(*user)
+    })
+}
+
+pub fn users(orders: &Orders, verifiers: &Verifiers) -> String {
+    let all = orders.passwords.iter().chain(undeclared(orders, verifiers));
+    all.map(|(user, password)| format!("{} {}\n", quote(user), quote(password))).collect()
+}
+
+pub fn rules(orders: &Orders, verifiers: &Verifiers) -> String {
+    let further = undeclared(orders, verifiers).flat_map(|(user, _)| lines_for_verifier(&orders.hba, user));
+    orders.rules.iter().cloned().chain(further).map(|line| line + "\n").collect()
+}
+
+/// PgBouncer counts its peers from 1.
+fn peer_id(pod: &str) -> Option<u16> {
+    pod.rsplit('-').next()?.parse::<u16>().ok()?.checked_add(1)
+}
+
+/// With `leader` unset, databases lead nowhere, and clients wait rather than hear that there are none.
+pub fn serving(orders: &Orders, version: [u32; 2], pod: &str, leader: Option<&str>) -> String {
+    let mut ours = vec![
+        ("listen_addr", "*".into()),
+        ("listen_port", PORT.to_string()),
+        ("unix_socket_dir", RUN_DIRECTORY.into()),
+        ("auth_type", "hba".into()),
+        ("auth_file", format!("{RUN_DIRECTORY}/{USERS_FILE}")),
+        ("auth_hba_file", format!("{RUN_DIRECTORY}/{RULES_FILE}")),
+        // After a failed login PgBouncer refuses new queries until one succeeds, so it has to try again soon.
+        ("server_login_retry", "0.05".into()),
+    ];
+    ours.extend(tls(orders));
+    let nowhere = format!("{RUN_DIRECTORY}/no-leader");
+    let mut file = format!("[databases]\n* = host={} port={PORT}\n", leader.unwrap_or(&nowhere));
+    if let Some(own_id) = peer_id(pod).filter(|_| version >= FORWARDS_CANCELS_SINCE) {
+        ours.push(("peer_id", own_id.to_string()));
+        file += "[peers]\n";
+        for (id, address) in orders.peers.iter().filter_map(|(pod, address)| Some((peer_id(pod)?, address))) {
+            let _ = writeln!(file, "{id} = host={address} port={PORT} pool_size={USUAL_POOL_SIZE}");
+        }
+    }
+    file + &section(orders, version, ours)
+}
+
+/// For a second PgBouncer, which only shows whether it takes the settings.
+pub fn trial(orders: &Orders, version: [u32; 2], port: u16) -> String {
+    let ours = vec![
+        ("listen_port", port.to_string()),
+        ("unix_socket_dir", RUN_DIRECTORY.into()),
+        ("auth_type", "scram-sha-256".into()),
+    ];
+    section(orders, version, ours.into_iter().chain(tls(orders)).collect())
+}
+
+fn tls(orders: &Orders) -> Vec<(&'static str, String)> {
+    let stage = orders.stage;
+    let clients = if !stage.accepts_tls() {
+        "disable"
+    } else if stage.accepts_plain_clients() {
+        "allow"
+    } else {
+        "require"
+    };
+    // It dials an address, so it cannot check the name. The agent does, at that address, and pauses it otherwise.
+    let servers = if stage.dials_tls() { "verify-ca" } else { "prefer" };
+    let mut settings = vec![("client_tls_sslmode", clients.into()), ("server_tls_sslmode", servers.into())];
+    if orders.certificates.is_some() {
+        let Files { certificate, key, authorities } = Files::paths();
+        settings.extend([
+            ("client_tls_cert_file", certificate),
+            ("client_tls_key_file", key),
+            // Without one, PgBouncer does not start in an image that lacks the system's.
+            ("client_tls_ca_file", authorities.clone()),
+            ("server_tls_ca_file", authorities),
+        ]);
+    }
+    settings
+}
+
+/// The user's settings over our defaults.
+pub fn settings(orders: &Orders, version: [u32; 2]) -> BTreeMap<&str, &str> {
+    let mode = match orders.mode {
+        PoolMode::Transaction => "transaction",
+        PoolMode::Session => "session",
+    };
+    let mut settings = BTreeMap::from([
+        ("pool_mode", mode),
+        ("max_client_conn", "1000"),
+        // Java's driver sends it.
+        ("ignore_startup_parameters", "extra_float_digits"),
+        ("log_connections", "0"),
+        ("log_disconnections", "0"),
+        // Ends what is left of the connections to a lost node, in milliseconds.
+        ("tcp_user_timeout", "30000"),
+        // Otherwise the next client would find the last one's settings, temporary tables, locks and prepared statements.
+        ("server_reset_query_always", "1"),
+        // PgBouncer's own defaults, to go back to after connections were reclaimed.
+        ("server_lifetime", "3600"),
+        ("server_idle_timeout", "600"),
+    ]);
+    if version >= PREPARES_SINCE {
+        settings.insert("max_prepared_statements", "200");
+    }
+    settings.extend(orders.config.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    // This one version does not notice that a reset drops its prepared statements, so it uses no connection twice.
+    if version == PREPARES_SINCE && settings.get("server_reset_query_always") != Some(&"0") {
+        settings.insert("server_lifetime", "0");
+    }
+    settings
+}
+
+fn section(orders: &Orders, version: [u32; 2], ours: Vec<(&str, String)>) -> String {
+    let mut file = "[pgbouncer]\n".to_owned();
+    for (name, value) in settings(orders, version).into_iter().chain(ours.iter().map(|(name, it)| (*name, it.as_str())))
+    {
+        let _ = writeln!(file, "{name} = {value}");
+    }
+    file
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_a_password_nor_a_roles_name_can_add_a_user() {
+        let orders = Orders { passwords: [("web".into(), r#"a" "b"#.into())].into(), ..Orders::default() };
+        let hash = format!("md5{:032}", 0);
+        let verifiers = [("x\"\n\"postgres".into(), hash.clone()), ("web".into(), hash), ("y".into(), "plain".into())];
+        assert_eq!(users(&orders, &verifiers.into()), "\"web\" \"a\"\" \"\"b\"\n");
+    }
+
+    #[test]
+    fn prepared_statements_are_on_where_pgbouncer_has_them() {
+        let has_them =
+            |version| serving(&Orders::default(), version, "db-pooler-0", None).contains("max_prepared_statements");
+        assert_eq!([[1, 18], [1, 21], [2, 0]].map(has_them), [false, true, true]);
+    }
+}

@@ -1,0 +1,50 @@
+//! PgBouncer's console. It takes simple queries only, and on its socket no password from the user that it runs as.
+
+use std::collections::BTreeMap;
+
+use protocol::pod_layout::RUN_DIRECTORY;
+use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
+
+use crate::{Error, Result};
+
+/// By the names of the columns, which differ between versions.
+pub type Row = BTreeMap<String, String>;
+
+pub struct Console(Client);
+
+impl Console {
+    pub async fn open(port: u16) -> Result<Self> {
+        let mut config = Config::new();
+        config.host(RUN_DIRECTORY).port(port).user("pgbouncer").dbname("pgbouncer");
+        let (client, connection) = config.connect(NoTls).await.map_err(explain)?;
+        tokio::spawn(connection);
+        Ok(Self(client))
+    }
+
+    pub async fn run(&self, command: &str) -> Result<Vec<Row>> {
+        let messages = self.0.simple_query(command).await.map_err(explain)?;
+        let rows = messages.iter().filter_map(|message| match message {
+            SimpleQueryMessage::Row(row) => Some(row),
+            _ => None,
+        });
+        let named = rows.map(|row| {
+            let columns = row.columns().iter().enumerate();
+            columns
+                .filter_map(|(index, column)| Some((column.name().into(), row.try_get(index).ok()??.into())))
+                .collect()
+        });
+        Ok(named.collect())
+    }
+
+    /// The rows of a `SHOW` that are about clients' databases, and not the console's own.
+    pub async fn show(&self, what: &str) -> Result<Vec<Row>> {
+        let mut rows = self.run(&format!("SHOW {what}")).await?;
+        rows.retain(|row| row.get("database").is_some_and(|database| database != "pgbouncer"));
+        Ok(rows)
+    }
+}
+
+fn explain(error: tokio_postgres::Error) -> Error {
+    let message = error.as_db_error().map_or_else(|| error.to_string(), |error| error.message().to_owned());
+    Error(format!("PgBouncer's console: {message}"))
+}

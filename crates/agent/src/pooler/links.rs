@@ -1,0 +1,127 @@
+//! A pooler's links to the outside: the API server, the tablets and the kubelet's probes.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use api::names;
+use axum::{Router, extract::State, http::StatusCode, routing::get};
+use protocol::{
+    pod_layout::{AGENT_PORT, RUN_DIRECTORY},
+    pooler::{CALL_PATH, CALL_TIMEOUT, PoolerReport, Standing, VERIFIERS_PATH},
+    record::ShardRecord,
+};
+use runtime::client::Client;
+use serde::Serialize;
+use tokio::{net::TcpListener, time::timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Knowledge, metrics};
+use crate::{
+    During, Options, Result, Shared,
+    driver::write_run_file,
+    exchange::{self, Party, TICK, Unread},
+    http::Server,
+    pause,
+};
+
+/// With it a container that restarts finds the tablets while the API server is down.
+const RECORD_FILE: &str = "record.json";
+/// A login that is made, changed or dropped in the server is so at the pooler after this long.
+const VERIFIERS_PACE: Duration = Duration::from_secs(2);
+
+pub fn saved_record() -> Option<ShardRecord> {
+    serde_json::from_slice(&std::fs::read(format!("{RUN_DIRECTORY}/{RECORD_FILE}")).ok()?).ok()
+}
+
+impl Knowledge {
+    fn agent_at(&self, address: &str) -> Server {
+        Server::for_pooler(address, AGENT_PORT, self.tls.clone(), self.token.clone())
+    }
+}
+
+impl Party for Knowledge {
+    fn take_record(&mut self, record: ShardRecord, _: Option<Duration>, rebuilt: bool, _: Duration) {
+        if let Err(error) = write_run_file(RECORD_FILE, &protocol::json(&record).to_string()) {
+            tracing::warn!("{error}");
+        }
+        self.state.on_record(record, rebuilt || !self.has_fresh_record);
+        self.has_fresh_record = true;
+    }
+
+    fn doubts_watch(&self, now: Duration) -> bool {
+        self.state.needs_uncached_read(now)
+    }
+
+    fn own_report(&self, _: &Options, unread: Option<&Unread>, now: Duration) -> Option<impl Serialize> {
+        let (misses, problem) = (self.state.missed_leader(now).map(Into::into), unread.and_then(Unread::problem));
+        Some(PoolerReport { misses, problem: problem.or(self.report.problem.clone()), ..self.report.clone() })
+    }
+}
+
+pub async fn spawn(shared: &Arc<Shared<Knowledge>>, client: Client, pod: &Options) -> Result {
+    let listener = TcpListener::bind((pod.any_address(), AGENT_PORT)).await.during("listening for probes")?;
+    let ready = async |State(shared): State<Arc<Shared<Knowledge>>>| {
+        if shared.with(|it, _| it.state.is_ready()) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+    };
+    let probes = Router::new().route("/live", get(async || ())).route("/ready", get(ready)).with_state(shared.clone());
+    tokio::spawn(axum::serve(listener, probes).into_future());
+    tokio::spawn(metrics::serve(shared.clone(), pod.clone()));
+    tokio::spawn(call_tablets(shared.clone()));
+    tokio::spawn(follow_verifiers(shared.clone()));
+    exchange::spawn(shared, client, pod, names::pooler_reports(&pod.shard));
+    Ok(())
+}
+
+async fn call_tablets(shared: Arc<Shared<Knowledge>>) {
+    let (mut news, mut lines) = (shared.changed.subscribe(), BTreeMap::new());
+    loop {
+        let tablets = shared.with(|it, _| it.state.tablets());
+        lines.retain(|tablet, _| tablets.contains(tablet));
+        for tablet in tablets {
+            let spawn = || AbortOnDropHandle::new(tokio::spawn(keep_calling(shared.clone(), tablet.clone())));
+            lines.entry(tablet.clone()).or_insert_with(spawn);
+        }
+        pause(&mut news, TICK).await;
+    }
+}
+
+/// One call is always waiting, so the pooler hears of a change at once. It hangs up when it has news of its own.
+async fn keep_calling(shared: Arc<Shared<Knowledge>>, (tablet, address): (String, String)) {
+    let (mut connection, mut news) = (None, shared.changed.subscribe());
+    loop {
+        let (server, call) = shared.with(|it, _| (it.agent_at(&address), it.state.call(&tablet)));
+        let body = protocol::json(&call);
+        let outdated = async {
+            while shared.with(|it, _| it.state.call(&tablet)) == call {
+                pause(&mut news, TICK).await;
+            }
+        };
+        let reply = tokio::select! {
+            reply = timeout(CALL_TIMEOUT, server.poll(CALL_PATH, Some(&body), &mut connection)) => reply,
+            () = outdated => continue,
+        };
+        let standing: Option<Standing> = reply.ok().and_then(Result::ok).and_then(|it| serde_json::from_value(it).ok());
+        let is_tablets = standing.as_ref().is_some_and(|standing| standing.name == tablet);
+        shared.update(|it, now| it.state.on_standing(&tablet, &address, standing, now));
+        if !is_tablets {
+            tokio::time::sleep(TICK).await;
+        }
+    }
+}
+
+/// While the leader does not answer, the last that it told stay in force.
+async fn follow_verifiers(shared: Arc<Shared<Knowledge>>) {
+    let mut connection = None;
+    loop {
+        let leader = shared.with(|it, _| Some(it.agent_at(it.state.leader()?)).filter(|_| it.token.is_some()));
+        let Some(leader) = leader else {
+            tokio::time::sleep(TICK).await;
+            continue;
+        };
+        if let Ok(Ok(answer)) = timeout(CALL_TIMEOUT, leader.poll(VERIFIERS_PATH, None, &mut connection)).await
+            && let Ok(verifiers) = serde_json::from_value(answer)
+        {
+            shared.with(|it, _| it.verifiers = verifiers);
+        }
+        tokio::time::sleep(VERIFIERS_PACE).await;
+    }
+}

@@ -1,0 +1,233 @@
+//! Process 1 of a pooler's pod. It supervises PgBouncer and carries out what [`PoolerState`] decides.
+
+mod bouncer;
+mod config;
+mod console;
+mod links;
+mod metrics;
+mod sharing;
+pub mod state;
+#[cfg(test)]
+mod tests;
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use protocol::{
+    pod_layout::CREDENTIALS_DIRECTORY,
+    pooler::{ORDERS_KEY, Orders, PoolerReport, Verifiers},
+};
+use runtime::client::Client;
+use tokio::time::timeout;
+
+use self::{
+    bouncer::Bouncer,
+    sharing::Share,
+    state::{Action, PoolerState},
+};
+use crate::{API_TIMEOUT, During, Error, Options, Result, Shared, on_shutdown, pause, process::Processes, tls::Tls};
+
+const TICK: Duration = Duration::from_millis(100);
+/// Every client waits while transactions are counted, so the last one's end has to be seen soon.
+const COUNT_PACE: Duration = Duration::from_millis(2);
+/// While pools are larger than all of them could be at once, others' load has to be seen before it fills the server.
+const SHARING_PACE: Duration = Duration::from_millis(20);
+const ORDERS_PACE: Duration = Duration::from_millis(500);
+/// A PgBouncer that takes longer to obey is hung, and is replaced.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What the agent's tasks share.
+struct Knowledge {
+    state: PoolerState,
+    report: PoolerReport,
+    /// Whether the record in `state` is the API server's, and not one that an earlier container left.
+    has_fresh_record: bool,
+    /// For calls to the tablets' agents.
+    tls: Option<Arc<Tls>>,
+    token: Option<String>,
+    /// As the leader last told them.
+    verifiers: Verifiers,
+}
+
+struct Supervisor {
+    shared: Arc<Shared<Knowledge>>,
+    bouncer: Bouncer,
+    /// The revision that was last put in force or rejected.
+    tried: Option<String>,
+    /// The name in the tablets' certificate.
+    tablets_name: String,
+    /// What PgBouncer was last told, unless a command since may have undone it.
+    share: Option<Share>,
+}
+
+pub async fn run(pod: Options) -> Result {
+    let mut state = PoolerState::new(&pod.name, Duration::from_secs(pod.grace_period.into()));
+    if let Some(record) = links::saved_record() {
+        state.on_record(record, true);
+    }
+    let supervisor = Supervisor::new(&pod, state, Processes::start()?);
+    let shared = supervisor.shared.clone();
+    on_shutdown(&shared, |knowledge, now| knowledge.state.terminate(now))?;
+    let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
+    links::spawn(&shared, client, &pod).await?;
+    supervisor.run().await;
+    Ok(())
+}
+
+fn read_orders() -> Result<Orders> {
+    let text = fs::read_to_string(Path::new(CREDENTIALS_DIRECTORY).join(ORDERS_KEY)).during("reading its orders")?;
+    // The error could quote a password.
+    serde_json::from_str(&text).map_err(|_| Error(format!("{ORDERS_KEY} is damaged")))
+}
+
+async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(PATIENCE, work).await.during("waiting for PgBouncer")?
+}
+
+impl Supervisor {
+    fn new(pod: &Options, state: PoolerState, processes: Processes) -> Self {
+        let report = PoolerReport { pod_uid: pod.pod_uid.clone(), ..Default::default() };
+        let knowledge =
+            Knowledge { state, report, has_fresh_record: false, tls: None, token: None, verifiers: Verifiers::new() };
+        let bouncer = Bouncer::new(processes, &pod.name);
+        Self { shared: Shared::new(knowledge), bouncer, tried: None, tablets_name: pod.tls_name(), share: None }
+    }
+
+    async fn run(mut self) {
+        let (mut news, mut orders_due) = (self.shared.changed.subscribe(), Duration::ZERO);
+        loop {
+            let (action, wants_count, now) =
+                self.shared.with(|it, now| (it.state.next(now), it.state.wants_count(now), now));
+            let result = match action {
+                Some(Action::Exit) => return,
+                Some(action) => self.act(action).await,
+                None if wants_count => self.count().await,
+                None if now >= orders_due && self.shared.with(|it, _| it.state.is_running()) => {
+                    orders_due = now + ORDERS_PACE;
+                    patiently(self.keep_up()).await
+                }
+                None => match patiently(self.share_connections()).await {
+                    Ok(pace) => tokio::select! {
+                        () = pause(&mut news, pace) => Ok(()),
+                        failure = self.bouncer.ended() => Err(failure),
+                    },
+                    Err(error) => Err(error),
+                },
+            };
+            if let Err(error) = result {
+                self.fail(error).await;
+            }
+        }
+    }
+
+    async fn act(&mut self, action: Action) -> Result {
+        let began = self.shared.now();
+        self.share = None;
+        patiently(self.perform(&action)).await?;
+        tracing::info!(took = ?(self.shared.now() - began), "{}", describe(&action));
+        self.shared.update(|it, now| {
+            it.report.problem = None;
+            it.state.on_done(action, now);
+        });
+        Ok(())
+    }
+
+    async fn perform(&mut self, action: &Action) -> Result {
+        match action {
+            Action::Start => {
+                self.take_orders().await?;
+                self.bouncer.start().await
+            }
+            Action::Pause => self.bouncer.pause().await,
+            Action::Resume(address) => self.bouncer.resume(address).await,
+            Action::CutOff(age) => self.bouncer.cut_off(*age).await,
+            Action::TurnAway => self.bouncer.turn_away().await,
+            Action::Exit => Ok(()),
+        }
+    }
+
+    async fn count(&mut self) -> Result {
+        let busy = patiently(self.bouncer.busy_connections()).await?;
+        self.shared.update(|it, _| it.state.on_count(busy));
+        tokio::time::sleep(COUNT_PACE).await;
+        Ok(())
+    }
+
+    /// Returns how soon to look again.
+    async fn share_connections(&mut self) -> Result<Duration> {
+        let is_serving = self.shared.with(|it, _| it.state.leader().is_some());
+        let Some((connections, resting_size)) = self.bouncer.budget().filter(|_| is_serving) else { return Ok(TICK) };
+        let share = sharing::share(connections, resting_size, &self.bouncer.pools().await?);
+        if self.share.replace(share) != Some(share) {
+            self.bouncer.resize(share).await?;
+        }
+        Ok(if share.pool_size > resting_size { SHARING_PACE } else { TICK })
+    }
+
+    /// Takes in new orders and logins, and makes sure that PgBouncer still answers.
+    async fn keep_up(&mut self) -> Result {
+        self.take_orders().await?;
+        if self.bouncer.take_verifiers(self.shared.with(|it, _| it.verifiers.clone())).await? {
+            self.share = None;
+        }
+        self.bouncer.ping().await
+    }
+
+    /// Orders whose settings PgBouncer rejects are taken in with the settings from before, so that a password still changes.
+    async fn take_orders(&mut self) -> Result {
+        let orders = read_orders()?;
+        if self.tried.as_ref() == Some(&orders.revision) {
+            return Ok(());
+        }
+        self.share = None;
+        self.take_credentials(&orders)?;
+        let (revision, rejected) = (orders.revision.clone(), self.bouncer.objection_to(&orders).await?);
+        match (&rejected, self.bouncer.settings().or_else(|| orders.fallback.clone())) {
+            (None, _) => self.bouncer.take(orders).await?,
+            (Some(_), Some(config)) => self.bouncer.take(Orders { config, ..orders }).await?,
+            (Some(_), None) => {}
+        }
+        self.tried = Some(revision.clone());
+        self.shared.update(|it, _| {
+            if rejected.is_none() {
+                it.report.revision = revision;
+            }
+            it.report.rejected = rejected;
+            it.report.forwards_cancels = Some(self.bouncer.forwards_cancels());
+        });
+        Ok(())
+    }
+
+    /// Tablets that know the token take TLS too, in which the agent checks the name that PgBouncer cannot.
+    fn take_credentials(&self, orders: &Orders) -> Result {
+        let certificates = orders.certificates.as_ref().filter(|_| orders.token.is_some() && orders.stage.dials_tls());
+        let tls = certificates.map(|it| Tls::anonymous(orders.stage, &self.tablets_name, it)).transpose()?;
+        self.shared.update(|it, _| {
+            (it.tls, it.token) = (tls.map(Arc::new), orders.token.clone());
+            it.report.has_token = it.token.is_some();
+        });
+        Ok(())
+    }
+
+    /// Nobody knows what state PgBouncer is in, and it must not stay paused.
+    async fn fail(&mut self, error: Error) {
+        self.bouncer.kill().await;
+        self.shared.update(|it, now| {
+            if it.report.problem.as_ref() != Some(&error.0) {
+                tracing::warn!("{error}");
+            }
+            it.report.problem = Some(error.0);
+            it.state.on_exit(now);
+        });
+    }
+}
+
+fn describe(action: &Action) -> String {
+    match action {
+        Action::Start => "started PgBouncer".into(),
+        Action::Pause => "paused".into(),
+        Action::Resume(address) => format!("resumed, with the leader at {address}"),
+        Action::CutOff(_) => "cut off the queries that an earlier leader never answered".into(),
+        Action::TurnAway => "sending waiting clients away".into(),
+        Action::Exit => "exiting".into(),
+    }
+}

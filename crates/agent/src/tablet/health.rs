@@ -1,0 +1,316 @@
+//! How the engine and its volume are doing: busy or hung, filling or full, and whether writes go through.
+
+use std::time::Duration;
+
+use protocol::{
+    digest,
+    import::Standby,
+    problem::{Cause, Finding},
+    record::{ShardRecord, Trial},
+    report::{Capability, Offer, Verdict, Vitals},
+    split::Trim,
+    values::bytes,
+};
+
+use super::{Action, AgentState};
+
+/// A volume that has taken no write for this long hangs.
+const VOLUME_HUNG: Duration = Duration::from_secs(15);
+/// Work that goes on for this long without an answer is an endless loop.
+pub const LONGEST_BUSY: Duration = Duration::from_secs(600);
+/// A leader that is busy for less than this only makes clients wait.
+const BUSY_REPORTED: Duration = Duration::from_secs(10);
+/// Every new leader refuses writes for a moment, until a follower has found it.
+const REFUSAL_REPORTED: Duration = Duration::from_secs(3);
+/// Each report is a write to the API server.
+const PROGRESS_PACE: Duration = Duration::from_secs(5);
+/// Settings that failed their check may have done so for a passing reason.
+const RETRIAL_PACE: Duration = Duration::from_secs(30);
+const MIB: u64 = 1 << 20;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Space {
+    pub capacity: u64,
+    pub free: u64,
+}
+
+impl Space {
+    fn is_outgrown(self) -> bool {
+        self.free < self.capacity / 5
+    }
+
+    pub fn is_filling(self) -> bool {
+        self.free < self.capacity / 100 * 15
+    }
+
+    /// The room below which an engine that would crash on a full volume should stop taking writes.
+    pub fn reserve(self) -> u64 {
+        (self.capacity / 8).min(64 * MIB)
+    }
+
+    /// Too full for one more segment of a log.
+    pub fn is_full(self) -> bool {
+        self.free < (self.capacity / 10).min(20 * MIB)
+    }
+
+    pub fn full(self) -> Finding {
+        Cause::DiskFull.because(format!("the disk of {} is full; raise storage.size", bytes(self.capacity)))
+    }
+}
+
+/// What a driver needs to know of the shard around it.
+#[derive(Clone, Debug, Default)]
+pub struct Situation {
+    /// Whether a commit may wait for this tablet.
+    pub acknowledges: bool,
+    pub may_lead: bool,
+    /// Whether no other tablet may lead.
+    pub alone: bool,
+    /// The other tablets, and those of the shard's children.
+    pub peers: Vec<String>,
+    /// The leader and its offer as last heard, if another tablet leads.
+    pub leader: Option<(String, Option<Offer>)>,
+    pub space: Option<Space>,
+    /// While the log is archived: the position from which the store may lack it, or 0 if that is unknown.
+    pub unarchived_from: Option<u64>,
+    /// Whether the first data comes from another server.
+    pub imports: bool,
+    /// The locale that the spec chooses for the first data.
+    pub locale: Option<String>,
+    /// The record's name for the data set.
+    pub identity: String,
+    /// Whether the data is still the parent's, so that no client has any business here.
+    pub follows_parent: bool,
+    pub trim: Option<Trim>,
+    pub standby: Option<Standby>,
+    /// The major version that this tablet is to bring its copy of the data to.
+    pub upgrades_to: Option<u32>,
+    /// Whether writes have stopped for an upgrade or a split. A conversion is then no rehearsal.
+    pub is_cutting_over: bool,
+    /// The address of the tablet that leads, or led last.
+    pub last_leader: Option<String>,
+    /// Whether the data is a copy of what another server or shard serves, which must not act on the outside.
+    pub is_copy: bool,
+}
+
+/// The result of a driver's regular look at its engine.
+#[derive(Clone, Debug, Default)]
+pub struct Checkup {
+    pub vitals: Vitals,
+    pub offer: Offer,
+    /// Slow work that the engine does by itself, with its progress.
+    pub activity: Option<String>,
+    /// Whether somebody has changed or removed an account.
+    pub accounts_drifted: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Health {
+    /// The pod's grace period. An agent that never sets it reports no vitals.
+    grace_period: Option<Duration>,
+    checkup: Checkup,
+    refusing_since: Option<Duration>,
+    space: Option<Space>,
+    /// How long the volume has shown no sign of taking writes.
+    volume_silence: Duration,
+    /// When the end of the engine's durable log last moved.
+    pub flushed_at: Duration,
+    /// When the silent engine was last seen to work.
+    pub busy_at: Option<Duration>,
+    /// When the present action began.
+    pub acting_since: Duration,
+    /// How far the present action or the engine's own activity has got, and when that was noted.
+    pub progress: Option<(String, Duration)>,
+    /// Whether the data lists the members of a shard elsewhere.
+    pub copied: bool,
+    major: Option<u32>,
+    /// On the last trial, and when it was reached.
+    verdict: Option<(Verdict, Duration)>,
+}
+
+impl AgentState {
+    pub fn introduce(&mut self, grace_period: Duration, copied: bool) {
+        (self.health.grace_period, self.health.copied) = (Some(grace_period), copied);
+    }
+
+    /// The time, from the request to shut down, in which a leader may write out its buffers while it still serves.
+    pub(super) fn time_to_prepare(&self) -> Duration {
+        self.health.grace_period.unwrap_or_default() / 2
+    }
+
+    /// Whether a pod that is shutting down needs the rest of its grace period to hand over.
+    pub(super) fn is_short_of_grace(&self, now: Duration) -> bool {
+        self.terminating.zip(self.health.grace_period).is_some_and(|(since, grace)| now >= since + grace * 2 / 3)
+    }
+
+    pub fn on_volume(&mut self, space: Option<Space>, silence: Duration) {
+        (self.health.space, self.health.volume_silence) = (space, silence);
+    }
+
+    pub fn on_version(&mut self, major: Option<u32>) {
+        self.health.major = major;
+    }
+
+    pub fn on_busy(&mut self, now: Duration) {
+        self.health.busy_at = Some(now);
+    }
+
+    pub fn on_progress(&mut self, progress: Option<String>, now: Duration) {
+        let recent = self.health.progress.as_ref().is_some_and(|(_, at)| now < *at + PROGRESS_PACE);
+        if progress.is_none() || !recent {
+            self.health.progress = progress.map(|progress| (progress, now));
+        }
+    }
+
+    pub fn on_checkup(&mut self, checkup: Checkup, now: Duration) {
+        self.health.refusing_since = checkup.vitals.refusal.as_ref().and(self.health.refusing_since.or(Some(now)));
+        self.on_progress(checkup.activity.clone(), now);
+        self.health.checkup = checkup;
+    }
+
+    /// What the last run of the engine said does not hold for the next. Its slots and accounts stay.
+    pub(super) fn forget_checkup(&mut self) {
+        (self.health.checkup.vitals, self.health.refusing_since) = (Vitals::default(), None);
+    }
+
+    /// The settings that the operator wants checked, unless they have been.
+    pub fn open_trial(&self, now: Duration) -> Option<Trial> {
+        let trial = self.record.as_ref()?.trial.as_ref().filter(|trial| trial.tablet == self.me.name)?;
+        let stands = |(verdict, at): &(Verdict, Duration)| {
+            verdict.trial == digest(trial) && (verdict.error.is_none() || now < *at + RETRIAL_PACE)
+        };
+        (!self.health.verdict.as_ref().is_some_and(stands)).then(|| trial.clone())
+    }
+
+    pub fn on_verdict(&mut self, trial: &Trial, error: Option<String>, now: Duration) {
+        self.health.verdict = Some((Verdict { trial: digest(trial), error }, now));
+    }
+
+    pub fn situation(&self) -> Situation {
+        let Some(record) = &self.record else { return Situation::default() };
+        let parent = record.parent.as_ref().and_then(|parent| parent.leader.as_ref());
+        let others = || record.tablets.iter().filter(|(name, _)| **name != self.me.name && Some(*name) != parent);
+        let leader = record.leader().filter(|leader| *leader != self.me.name);
+        Situation {
+            acknowledges: self.acknowledges(),
+            may_lead: record.tablets.get(&self.me.name).is_some_and(|member| member.may_lead()),
+            alone: others().all(|(_, member)| !member.may_lead()),
+            peers: others().map(|(name, _)| name).chain(record.guests().map(|(name, _)| name)).cloned().collect(),
+            leader: leader.and_then(|leader| Some((leader.into(), self.probes.get(leader)?.answer.offer.clone()))),
+            space: self.health.space,
+            unarchived_from: record.backups.destination().map(|_| self.archived().unwrap_or(0)),
+            imports: record.imports,
+            locale: record.locale.clone(),
+            identity: record.identity.clone(),
+            follows_parent: record.parent.is_some(),
+            trim: record.trim.as_deref().cloned(),
+            standby: record.standby,
+            upgrades_to: self.own_upgrade(record).map(|upgrade| upgrade.major),
+            is_cutting_over: record.is_cutting_over(),
+            last_leader: record.last_leader().and_then(|name| record.tablets.get(name)?.address.clone()),
+            is_copy: record.standby.is_some()
+                || record.parent.is_some()
+                || self.own_upgrade(record).is_some()
+                || record.backups.origin.as_ref().is_some_and(|origin| origin.verifies),
+        }
+    }
+
+    pub(super) fn offer(&self) -> Option<Offer> {
+        self.health.grace_period.map(|_| Offer { archived: self.backups.archived, ..self.health.checkup.offer.clone() })
+    }
+
+    /// A saturated disk can starve the agent's small write, but the engine's log still grows on it.
+    pub fn is_volume_hung(&self, now: Duration) -> bool {
+        let log_grows = self.me.durable && now < self.health.flushed_at + VOLUME_HUNG;
+        self.health.volume_silence >= VOLUME_HUNG && !log_grows
+    }
+
+    /// Whether the engine is silent because it is at work.
+    pub(super) fn is_busy(&self) -> bool {
+        self.silence.zip(self.health.busy_at).is_some_and(|((since, _), busy_at)| busy_at >= since)
+    }
+
+    pub(super) fn fault(&self, now: Duration) -> Option<Finding> {
+        if self.is_volume_hung(now) {
+            return Some(Cause::DiskHung.because("its disk has stopped taking writes; check the volume and its node"));
+        }
+        if self.health.copied {
+            return Some(Cause::CopiedData.because("its data lists the members of the shard that it was copied from"));
+        }
+        self.health.space.filter(|space| space.is_full()).map(Space::full)
+    }
+
+    fn refusal(&self, record: &ShardRecord, now: Duration) -> Option<Finding> {
+        if !self.is_leading() {
+            let leaderless = self.is_consensus() && self.is_ready() && now >= self.watch.flowing + BUSY_REPORTED;
+            let is_silent = record.leader().is_none_or(|leader| self.fresh_answer(leader, now).is_none());
+            return (leaderless && is_silent).then(|| Cause::NoQuorum.because("the engine has no leader"));
+        }
+        if let Some(fault) = self.fault(now) {
+            return Some(fault);
+        }
+        if self.silence.is_some_and(|(since, _)| now >= since + BUSY_REPORTED) {
+            return Some(
+                Cause::Busy.because("the engine is busy and answers nobody; look for a slow command or script"),
+            );
+        }
+        let is_slow = |action: &&Action| **action != Action::Prepare && now >= self.health.acting_since + BUSY_REPORTED;
+        if let Some(action) = self.doing.as_ref().filter(is_slow) {
+            return Some(Cause::Busy.because(format!("it is still {}", action.describe())));
+        }
+        let lasting = self.health.refusing_since.is_some_and(|since| now >= since + REFUSAL_REPORTED);
+        if lasting { self.health.checkup.vitals.refusal.clone() } else { None }
+    }
+
+    pub(super) fn vitals(&self, record: &ShardRecord, now: Duration) -> Vitals {
+        if self.health.grace_period.is_none() {
+            return Vitals::default();
+        }
+        let found = self.health.checkup.vitals.clone();
+        let filling = self.health.space.filter(|space| space.is_filling()).map(|space| {
+            let capacity = bytes(space.capacity);
+            Cause::DiskFilling.because(format!("its disk of {capacity} is over 85% full; raise storage.size"))
+        });
+        Vitals {
+            capabilities: vec![
+                Capability::Trial,
+                Capability::Source,
+                Capability::Backups,
+                Capability::Access,
+                Capability::Import,
+                Capability::Split,
+                Capability::Stream,
+                Capability::Upgrade,
+                Capability::Growth,
+                Capability::Client,
+                Capability::Pooler,
+                Capability::SplitPreview,
+                Capability::PoolerToken,
+                Capability::BackupKeys,
+            ],
+            cut: self.poolers.cut.filter(|_| !self.is_writable()),
+            outgrown: self.health.space.filter(|space| space.is_outgrown()).map(|space| space.capacity),
+            major: self.health.major,
+            conversion: self.conversion_report(record).map(Box::new),
+            duty: self.duty_report(record).map(Box::new),
+            backups: Box::new(self.backup_report(record)),
+            refusal: self.refusal(record, now),
+            fault: self.fault(now),
+            warnings: filling.into_iter().chain(found.warnings).collect(),
+            verdict: record.trial.as_ref().and(self.health.verdict.as_ref()).map(|(verdict, _)| verdict.clone()),
+            ..found
+        }
+    }
+
+    /// Slow work under way, with how far it has got.
+    pub(super) fn activity(&self, now: Duration) -> Option<String> {
+        let progress = self.health.progress.as_ref().map(|(progress, _)| progress);
+        match (&self.doing, progress) {
+            (Some(action), Some(progress)) => Some(format!("{}: {progress}", action.describe())),
+            (Some(action), None) if action.is_slow() => Some(action.describe().into()),
+            (None, Some(progress)) => Some(progress.clone()),
+            _ => self.catching_up(now).map(|percent| format!("catching up with the leader: {percent}%")),
+        }
+    }
+}

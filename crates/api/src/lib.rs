@@ -1,0 +1,28 @@
+//! The public interface: resource types, their validation, and the names of everything Shardwright makes.
+#![allow(clippy::duplicated_attributes, reason = "it takes two printer columns of one type for a duplicate")]
+
+pub mod access;
+pub mod backup;
+pub mod cluster;
+pub mod crds;
+pub mod engine;
+pub mod graph;
+pub mod import;
+pub mod keys;
+pub mod names;
+pub mod object;
+pub mod parts;
+pub mod pod_settings;
+pub mod pooler;
+pub mod quantity;
+pub mod reason;
+pub mod rebalance;
+pub mod scheduler;
+pub mod shard;
+pub mod sharding;
+pub mod status;
+pub mod switchover;
+pub mod tablets;
+pub mod template;
+pub mod validate;
+pub mod workload;

@@ -1,0 +1,27 @@
+//! Checks `importFrom`.
+
+use protocol::key_range::KeyRange;
+
+use super::Tablets;
+use crate::{
+    import::Method,
+    validate::{Invalid, Path},
+};
+
+impl Tablets {
+    /// `ranges` are those of the shards that have this spec.
+    pub fn validate_import(&self, path: &Path, ranges: &[KeyRange]) -> Result<(), Invalid> {
+        let Some(from) = &self.import_from else { return Ok(()) };
+        let keeps_locale = self.locale.is_none() || from.method == Method::Dump;
+        path.field("locale")
+            .require(keeps_locale, "Stream keeps the old server's locale; remove this field, or use Dump")?;
+        let path = path.field("importFrom");
+        path.field("cutOver")
+            .require(!from.cut_over || from.method == Method::Stream, "is only for Stream; remove it")?;
+        path.require(self.engine == "postgres", format!("{} cannot import; remove this field", self.engine))?;
+        path.require(
+            ranges.iter().all(KeyRange::is_full),
+            "every shard would get every row; import into one shard, and remove this field before adding more",
+        )
+    }
+}

@@ -1,0 +1,129 @@
+//! The objects in a store, which `docs/backup-format.md` describes. Fields may be added, but never changed.
+
+use std::{ops::Range, time::Duration};
+
+use jiff::Timestamp;
+use protocol::{branch::Completions, is_default};
+use serde::{Deserialize, Serialize};
+
+/// The first step of every path below the store's URL.
+pub const VERSION: &str = "v1";
+/// How often an idle leader stores an empty [`Piece`]. If it is lost, moments since the last cannot be restored.
+pub const HEARTBEAT_PACE: Duration = Duration::from_secs(10);
+
+/// Describes a backup. It is written last, so a backup without one does not exist.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Manifest {
+    pub name: String,
+    pub engine: String,
+    /// The major and minor version of the engine that wrote it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub version: Option<[u32; 2]>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image: Option<String>,
+    pub tablet: String,
+    pub started_at: Timestamp,
+    pub finished_at: Timestamp,
+    #[serde(flatten)]
+    pub stream: Stream,
+    /// The log without which it is incomplete.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub log: Option<NeededLog>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub completed: Completions,
+}
+
+/// What an engine wrote, cut into parts that are each compressed, and perhaps encrypted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Stream {
+    /// Below the branch's `data/`.
+    pub directory: String,
+    pub parts: u64,
+    pub size: u64,
+    pub stored_size: u64,
+    /// Of the stored parts, one after the other.
+    pub sha256: String,
+    /// The age recipient that it is encrypted to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub recipient: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NeededLog {
+    /// The run that was being written when the backup ended.
+    pub run: String,
+    #[serde(flatten)]
+    pub range: Range<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verification {
+    pub at: Timestamp,
+    pub error: Option<String>,
+}
+
+/// Describes an unbroken stretch of log that one leader has archived. It is written before any of that log.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RunHeader {
+    pub term: u64,
+    /// Where it begins, which is at the start of a segment.
+    pub from: u64,
+    /// The run that has the log before `from`. Without one there is a gap, or this is the first.
+    pub parent: Option<Parent>,
+    #[serde(flatten)]
+    pub layout: super::wal::Layout,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Parent {
+    pub run: String,
+    /// Where the two histories part, if a change of leader lies between them.
+    pub fork: Option<u64>,
+}
+
+/// A stretch of one segment. Its object's name says all of this.
+///
+/// An empty piece is a heartbeat: it says that the log still ended there at `written_at`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Piece {
+    pub segment: String,
+    /// Within the segment.
+    pub bytes: Range<u64>,
+    /// When the segment had last been written to.
+    pub written_at: Timestamp,
+}
+
+impl Piece {
+    /// Below the run's directory, without the suffix of its encoding.
+    pub fn name(&self) -> String {
+        let Range { start, end } = self.bytes;
+        format!("{}/{start:010}-{end:010}-{}", self.segment, self.written_at.as_millisecond())
+    }
+
+    pub fn parse(segment: &str, file: &str) -> Option<Self> {
+        let mut numbers = file.split('.').next()?.split('-').map(str::parse::<u32>);
+        let bytes = numbers.next()?.ok()?.into()..numbers.next()?.ok()?.into();
+        let millisecond = file.split(['-', '.']).nth(2)?.parse().ok()?;
+        let written_at = Timestamp::from_millisecond(millisecond).ok()?;
+        (bytes.start <= bytes.end).then(|| Self { segment: segment.into(), bytes, written_at })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_reads_back_from_its_name_and_a_strangers_object_is_none() {
+        let written_at = Timestamp::from_millisecond(1_798_000_000_123).unwrap();
+        let piece = Piece { segment: "000000010000000000000002".into(), bytes: 0..8192, written_at };
+        assert_eq!(piece.name(), "000000010000000000000002/0000000000-0000008192-1798000000123");
+        assert_eq!(Piece::parse(&piece.segment, "0000000000-0000008192-1798000000123.zst.age"), Some(piece));
+        for file in ["", "notes.txt", "9-1-1.zst", "0-1.zst", "0-99999999999999999999-1.zst"] {
+            assert_eq!(Piece::parse("a", file), None, "{file}");
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Which backup, and which log, a restore takes.
+
+use api::backup::Period;
+use jiff::Timestamp;
+use protocol::{
+    backup::{Source, Target},
+    branch::compact,
+    problem::{Cause, Finding},
+};
+
+use super::{History, Reach, StoredBackup, Window, branches, log};
+use crate::format::Manifest;
+
+#[derive(Clone, Debug)]
+pub struct Choice {
+    pub branch: String,
+    pub backup: Manifest,
+    pub log: Option<Reach>,
+    /// Where replay has to stop, if before the end of `log`.
+    pub stop_at: Option<Timestamp>,
+    /// The moment that the data is brought to.
+    pub time: Timestamp,
+    /// The branch that counts as the latest, and the others that could.
+    pub head: String,
+    pub rivals: Vec<String>,
+}
+
+/// `None` if the store holds nothing of the shard.
+pub fn choose(all: &[History], source: &Source, now: Timestamp) -> Result<Option<Choice>, Finding> {
+    let Some(head) = branches::latest(all, &source.branches)? else { return Ok(None) };
+    let (history, backup) = match &source.target {
+        Target::Latest => (head, latest(head)?),
+        Target::Time(time) => at(all, head, *time, now)?,
+        Target::Backup(name) => named(all, head, name)?,
+    };
+    let manifest = &backup.manifest;
+    let mut log = log::reach(&history.runs, manifest);
+    let (time, stop_at) = match (&source.target, &mut log, &manifest.log) {
+        // A snapshot may lack whatever was written while it was being taken.
+        (_, _, None) => (manifest.started_at, None),
+        (_, None, Some(_)) => return Err(lacks_log(manifest)),
+        (Target::Latest, Some(reach), _) => (reach.until, None),
+        (Target::Time(time), Some(reach), _) => {
+            // Whatever had been committed by then lies before the end of a backup that began later.
+            let is_later = |it: &&StoredBackup| it.manifest.started_at > *time && history.window(it).is_some();
+            if let Some(later) = history.backups.iter().find(is_later).and_then(|it| it.manifest.log.as_ref()) {
+                reach.range.end = reach.range.end.min(later.range.end);
+            }
+            (*time, Some(*time))
+        }
+        (Target::Backup(_), Some(reach), Some(needed)) => {
+            reach.range.end = needed.range.end;
+            (manifest.finished_at, None)
+        }
+    };
+    let others = branches::heads(all).into_iter().filter(|other| other.branch.name != head.branch.name);
+    Ok(Some(Choice {
+        branch: history.branch.name.clone(),
+        backup: manifest.clone(),
+        log,
+        stop_at,
+        time,
+        head: head.branch.name.clone(),
+        rivals: others.map(|other| other.branch.name.clone()).collect(),
+    }))
+}
+
+/// The log in the store may end before the requested moment because nothing was written, or because the rest never got
+/// there. Only a later piece, or a heartbeat, tells the two apart.
+pub fn check_log_covers(all: &[History], choice: &Choice) -> Result<(), Finding> {
+    // The names of pieces have no finer time.
+    if choice.log.as_ref().is_none_or(|log| choice.time.as_millisecond() <= log.until.as_millisecond()) {
+        return Ok(());
+    }
+    let head = all.iter().find(|history| history.branch.name == choice.branch);
+    let restorable = describe(head.into_iter().flat_map(|head| branches::ancestry(all, head)));
+    Err(Cause::OutsideWindow.because(format!("the log up to {} has not reached the store; {restorable}", choice.time)))
+}
+
+fn lacks_log(backup: &Manifest) -> Finding {
+    Cause::BackupDamaged.because(format!("log that backup {} needs is missing from the store", backup.name))
+}
+
+/// The newest backup with a window that passes `test`. An older snapshot never stands in for a damaged one unasked.
+fn newest(
+    history: &History,
+    until: Timestamp,
+    test: impl Fn(Window) -> bool,
+) -> Result<Option<&StoredBackup>, Finding> {
+    let found = history.backups.iter().rfind(|backup| history.window(backup).is_some_and(&test));
+    if found.is_some_and(|backup| backup.manifest.log.is_some()) {
+        return Ok(found);
+    }
+    let is_better = |name: &&String| found.is_none_or(|found| **name > found.manifest.name) && **name < compact(until);
+    match history.unreadable.iter().find(is_better) {
+        Some(name) => {
+            Err(Cause::BackupDamaged.because(format!("backups/{name}.json is damaged; choose another backup")))
+        }
+        None => Ok(found),
+    }
+}
+
+fn latest(history: &History) -> Result<&StoredBackup, Finding> {
+    if let Some(backup) = newest(history, Timestamp::MAX, |window| window.is_open)? {
+        return Ok(backup);
+    }
+    let (branch, fix) = (&history.branch.name, "choose a time or a backup in restoreFrom");
+    Err(match history.backups.last() {
+        None => Cause::NoBackup.because(format!("the latest branch, {branch}, was never backed up; {fix}")),
+        Some(last) => Cause::BackupDamaged.because(format!(
+            "the latest data cannot be restored, since {}, and {}; {fix}",
+            flaw(history, last),
+            describe([history])
+        )),
+    })
+}
+
+fn flaw(history: &History, backup: &StoredBackup) -> String {
+    let name = &backup.manifest.name;
+    match log::reach(&history.runs, &backup.manifest) {
+        _ if backup.has_failed() => format!("backup {name} failed verification"),
+        Some(reach) => format!("log segment {} is missing", reach.chain.layout().segment_name(reach.range.end)),
+        None => lacks_log(&backup.manifest).message,
+    }
+}
+
+fn at<'h>(
+    all: &'h [History],
+    head: &'h History,
+    time: Timestamp,
+    now: Timestamp,
+) -> Result<(&'h History, &'h StoredBackup), Finding> {
+    let outside = |why: String| {
+        Cause::OutsideWindow.because(format!("{time} {why}; {}", describe(branches::ancestry(all, head))))
+    };
+    if time > now {
+        return Err(outside("is in the future".into()));
+    }
+    let too_early = || outside("has no backup before it".into());
+    let history = branches::written_at(all, head, time).ok_or_else(too_early)?;
+    if let Some(backup) = newest(history, time, |it| it.from <= time && (it.is_open || time <= it.until))? {
+        return Ok((history, backup));
+    }
+    let before = history.backups.iter().rfind(|backup| backup.manifest.finished_at <= time).ok_or_else(too_early)?;
+    Err(outside(format!("cannot be reached, since {}", flaw(history, before))))
+}
+
+/// `name` is the backup's own, or that of the request which took it.
+pub fn is_named(backup: &str, name: &str) -> bool {
+    backup == name || backup.split_once('-').is_some_and(|(_, request)| request == name)
+}
+
+fn named<'h>(all: &'h [History], head: &'h History, name: &str) -> Result<(&'h History, &'h StoredBackup), Finding> {
+    let matches = |backup: &str| is_named(backup, name);
+    for history in branches::ancestry(all, head).chain(all.iter().rev()) {
+        if let Some(backup) = history.backups.iter().rfind(|backup| matches(&backup.manifest.name)) {
+            return Ok((history, backup));
+        }
+        if let Some(damaged) = history.unreadable.iter().find(|other| matches(other)) {
+            return Err(
+                Cause::BackupDamaged.because(format!("backups/{damaged}.json is damaged; choose another backup"))
+            );
+        }
+    }
+    Err(Cause::NoBackup.because(format!("the store has no backup {name}; kubectl shardwright backups lists them")))
+}
+
+fn describe<'h>(histories: impl IntoIterator<Item = &'h History>) -> String {
+    let mut histories: Vec<&History> = histories.into_iter().collect();
+    histories.sort_by_key(|history| history.branch.created_at);
+    Period::list(histories.into_iter().flat_map(History::describe_windows))
+}

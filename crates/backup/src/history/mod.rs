@@ -1,0 +1,127 @@
+//! Decisions about what a store holds of one shard: what can be restored and from what, and what has expired.
+
+mod branches;
+mod choose;
+mod log;
+mod ranges;
+mod retention;
+#[cfg(test)]
+mod tests;
+
+use api::backup::Period;
+pub use api::names::range_of;
+use jiff::Timestamp;
+use protocol::{backup::Inventory, branch::Branch, values::Time};
+
+pub use self::{
+    branches::{heads, link},
+    choose::{Choice, check_log_covers, choose},
+    log::{Reach, Run, absorbed, continuation, reach},
+    ranges::{Misplaced, StoredShard, check_range},
+    retention::{Expired, expired},
+};
+use crate::format::{Manifest, Verification};
+
+/// One branch, with all that is in it.
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    pub branch: Branch,
+    /// Oldest first, as are the runs.
+    pub backups: Vec<StoredBackup>,
+    pub runs: Vec<Run>,
+    /// The backups whose manifests are damaged.
+    pub unreadable: Vec<String>,
+    /// Whether it has any of a backup's bytes.
+    pub has_parts: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct StoredBackup {
+    pub manifest: Manifest,
+    pub verification: Option<Verification>,
+}
+
+impl StoredBackup {
+    pub fn has_failed(&self) -> bool {
+        self.verification.as_ref().is_some_and(|verification| verification.error.is_some())
+    }
+
+    pub fn is_verified(&self) -> bool {
+        self.verification.is_some() && !self.has_failed()
+    }
+}
+
+/// The moments that can be restored from a backup and the log after it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Window {
+    pub from: Timestamp,
+    pub until: Timestamp,
+    /// Whether it ends with the newest data in the branch.
+    pub is_open: bool,
+}
+
+impl History {
+    pub fn last_write(&self) -> Timestamp {
+        let backups = self.backups.iter().map(|backup| backup.manifest.finished_at);
+        let log = self.runs.iter().filter_map(Run::last_write);
+        backups.chain(log).fold(self.branch.created_at, Timestamp::max)
+    }
+
+    /// Whether its backups come with a log, which restores the moments between them.
+    pub fn has_log(&self) -> bool {
+        self.backups.iter().any(|backup| backup.manifest.log.is_some())
+    }
+
+    /// `None` if it has failed verification, or lacks log that it needs.
+    pub fn window(&self, backup: &StoredBackup) -> Option<Window> {
+        let from = backup.manifest.finished_at;
+        if backup.has_failed() {
+            return None;
+        }
+        if backup.manifest.log.is_none() {
+            return Some(Window { from, until: from, is_open: true });
+        }
+        let reach = log::reach(&self.runs, &backup.manifest)?;
+        Some(Window { from, until: reach.until, is_open: reach.is_open })
+    }
+
+    /// Oldest first, with those that overlap joined. There are several after a gap in the log.
+    pub fn windows(&self) -> Vec<Window> {
+        let mut joined: Vec<Window> = Vec::new();
+        for window in self.backups.iter().filter_map(|backup| self.window(backup)) {
+            match joined.last_mut() {
+                Some(last) if last.is_open || last.until >= window.from => {
+                    last.until = last.until.max(window.until);
+                    last.is_open |= window.is_open;
+                }
+                _ => joined.push(window),
+            }
+        }
+        joined
+    }
+
+    /// What it can restore, in words.
+    pub fn describe_windows(&self) -> Vec<String> {
+        let describe = |Window { from, until, .. }| match self.has_log() {
+            true => Period { from: Time(from), until: Time(until) }.describe(true),
+            false => {
+                format!("only snapshots, of which a time gets the last before it, from {} on", Time(from).rounded_up())
+            }
+        };
+        self.windows().into_iter().map(describe).collect()
+    }
+
+    /// `can_read` says whether the key to a backup is at hand.
+    pub fn inventory(&self, can_read: impl Fn(&Manifest) -> bool) -> Inventory {
+        let is_good =
+            |backup: &&StoredBackup| can_read(&backup.manifest) && self.window(backup).is_some_and(|it| it.is_open);
+        let good: Vec<&StoredBackup> = self.backups.iter().filter(is_good).collect();
+        Inventory {
+            revision: String::new(),
+            last: good.last().map(|backup| (backup.manifest.name.clone(), backup.manifest.finished_at)),
+            verified_at: good.iter().rfind(|backup| backup.is_verified()).map(|backup| backup.manifest.finished_at),
+            restorable_from: good.first().map(|backup| backup.manifest.finished_at),
+            continuous: good.last().is_some_and(|backup| backup.manifest.log.is_some()),
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! Backups in object stores: their [`format`], the [`store`], and the [`history`] that decides what to restore and what expires.
+
+pub mod format;
+pub mod history;
+pub mod store;
+pub mod wal;

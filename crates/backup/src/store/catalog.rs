@@ -1,0 +1,124 @@
+//! Reads and writes the objects that describe a shard's backups.
+
+use std::{collections::BTreeMap, pin::pin};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use protocol::{branch::Branch, problem::Cause};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Result, Store};
+use crate::{
+    format::{Manifest, Piece, RunHeader, Verification},
+    history::{self, History, Run, StoredBackup},
+    wal::Layout,
+};
+
+const READS_AT_ONCE: usize = 8;
+const DATED_LIMIT: usize = 16 << 20;
+
+/// The JSON objects in a directory by name; `None` for those that are damaged.
+async fn documents<T: DeserializeOwned>(directory: &Store) -> Result<BTreeMap<String, Option<T>>> {
+    let (_, files) = directory.children().await?;
+    let names = files.into_iter().filter_map(|file| file.strip_suffix(".json").map(String::from));
+    let read = |name: String| async move {
+        // One that has expired since the listing is simply gone.
+        let found = directory.find(&format!("{name}.json")).await?;
+        Result::Ok(found.map(|content| (name, serde_json::from_slice(&content).ok())))
+    };
+    let found: Vec<_> = stream::iter(names).map(read).buffered(READS_AT_ONCE).try_collect().await?;
+    Ok(found.into_iter().flatten().collect())
+}
+
+/// Oldest first. A branch whose description is lost still counts, so that its shard is not taken for a new one.
+async fn branches(shard: &Store) -> Result<Vec<Branch>> {
+    let directory = shard.below("branches");
+    let mut described = documents::<Branch>(&directory).await?;
+    for name in shard.children().await?.0.into_iter().filter(|name| name.starts_with(|c: char| c.is_ascii_digit())) {
+        described.entry(name).or_default();
+    }
+    let branch = |(name, branch): (String, Option<Branch>)| Branch { name, ..branch.unwrap_or_default() };
+    Ok(described.into_iter().map(branch).collect())
+}
+
+pub async fn add_branch(shard: &Store, branch: &Branch) -> Result {
+    let name = format!("branches/{}.json", branch.name);
+    if shard.find(&name).await?.is_some() {
+        return Ok(());
+    }
+    shard.create_json(&name, &history::link(branch, &branches(shard).await?)).await
+}
+
+pub async fn histories(shard: &Store) -> Result<Vec<History>> {
+    let mut all = Vec::new();
+    for branch in branches(shard).await? {
+        all.push(history(&shard.below(&branch.name), branch).await?);
+    }
+    Ok(all)
+}
+
+async fn history(store: &Store, branch: Branch) -> Result<History> {
+    let manifests = documents::<Manifest>(&store.below("backups")).await?;
+    let mut verifications = documents::<Verification>(&store.below("verifications")).await?;
+    // After the manifests, each of which was written only once its log was there.
+    let mut history = History { branch, runs: runs(store).await?, ..History::default() };
+    history.has_parts = !manifests.is_empty() || !store.below("data").children().await?.0.is_empty();
+    for (name, manifest) in manifests {
+        let verification = verifications.remove(&name).flatten();
+        match manifest {
+            Some(manifest) => {
+                history.backups.push(StoredBackup { manifest: Manifest { name, ..manifest }, verification })
+            }
+            None => history.unreadable.push(name),
+        }
+    }
+    history.backups.sort_by_key(|backup| backup.manifest.finished_at);
+    Ok(history)
+}
+
+/// Oldest first.
+pub async fn runs(branch: &Store) -> Result<Vec<Run>> {
+    let log = branch.below("log");
+    let (directories, _) = log.children().await?;
+    let mut headers = documents::<RunHeader>(&log).await?;
+    let mut runs = Vec::new();
+    for name in directories {
+        // Without its header a run is of no use, but it still shows that the earlier ones are not the latest.
+        let lost = RunHeader {
+            from: u64::MAX,
+            layout: Layout { segment_size: 16 << 20, ..Layout::default() },
+            ..RunHeader::default()
+        };
+        let header = headers.remove(&name).flatten().filter(|header| header.layout.is_valid()).unwrap_or(lost);
+        let (mut entries, mut run) = (pin!(log.below(&name).list()), Run::new(name, header));
+        while let Some(entry) = entries.try_next().await? {
+            if let Some((segment, file)) = entry.name.split_once('/')
+                && let Some(Piece { bytes, written_at, .. }) = Piece::parse(segment, file)
+                && let Some(start) = run.header.layout.position_of(segment)
+            {
+                run.add(start.saturating_add(bytes.start)..start.saturating_add(bytes.end), written_at);
+            }
+        }
+        runs.push(run);
+    }
+    Ok(runs)
+}
+
+/// Stores what holds from `time` on, in a directory of such values.
+pub async fn add_dated(directory: &Store, time: Timestamp, value: &impl Serialize) -> Result {
+    let content = directory.encode(protocol::json(value).to_string().into_bytes()).await?;
+    directory.create(&format!("{:015}.json{}", time.as_millisecond(), directory.codec.own_suffix()), content).await
+}
+
+/// The value that held at `time`.
+pub async fn dated<T: DeserializeOwned>(directory: &Store, time: Timestamp) -> Result<Option<T>> {
+    let (_, files) = directory.children().await?;
+    let since = |file: &String| file.split('.').next()?.parse::<i64>().ok();
+    let Some(file) = files.iter().rfind(|file| since(file).is_some_and(|since| since <= time.as_millisecond())) else {
+        return Ok(None);
+    };
+    let content = directory.decode(file, directory.get(file).await?, DATED_LIMIT).await?;
+    // The parser's message could quote a secret.
+    serde_json::from_slice(&content)
+        .map_err(|_| Cause::BackupDamaged.because(format!("{} is damaged", directory.url(file))))
+}

@@ -1,0 +1,231 @@
+//! Object stores, and the backups in them. Agents and the plugin use this; the operator never does.
+
+pub mod catalog;
+mod codec;
+mod connect;
+#[cfg(test)]
+mod faults;
+pub mod log;
+#[cfg(any(test, feature = "mock"))]
+pub mod mock;
+pub mod prune;
+pub mod resume;
+pub mod stream;
+#[cfg(test)]
+mod tests;
+mod transport;
+
+use std::{
+    error::Error,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
+use jiff::Timestamp;
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, client::HttpError, path::Path};
+use protocol::problem::{Cause, Finding};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::Instant;
+
+use self::transport::Failure;
+pub use self::{
+    codec::{Codec, buffer},
+    connect::Access,
+};
+
+pub type Result<T = ()> = std::result::Result<T, Finding>;
+
+/// How long work that would have to begin again waits for a store that is away.
+const PATIENCE: Duration = Duration::from_secs(300);
+const RETRY: Duration = Duration::from_secs(1);
+
+/// A directory in a store.
+#[derive(Clone)]
+pub struct Store {
+    objects: Arc<dyn ObjectStore>,
+    /// Such as `s3://backups`.
+    bucket: String,
+    directory: Path,
+    pub codec: Codec,
+    /// How long a request is repeated, beyond the client's own few tries.
+    patience: Duration,
+    lacks_conditional_writes: Arc<AtomicBool>,
+}
+
+/// An object in a listing.
+pub struct Entry {
+    /// Below the directory that was listed.
+    pub name: String,
+    pub modified: Timestamp,
+}
+
+impl Store {
+    fn new(objects: Arc<dyn ObjectStore>, bucket: String, directory: Path, codec: Codec) -> Self {
+        Self { objects, bucket, directory, codec, patience: Duration::ZERO, lacks_conditional_writes: Arc::default() }
+    }
+
+    /// For long work, such as a backup or a restore: each read and write outlasts an outage of some minutes.
+    pub fn patient(&self) -> Self {
+        Self { patience: PATIENCE, ..self.clone() }
+    }
+
+    pub fn below(&self, name: &str) -> Self {
+        Self { directory: self.path(name), ..self.clone() }
+    }
+
+    pub fn without_key(self) -> Self {
+        Self { codec: Codec::default(), ..self }
+    }
+
+    /// `Path` escapes each step, so no name leads out of the directory.
+    fn path(&self, name: &str) -> Path {
+        self.directory.parts().chain(Path::from(name).parts()).collect()
+    }
+
+    pub fn url(&self, name: &str) -> String {
+        format!("{}/{}", self.bucket, self.path(name))
+    }
+
+    async fn persist<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
+        let deadline = Instant::now() + self.patience;
+        loop {
+            match attempt().await {
+                Err(failure) if failure.cause.may_pass() && Instant::now() < deadline => {
+                    tracing::warn!("{failure}; trying again");
+                    tokio::time::sleep(RETRY).await;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Never overwrites. Every name has one writer, so an object that exists stems from an earlier try of this write.
+    pub async fn create(&self, name: &str, content: Bytes) -> Result {
+        self.persist(|| self.try_create(name, content.clone())).await
+    }
+
+    async fn try_create(&self, name: &str, content: Bytes) -> Result {
+        let Err(error) = self.put(&self.path(name), content).await else { return Ok(()) };
+        let failure = self.explain("write to", &error);
+        if !matches!(error, object_store::Error::AlreadyExists { .. })
+            && !answer(&error).is_some_and(Failure::is_conflict)
+        {
+            return Err(failure);
+        }
+        // The conflict may have been with another request, or with a write that then failed.
+        let unproven = || format!("{} refuses {name} for a conflict, and does not have it", self.url(""));
+        self.try_find(name).await?.map(drop).ok_or_else(|| Cause::StoreUnreachable.because(unproven()))
+    }
+
+    async fn put(&self, path: &Path, content: Bytes) -> object_store::Result<()> {
+        if !self.lacks_conditional_writes.load(Ordering::Relaxed) {
+            match self.objects.put_opts(path, content.clone().into(), PutMode::Create.into()).await {
+                Err(object_store::Error::NotImplemented { .. }) => {}
+                Err(error) if answer(&error).is_some_and(Failure::is_not_implemented) => {}
+                result => return result.map(drop),
+            }
+        }
+        self.objects.put(path, content.into()).await?;
+        self.lacks_conditional_writes.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub async fn create_json(&self, name: &str, value: &impl Serialize) -> Result {
+        self.create(name, format!("{:#}\n", protocol::json(value)).into()).await
+    }
+
+    pub async fn find(&self, name: &str) -> Result<Option<Bytes>> {
+        self.persist(|| self.try_find(name)).await
+    }
+
+    async fn try_find(&self, name: &str) -> Result<Option<Bytes>> {
+        match async { self.objects.get(&self.path(name)).await?.bytes().await }.await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            result => result.map(Some).map_err(|error| self.explain("read", &error)),
+        }
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Bytes> {
+        self.find(name).await?.ok_or_else(|| self.damaged(name, "is missing"))
+    }
+
+    pub async fn get_json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        serde_json::from_slice(&self.get(name).await?)
+            .map_err(|error| self.damaged(name, &format!("is damaged: {error}")))
+    }
+
+    /// Everything below the directory, at any depth.
+    pub fn list(&self) -> impl Stream<Item = Result<Entry>> + Send + use<> {
+        let (store, depth) = (self.clone(), self.directory.parts().count());
+        let entry = move |object: ObjectMeta| Entry {
+            name: object.location.parts().skip(depth).collect::<Path>().into(),
+            modified: Timestamp::from_second(object.last_modified.timestamp()).unwrap_or_default(),
+        };
+        self.objects.list(Some(&self.directory)).map_ok(entry).map_err(move |error| store.explain("list", &error))
+    }
+
+    /// The names of the directories and the objects right in this one, in order.
+    pub async fn children(&self) -> Result<(Vec<String>, Vec<String>)> {
+        let list = || self.objects.list_with_delimiter(Some(&self.directory));
+        let listed = self.persist(|| list().map_err(|error| self.explain("list", &error))).await?;
+        let names = |paths: Vec<Path>| {
+            let mut names: Vec<String> = paths.iter().filter_map(Path::filename).map(Into::into).collect();
+            names.sort();
+            names
+        };
+        Ok((names(listed.common_prefixes), names(listed.objects.into_iter().map(|object| object.location).collect())))
+    }
+
+    pub async fn remove(&self, names: Vec<String>) -> Result {
+        let paths: Vec<_> = names.iter().map(|name| Ok(self.path(name))).collect();
+        let mut results = self.objects.delete_stream(futures::stream::iter(paths).boxed());
+        while let Some(result) = results.next().await {
+            match result {
+                Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
+                Err(error) => return Err(self.explain("delete from", &error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes what passes `test` below the directory.
+    pub async fn remove_where(&self, test: impl Fn(&Entry) -> bool) -> Result {
+        let mut pages = std::pin::pin!(self.list().try_chunks(1000));
+        while let Some(page) = pages.try_next().await.map_err(|error| error.1)? {
+            self.remove(page.into_iter().filter(&test).map(|entry| entry.name).collect()).await?;
+        }
+        Ok(())
+    }
+
+    fn damaged(&self, name: &str, how: &str) -> Finding {
+        Cause::BackupDamaged.because(format!("{} {how}", self.url(name)))
+    }
+
+    /// Leaves out times and request ids, which would make every failure look new.
+    fn explain(&self, verb: &str, error: &object_store::Error) -> Finding {
+        let bucket = &self.bucket;
+        let root = causes(error).last().map(ToString::to_string).unwrap_or_default();
+        if answer(error).map_or_else(|| causes(error).any(|cause| cause.is::<HttpError>()), Failure::may_pass) {
+            let message =
+                format!("cannot reach the store for {bucket}: {root}; check endpoint, caSecret and the network");
+            return Cause::StoreUnreachable.because(message);
+        }
+        let why: String = root.chars().take(200).collect();
+        let fix = "check url, region and the login, which credentialsSecret has";
+        Cause::StoreRefused.because(format!("cannot {verb} {bucket}: {why}; {fix}"))
+    }
+}
+
+fn causes<'e>(error: &'e (dyn Error + 'static)) -> impl Iterator<Item = &'e (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |cause| (*cause).source())
+}
+
+/// What the server answered, if it did.
+fn answer(error: &object_store::Error) -> Option<&Failure> {
+    causes(error).find_map(<dyn Error>::downcast_ref)
+}

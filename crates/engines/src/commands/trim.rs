@@ -1,0 +1,39 @@
+//! An Engine's `trim`. Before a split it runs on the parent, with nothing to delete, so that it can refuse.
+
+use agent::{
+    During,
+    driver::{unsupported, work::Work},
+};
+use protocol::split::{Duty, Trim};
+use tokio::time::timeout;
+
+use super::{
+    Commands,
+    backup::{missing, patience},
+    environment,
+};
+
+const NAME: &str = "commands.trim";
+
+impl Commands {
+    pub(super) fn trim(&self, duty: Duty) -> Work {
+        let Trim { sharding, keep, within } = match duty {
+            Duty::Check { sharding, range, .. } => Trim { sharding, keep: range.clone(), within: range },
+            Duty::Trim(trim) => trim,
+            Duty::Analyze => return Box::pin(async { unsupported() }),
+        };
+        let Some(declared) = &self.engine.commands.trim else { return Box::pin(async { Err(missing(NAME)) }) };
+        let extra = [
+            ("KEY_RANGE", keep.to_string()),
+            ("PARENT_RANGE", within.to_string()),
+            ("SHARDING_COLUMN", sharding.column.unwrap_or_default()),
+            ("SHARDING_TABLES", sharding.tables.iter().map(|(table, column)| format!("{table}\t{column}\n")).collect()),
+        ];
+        let mut command = environment::command(&self.context, &self.engine, declared, &extra);
+        let (processes, patience) = (self.context.processes.clone(), patience(declared));
+        Box::pin(async move {
+            let ran = timeout(patience, processes.run_guarded(&mut command, false)).await;
+            ran.during(NAME)?.flatten().during(NAME).map(drop)
+        })
+    }
+}

@@ -1,0 +1,86 @@
+//! Requests to etcd's JSON gateway, and logging in for them.
+
+use std::time::Duration;
+
+use agent::{During, Error, Result, http::Server, inputs::Account};
+use api::object::text;
+use serde_json::{Value, json};
+use tokio::{task::JoinHandle, time::timeout};
+
+pub const CLIENT_PORT: u16 = 2379;
+pub static LOCAL: Server = Server::local(CLIENT_PORT);
+/// A login takes a quorum, and waits for one.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// The gateway writes 64-bit numbers as strings and leaves zeros out.
+pub fn number(value: &Value) -> u64 {
+    text(value).parse().unwrap_or(0)
+}
+
+pub async fn post(member: &Server, path: &str, body: &Value, token: Option<&str>) -> Result<Value> {
+    member.request(&format!("/v3/{path}"), Some(body), token).await
+}
+
+pub async fn log_in(member: &Server, account: &Account) -> Result<String> {
+    let login = json!({"name": account.username, "password": account.password});
+    let answer =
+        timeout(LOGIN_TIMEOUT, post(member, "auth/authenticate", &login, None)).await.during("logging in")??;
+    Ok(text(&answer["token"]).into())
+}
+
+pub fn wants_login(error: &Error) -> bool {
+    let signs = ["auth token", "user name is empty", "permission denied", "auth store", "user name not found"];
+    signs.iter().any(|sign| error.0.contains(sign))
+}
+
+/// The agent's session with its own member.
+#[derive(Default)]
+pub struct Session {
+    pub token: Option<String>,
+    /// Whether the first account that it tried was refused.
+    pub fell_back: bool,
+    /// Hashing a password can take a busy node longer than a caller waits, so a login outlives its caller.
+    login: Option<JoinHandle<Result<(String, bool)>>>,
+}
+
+impl Session {
+    /// Logs in with the first of the accounts that works.
+    pub async fn log_in(&mut self, accounts: Vec<Account>) -> Result {
+        let attempts = async move {
+            let mut refusal = Error("there is no account".into());
+            for (index, account) in accounts.iter().enumerate() {
+                match log_in(&LOCAL, account).await {
+                    Ok(token) => return Ok((token, index > 0)),
+                    Err(error) if index == 0 => refusal = error,
+                    Err(_) => {}
+                }
+            }
+            Err(refusal)
+        };
+        let outcome = self.login.get_or_insert_with(|| tokio::spawn(attempts)).await;
+        self.login = None;
+        let (token, fell_back) = outcome.during("logging in")??;
+        (self.token, self.fell_back) = (Some(token), fell_back);
+        Ok(())
+    }
+
+    /// Logs in only when the engine asks for it, since that takes a quorum and a learner cannot.
+    pub async fn call(
+        &mut self,
+        path: &str,
+        body: &Value,
+        accounts: impl FnOnce() -> Result<Vec<Account>>,
+    ) -> Result<Value> {
+        match self.post(path, body).await {
+            Err(error) if wants_login(&error) => {
+                self.log_in(accounts()?).await?;
+                self.post(path, body).await
+            }
+            result => result,
+        }
+    }
+
+    pub async fn post(&self, path: &str, body: &Value) -> Result<Value> {
+        post(&LOCAL, path, body, self.token.as_deref()).await
+    }
+}

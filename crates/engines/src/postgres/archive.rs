@@ -1,0 +1,384 @@
+//! The leader stores its log as it grows, read straight from `pg_wal`.
+//!
+//! `archive_command` would see only whole segments, and none that a promoted follower had received. A replication slot
+//! keeps the log until it is stored. While nothing is written, heartbeats show that the store has all of it.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind},
+    ops::Range,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use agent::{
+    During,
+    backup::{Destination, Worker},
+    inputs::Inputs,
+    tablet::AgentState,
+};
+use backup::{
+    format::{HEARTBEAT_PACE, Piece, RunHeader},
+    history,
+    store::{
+        self, Result, Store, catalog,
+        resume::{self, Resumption},
+    },
+    wal::Layout,
+};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use protocol::{
+    leadership::TermHistory,
+    problem::{Cause, Finding},
+};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{control::Control, sql::Session};
+
+/// With the time that a write to the store takes, this is how much a loss of every volume can cost.
+const PACE: Duration = Duration::from_secs(2);
+const SECRETS_PACE: Duration = Duration::from_secs(60);
+/// A bucket that expires objects by age would otherwise remove a run's header while its log is needed.
+const LONGEST_RUN: Duration = Duration::from_secs(24 * 3600);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
+/// One piece is compressed while the one before is stored.
+const PIECES_AT_ONCE: usize = 2;
+
+const POSITIONS: &str = "SELECT pg_current_wal_flush_lsn() - '0/0', redo_lsn - '0/0',
+    ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::bigint, bytes_per_wal_segment
+    FROM pg_control_checkpoint(), pg_control_init()";
+/// The same once the server has stopped leading, and may have come back as a standby.
+const LAST_POSITIONS: &str =
+    "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END - '0/0',
+    redo_lsn - '0/0', greatest(timeline_id, min_recovery_end_timeline), bytes_per_wal_segment
+    FROM pg_control_checkpoint(), pg_control_recovery(), pg_control_init()";
+
+#[derive(Clone, PartialEq)]
+struct Duty {
+    destination: Destination,
+    term: u64,
+    lineage: TermHistory,
+    /// When the leader stopped for a split. No successor will store the end of its log.
+    split_at: Option<Timestamp>,
+}
+
+impl Duty {
+    fn of(state: &AgentState) -> Option<Self> {
+        let (term, lineage, split_at) = match state.leadership_before_split() {
+            Some((lineage, split_at)) => (lineage.last_term(), lineage, Some(split_at)),
+            None => state.leadership().map(|(term, lineage)| (term, lineage, None))?,
+        };
+        Some(Self { destination: Destination::of(state)?, term, lineage: lineage.clone(), split_at })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Positions {
+    end: u64,
+    /// Every commit of the shard up to this time lies before `end`.
+    as_of: Timestamp,
+    /// The server has its log from here on, whatever else it keeps.
+    redo: u64,
+    timeline: u32,
+    segment_size: u64,
+}
+
+/// The run that is being written.
+struct Run {
+    duty: Duty,
+    branch: Store,
+    began: Instant,
+    /// When the store's Secrets were last read.
+    opened: Option<Instant>,
+    name: String,
+    layout: Layout,
+    /// Where the next piece begins.
+    position: u64,
+    /// What is stored of the segment that is not whole yet: where each piece begins, its level, and its object.
+    open_pieces: Vec<(u64, u8, String)>,
+    has_log: bool,
+    /// The latest time that a piece or a heartbeat has in its name.
+    complete_at: Timestamp,
+    /// The object of the last heartbeat.
+    heartbeat: Option<String>,
+}
+
+struct Archiver {
+    worker: Worker,
+    session: Option<Session>,
+    run: Option<Run>,
+    /// When the last duty ended, unless one is under way.
+    led_until: Option<Timestamp>,
+}
+
+pub async fn run(worker: Worker) {
+    let mut archiver = Archiver { worker: worker.clone(), session: None, run: None, led_until: None };
+    worker.report(|report| report.has_unstored_log = true);
+    worker.exiting.run_until_cancelled(archiver.serve()).await;
+    if let Err(failure) = archiver.store_the_rest().await {
+        tracing::warn!("cannot store the end of the log: {failure}");
+    }
+}
+
+impl Archiver {
+    async fn serve(&mut self) {
+        let worker = self.worker.clone();
+        loop {
+            let duty = worker.until(Duty::of).await;
+            self.led_until = None;
+            worker.state(|state| state.backups.caught_up_at = Some(Timestamp::now()));
+            tokio::select! {
+                () = self.keep_up(&duty) => {}
+                () = worker.until(|state| (Duty::of(state).as_ref() != Some(&duty)).then_some(())) => {}
+            }
+            (self.session, self.led_until) = (None, Some(Timestamp::now()));
+            worker.state(|state| (state.backups.archived, state.backups.caught_up_at) = (None, None));
+            worker.report(|report| report.archive_failure = None);
+        }
+    }
+
+    async fn keep_up(&mut self, duty: &Duty) {
+        loop {
+            let (began, now) = (Instant::now(), Timestamp::now());
+            // An engine that does not answer is the supervisor's to report.
+            if let Ok(Some(positions)) = timeout(QUERY_TIMEOUT, self.positions(duty)).await {
+                let failure = self.catch_up(duty, positions).await.err();
+                match &mut self.run {
+                    Some(run) if failure.is_some() => run.opened = None,
+                    _ if failure.is_none() => self.worker.state(|state| state.backups.caught_up_at = Some(now)),
+                    _ => {}
+                }
+                if duty.split_at.is_some() && failure.is_none() {
+                    self.worker.report(|report| report.has_unstored_log = false);
+                }
+                self.report(failure);
+            }
+            sleep(PACE.saturating_sub(began.elapsed())).await;
+        }
+    }
+
+    fn report(&self, failure: Option<Finding>) {
+        if self.worker.state(|state| state.backups.report.archive_failure != failure) {
+            failure.iter().for_each(|failure| tracing::warn!("cannot archive the log: {failure}"));
+            self.worker.report(|report| report.archive_failure = failure);
+        }
+    }
+
+    async fn positions(&mut self, duty: &Duty) -> Option<Positions> {
+        let session = Session::reuse(&mut self.session, &Inputs::read().ok()?.accounts.admin).await.ok()?;
+        let (sql, as_of) = duty.split_at.map_or_else(|| (POSITIONS, Timestamp::now()), |time| (LAST_POSITIONS, time));
+        let [end, redo, timeline, segment_size] = session.numbers(sql).await.ok()?;
+        Some(Positions { end, as_of, redo, timeline: timeline.try_into().ok()?, segment_size })
+    }
+
+    fn log_directory(&self) -> PathBuf {
+        self.worker.volume.data().join("pg_wal")
+    }
+
+    async fn catch_up(&mut self, duty: &Duty, positions: Positions) -> Result {
+        let directory = self.log_directory();
+        let goes_on = |run: &Run| {
+            let is_kept =
+                run.position >= positions.end || directory.join(run.layout.segment_name(run.position)).exists();
+            // At the end of a segment, its successor would have no log for heartbeats to go with.
+            let is_over = run.began.elapsed() >= LONGEST_RUN && run.layout.segment_start(run.position) != run.position;
+            run.duty == *duty && run.layout.timeline == positions.timeline && is_kept && !is_over
+        };
+        let run = match self.run.take().filter(goes_on) {
+            Some(run) => run,
+            None => self.begin_run(duty, positions).await?,
+        };
+        let run = self.run.insert(run);
+        if run.opened.is_none_or(|at| at.elapsed() >= SECRETS_PACE) {
+            run.branch =
+                self.worker.shard_store(&duty.destination.location).await?.below(&duty.destination.branch.name);
+            run.opened = Some(Instant::now());
+        }
+        run.extend(&self.worker, &directory, positions.end, positions.as_of).await?;
+        let is_awaited = duty.split_at.is_some() || self.worker.state(|state| state.is_checking_a_restore());
+        if is_awaited || positions.as_of.duration_since(run.complete_at).unsigned_abs() >= HEARTBEAT_PACE {
+            run.store_heartbeat(positions.as_of).await?;
+        }
+        Ok(())
+    }
+
+    async fn begin_run(&self, duty: &Duty, positions: Positions) -> Result<Run> {
+        let shard = self.worker.shard_store(&duty.destination.location).await?;
+        catalog::add_branch(&shard, &duty.destination.branch).await?;
+        let (branch, directory) = (shard.below(&duty.destination.branch.name), self.log_directory());
+        let history = match positions.timeline {
+            1 => String::new(),
+            timeline => {
+                fs::read_to_string(directory.join(format!("{timeline:08X}.history"))).during("reading a history")?
+            }
+        };
+        let layout = Layout { segment_size: positions.segment_size, timeline: positions.timeline, history };
+
+        let kept = oldest_kept(&directory, &layout, positions.end)..positions.end;
+        let first = layout.segment_start(positions.redo);
+        let (parent, from) = match resume::find(&branch, &duty.lineage, &layout, kept).await? {
+            Resumption::After(parent, from) => (Some(parent), from),
+            Resumption::First => (None, first),
+            Resumption::Gap => {
+                let segment = layout.segment_name(first);
+                tracing::warn!("log that never reached the store is gone; it has a gap before {segment}");
+                (None, first)
+            }
+        };
+        let name = format!("{:010}-{:015}", duty.term, Timestamp::now().as_millisecond());
+        let header = RunHeader { term: duty.term, from, parent, layout: layout.clone() };
+        branch.create_json(&format!("log/{name}.json"), &header).await?;
+        let (duty, opened) = (duty.clone(), Some(Instant::now()));
+        Ok(Run {
+            duty,
+            branch,
+            began: Instant::now(),
+            opened,
+            name,
+            layout,
+            position: from,
+            open_pieces: Vec::new(),
+            has_log: false,
+            complete_at: Timestamp::UNIX_EPOCH,
+            heartbeat: None,
+        })
+    }
+
+    /// A clean shutdown ends in a checkpoint, before which lies every commit.
+    async fn store_the_rest(&mut self) -> Result {
+        let (directory, stopped_at) = (self.log_directory(), self.led_until.unwrap_or_else(Timestamp::now));
+        let Some(run) = self.run.as_mut().filter(|run| run.duty.split_at.is_none()) else { return Ok(()) };
+        let control = Control::read(&self.worker.processes, &self.worker.volume).await?;
+        // A later term proves nothing: when all tablets stop at once, nobody wins it.
+        if control.number("Latest checkpoint's TimeLineID")? != run.layout.timeline {
+            return Ok(());
+        }
+        run.extend(&self.worker, &directory, control.last_checkpoint()?, stopped_at).await?;
+        if control.is_shut_down() { run.store_heartbeat(stopped_at).await } else { Ok(()) }
+    }
+}
+
+/// Where the unbroken row of segments begins that the server has up to `end`.
+fn oldest_kept(directory: &Path, layout: &Layout, end: u64) -> u64 {
+    let earlier = |start: &u64| {
+        start.checked_sub(layout.segment_size).filter(|start| directory.join(layout.segment_name(*start)).exists())
+    };
+    std::iter::successors(Some(layout.segment_start(end)), earlier).last().unwrap_or(end)
+}
+
+/// A piece that is ready to be stored.
+struct Encoded {
+    range: Range<u64>,
+    level: u8,
+    written_at: Timestamp,
+    name: String,
+    content: Bytes,
+}
+
+impl Run {
+    /// The pieces that bring the run up to `end`, each with its level. The first may take in earlier ones.
+    fn pieces_up_to(&self, end: u64) -> Vec<(Range<u64>, u8)> {
+        let (mut pieces, mut position) = (Vec::new(), self.position);
+        while position < end {
+            let segment_end = self.layout.segment_start(position) + self.layout.segment_size;
+            let earlier = if pieces.is_empty() { &self.open_pieces[..] } else { &[] };
+            let levels: Vec<u8> = earlier.iter().map(|(_, level, _)| *level).collect();
+            let (absorbed, level) = history::absorbed(&levels, end >= segment_end);
+            let start = earlier.get(earlier.len() - absorbed).map_or(position, |(start, ..)| *start);
+            position = segment_end.min(end);
+            pieces.push((start..position, level));
+        }
+        pieces
+    }
+
+    /// Pieces are stored in order, so that a hole can only mean a lost object.
+    async fn extend(&mut self, worker: &Worker, directory: &Path, end: u64, as_of: Timestamp) -> Result {
+        let (log, layout, directory) =
+            (self.branch.below("log").below(&self.name), self.layout.clone(), directory.to_owned());
+        let encode = {
+            let log = log.clone();
+            move |(range, level)| {
+                store::stream::eagerly(encode(log.clone(), directory.clone(), layout.clone(), range, level, as_of))
+            }
+        };
+        let mut pieces = stream::iter(self.pieces_up_to(end)).map(encode).buffered(PIECES_AT_ONCE).boxed();
+        while let Some(Encoded { range, level, written_at, name, content }) = pieces.try_next().await? {
+            log.create(&name, content).await?;
+            let absorbed = self.open_pieces.extract_if(.., |(start, ..)| *start >= range.start);
+            let absorbed: Vec<String> = absorbed.map(|(.., name)| name).collect();
+            (self.position, self.complete_at) = (range.end, self.complete_at.max(written_at));
+            if self.layout.segment_start(range.end) == range.end {
+                self.open_pieces.clear();
+            } else {
+                self.open_pieces.push((range.start, level, name));
+            }
+            let is_first = !std::mem::replace(&mut self.has_log, true);
+            worker.state(|state| {
+                state.backups.archived = Some(range.end);
+                state.backups.runs += u32::from(is_first);
+            });
+            // They only take room, and a store that forbids deletion must not stop the archive.
+            if !absorbed.is_empty() && log.remove(absorbed).await.is_err() {
+                tracing::debug!("cannot remove merged pieces of the log");
+            }
+        }
+        worker.state(|state| state.backups.archived = Some(self.position));
+        Ok(())
+    }
+
+    /// Notes that the log had not gone beyond what is stored at `time`, in place of the last such note.
+    async fn store_heartbeat(&mut self, time: Timestamp) -> Result {
+        if !self.has_log || time.as_millisecond() <= self.complete_at.as_millisecond() {
+            return Ok(());
+        }
+        // It goes with the last stored byte, and expires with that.
+        let (log, last) = (self.branch.below("log").below(&self.name), self.position - 1);
+        let end = self.position - self.layout.segment_start(last);
+        let piece = Piece { segment: self.layout.segment_name(last), bytes: end..end, written_at: time };
+        let name = piece.name() + log.codec.own_suffix();
+        log.create(&name, log.encode(Vec::new()).await?).await?;
+        self.complete_at = time;
+        if let Some(earlier) = self.heartbeat.replace(name)
+            && log.remove(vec![earlier]).await.is_err()
+        {
+            tracing::debug!("cannot remove an earlier heartbeat");
+        }
+        Ok(())
+    }
+}
+
+async fn encode(
+    log: Store,
+    directory: PathBuf,
+    layout: Layout,
+    range: Range<u64>,
+    level: u8,
+    as_of: Timestamp,
+) -> Result<Encoded> {
+    let (segment, offset) = (layout.segment_name(range.start), layout.segment_start(range.start));
+    let (path, bytes) = (directory.join(&segment), range.start - offset..range.end - offset);
+    let part = bytes.clone();
+    let (plain, written_at) = store::stream::blocking(move || {
+        read(&path, part).map_err(|error| Cause::BackupFailed.because(format!("reading {}: {error}", path.display())))
+    })
+    .await?;
+    // The server may have written more since the end of the piece was chosen.
+    let written_at = written_at.min(as_of);
+    let name = Piece { segment, bytes, written_at }.name() + log.codec.own_suffix();
+    Ok(Encoded { range, level, written_at, name, content: log.encode(plain).await? })
+}
+
+/// The bytes, and when the segment was last written to.
+fn read(path: &Path, bytes: Range<u64>) -> io::Result<(Vec<u8>, Timestamp)> {
+    let (file, length) = (File::open(path)?, (bytes.end - bytes.start) as usize);
+    let mut content = store::buffer(length);
+    content.resize(length, 0);
+    // Before the read, so that the time claims no more than the bytes hold.
+    let written_at = Timestamp::try_from(file.metadata()?.modified()?).map_err(io::Error::other)?;
+    file.read_exact_at(&mut content, bytes.start)?;
+    // The server renames a segment before it writes another over it.
+    if path.exists() { Ok((content, written_at)) } else { Err(ErrorKind::NotFound.into()) }
+}

@@ -1,0 +1,58 @@
+//! Whether the old server has taken writes that the import does not have.
+
+use std::time::Duration;
+
+use agent::{During, Result, inputs::Account};
+use jiff::Timestamp;
+use protocol::problem::{Cause, Finding};
+
+use super::{
+    receipt::{Mark, Receipt},
+    source::Source,
+};
+use crate::postgres::{
+    Postgres,
+    sql::{self, Session},
+};
+
+const PACE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Postgres {
+    /// For a leader, which is told of the old server for as long as `importFrom` stands.
+    pub(in crate::postgres) async fn import_warning(&mut self) -> Option<Finding> {
+        let (source, inputs) = (Source::of(&self.context).ok()?, self.context.inputs.clone());
+        let question = async move {
+            let answer = tokio::time::timeout(TIMEOUT, look(&source, &inputs.accounts.admin)).await;
+            answer.during("asking it").flatten().unwrap_or_else(|error| {
+                let error = inputs.redact(&error.0);
+                Some(Cause::ImportUnchecked.because(format!(
+                    "cannot tell whether the old server takes writes ({error}); once it is retired, remove importFrom"
+                )))
+            })
+        };
+        self.import.warning.poll(PACE, question).await?.clone()
+    }
+}
+
+async fn look(source: &Source, admin: &Account) -> Result<Option<Finding>> {
+    let session = Session::open(admin).await.map_err(sql::explain)?;
+    let Some(mut receipt) = Receipt::read(&session).await? else { return Ok(None) };
+    if receipt.outdated_at.is_none() {
+        let mark = if receipt.streamed_by.is_some() {
+            Mark::of_server(source).await?
+        } else {
+            Mark::of_database(source).await?
+        };
+        if receipt.note(mark, Timestamp::now()) {
+            receipt.write(&session).await?;
+        }
+    }
+    Ok(receipt.outdated_at.map(|seen| {
+        Cause::ImportOutdated.because(format!(
+            "the old server has writes that are not here: it has taken them since {:.0}, and the first were seen at {seen:.0}; \
+             stop its writers, then bring those rows over or import anew, and remove importFrom",
+            receipt.at
+        ))
+    }))
+}

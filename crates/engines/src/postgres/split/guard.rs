@@ -1,0 +1,91 @@
+//! What a child does before its first write: its tables come to refuse other ranges' rows, and its sequences to give
+//! out only its own values.
+
+use agent::{During, Result};
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+use protocol::{digest, key_range::KeyRange, split::Trim};
+
+use super::{
+    catalog::{Column, Database, KeyType, Table, constraint_name},
+    later_objects, sequences,
+};
+
+/// A setting of the database, until the trim is over: the order, and the last sequence that has been divided for it.
+const PROGRESS: &str = "shardwright.divided_sequences";
+
+/// Gives each table its constraint. One that fails keeps no other from getting it.
+pub async fn constrain_tables(database: &Database, trim: &Trim) -> Result {
+    let mut result = later_objects::confine(database, trim).await;
+    for (table, statement) in missing_constraints(database, &trim.keep) {
+        // Clients queue behind this lock. Autovacuum gives way after a second.
+        let added = database.session.ddl(&format!("SET LOCAL lock_timeout = '3s'; {statement}")).await;
+        result = result.and(added.during(&format!("adding the range constraint to {}", table.name)));
+    }
+    result
+}
+
+/// The tables that a library, such as TimescaleDB, keeps from getting their constraint, and what it says.
+pub async fn rehearse<'a>(database: &'a Database, keep: &KeyRange) -> Result<Vec<(&'a Table, String)>> {
+    let (session, mut refusals) = (&database.session, Vec::new());
+    // Nothing else can refuse it, and the try locks each table for a moment.
+    if session.row("SHOW shared_preload_libraries").await?.concat().is_empty() {
+        return Ok(refusals);
+    }
+    for (table, statement) in missing_constraints(database, keep) {
+        let lock = format!("BEGIN; SET LOCAL lock_timeout = '50ms'; LOCK TABLE ONLY {}", table.name);
+        // A table that is too busy goes untried, rather than hold its clients up.
+        if session.row(&lock).await.is_ok() {
+            refusals.extend(session.ddl(&statement).await.err().map(|error| (table, error.0)));
+        }
+        session.row("ROLLBACK").await?;
+    }
+    Ok(refusals)
+}
+
+fn missing_constraints<'a>(database: &'a Database, keep: &KeyRange) -> Vec<(&'a Table, String)> {
+    let name = constraint_name(keep);
+    let statement = |table: &Table, key: &Column| {
+        let earlier = table.range_constraints.keys();
+        let drops: String = earlier.map(|check| format!("DROP CONSTRAINT {}, ", escape_identifier(check))).collect();
+        let check = format!("{name} CHECK ({}) NO INHERIT NOT VALID", key.is_in(keep));
+        format!("ALTER TABLE ONLY {} {drops}ADD CONSTRAINT {check}", table.name)
+    };
+    let tables = database.schema.tables_to_trim().into_iter();
+    let lacking =
+        tables.filter(|(table, key)| key.as_key == KeyType::Exact && !table.range_constraints.contains_key(&name));
+    lacking.map(|(table, key)| (table, statement(table, key))).collect()
+}
+
+/// Each sequence is divided once, although every promotion calls this: another division would waste most of its values.
+pub async fn divide_sequences(database: &Database, trim: &Trim) -> Result {
+    let (session, order) = (&database.session, digest(&(&trim.keep, &trim.within)));
+    let progress = session.row(&format!("SELECT current_setting('{PROGRESS}', true)")).await?.concat();
+    let done = progress.strip_prefix(&order).and_then(|oid| oid.trim().parse().ok()).unwrap_or(0);
+    let mut sequences = sequences::read(database).await?;
+    sequences.retain(|sequence| sequence.oid > done);
+    for batch in sequences.chunks(sequences::AT_ONCE) {
+        let statements: String = batch.iter().filter_map(|it| it.confine(&trim.keep, &trim.within)).collect();
+        let progress = escape_literal(&format!("{order} {}", batch.last().map_or(done, |last| last.oid)));
+        let note = format!("ALTER DATABASE {} SET {PROGRESS} = {progress}", escape_identifier(&database.name));
+        session.ddl(&(statements + &note)).await.during("dividing the sequences")?;
+    }
+    Ok(())
+}
+
+pub async fn remove(database: &Database) -> Result {
+    for table in database.schema.tables.values() {
+        for name in table.range_constraints.keys() {
+            database
+                .session
+                .ddl(&format!("ALTER TABLE ONLY {} DROP CONSTRAINT {}", table.name, escape_identifier(name)))
+                .await?;
+        }
+    }
+    later_objects::release(database).await?;
+    forget_progress(database).await
+}
+
+/// For when no promotion will divide the sequences any more.
+pub async fn forget_progress(database: &Database) -> Result {
+    database.session.ddl(&format!("ALTER DATABASE {} RESET {PROGRESS}", escape_identifier(&database.name))).await
+}

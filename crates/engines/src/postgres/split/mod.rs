@@ -1,0 +1,83 @@
+//! Splitting PostgreSQL's rows by key: the [`check`] before, the [`guard`] at the first write, and the [`trim`] after.
+
+mod catalog;
+mod check;
+mod destinations;
+mod guard;
+mod keys;
+mod later_objects;
+mod owners;
+mod references;
+mod sequences;
+mod sizes;
+#[cfg(test)]
+pub(super) mod tests;
+pub mod trim;
+mod unique;
+mod views;
+
+use agent::{Error, Result, inputs::Account};
+use protocol::{
+    split::{Sharding, Trim},
+    split_preview::{Blocker, Proposal, SplitPreview},
+};
+
+use self::catalog::Database;
+use super::{
+    Postgres,
+    config::{AGENT, REPLICATOR},
+};
+
+pub async fn check(admin: &Account, proposal: &Proposal) -> Result {
+    let databases = Database::all(admin, &proposal.sharding).await?;
+    unless_blocked(&check::before_split(&databases, proposal).await?)
+}
+
+pub async fn preview(admin: &Account, proposal: &Proposal) -> Result<SplitPreview> {
+    let (databases, mut tables) = (Database::all(admin, &proposal.sharding).await?, Vec::new());
+    for database in &databases {
+        tables.extend(owners::dropping_logins(database, sizes::measure(database, &proposal.children)).await?);
+    }
+    Ok(SplitPreview { tables, blockers: check::before_split(&databases, proposal).await?, bytes: 0 })
+}
+
+/// For data that comes from a split shard elsewhere, and is a whole group's here.
+pub async fn take_every_key(admin: &Account) -> Result {
+    for database in Database::all(admin, &Sharding::default()).await? {
+        guard::remove(&database).await?;
+    }
+    Ok(())
+}
+
+fn unless_blocked(blockers: &[Blocker]) -> Result {
+    Blocker::summarise(blockers).map_or(Ok(()), |summary| Err(Error(summary)))
+}
+
+impl Postgres {
+    /// No client may write between the promotion and the guard.
+    pub(super) async fn shut_clients_out(&mut self) -> Result {
+        self.is_unguarded = true;
+        if self.context.engine.as_ref().is_none_or(|engine| !engine.is_running()) {
+            return Ok(());
+        }
+        self.reload_and_wait().await?;
+        let clients = format!("client_addr IS NOT NULL AND usename NOT IN ('{AGENT}', '{REPLICATOR}')");
+        self.execute(&format!("SELECT count(pg_terminate_backend(pid, 1000)) FROM pg_stat_activity WHERE {clients}"))
+            .await
+    }
+
+    /// Every promotion does this until the trim is over, since an earlier one's may not have reached this tablet.
+    pub(super) async fn guard(&mut self, trim: &Trim) -> Result {
+        for database in Database::all(&self.context.inputs.accounts.admin, &trim.sharding).await? {
+            // The first commit of any client makes all of this durable.
+            database.session.row("SET synchronous_commit = off").await?;
+            guard::divide_sequences(&database, trim).await?;
+            // The parent is gone, so this shard has to serve. The trim tries again, and reports a failure.
+            if let Err(error) = guard::constrain_tables(&database, trim).await {
+                tracing::warn!("{error}");
+            }
+        }
+        self.is_unguarded = false;
+        self.refresh()
+    }
+}

@@ -1,0 +1,43 @@
+//! A backup is a snapshot, such as a replica gets.
+
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use agent::{
+    Result,
+    backup::{
+        Worker,
+        driver::{BackUp, Data, Dump, Replay},
+    },
+    driver::{Driver, version::Version},
+    inputs::Inputs,
+};
+use backup::store;
+use futures::FutureExt;
+use tokio_util::io::StreamReader;
+
+use super::{Valkey, program, snapshot};
+
+impl BackUp for Valkey {
+    fn server() -> Option<&'static str> {
+        Some(program())
+    }
+
+    fn can_restore([written, _]: Version, [own, _]: Version) -> bool {
+        own >= written
+    }
+
+    async fn dump(_: &Worker) -> Result<Dump> {
+        let snapshot = transfer::snapshot(&Inputs::read()?.accounts.admin.password).await?;
+        Ok(Dump { bytes: Box::pin(StreamReader::new(snapshot)), end: async { Ok(()) }.boxed() })
+    }
+
+    async fn restore(&mut self, data: Data, _: Option<Replay>) -> store::Result {
+        let directory = self.context.volume.data();
+        agent::backup::driver::save(data, &directory.join(snapshot::FILE)).await?;
+        // Unmarked, it would be passed over for an empty append-only file.
+        snapshot::mark(&directory)?;
+        Ok(self.initialize().await?)
+    }
+}

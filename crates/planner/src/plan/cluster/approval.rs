@@ -1,0 +1,38 @@
+//! Whether a user has approved what an update would do.
+
+use api::{keys, parts::Policy};
+
+use super::{Planner, record::Pin, release};
+
+pub struct Approval {
+    /// What would be applied. It is recorded once approved, so that the approval outlasts an edit that takes it away.
+    pub pin: Pin,
+    /// What an approval has to name.
+    pub revision: String,
+    pub is_given: bool,
+}
+
+impl Planner<'_, '_> {
+    /// An approval covers outside inputs, such as `restartOn` Secrets, as they stood when it was used. If they change
+    /// later, the revision gains a suffix and needs approval again.
+    pub(super) fn approval(&self) -> Approval {
+        let pin = Pin { revision: release::revision(self.spec, self.parts), inputs: self.target_inputs() };
+        let earlier = || self.record.approved.iter().chain(&self.record.settled);
+        let is_known = earlier().any(|other| *other == pin);
+        let inputs_changed = !is_known && earlier().any(|other| other.revision == pin.revision);
+        let revision = if inputs_changed { format!("{}-{}", pin.revision, pin.inputs) } else { pin.revision.clone() };
+        let is_given = self.spec.update.policy == Policy::Automatic || is_known || self.is_named(&revision);
+        Approval { pin, revision, is_given }
+    }
+
+    /// A split's cut-over changes no release, so its revision counts as known at once, and that must not approve it.
+    pub(super) fn is_approved_by_name(&self) -> bool {
+        let Approval { pin, revision, .. } = self.approval();
+        self.is_named(&pin.revision) || self.is_named(&revision)
+    }
+
+    fn is_named(&self, revision: &str) -> bool {
+        [self.spec.update.approved_revision.as_deref(), self.subject.annotation(keys::APPROVE)]
+            .contains(&Some(revision))
+    }
+}

@@ -1,0 +1,123 @@
+//! The dependency gate state machine: when a part may start.
+//!
+//! The same [`Planner::blockers`] also keep a started part from updating, and a job from running.
+
+use api::{
+    cluster::Part,
+    reason::Reason,
+    status::{Component, State},
+};
+
+use super::{Planner, secrets};
+
+enum GateState {
+    /// Something that it depends on does not meet its [`Requirement`].
+    Blocked,
+    /// A new job that a changed part depends on, a migration perhaps. It belongs to that update, and waits for it.
+    AwaitingUpdate,
+    /// Nothing is in the way.
+    Open,
+    /// The record has a release for it. A dependency that fails later does not stop it.
+    Started,
+}
+
+/// What one part needs of another before it goes ahead.
+enum Requirement {
+    Nothing,
+    /// It works, whichever version it runs.
+    Healthy,
+    /// It works, and runs what the spec says.
+    Ready,
+    /// It has started, and no update is pending or unfinished there. Its health is not checked.
+    Settled,
+}
+
+impl Planner<'_, '_> {
+    fn gate_state(&self, name: &str, part: &Part, is_applying: bool) -> GateState {
+        if self.is_started(name) {
+            GateState::Started
+        } else if part.is_hook() {
+            // It runs only in its phase of an update, and waits for its dependencies then.
+            GateState::Open
+        } else if !is_applying && self.belongs_to_update(name) {
+            GateState::AwaitingUpdate
+        } else if self.blockers(name).is_empty() {
+            GateState::Open
+        } else {
+            GateState::Blocked
+        }
+    }
+
+    /// Records a release for each part that may start. The next pass makes its objects.
+    pub(super) fn start_parts(&mut self, changed: &[&str]) {
+        let is_applying = self.is_applying(changed);
+        for (name, part) in self.parts.iter() {
+            match self.gate_state(name, part, is_applying) {
+                GateState::Open => self.release(name),
+                GateState::Blocked | GateState::AwaitingUpdate | GateState::Started => {}
+            }
+        }
+    }
+
+    fn belongs_to_update(&self, name: &str) -> bool {
+        let mut changed = self.parts.iter().filter(|(other, _)| self.is_changed(other) && self.is_in_scope(other));
+        matches!(self.parts.get(name), Some(Part::Job(..) | Part::SchedulerJob(_)))
+            && changed.any(|(other, _)| self.parts.graph.ancestors(other).contains(name))
+    }
+
+    pub(super) fn is_started(&self, name: &str) -> bool {
+        self.record.released.contains_key(name)
+    }
+
+    /// The component of a part that has not started.
+    pub(super) fn unstarted(&self, name: &str) -> Component {
+        let blockers = self.blockers(name);
+        if !blockers.is_empty() {
+            Component::blocked(name, blockers)
+        } else if self.belongs_to_update(name) {
+            Component::of(name, State::Pending, Reason::Starting, "runs when the update applies its changes")
+        } else {
+            Component::of(name, State::Pending, Reason::Starting, "about to start")
+        }
+    }
+
+    /// The parts and secrets that keep a part from starting, updating or running its job.
+    pub(super) fn blockers(&self, name: &str) -> Vec<String> {
+        let blocks = |other: &&Component| match self.requirement(name, &other.name) {
+            Requirement::Nothing => false,
+            Requirement::Healthy => !other.healthy,
+            Requirement::Ready => !other.is_ready(),
+            Requirement::Settled => {
+                let is_changing = !self.is_started(&other.name) || self.is_touched(&other.name);
+                other.needs_update || (is_changing && !other.is_ready())
+            }
+        };
+        self.components.iter().filter(blocks).map(|other| other.name.clone()).collect()
+    }
+
+    fn requirement(&self, name: &str, other: &str) -> Requirement {
+        if other.starts_with(secrets::PREFIX) {
+            // Secrets do not block an update that is under way, which may have to restart parts that it has stopped.
+            return if self.record.update.is_none() { Requirement::Ready } else { Requirement::Nothing };
+        }
+        let is_hook = |name| self.parts.get(name).is_some_and(Part::is_hook);
+        // A new part may itself be waiting for the update that the hook belongs to.
+        if is_hook(name) && !self.is_started(other) {
+            return Requirement::Nothing;
+        }
+        // A dependency may be outdated if this is a hook, which runs around the change, or if `update.only` excludes it.
+        let may_be_outdated =
+            (is_hook(name) && !is_hook(other)) || (!self.is_in_scope(other) && self.is_changed(other));
+        let direct = self.parts.graph.dependencies(name);
+        if direct.iter().any(|direct| direct == other) {
+            return if may_be_outdated { Requirement::Healthy } else { Requirement::Ready };
+        }
+        // While a direct dependency is not ready, naming that one is enough.
+        let direct_are_ready = direct.iter().all(|direct| self.component(direct).is_some_and(Component::is_ready));
+        if !may_be_outdated && direct_are_ready && self.parts.graph.ancestors(name).contains(other) {
+            Requirement::Settled
+        } else {
+            Requirement::Nothing
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Every decision. A planner maps what was observed, and the time, to steps and status; it has no client, clock or
+//! runtime, so previews and the simulator run the very code that the operator and the agent do.
+//!
+//! Planners read views from `observe` and get their objects from `render`. The lints below keep raw JSON out.
+#![cfg_attr(not(test), deny(clippy::disallowed_fields, clippy::disallowed_macros, clippy::disallowed_methods))]
+
+mod access;
+pub mod balance;
+pub mod cluster;
+mod diff;
+mod drift;
+pub mod execute;
+mod jobs;
+mod pass;
+pub mod placement;
+mod pods;
+pub mod preview;
+mod process;
+mod record;
+mod requests;
+pub mod scheduler;
+mod secrets;
+pub mod shard;
+pub mod status;
+#[cfg(test)]
+mod tests;
+mod volumes;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+use api::{
+    object::{Key, Kind, Object},
+    reason::Reason,
+};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use self::{pass::Pass, requests::Standing, status::Summary};
+use crate::{observe::View, render::platform::Platform};
+
+/// What is known of one namespace, and of the nodes.
+#[derive(Clone)]
+pub struct World {
+    pub now: Timestamp,
+    /// The image from which new pods copy the agent.
+    pub agent_image: String,
+    /// The source of secrets.
+    pub random: fn(usize) -> Option<Vec<u8>>,
+    /// `None` is known not to exist. A key that is missing has not been looked up. [`Kind::every`] is
+    /// present once all of a kind are.
+    pub objects: BTreeMap<Key, Option<Object>>,
+}
+
+impl World {
+    pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Object> {
+        let entries = self.objects.range(kind.every()..).take_while(move |(key, _)| key.kind == kind);
+        entries.filter_map(|(_, object)| object.as_ref())
+    }
+}
+
+/// A write. Those that change or remove an object name the version or UID that was observed.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Fails if the object exists.
+    Create(Object),
+    /// Server-side apply.
+    Apply(Object),
+    /// A JSON merge patch.
+    Patch {
+        key: Key,
+        patch: Value,
+    },
+    /// `version` is for objects whose latest state matters; `force` skips a pod's grace period.
+    Delete {
+        key: Key,
+        uid: String,
+        version: Option<String>,
+        force: bool,
+    },
+    /// Goes ahead only if the API server would accept `successor`.
+    Evict {
+        pod: String,
+        uid: String,
+        successor: Option<Object>,
+    },
+    SetStatus(Object),
+}
+
+impl Step {
+    pub fn key(&self) -> Key {
+        match self {
+            Step::Create(object) | Step::Apply(object) | Step::SetStatus(object) => object.key(),
+            Step::Patch { key, .. } | Step::Delete { key, .. } => key.clone(),
+            Step::Evict { pod, .. } => Kind::Pod.key(pod),
+        }
+    }
+
+    pub fn verb(&self) -> &'static str {
+        match self {
+            Step::Create(_) => "create",
+            Step::Apply(_) => "apply",
+            Step::Patch { .. } => "patch",
+            Step::Delete { .. } => "delete",
+            Step::Evict { .. } => "replace",
+            Step::SetStatus(_) => "update the status of",
+        }
+    }
+
+    /// Whether the step makes or removes something, which an election may be waiting for.
+    pub fn is_one_off(&self) -> bool {
+        matches!(self, Step::Create(_) | Step::Delete { .. } | Step::Evict { .. })
+    }
+
+    /// Whether it only shows what is so, and the next plan would put a stale one right.
+    fn is_output(&self) -> bool {
+        match self {
+            Step::SetStatus(_) => true,
+            Step::Create(object) => object.kind == Kind::Event,
+            Step::Patch { key, .. } => key.kind == Kind::Pod,
+            Step::Apply(_) | Step::Delete { .. } | Step::Evict { .. } => false,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// What the planner looked up by name. If the world lacked any, the plan is void: look them up and plan again.
+    pub reads: BTreeSet<Key>,
+    /// Records the intent by compare-and-swap. Unless it succeeds, no step may run.
+    pub commit: Option<Step>,
+    pub steps: Vec<Step>,
+    /// When time alone will change the plan.
+    pub wake: Option<Timestamp>,
+    pub summary: Option<Summary>,
+}
+
+impl Plan {
+    pub fn unknown<'a>(&'a self, world: &'a World) -> impl Iterator<Item = &'a Key> {
+        self.reads.iter().filter(|key| !world.objects.contains_key(key))
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = &Step> {
+        self.commit.iter().chain(&self.steps)
+    }
+}
+
+pub struct Decision {
+    pub plan: Plan,
+    dependences: Vec<Dependence>,
+    /// What the planner would like tried out on the API server. Unless its [`Setting`] has a refusal, it counts on a yes.
+    pub rehearsals: Vec<Object>,
+}
+
+/// What a planner knows beyond its world.
+#[derive(Default)]
+pub struct Setting {
+    pub platform: Platform,
+    /// What the API server has said against rehearsed objects.
+    pub refusals: BTreeMap<Key, execute::Failure>,
+}
+
+/// Steps that are skipped if the plan's write to one of the objects in `on` does not take effect.
+#[derive(Clone)]
+struct Dependence {
+    steps: Range<usize>,
+    on: Vec<Key>,
+}
+
+/// Plans for one resource, which may have been deleted.
+pub fn plan(subject: &Key, world: &World) -> Plan {
+    decide(subject, world).plan
+}
+
+/// The same, with what is needed to execute the plan.
+pub fn decide(subject: &Key, world: &World) -> Decision {
+    decide_in(&Setting::default(), subject, world)
+}
+
+pub fn decide_in(setting: &Setting, subject: &Key, world: &World) -> Decision {
+    let mut pass = Pass::new(world, subject).within(setting);
+    let summary = match pass.look_up(subject).filter(|object| !object.terminating()) {
+        Some(object) => plan_for(&mut pass, object),
+        None => {
+            plan_for_orphans(&mut pass, subject);
+            None
+        }
+    };
+    pass.finish(summary)
+}
+
+fn plan_for<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Option<Summary> {
+    let planner = match subject.kind {
+        Kind::Cluster => cluster::plan,
+        Kind::Shard => shard::plan,
+        Kind::Scheduler => scheduler::plan,
+        // It has no record and no components, and writes its own status.
+        Kind::Rebalance => {
+            balance::plan(pass, View::of(subject));
+            return None;
+        }
+        _ => return None,
+    };
+    if pass.is_behind_record(subject) {
+        return None;
+    }
+    let outcome = planner(pass, subject);
+    if let Err(stall) = &outcome {
+        let why = Reason::named(stall.reason).because(format!("{} is stalled: {}", subject.key(), stall.message));
+        requests::answer_all(pass, &Standing::pending(why));
+    }
+    pass.note_spec_in_record();
+    Some(outcome.unwrap_or_else(|stall| Summary::stalled(subject, stall)))
+}
+
+/// Answers the requests, and lets go of the Jobs, of a resource that does not exist.
+fn plan_for_orphans(pass: &mut Pass, subject: &Key) {
+    jobs::clean_up_except(pass, |_| false);
+    match subject.kind {
+        Kind::Shard => {
+            let why = Reason::UnknownShard.because(format!("spec.shard: there is no Shard named {}", subject.name));
+            shard::fail_requests(pass, &why);
+            requests::answer_all(pass, &Standing::failed(why));
+        }
+        Kind::Cluster => {
+            let message = format!("spec.cluster: there is no Cluster named {}", subject.name);
+            requests::answer_all(pass, &Standing::failed(Reason::UnknownCluster.because(message)));
+        }
+        Kind::Scheduler => placement::orphan_workloads(pass, &subject.name),
+        _ => {}
+    }
+}

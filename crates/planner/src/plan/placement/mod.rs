@@ -1,0 +1,24 @@
+//! Places Workloads' units on a pool of workers, and sizes the pool.
+//!
+//! A Workload's status says where its units are meant to be, and each pod's file where they are. A unit that is in the
+//! first and not yet in the second is reserved, and counts against its pod. A file is written whole, by
+//! compare-and-swap, so no view of the cluster, however stale, can overfill one.
+
+mod autoscale;
+mod deliver;
+pub mod place;
+mod pool;
+mod report;
+mod sizing;
+mod state;
+
+pub use self::{
+    autoscale::{compacted, pods_needed},
+    place::{Change, Shortage, place},
+    pool::snapshot,
+    state::{Demand, State, Worker},
+};
+pub(super) use self::{
+    deliver::{NAME, orphan_workloads, plan},
+    sizing::Autoscaler,
+};

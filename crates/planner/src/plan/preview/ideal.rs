@@ -1,0 +1,218 @@
+//! Kubelets, Kubernetes' controllers and agents that do at once whatever is asked of them. What is broken already
+//! stays broken until it is replaced.
+
+use api::{
+    engine::{Coordination, release::major_in_tag},
+    keys, names,
+    object::{Kind, Object, merge, text},
+    shard::ShardSpec,
+};
+use protocol::{
+    access::AccessReport,
+    backup::{Answer, BackupReport, Inventory, Origin, Restored, SecretsOrder, SecretsTask},
+    import::{Reception, Standby},
+    leadership::{Leadership, Position},
+    lock::LockHolder,
+    pooler::PoolerReport,
+    record::{RECORD_KEY, ShardRecord},
+    report::{Capability, Lag, Report, Role, Vitals},
+    split::DutyReport,
+    upgrade::{Conversion, Stage},
+};
+use serde_json::{Value, json};
+
+use super::Store;
+use crate::{
+    observe::{Pod, View, reports},
+    render,
+};
+
+pub fn respond(store: &mut Store) {
+    let picked = |store: &Store, kind, test: fn(&Object) -> bool| -> Vec<Object> {
+        store.of_kind(kind).filter(|object| test(object)).cloned().collect()
+    };
+    picked(store, Kind::Pod, Object::terminating).iter().for_each(|pod| store.remove(&pod.key()));
+    picked(store, Kind::StatefulSet, |set| set.owner().is_some()).iter().for_each(|set| run_set(store, set));
+    for pod in picked(store, Kind::Pod, |pod| pod.at("/status").is_null()) {
+        store.patch(pod.key(), &json!({"status": running(store.world.now)}));
+    }
+    for claim in picked(store, Kind::PersistentVolumeClaim, |claim| claim.at("/status").is_null()) {
+        store.patch(claim.key(), &json!({"spec": {"volumeName": claim.name()}, "status": {"phase": "Bound"}}));
+    }
+    for job in picked(store, Kind::Job, |job| job.true_condition("Complete").or(job.true_condition("Failed")).is_none())
+    {
+        fetch_no_secrets(store, &job);
+        store.patch(job.key(), &json!({"status": {"conditions": [{"type": "Complete", "status": "True"}]}}));
+    }
+    let shards: Vec<Object> =
+        store.of_kind(Kind::Shard).filter(|shard| store.touched.contains(&shard.key())).cloned().collect();
+    shards.iter().for_each(|shard| _ = run_shard(store, shard));
+}
+
+/// A preview does not read the store.
+fn fetch_no_secrets(store: &mut Store, job: &Object) {
+    let order = serde_json::from_str::<SecretsOrder>(text(job.at("/spec/template/spec/containers/0/args/1")));
+    if let Some(order) = order.ok().filter(|order| matches!(order.task, SecretsTask::Fetch(_))) {
+        let answer = json!({"data": {order.answer_key(): render::secret::data("{}")}});
+        store.patch(Kind::Secret.key(order.exchange), &answer);
+    }
+}
+
+/// The status of a pod that is up.
+pub fn running(since: jiff::Timestamp) -> Value {
+    json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": format!("{since:.0}")}]})
+}
+
+fn run_set(store: &mut Store, set: &Object) {
+    let (size, metadata) = (set.count("/spec/replicas"), set.at("/spec/template/metadata"));
+    for ordinal in 0..size.max(set.count("/status/replicas")) {
+        let key = Kind::Pod.key(format!("{}-{ordinal}", set.name()));
+        let current = store
+            .at(&key)
+            .is_some_and(|pod| pod.annotation(keys::REVISION) == metadata["annotations"][keys::REVISION].as_str());
+        if ordinal >= size || !current {
+            store.remove(&key);
+        }
+        if ordinal < size && !current {
+            let mut pod = json!({"metadata": metadata});
+            merge(&mut pod, &json!({"metadata": {"ownerReferences": [{"name": set.name()}]}}));
+            store.patch(key, &pod);
+        }
+    }
+    store.patch(
+        set.key(),
+        &json!({"status": {"observedGeneration": set.generation(), "replicas": size, "readyReplicas": size}}),
+    );
+}
+
+fn run_shard(store: &mut Store, shard: &Object) -> Option<()> {
+    let stored = store.get(Kind::ConfigMap, &names::record(Kind::Shard.name(), shard.name()))?;
+    let record: ShardRecord = serde_json::from_str(text(&stored.body["data"][RECORD_KEY])).ok()?;
+    let operator: Value = serde_json::from_str(text(&stored.body["data"][crate::plan::shard::OPERATOR_KEY])).ok()?;
+    let coordination = serde_json::from_value::<ShardSpec>(operator["spec"].clone()).ok()?.engine().ok()?.coordination;
+    let key = Kind::ConfigMap.key(names::reports(shard.name()));
+    let before = reports(store.at(&key)?);
+    for name in record.tablets.keys() {
+        let Some(pod) = store.get(Kind::Pod, name).filter(|pod| Pod::of(pod).is_ready) else { continue };
+        let report = report(&record, coordination, pod, before.get(name));
+        store.patch(key.clone(), &json!({"data": {name: protocol::json(&report).to_string()}}));
+    }
+    run_poolers(store, shard.name());
+    let slice = store.of_kind(Kind::EndpointSlice).find(|slice| slice.label(keys::LEADER_OF) == Some(shard.name()));
+    let slice = slice.map_or_else(|| Kind::EndpointSlice.key(shard.name()), Object::key);
+    let endpoints = json!([{"targetRef": {"name": record.last_leader()?}}]);
+    store.patch(slice, &json!({"metadata": {"labels": {keys::LEADER_OF: shard.name()}}, "endpoints": endpoints}));
+    Some(())
+}
+
+pub fn run_poolers(store: &mut Store, shard: &str) {
+    let key = Kind::ConfigMap.key(names::pooler_reports(shard));
+    if store.at(&key).is_none() {
+        return;
+    }
+    let pods = store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::POOLER) == Some(shard) && Pod::of(pod).is_ready);
+    let report = |pod: &Object| {
+        let revision = pod.annotation(keys::ACCESS).unwrap_or_default().into();
+        let report = PoolerReport { pod_uid: pod.uid().into(), revision, has_token: true, ..PoolerReport::default() };
+        (pod.name().to_owned(), protocol::json(&report).to_string())
+    };
+    let data: Value = pods.map(report).collect();
+    store.patch(key, &json!({"data": data}));
+}
+
+/// What the agent in `pod` reports once it has done all that the record asks.
+pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, before: Option<&Report>) -> Report {
+    let record = &record.clone().through_parent();
+    let (me, consensus) = (Some(pod.name()), coordination == Coordination::Consensus);
+    let bootstraps = matches!(&record.leadership, Leadership::Founding { founder } if founder.as_deref() == me);
+    let (leader, term) = match record.turn.as_ref().filter(|turn| consensus && turn.begun).map(|turn| &turn.purpose) {
+        Some(LockHolder::Switchover(transfer)) => (Some(transfer.to.as_str()), record.term.max(transfer.term + 1)),
+        // A consensus engine that is rebuilt is led by the tablet that it is rebuilt from.
+        _ if consensus && record.source.is_some() => (record.last_leader(), record.term),
+        _ => (record.leader(), record.term),
+    };
+    let (leads, resigns) = (leader == me, leader == me && record.hand_over_to.is_some());
+    let follows = leader.is_some() && !leads;
+    let members = record.tablets.iter().filter(|(_, member)| consensus && leads && member.belongs());
+    let converts = record.upgrade.as_ref().is_some_and(|upgrade| {
+        upgrade.tablet == pod.name() && matches!(upgrade.stage, Stage::Rehearsing | Stage::Converting { .. })
+    });
+    let duty = record.duty().filter(|_| leads);
+    let before = before.filter(|before| before.pod_uid == pod.uid());
+    // The operator changes a shard's Secrets once its agents have these, which an older one gains only in a new pod.
+    let unlocked_by_restart = [Capability::PoolerToken, Capability::BackupKeys]
+        .into_iter()
+        .filter(|it| before.is_none_or(|before| before.vitals.capabilities.contains(it)));
+    Report {
+        pod_uid: pod.uid().into(),
+        incarnation: before.map_or(pod.uid(), |before| &before.incarnation).into(),
+        address: before.map(|before| before.address.clone()).unwrap_or_default(),
+        term,
+        roll_call: record.roll_call,
+        role: if follows {
+            Role::Follower
+        } else if leads && !resigns {
+            Role::Leader
+        } else {
+            Role::None
+        },
+        lag: if follows { Lag::InSync } else { Lag::Detached },
+        settings: protocol::digest(&pod.annotation(keys::SETTINGS)),
+        resigned: resigns.then(|| "it was asked to hand over".into()),
+        position: (bootstraps || matches!(record.leadership, Leadership::Electing { .. })).then_some(Position {
+            exact: true,
+            term: 0,
+            offset: 0,
+        }),
+        quorum: if leads { record.quorums.last().map_or(0, |quorum| quorum.epoch) } else { 0 },
+        members: members.map(|(name, _)| name.clone()).collect(),
+        vitals: Vitals {
+            written: before.and_then(|before| before.vitals.written),
+            access: Box::new(AccessReport {
+                revision: pod.annotation(keys::ACCESS).unwrap_or_default().into(),
+                led: leads && pod.annotation(keys::ACCESS).is_some(),
+                ..AccessReport::default()
+            }),
+            capabilities: [
+                Capability::Backups,
+                Capability::Access,
+                Capability::Import,
+                Capability::Split,
+                Capability::SplitPreview,
+                Capability::Stream,
+                Capability::Growth,
+                Capability::Pooler,
+            ]
+            .into_iter()
+            .chain(unlocked_by_restart)
+            .collect(),
+            major: before.and_then(|before| before.vitals.major).or_else(|| major_in_tag(Pod::of(pod).engine_image()?)),
+            conversion: converts.then(|| Box::new(Conversion { term, result: Ok("nothing was run".into()) })),
+            reception: record
+                .standby
+                .map(|it| if it == Standby::CuttingOver { Reception::Complete } else { Reception::CaughtUp }),
+            duty: duty.map(|duty| Box::new(DutyReport { duty: protocol::digest(&duty), result: Ok(0) })),
+            ..vitals(record, pod.name(), bootstraps)
+        },
+        ..Report::default()
+    }
+}
+
+fn vitals(record: &ShardRecord, tablet: &str, bootstraps: bool) -> Vitals {
+    let orders = &record.backups;
+    if orders.location.is_none() && orders.origin.is_none() {
+        return Vitals::default();
+    }
+    let take = orders.take.iter().filter(|take| take.tablet == tablet).map(protocol::digest);
+    let mut ordered = orders.check.iter().filter(|check| check.tablet == tablet).map(protocol::digest).chain(take);
+    let last = orders.branch.as_ref().filter(|_| orders.ended > 0).map(|it| (it.name.clone(), it.created_at));
+    let restorable_from = last.as_ref().map(|(_, finished_at)| *finished_at);
+    let restores = bootstraps && orders.origin.as_ref().is_some_and(Origin::must_have_data);
+    let backups = BackupReport {
+        inventory: Some(Inventory { revision: orders.revision(), restorable_from, last, ..Inventory::default() }),
+        answer: ordered.next().map(|order| Answer { order, result: Ok(String::new()) }),
+        restored: restores.then(|| Restored { completed: orders.completed.clone(), ..Restored::default() }),
+        ..BackupReport::default()
+    };
+    Vitals { backups: Box::new(backups), ..Vitals::default() }
+}

@@ -1,0 +1,37 @@
+//! The keys of encrypted backups. They open every shard's stored passwords, so tablets may not read their Secret.
+
+use std::collections::BTreeMap;
+
+use api::backup::key;
+use protocol::{backup::Origin, report::Capability};
+
+use crate::plan::{secrets, shard::Planner};
+
+const FIELD: &str = "encryptionSecret";
+const KEY: &str = "key";
+
+impl Planner<'_, '_> {
+    /// An older agent reads the Secret itself.
+    pub(in crate::plan::shard) fn hands_over_backup_keys(&self) -> bool {
+        self.tablets.iter().all(|tablet| tablet.report.is_none() || tablet.can(Capability::BackupKeys))
+    }
+
+    pub(super) fn backup_keys(&mut self) -> BTreeMap<String, Result<String, String>> {
+        if !self.hands_over_backup_keys() {
+            return BTreeMap::new();
+        }
+        let (origin, check) = (self.origin(), self.record.backups.check.clone());
+        let sources = origin.iter().flat_map(Origin::sources).chain(check.iter().map(|check| &check.source));
+        let read: Vec<&String> = sources.filter_map(|source| source.location.encryption_secret.as_ref()).collect();
+        let written = self.spec.backup.as_ref().and_then(|policy| policy.location.encryption_secret.as_ref());
+        let names = read.iter().copied().chain(written);
+        names.map(|name| (name.clone(), self.keys_in(name, read.contains(&name)))).collect()
+    }
+
+    fn keys_in(&mut self, name: &str, is_restoring: bool) -> Result<String, String> {
+        let secret = secrets::user_secret(self.pass, FIELD, name, [KEY]).map_err(|why| why.message)?;
+        let file = secret.value(KEY).unwrap_or_default();
+        let public = key::public_halves(&file).ok_or_else(|| format!("{FIELD}: {}", key::UNUSABLE))?;
+        Ok(if is_restoring { file } else { public })
+    }
+}

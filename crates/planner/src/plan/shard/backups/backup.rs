@@ -1,0 +1,211 @@
+//! The Backup state machine: has one tablet take a backup, and a scratch Shard verify it.
+
+use std::time::Duration;
+
+use api::{
+    backup::{
+        RestoreFrom,
+        requests::{BackupSpec, RequestStatus},
+    },
+    keys, names,
+    object::Kind,
+    reason::{ConditionType, Explanation, Reason},
+    status::Phase,
+};
+use protocol::{backup::Take, branch::backup_name, digest, problem::Finding};
+use serde::{Deserialize, Serialize};
+
+use super::{Planner, Tablet};
+use crate::{
+    observe::{self, Request, Shard},
+    plan::requests::{self, Standing},
+    render,
+};
+
+/// Tries that fail. One whose tablet goes away does not count.
+const TRIES: u32 = 3;
+/// How long a scratch Shard may be stalled by what is no verdict on the backup, such as a lack of nodes.
+const SCRATCH_PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    uid: String,
+    /// In the store.
+    name: String,
+    orders: u32,
+    failures: u32,
+    /// What the agent said of the backup that it took.
+    taken: Option<String>,
+    /// Kept until the request's status has it.
+    result: Option<Result<Explanation, Explanation>>,
+}
+
+enum BackupState {
+    /// The shard has no leader, or no tablet that could take it.
+    Waiting(Explanation),
+    /// Nobody is taking it, and this tablet should.
+    Due(String),
+    Taking(Take, String),
+    Taken(String),
+    TryFailed(Finding),
+    /// It is in the store, and a scratch Shard has yet to say whether it restores.
+    Verifying(String),
+    Ended(Result<Explanation, Explanation>),
+}
+
+impl Planner<'_, '_> {
+    fn backup_state(&self, progress: &Progress, order: Option<Take>) -> BackupState {
+        if let Some(result) = &progress.result {
+            return BackupState::Ended(result.clone());
+        }
+        if let Some(taken) = &progress.taken {
+            return BackupState::Verifying(taken.clone());
+        }
+        if let Some(order) = order.filter(|order| order.backup == progress.name)
+            && let Some(tablet) = self.tablet(&order.tablet).filter(|it| it.takes_orders() && it.is_ready())
+        {
+            return match tablet.backup_report().and_then(|report| report.answer_to(&order)) {
+                None => BackupState::Taking(order, tablet.progress("taking it")),
+                Some(Ok(taken)) => BackupState::Taken(taken.clone()),
+                Some(Err(failure)) => BackupState::TryFailed(failure.clone()),
+            };
+        }
+        if let Some(why) = self.older_agent() {
+            return BackupState::Waiting(why);
+        }
+        let mut able: Vec<&Tablet> = self.tablets.iter().filter(|it| it.takes_orders() && it.healthy).collect();
+        able.sort_by_key(|tablet| self.record.leader() == Some(&tablet.name));
+        match able.iter().cycle().nth(progress.failures as usize) {
+            Some(tablet) if !self.is_stopping_for_restore() => BackupState::Due(tablet.name.clone()),
+            _ => BackupState::Waiting(Reason::NoLeader.because("waiting for the shard to be up")),
+        }
+    }
+
+    /// Returns how many are open.
+    pub(super) fn serve_backups(&mut self) -> usize {
+        let (order, begun) = (self.record.backups.take.take(), self.stored.backups.backup.take());
+        let queue = requests::queue(self.pass, Kind::Backup, begun.as_ref().map(|begun| begun.uid.as_str()));
+        if let Some((first, others)) = queue.split_first() {
+            let mut progress = begun.filter(|begun| begun.uid == first.uid()).unwrap_or_else(|| begin(first));
+            let standing = match observe::spec::<BackupSpec>(first) {
+                Err(invalid) => invalid.into(),
+                Ok(_) if self.policy().is_none() => Standing::failed(requests::not_configured(self.pass)),
+                Ok(spec) => self.advance_backup(&spec, &mut progress, order),
+            };
+            let backup = progress.taken.is_some().then(|| progress.name.clone());
+            requests::publish(self.pass, first, &standing, RequestStatus { backup, ..RequestStatus::default() });
+            for other in others {
+                requests::publish(self.pass, other, &Standing::behind(first), RequestStatus::default());
+            }
+            self.stored.backups.backup = Some(progress);
+        }
+        self.remove_unused_scratch_shards();
+        queue.len()
+    }
+
+    fn advance_backup(&mut self, spec: &BackupSpec, progress: &mut Progress, order: Option<Take>) -> Standing {
+        let backing_up = |message: String| Standing::running(Reason::BackingUp.because(message));
+        match self.backup_state(progress, order) {
+            BackupState::Waiting(why) if progress.orders == 0 => Standing::pending(why),
+            BackupState::Waiting(why) => Standing::running(why),
+            BackupState::Due(tablet) => {
+                progress.orders += 1;
+                self.stored.backups.began_at = Some(self.pass.now);
+                let standing = backing_up(format!("{tablet} is taking it"));
+                self.record.backups.take =
+                    Some(Take { tablet, backup: progress.name.clone(), attempt: progress.orders });
+                standing
+            }
+            BackupState::Taking(order, message) => {
+                self.record.backups.take = Some(order);
+                backing_up(message)
+            }
+            BackupState::Taken(taken) => {
+                progress.taken = Some(taken.clone());
+                if !spec.verify {
+                    return self.end_backup(progress, Ok(Reason::Stored.because(taken)));
+                }
+                self.record.backups.ended += 1;
+                backing_up(taken)
+            }
+            BackupState::TryFailed(failure) => {
+                progress.failures += 1;
+                if progress.failures >= TRIES {
+                    return self.end_backup(progress, Err(Explanation::from(&failure)));
+                }
+                backing_up(format!("trying again after: {failure}"))
+            }
+            BackupState::Verifying(taken) => match self.verify(&progress.name) {
+                Standing { phase: Phase::Succeeded, why } => {
+                    self.end_backup(progress, Ok(why.reason.because(format!("{taken}; {}", why.message))))
+                }
+                Standing { phase: Phase::Failed, why } => self.end_backup(progress, Err(why)),
+                unfinished => unfinished,
+            },
+            BackupState::Ended(result) => result.map_or_else(Standing::failed, Standing::succeeded),
+        }
+    }
+
+    fn end_backup(&mut self, progress: &mut Progress, result: Result<Explanation, Explanation>) -> Standing {
+        self.record.backups.ended += 1;
+        self.note_result(result.as_ref().err());
+        progress.result = Some(result.clone());
+        result.map_or_else(Standing::failed, Standing::succeeded)
+    }
+
+    fn scratch_name(&self, backup: &str) -> String {
+        names::run(self.owner.name(), &format!("verify-{}", digest(&backup)))
+    }
+
+    fn verify(&mut self, backup: &str) -> Standing {
+        let (name, orders) = (self.scratch_name(backup), &self.record.backups);
+        let source = RestoreFrom {
+            shard: Some(self.owner.name().into()),
+            backup: Some(backup.into()),
+            branches: orders.branch.iter().map(|branch| branch.name.clone()).collect(),
+            location: orders.location.clone().unwrap_or_default(),
+            ..RestoreFrom::default()
+        };
+        let mut original = self.spec.clone();
+        original.tablets.storage = self.grown_storage(names::MAIN_POOL);
+        let account = self.shared_account().unwrap_or_else(|| names::agent_account(self.owner.name()));
+        self.pass.ensure(render::backup::scratch_shard(&self.owner, &name, &account, &original, source));
+        let verifying = |message: String| Standing::running(Reason::Verifying.because(message));
+        let scratch = self.pass.owned::<Shard>(&name);
+        let Some((scratch, ready)) = scratch.and_then(|it| it.condition(ConditionType::Ready).map(|ready| (it, ready)))
+        else {
+            return verifying(format!("starting Shard {name}"));
+        };
+        if scratch.has_verified() {
+            self.stored.backups.verification_failed = false;
+            return Standing::succeeded(Reason::Verified.because("it restores"));
+        }
+        let why = ready.explanation();
+        if matches!(why.reason, Reason::BackupDamaged | Reason::RestoreFailed) {
+            self.stored.backups.verification_failed = true;
+            let message = format!("backup {backup} does not restore: {}", why.message);
+            return Standing::failed(Reason::VerificationFailed.because(message));
+        }
+        let stalled = observe::true_condition(&scratch, ConditionType::Stalled).and_then(|stalled| stalled.since);
+        if stalled.is_some_and(|since| self.pass.elapsed(since, SCRATCH_PATIENCE)) {
+            return Standing::failed(why.reason.because(format!("cannot verify backup {backup}: {}", why.message)));
+        }
+        verifying(why.about(&name).message)
+    }
+
+    fn remove_unused_scratch_shards(&mut self) {
+        let verifying = self.stored.backups.backup.as_ref().filter(|it| it.taken.is_some() && it.result.is_none());
+        let in_use = verifying.map(|progress| self.scratch_name(&progress.name));
+        for shard in self.pass.related_of_kind(Kind::Shard) {
+            if shard.annotation(keys::VERIFIES) == Some(self.owner.name()) && in_use.as_deref() != Some(shard.name()) {
+                self.pass.delete(shard);
+            }
+        }
+    }
+}
+
+fn begin(request: &Request) -> Progress {
+    let given = request.annotation(keys::BACKUP_NAME).filter(|_| request.owner().is_some());
+    let name = given.map_or_else(|| backup_name(request.created(), request.name()), Into::into);
+    Progress { uid: request.uid().into(), name, orders: 0, failures: 0, taken: None, result: None }
+}

@@ -1,0 +1,196 @@
+//! Where a shard that bootstraps gets its data.
+
+use std::time::Duration;
+
+use api::{
+    backup::RestoredStatus,
+    keys,
+    object::Kind,
+    reason::{Explanation, Reason},
+    status::State,
+};
+use protocol::{
+    backup::{Group, Origin, Source},
+    branch::Branch,
+    key_range::KeyRange,
+    leadership::Leadership,
+    problem::Finding,
+    report::Capability,
+    split::Trim,
+    values::Time,
+};
+
+use super::{PENDING_TRIM, Planner};
+use crate::plan::{
+    Pass,
+    shard::{stored::state_of, tablets::Tablet},
+};
+
+/// How long a shard that has started empty warns of the other shards in its store, which is often shared on purpose.
+const EMPTY_START_WARNING: Duration = Duration::from_secs(3600);
+
+/// The ranges under which the store has a new shard's keys, if the shard's own is not among them.
+pub fn stored_ranges(pass: &mut Pass, shard: &str) -> Vec<KeyRange> {
+    state_of(pass, shard).unwrap_or_default().backups.stored_ranges
+}
+
+impl Planner<'_, '_> {
+    pub(in crate::plan::shard) fn origin(&self) -> Option<Origin> {
+        if !self.record.is_bootstrapping() || self.record.adopted().is_some() || self.record.parent.is_some() {
+            return None;
+        }
+        if let Some(source) = self.source_of_restore() {
+            return Some(Origin { requested: Some(source), is_in_place: true, ..Origin::default() });
+        }
+        let from = self.spec.restore_from.as_deref();
+        let requested =
+            from.and_then(|from| Some(from.source(self.policy(), &self.owner.namespace, from.shard.as_ref()?)));
+        let recovery = self.policy().filter(|policy| policy.recovers() && !self.starts_over()).map(|policy| {
+            let own = self.record.backups.branch.iter().filter(|_| self.is_backed_up());
+            let branches = own.map(|branch| branch.name.clone()).collect();
+            Source { branches, ..Source::latest(&policy.location, &self.owner.namespace, self.owner.name()) }
+        });
+        let may_start_empty = self.spec.tablets.storage.ephemeral || !self.recovers_by_itself();
+        let group = self.cluster().filter(|_| self.record.refounded == 0 && !self.starts_over()).map(|cluster| Group {
+            cluster: cluster.name,
+            name: self.group().into(),
+            range: self.spec.key_range.clone(),
+        });
+        let verifies = self.is_scratch();
+        let origin = Origin { recovery, requested, may_start_empty, verifies, is_in_place: false, group };
+        Some(origin).filter(|origin| origin.sources().next().is_some())
+    }
+
+    /// A shard that resharding adds may have a retired shard's name, and must not recover that one's data.
+    fn starts_over(&self) -> bool {
+        self.record.refounded == 0 && self.subject.annotation(keys::STARTS_EMPTY).is_some()
+    }
+
+    /// Whether the store is known to have the data, should every volume turn out empty.
+    pub(in crate::plan::shard) fn recovers_by_itself(&self) -> bool {
+        self.policy().is_some_and(|policy| policy.recovers()) && self.is_backed_up()
+    }
+
+    pub(in crate::plan::shard) fn is_scratch(&self) -> bool {
+        self.subject.annotation(keys::VERIFIES).is_some()
+    }
+
+    /// An older agent would create empty data without a look at the store, or at the server to import from.
+    pub(in crate::plan::shard) fn may_bootstrap(&self, tablet: &Tablet) -> bool {
+        let must_look = self.origin().is_some_and(|origin| origin.must_have_data() || self.record.refounded == 0);
+        let import = if self.record.standby.is_some() { Capability::Stream } else { Capability::Import };
+        (!must_look || tablet.can(Capability::Backups)) && (!self.is_importing() || tablet.can(import))
+    }
+
+    pub(in crate::plan::shard) fn has_restored(&self, founder: &str) -> bool {
+        self.tablet(founder).and_then(Tablet::backup_report).is_some_and(|report| report.restored.is_some())
+    }
+
+    /// The data that `founder` has made or restored begins a branch, which nobody else has written to.
+    pub(in crate::plan::shard) fn take_up_data_of(&mut self, founder: &str) {
+        let mut restored = self.tablet(founder).and_then(|tablet| tablet.backup_report()?.restored.clone());
+        if restored.is_none() && !self.is_importing() {
+            self.note_empty_start(founder);
+        }
+        self.record.imports &= restored.is_none();
+        let earlier = self.record.backups.branch.take();
+        let served_before = earlier.as_ref().and_then(|branch| branch.served.clone());
+        let is_in_place = self.source_of_restore().is_some();
+        let links = match restored.clone() {
+            Some(restored) => Branch {
+                // Data from before a split comes from another shard's backups, and this shard's stay restorable.
+                parent: restored.parent.or(earlier.map(|branch| branch.name).filter(|_| is_in_place)),
+                supersedes: restored.rivals,
+                served: if is_in_place { served_before } else { restored.served },
+                ..Branch::default()
+            },
+            // A new major version cannot restore the old one's backups.
+            None if self.starts_over() || self.is_regrowing() => Branch { starts_over: true, ..Branch::default() },
+            None => Branch { parent: earlier.map(|branch| branch.name), served: served_before, ..Branch::default() },
+        };
+        if self.policy().is_some() || restored.is_some() {
+            self.begin_branch(links);
+        }
+        if let Some(restored) = &mut restored {
+            // A recovery or a clone has no record of the split that the data was in the midst of.
+            let trim =
+                restored.completed.remove(PENDING_TRIM).and_then(|trim| serde_json::from_str::<Trim>(&trim).ok());
+            self.record.trim = trim.filter(|trim| trim.keep == self.spec.key_range).map(Box::new);
+            self.trim_if_from_before(restored.time);
+        }
+        if !self.is_regrowing() {
+            self.set_completed_jobs(restored.clone().unwrap_or_default().completed);
+        }
+        self.stored.backups.restored = restored.map(|restored| RestoredStatus {
+            backup: Some(restored.backup),
+            time: Some(Time(restored.time)),
+            completed: restored.completed,
+        });
+        if is_in_place {
+            self.finish_replacement();
+        }
+    }
+
+    /// A shard that exists is not the one whose data somebody has meant to recover.
+    fn note_empty_start(&mut self, founder: &str) {
+        let report = self.tablet(founder).and_then(Tablet::backup_report);
+        let mut others = report.map(|report| report.other_shards.clone()).unwrap_or_default();
+        let here = format!("{}/", self.owner.namespace);
+        others.retain(|other| other.strip_prefix(&here).is_none_or(|name| !self.pass.exists(Kind::Shard, name)));
+        self.stored.backups.started_empty = (!others.is_empty()).then_some((self.pass.now, others));
+    }
+
+    pub(super) fn note_other_shards(&mut self) {
+        let report = self.founder().and_then(Tablet::backup_report).filter(|report| report.restore_failure.is_some());
+        let has_group = self.origin().is_some_and(|origin| origin.group.is_some());
+        let ranges = report.filter(|_| has_group).map(|report| report.stored_ranges.clone());
+        self.stored.backups.stored_ranges = ranges.unwrap_or_default();
+        self.stored.backups.started_empty.take_if(|(since, _)| self.pass.elapsed(*since, EMPTY_START_WARNING));
+    }
+
+    fn founder(&self) -> Option<&Tablet<'_>> {
+        let Leadership::Founding { founder } = &self.record.leadership else { return None };
+        self.tablet(founder.as_ref()?)
+    }
+
+    pub(in crate::plan::shard) fn warning_of_empty_start(&self) -> Option<Explanation> {
+        let (_, others) = self.stored.backups.started_empty.as_ref()?;
+        Some(Reason::NoBackup.because(format!(
+            "{} started empty, since the store has no backup under that name; it has some of {}, which restoreFrom can name",
+            self.owner.name(),
+            others.join(", ")
+        )))
+    }
+
+    /// For a child of a split, which may have a retired shard's name.
+    pub(in crate::plan::shard) fn start_history_over(&mut self) {
+        if self.policy().is_some() {
+            self.begin_branch(Branch { starts_over: true, ..Branch::default() });
+        }
+    }
+
+    pub(super) fn restore_failure(&self, founder: &str) -> Option<&Finding> {
+        self.tablet(founder)?.backup_report()?.restore_failure.as_ref()
+    }
+
+    /// How the bootstrap member gets on, if it has a store to look at.
+    pub(in crate::plan::shard) fn describe_origin(&self, founder: &str) -> Option<(State, Explanation)> {
+        let (origin, tablet) = (self.origin()?, self.tablet(founder)?);
+        let report = tablet.backup_report()?;
+        if let Some(failure) = &report.restore_failure {
+            // The Cluster mends that by itself.
+            let state = if report.stored_ranges.is_empty() { State::Failed } else { State::Pending };
+            return Some((state, Explanation::from(failure)));
+        }
+        let why = match &report.restored {
+            Some(restored) if origin.verifies => {
+                Reason::Verified.because(format!("backup {} is good", restored.backup))
+            }
+            _ if origin.must_have_data() || report.progress.is_some() => {
+                Reason::Restoring.because(tablet.progress("restoring the data"))
+            }
+            _ => return None,
+        };
+        Some((State::Pending, why))
+    }
+}

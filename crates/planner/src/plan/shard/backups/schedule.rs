@@ -1,0 +1,87 @@
+//! Backups that the operator asks for itself. They queue, run and report like anybody's.
+
+use std::time::Duration;
+
+use api::{
+    backup::{BackupPolicy, requests::BackupSpec},
+    names,
+    object::Kind,
+    reason::Explanation,
+};
+use jiff::Timestamp;
+use protocol::digest;
+use serde::{Deserialize, Serialize};
+
+use super::Planner;
+use crate::{
+    plan::{Step, requests},
+    render,
+};
+
+const FIRST_RETRY: Duration = Duration::from_secs(60);
+const LAST_RETRY: Duration = Duration::from_secs(6 * 3600);
+/// How many finished requests are kept.
+const HISTORY: usize = 3;
+
+/// The last backups have failed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setback {
+    pub why: Explanation,
+    at: Timestamp,
+    count: u32,
+}
+
+impl Planner<'_, '_> {
+    pub(super) fn note_result(&mut self, failure: Option<&Explanation>) {
+        let count = self.stored.backups.setback.as_ref().map_or(0, |setback| setback.count) + 1;
+        self.stored.backups.setback = failure.map(|why| Setback { why: why.clone(), at: self.pass.now, count });
+    }
+
+    pub(super) fn ask_for_backup_if_due(&mut self) {
+        let Some(policy) = self.policy() else { return };
+        // Without an inventory the store is away, and a backup would only fail.
+        if self.fresh_inventory().is_none() {
+            return;
+        }
+        let Some(cause) = self.cause_for_backup(policy) else { return };
+        let (shard, orders) = (self.owner.name(), &self.record.backups);
+        let name =
+            names::run(shard, &format!("{cause}-{}", digest(&(orders.revision(), self.stored.backups.began_at))));
+        // One that was refused before it could begin has left its name behind.
+        if let Some(refused) = self.pass.related_of_kind(Kind::Backup).find(|request| request.name() == name) {
+            return self.pass.delete(refused);
+        }
+        let verify = policy.verify || self.stored.backups.verification_failed;
+        let spec = BackupSpec { cluster: None, shard: Some(shard.into()), verify };
+        self.pass.push(Step::Create(render::backup::request(&self.owner, Kind::Backup, &name, &spec)));
+    }
+
+    /// The word that goes into the backup's name, if one is due.
+    fn cause_for_backup(&mut self, policy: &BackupPolicy) -> Option<&'static str> {
+        let now = self.pass.now;
+        let last = *self.stored.backups.began_at.get_or_insert(now);
+        let next = policy.schedule_of(self.owner.name()).ok().and_then(|schedule| schedule.next_after(last));
+        if next.is_some_and(|next| next <= now) && self.is_backed_up() {
+            return Some("scheduled");
+        }
+        next.into_iter().for_each(|next| self.pass.wake_by(next));
+        match &self.stored.backups.setback {
+            Some(Setback { at, count, .. }) => {
+                let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(count.saturating_sub(1))).min(LAST_RETRY);
+                self.pass.elapsed(*at, wait).then_some("retry")
+            }
+            // Also after a gap in the log, and when the key has changed.
+            None if !self.is_backed_up() => Some("initial"),
+            // Another Cluster that starts from the first backup would have the rows of this shard's siblings.
+            None => self.stored.heritage.trimmed_at.is_some_and(|trimmed| last < trimmed).then_some("trimmed"),
+        }
+    }
+
+    pub(super) fn prune_own_backups(&mut self) {
+        let mut finished = requests::all(self.pass, Kind::Backup);
+        finished.retain(|request| request.phase.is_finished() && request.owner().as_ref() == Some(&self.owner.key));
+        for request in finished.iter().rev().skip(HISTORY) {
+            self.pass.delete(request);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What a Shard's status says of its backups.
+
+use api::{
+    backup::{BackupsStatus, RestoredStatus},
+    reason::{Explanation, Reason},
+    status::Condition,
+};
+use protocol::{report::Capability, values::Time};
+
+use super::Planner;
+use crate::plan::status;
+
+impl Planner<'_, '_> {
+    /// Upgrading the operator restarts no pod, so an agent may be from before backups.
+    pub(super) fn older_agent(&self) -> Option<Explanation> {
+        let mut reporting = self.tablets.iter().filter(|tablet| tablet.report.is_some() && tablet.member.may_lead());
+        let older = reporting.find(|tablet| !tablet.can(Capability::Backups))?;
+        let fix = "give the tablets new pods with kubectl shardwright restart";
+        Some(Reason::OlderAgent.because(format!("the agent of {} is too old for backups; {fix}", older.name)))
+    }
+
+    /// Why the data is not as safe as the spec asks.
+    pub(in crate::plan::shard) fn backup_trouble(&self) -> Option<Explanation> {
+        self.policy()?;
+        let report = self.known_leader().and_then(|leader| leader.backup_report());
+        let reported = report.and_then(|report| report.archive_failure.as_ref().or(report.upkeep_failure.as_ref()));
+        let state = &self.stored.backups;
+        self.older_agent()
+            .or(reported.map(Explanation::from))
+            .or(state.setback.as_ref().map(|setback| setback.why.clone()))
+            .or_else(|| {
+                let message = "the last backup that was verified does not restore; take one with verify";
+                state.verification_failed.then(|| Reason::VerificationFailed.because(message))
+            })
+            .or_else(|| {
+                let message = "waiting for a backup that the latest data can be restored from";
+                (!self.is_backed_up()).then(|| Reason::FirstBackup.because(message))
+            })
+    }
+
+    pub(in crate::plan::shard) fn backed_up(&self) -> Option<Condition> {
+        self.policy()?;
+        Some(status::backed_up(self.backup_trouble()))
+    }
+
+    pub(in crate::plan::shard) fn backups_status(&self) -> Option<BackupsStatus> {
+        self.policy()?;
+        let inventory = self.stored.backups.inventory.clone().unwrap_or_default();
+        let (last_backup, finished_at) = inventory.last.unzip();
+        Some(BackupsStatus {
+            last_backup,
+            last_backup_at: finished_at.map(Time),
+            last_verified_at: inventory.verified_at.map(Time),
+            verification_failed: self.stored.backups.verification_failed,
+            restorable_from: inventory.restorable_from.map(Time),
+            continuous: inventory.continuous,
+            before_split: self.stored.heritage.restorable(),
+            branch: self.record.backups.branch.as_ref().map(|branch| branch.name.clone()),
+        })
+    }
+
+    pub(in crate::plan::shard) fn restored_status(&self) -> Option<RestoredStatus> {
+        self.stored.backups.restored.clone().filter(|_| !self.record.is_bootstrapping())
+    }
+}

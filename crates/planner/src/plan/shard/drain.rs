@@ -1,0 +1,43 @@
+//! An outside tool's request to take a tablet's pod away, through the `drain` annotation.
+
+use api::keys;
+use protocol::{
+    lock::{DisruptionLock, LockHolder},
+    member::Membership,
+};
+
+use super::{Planner, Waits, lock::Ticket, tablets::Tablet};
+
+impl Planner<'_, '_> {
+    pub(super) fn serve_drains(&mut self) -> (Option<Ticket>, Waits) {
+        let (mut ticket, mut waits) = (None, Waits::new());
+        for tablet in self.tablets.clone() {
+            let Some(pod) = tablet.pod.filter(|pod| !pod.terminating()) else { continue };
+            if !tablet.is_desired() || pod.annotation(keys::DRAIN).is_none() {
+                continue;
+            }
+            // The tool may be acting on a granted drain already, so it is not taken back if the shard becomes unhealthy.
+            let granted = self.keep_lock(|lock| grants_drain(lock, &tablet));
+            let holder = LockHolder::Drain { tablet: tablet.name.clone(), pod_uid: pod.uid().into() };
+            match granted.map_or_else(|| self.permit_disruption(&tablet, holder, "drain"), Ok) {
+                Ok(granted) => ticket = Some(granted),
+                Err(wait) => {
+                    ticket = ticket.or(wait.ticket);
+                    waits.insert(tablet.name, wait.message);
+                }
+            }
+        }
+        (ticket, waits)
+    }
+
+    /// Whether its pod may be taken away now.
+    pub(super) fn is_drained(&self, tablet: &Tablet) -> bool {
+        tablet.member.standing == Membership::Leaving
+            || self.record.turn.as_ref().is_some_and(|lock| grants_drain(lock, tablet))
+    }
+}
+
+fn grants_drain(lock: &DisruptionLock, tablet: &Tablet) -> bool {
+    let LockHolder::Drain { pod_uid, .. } = &lock.purpose else { return false };
+    lock.begun && tablet.pod.is_some_and(|pod| pod.uid() == pod_uid)
+}

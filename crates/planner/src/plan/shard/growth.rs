@@ -1,0 +1,54 @@
+//! Volumes that grow by themselves, under `storage.growTo`.
+//!
+//! Nothing is recorded: the claims show how far a pool has grown. So growth that the StorageClass refuses is forgotten
+//! as soon as it is no longer asked for.
+
+use api::{
+    keys,
+    parts::Storage,
+    quantity::{Quantity, amount},
+    reason::{Explanation, Reason},
+};
+use protocol::report::Capability;
+
+use super::{Planner, record_of};
+use crate::observe::PersistentVolumeClaim;
+
+impl Planner<'_, '_> {
+    /// A pool's storage, with the size that its volumes should have now.
+    pub(super) fn grown_storage(&mut self, pool: &str) -> Storage {
+        let storage = self.blueprint(pool).pool.storage;
+        let Some(limit) = &storage.grow_to else { return storage.clone() };
+        // From the file system's size and not the claim's, so that a report from before it has grown asks for no more.
+        let outgrown = self.tablets.iter().filter(|it| it.member.pool == pool).filter_map(|it| it.vitals()?.outgrown);
+        let larger = outgrown.max().map(|bytes| Quantity::at_least(bytes.saturating_add(bytes / 2)));
+        let larger = larger.map(|size| if size.amount() < limit.amount() { size } else { limit.clone() });
+
+        let claims = self.claims_of_pool(pool);
+        // A request beyond the limit that the driver has not met is one that the spec has taken back.
+        let reached = claims.iter().filter_map(|claim| {
+            let is_met = |size: &Quantity| claim.capacity.and_then(amount).is_none_or(|has| has >= size.amount());
+            Quantity::parse(claim.requested_size?).filter(|size| size.amount() <= limit.amount() || is_met(size))
+        });
+        let sizes = reached.chain(larger).chain(storage.size.clone());
+        Storage { size: sizes.max_by(|a, b| a.amount().total_cmp(&b.amount())), ..storage.clone() }
+    }
+
+    /// With the parent's, since the child of a split begins with all of that one's data.
+    fn claims_of_pool(&mut self, pool: &str) -> Vec<PersistentVolumeClaim<'_>> {
+        let mut claims: Vec<PersistentVolumeClaim> = self.pass.related_with_label(keys::POOL, pool);
+        let parent = self.record.parent.as_ref().and_then(|parent| record_of(self.pass, &parent.shard));
+        for (name, _) in parent.iter().flat_map(|parent| &parent.tablets).filter(|(_, member)| member.pool == pool) {
+            claims.extend(self.pass.get::<PersistentVolumeClaim>(name));
+        }
+        claims
+    }
+
+    pub(super) fn idle_growth(&self) -> Option<Explanation> {
+        let mut older = self.tablets.iter().filter(|tablet| tablet.report.is_some() && !tablet.can(Capability::Growth));
+        let tablet = older.find(|tablet| self.blueprint(&tablet.member.pool).pool.storage.grow_to.is_some())?;
+        let message =
+            format!("storage.growTo does nothing for {}, whose agent is older; restart the tablets", tablet.name);
+        Some(Reason::OlderAgent.because(message))
+    }
+}

@@ -1,0 +1,143 @@
+//! What status says of leadership. Advice that gives up writes appears only once waiting will not help.
+
+use std::time::Duration;
+
+use api::{
+    keys,
+    reason::Reason,
+    status::{Component, State},
+};
+use protocol::{import::Standby, leadership::Leadership, problem::Cause};
+
+use super::{Planner, tablets::Tablet};
+use crate::observe::components;
+
+pub const NAME: &str = "leadership";
+/// An ordinary failover is over well within this.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl Planner<'_, '_> {
+    pub(super) fn describe_leadership(&mut self, obstacle: Option<String>) -> Component {
+        let offer =
+            format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
+        let pending = |reason, message| Component::of(NAME, State::Pending, reason, message);
+        if self.record.follows_server() {
+            return self.describe_standby();
+        }
+        if let Some(parent) = &self.record.parent {
+            return pending(Reason::Copying, format!("its tablets follow {} until the cut-over", parent.shard));
+        }
+        if let Some(why) = self.splitting.clone().filter(|why| why.reason == Reason::CutOver) {
+            return Component::explained(NAME, State::Pending, why);
+        }
+        let is_waiting = obstacle.is_some() || self.lost_majority().is_some();
+        let hopeless = is_waiting && self.has_waited() && !self.tablets.iter().any(|tablet| self.is_on_its_way(tablet));
+        if hopeless && let Some(lost) = self.lost_majority() {
+            return Component::of(NAME, State::Failed, Reason::MajorityLost, self.describe_loss(&lost));
+        }
+        let fenced_long_enough = self.reports().any(|(_, report)| report.waited);
+        match (&self.record.leadership, self.known_leader(), obstacle) {
+            (Leadership::Founding { founder: None }, ..) => {
+                Component::blocked(NAME, self.record.tablets.keys().cloned().collect())
+            }
+            (Leadership::Founding { founder: Some(founder) }, ..) if self.record.adopted().is_some() => {
+                pending(Reason::Founding, format!("{founder} is opening the adopted data"))
+            }
+            (Leadership::Founding { founder: Some(founder) }, ..) => match self.describe_origin(founder) {
+                Some((state, why)) => Component::explained(NAME, state, why),
+                None if self.is_importing() => pending(Reason::Importing, format!("{founder} is importing the data")),
+                None => pending(Reason::Founding, format!("{founder} is creating the data")),
+            },
+            (Leadership::Led { .. }, leader, Some(obstacle)) => {
+                let component = if hopeless {
+                    Component::of(NAME, State::Blocked, Reason::LeaderSuspected, format!("{obstacle}; {offer}"))
+                } else {
+                    pending(Reason::LeaderSilent, obstacle)
+                };
+                component.healthy(leader.is_some_and(Tablet::is_ready))
+            }
+            (Leadership::Led { .. }, Some(leader), None) if leader.is_ready() => {
+                Component::ready(NAME, format!("{} leads in term {}", leader.name, self.record.term))
+            }
+            (Leadership::Electing { cause, .. }, ..) if self.rebuilding().is_some() => {
+                pending(Reason::Rebuilding, cause.clone())
+            }
+            (Leadership::Electing { .. }, ..) | (Leadership::Led { .. }, None, None) if self.is_consensus() => pending(
+                Reason::LeaderUnknown,
+                "waiting for the engine to elect a leader, which takes a majority of its members".into(),
+            ),
+            (Leadership::Led { leader, .. }, ..) => {
+                pending(Reason::LeaderNotReady, format!("waiting for {leader} to take writes and be ready"))
+            }
+            (Leadership::Electing { cause, .. }, _, Some(obstacle))
+                if hopeless && fenced_long_enough && self.record.turn.is_none() =>
+            {
+                Component::of(NAME, State::Blocked, Reason::NoSafeLeader, format!("{cause}; {obstacle}; {offer}"))
+            }
+            (Leadership::Electing { cause, .. }, _, obstacle) => pending(
+                Reason::Electing,
+                obstacle.map_or_else(|| cause.clone(), |obstacle| format!("{cause}; {obstacle}")),
+            ),
+        }
+    }
+
+    fn has_waited(&mut self) -> bool {
+        let before = components(self.subject).into_iter().find(|component| component.name == NAME);
+        before.is_some_and(|before| match before.state {
+            State::Pending => before.changed_at().is_some_and(|since| self.pass.elapsed(since, PATIENCE)),
+            state => matches!(state, State::Blocked | State::Failed),
+        })
+    }
+
+    /// Whether a tablet is about to answer the election, or will once its volume has grown.
+    fn is_on_its_way(&self, tablet: &Tablet) -> bool {
+        if tablet.fault().is_some_and(|fault| fault.cause == Cause::DiskFull) {
+            return true;
+        }
+        let node_is_up = tablet.node.is_some_and(|node| node.is_ready);
+        let opening = match &tablet.report {
+            None => tablet.pod.is_some_and(|pod| !pod.terminating()),
+            Some(report) => {
+                !self.is_consensus()
+                    && report.term == self.record.term
+                    && report.position.is_none()
+                    && report.activity.is_some()
+            }
+        };
+        tablet.member.may_lead() && tablet.failure.is_none() && node_is_up && opening
+    }
+
+    fn describe_loss(&self, lost: &[&str]) -> String {
+        let survivors: Vec<&str> =
+            self.survivors().filter(|tablet| tablet.member.may_lead()).map(|tablet| tablet.name.as_str()).collect();
+        let way_out = match &survivors[..] {
+            [] => format!("to begin again empty, annotate the Shard with {}=<pod>", keys::FORCE_LEADER),
+            names => format!(
+                "to rebuild from one tablet, and give up writes that it lacks, annotate the Shard with {}={}",
+                keys::FORCE_LEADER,
+                names.join(" or ")
+            ),
+        };
+        format!("the volumes of {} are empty or copies, so the engine has no majority; {way_out}", lost.join(", "))
+    }
+
+    /// Why the `force-leader` annotation has no effect, if it is set and has none.
+    pub(super) fn idle_override(&self) -> Option<String> {
+        if self.rebuilding().is_some() || self.record.standby == Some(Standby::CuttingOver) {
+            return None;
+        }
+        let (name, _) = self.stored.forced.as_ref()?;
+        let why = match (self.tablet(name), self.forced()) {
+            (None, _) => "there is no such tablet".into(),
+            (Some(tablet), _) if !tablet.member.may_lead() => "that tablet may not lead".into(),
+            (_, None) => "it was good for one election, which is over; remove it".into(),
+            (_, Some(tablet)) => match self.known_leader() {
+                Some(leader) => format!("{} leads; remove it, and ask for a Switchover", leader.name),
+                None if self.is_consensus() => self.obstacle_to_rebuilding(tablet)?,
+                None if tablet.report.as_ref().is_some_and(|report| report.position.is_some()) => return None,
+                None => "that tablet has not answered the election with its data".into(),
+            },
+        };
+        Some(format!("{}={name} does nothing: {why}", keys::FORCE_LEADER))
+    }
+}

@@ -1,0 +1,192 @@
+//! A shard that comes from a split: it follows its parent, takes over at the parent's word, and trims its data.
+
+use api::{
+    backup::Period,
+    cluster::ClusterSpec,
+    keys,
+    reason::Reason,
+    status::{Component, State},
+};
+use jiff::Timestamp;
+use protocol::{
+    backup::Target,
+    digest, is_default,
+    key_range::KeyRange,
+    leadership::{Leadership, Quorum},
+    record::ShardRecord,
+    split::{Parent, Sharding, Split, Stage, Trim},
+    values::Time,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    observe,
+    plan::{
+        Pass,
+        shard::{Planner, record_of, stored::state_of},
+    },
+};
+
+const TRIM: &str = "trim";
+
+/// Where a shard's data was before it was its own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Heritage {
+    /// Oldest first.
+    ancestors: Vec<Ancestor>,
+    sharding: Sharding,
+    /// Data from before this time has rows of other shards.
+    #[serde(skip_serializing_if = "is_default")]
+    pub trimmed_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ancestor {
+    pub shard: String,
+    /// The last of its backups.
+    pub branch: Option<String>,
+    range: KeyRange,
+    /// When it stopped taking writes.
+    until: Timestamp,
+    /// The first moment that its backups could restore by then. None of them expires afterwards.
+    #[serde(default, skip_serializing_if = "is_default")]
+    restorable_from: Option<Timestamp>,
+}
+
+impl Heritage {
+    pub fn parent(&self) -> Option<&String> {
+        self.ancestors.last().map(|parent| &parent.shard)
+    }
+
+    /// The shards whose backups may have `target`, in the order in which to try them. `None` is the shard itself.
+    pub fn holders_of(&self, target: &Target) -> Vec<Option<&Ancestor>> {
+        match target {
+            Target::Latest => vec![None],
+            Target::Time(time) => vec![self.ancestors.iter().find(|ancestor| *time <= ancestor.until)],
+            // The name of a Backup says nothing of its age.
+            Target::Backup(_) => [None].into_iter().chain(self.ancestors.iter().rev().map(Some)).collect(),
+        }
+    }
+
+    /// What the ancestors' backups can restore, oldest first.
+    pub fn restorable(&self) -> Vec<Period> {
+        let period = |it: &Ancestor| Some(Period { from: Time(it.restorable_from?), until: Time(it.until) });
+        self.ancestors.iter().filter_map(period).collect()
+    }
+}
+
+pub fn has_taken_over(pass: &mut Pass, child: &str, parent: &str) -> bool {
+    state_of(pass, child).is_some_and(|state| state.heritage.parent().is_some_and(|it| it == parent))
+}
+
+pub fn comes_from_split(pass: &mut Pass, shard: &str) -> bool {
+    state_of(pass, shard).is_some_and(|state| state.heritage.parent().is_some())
+}
+
+impl Planner<'_, '_> {
+    /// Copies the parent's term and leader into the record, and takes over once the parent is done.
+    pub(in crate::plan::shard) fn follow_parent(&mut self) {
+        let named = self.subject.annotation(keys::PARENT).filter(|_| self.stored.heritage.parent().is_none());
+        if let (None, Some(shard)) = (&self.record.parent, named) {
+            self.record.parent = Some(Box::new(Parent { shard: shard.into(), ..Parent::default() }));
+            // A record that was rebuilt would hold an election.
+            self.record.leadership = Leadership::default();
+        }
+        let Some(known) = self.record.parent.clone() else { return };
+        let Some(parent) = record_of(self.pass, &known.shard).filter(|parent| parent.serial >= known.serial) else {
+            return;
+        };
+        let is_wanted =
+            |split: &&Split| split.stage != Stage::Withdrawn && split.order.children.contains_key(self.owner.name());
+        let is_same_data = known.identity.is_empty() || known.identity == parent.identity;
+        let Some(split) = parent.split.as_deref().filter(is_wanted).filter(|_| is_same_data) else { return };
+
+        let state = state_of(self.pass, &known.shard).unwrap_or_default();
+        self.stored.tls.is_default = state.tls.is_default;
+        (self.record.term, self.record.lineage) = (parent.term, parent.lineage.clone());
+        self.record.parent = Some(Box::new(Parent {
+            identity: parent.identity.clone(),
+            serial: parent.serial,
+            leader: parent.leader().map(Into::into),
+            address: parent.leader().and_then(|leader| parent.tablets.get(leader)?.address.clone()),
+            shard: known.shard.clone(),
+        }));
+        if split.stage == Stage::Done {
+            self.stored.heritage = state.heritage;
+            self.take_over(known.shard, &parent, split, state.backups.restorable_from());
+        }
+    }
+
+    fn take_over(&mut self, shard: String, parent: &ShardRecord, split: &Split, restorable_from: Option<Timestamp>) {
+        let holders = split.guests.iter().filter(|(_, guest)| guest.may_lead && guest.shard == self.owner.name());
+        let members: Vec<String> = holders.map(|(name, _)| name.clone()).collect();
+        // Each of them has every write, as if every commit had waited for all.
+        self.record.quorums = vec![Quorum { epoch: 1, leader: None, acks: members.len(), members, sync: true }];
+        let cause = format!("{shard} was split");
+        self.record.leadership = Leadership::Electing { previous: None, cause, planned: Some(self.pass.now) };
+        self.record.parent = None;
+
+        let (sharding, range) = (split.order.sharding.clone(), split.order.range.clone());
+        let branch = parent.backups.branch.as_ref().map(|branch| branch.name.clone());
+        let until = match parent.leadership {
+            Leadership::Electing { planned: Some(stopped), .. } => stopped,
+            _ => self.pass.now,
+        };
+        let heritage = &mut self.stored.heritage;
+        heritage.ancestors.push(Ancestor { shard, branch, range: range.clone(), until, restorable_from });
+        heritage.sharding = sharding;
+        self.order_trim(range);
+        self.start_history_over();
+    }
+
+    fn order_trim(&mut self, within: KeyRange) {
+        let sharding = self.stored.heritage.sharding.clone();
+        self.record.trim = Some(Box::new(Trim { sharding, keep: self.spec.key_range.clone(), within }));
+        self.stored.heritage.trimmed_at = None;
+    }
+
+    /// For data that was restored as it stood at `time`.
+    pub(in crate::plan::shard) fn trim_if_from_before(&mut self, time: Timestamp) {
+        let heritage = &self.stored.heritage;
+        // Any ancestor may still have been trimming at that time.
+        let ancestor = heritage.ancestors.first();
+        if let Some(ancestor) = ancestor.filter(|_| heritage.trimmed_at.is_none_or(|trimmed| time < trimmed)) {
+            self.order_trim(ancestor.range.clone());
+        }
+    }
+
+    /// The advice for a trim that is held may be to change `sharding`. Only PostgreSQL can tell that no key has changed.
+    fn trim_by_present_sharding(&mut self) -> Option<()> {
+        let cluster = self.cluster().filter(|_| self.engine.definition.is_none())?;
+        let spec: ClusterSpec = observe::spec(self.pass.look_up(&cluster)?).ok()?;
+        self.stored.heritage.sharding = spec.sharding(self.group())?.clone();
+        self.record.trim.as_mut()?.sharding = self.stored.heritage.sharding.clone();
+        Some(())
+    }
+
+    /// Ends the trim once the leader says so. Returns its component until then.
+    pub(in crate::plan::shard) fn advance_trim(&mut self) -> Option<Component> {
+        self.record.trim.as_ref()?;
+        let duty = digest(&self.record.duty()?);
+        let report = self.known_leader().and_then(|leader| leader.report.as_ref());
+        let result = report.and_then(|report| report.vitals.duty.as_ref()).filter(|it| it.duty == duty);
+        let consequence = "until that is done, scans across shards see duplicates";
+        let component = match result.map(|it| &it.result) {
+            Some(Ok(_)) => {
+                (self.record.trim, self.stored.heritage.trimmed_at) = (None, Some(self.pass.now));
+                return None;
+            }
+            Some(Err(why)) => {
+                let message = format!("cannot delete the rows of other shards, and {consequence}: {why}");
+                self.trim_by_present_sharding();
+                Component::of(TRIM, State::Failed, Reason::TrimFailed, message)
+            }
+            None => {
+                let doing = report.and_then(|it| it.activity.as_deref()).unwrap_or("deleting the rows of other shards");
+                Component::of(TRIM, State::Pending, Reason::Trimming, format!("{doing}; {consequence}"))
+            }
+        };
+        Some(component.healthy(true))
+    }
+}

@@ -1,0 +1,246 @@
+//! The split state machine, on the shard that is split. Its states are [`Stage`].
+//!
+//! The cut-over is a handover whose election is not held. If the children do not turn out to have every write, it is
+//! held after all, and the parent serves on.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use api::{
+    names,
+    reason::{ConditionType, Explanation, Reason},
+    sharding::{lack_of_room, too_many_followers},
+};
+use jiff::Timestamp;
+use protocol::{
+    digest,
+    leadership::{Leadership, Position},
+    record::ShardRecord,
+    report::{Capability, Lag, Report},
+    split::{Guest, Order, Split, Stage, Step},
+};
+
+use crate::{
+    observe::{self, ConfigMap, Node, Pod, Shard, View},
+    plan::shard::{Planner, record_of},
+};
+
+/// How long the leader may take to write out its buffers and see its guests catch up. It serves meanwhile.
+const PREPARATION: Duration = Duration::from_secs(30);
+/// How long writes wait for the guests' answers.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The guests' reports.
+type Reports = BTreeMap<String, Report>;
+
+impl Planner<'_, '_> {
+    /// Returns how it stands, while a split is under way.
+    pub(in crate::plan::shard) fn advance_split(&mut self) -> Option<Explanation> {
+        let mut split = self.take_order()?;
+        let was_stopping = self.record.is_stopping_for_split();
+        let reports = self.observe_guests(&mut split);
+        self.record.split = Some(split.clone());
+
+        split.stage = match split.stage.clone() {
+            Stage::Checking | Stage::Held(_) => self.check_data(&split, &reports),
+            Stage::Copying | Stage::CaughtUp => self.following(&split, &reports),
+            Stage::Stopping(since) => self.cut_over(since, &split, &reports),
+            stage @ (Stage::Done | Stage::Withdrawn) => stage,
+        };
+        let progress = self.describe_split(&split, &reports);
+        self.record.split = Some(split);
+        match (was_stopping, self.record.is_stopping_for_split()) {
+            (false, true) => {
+                self.record.roll_call += 1;
+                self.record.hand_over_to = self.record.successors().first().map(ToString::to_string);
+            }
+            (true, false) => self.record.hand_over_to = None,
+            _ => {}
+        }
+        progress
+    }
+
+    /// The record's split, after any new order from the Cluster.
+    fn take_order(&self) -> Option<Box<Split>> {
+        let known = self.record.split.clone();
+        if self.record.was_split() {
+            return known;
+        }
+        let is_new = |order: &Order| known.as_ref().is_none_or(|known| order.serial > known.order.serial);
+        let mut split = match Shard::of(self.subject).split_order().filter(is_new) {
+            Some(order) => Box::new(after_order(known.as_deref(), order)),
+            None => known?,
+        };
+        let is_upgrading = self.target.is_some() || self.record.upgrade.is_some();
+        let has_other_data = self.record.data_set().as_ref() != Some(&split.order.data_set);
+        if split.stage != Stage::Done && (is_upgrading || has_other_data) {
+            split.stage = Stage::Withdrawn;
+        }
+        Some(split)
+    }
+
+    fn observe_guests(&mut self, split: &mut Split) -> Reports {
+        let mut reports = Reports::new();
+        if split.stage == Stage::Done {
+            return reports;
+        }
+        split.guests.clear();
+        if split.stage == Stage::Withdrawn || split.order.step == Step::Check {
+            return reports;
+        }
+        for shard in split.order.children.keys() {
+            let Some(child) = record_of(self.pass, shard) else { continue };
+            if child.parent.as_ref().is_none_or(|parent| parent.identity != self.record.identity) {
+                continue;
+            }
+            let absent = self.absent_minority(&child);
+            for (name, member) in child.tablets {
+                let may_lead = member.may_lead() && !absent.contains(&name);
+                let (shard, identity) = (shard.clone(), child.identity.clone());
+                split.guests.insert(name, Guest { shard, identity, address: member.address, may_lead });
+            }
+            reports
+                .extend(self.pass.get::<ConfigMap>(&names::reports(shard)).iter().flat_map(|it| observe::reports(it)));
+        }
+        reports
+    }
+
+    /// A child's tablets on lost nodes, which the cut-over does not wait for if the others can take writes without them.
+    fn absent_minority(&mut self, child: &ShardRecord) -> Vec<String> {
+        let electable = || child.tablets.iter().filter(|(_, member)| member.may_lead()).map(|(name, _)| name);
+        let is_absent = |name: &&String| {
+            let node = self.pass.get::<Pod>(name).and_then(|pod| self.pass.get::<Node>(pod.node?));
+            node.is_some_and(|node| !node.is_ready)
+        };
+        let absent: Vec<String> = electable().filter(is_absent).cloned().collect();
+        if 2 * absent.len() < electable().count() { absent } else { Vec::new() }
+    }
+
+    fn check_data(&mut self, split: &Split, reports: &Reports) -> Stage {
+        if let Some(why) = self.agent_too_old_to_split(reports) {
+            return Stage::Held(why);
+        }
+        let duty = self.record.duty().filter(|_| self.record.trim.is_none()).map(|duty| digest(&duty));
+        let report = self.known_leader().and_then(|leader| leader.vitals()?.duty.as_ref());
+        let result = report.filter(|report| Some(&report.duty) == duty.as_ref()).map(|report| report.result.clone());
+        let in_data =
+            result.clone().and_then(|result| result.map_or_else(Some, |size| lack_of_room(&self.spec.tablets, size)));
+        let blockers = too_many_followers(&self.spec.tablets, split.order.children.len()).into_iter().chain(in_data);
+        if let Some(why) = blockers.reduce(|all, next| format!("{all}.\n{next}")) {
+            return Stage::Held(why);
+        }
+        if result.is_none() {
+            return Stage::Checking;
+        }
+        let is_free = self.record.turn.is_none() && !self.spec.paused && self.is_cluster_attending();
+        match self.following(split, reports) {
+            Stage::CaughtUp if split.order.step == Step::CutOver && is_free => Stage::Stopping(self.pass.now),
+            stage => stage,
+        }
+    }
+
+    /// Whether the Cluster would publish a cut-over. Its spec may have gone wrong since it gave the order.
+    fn is_cluster_attending(&mut self) -> bool {
+        let Some(cluster) = self.cluster().and_then(|cluster| self.pass.look_up(&cluster)) else { return false };
+        let stall = observe::true_condition(cluster, ConditionType::Stalled);
+        let is_valid = stall.is_none_or(|stall| stall.explanation().reason != Reason::InvalidSpec);
+        let part = names::split(self.owner.name());
+        cluster.observed() && is_valid && observe::components(cluster).iter().any(|other| other.name == part)
+    }
+
+    /// Such an agent would pass data that a split harms, or give a child its siblings' ids.
+    fn agent_too_old_to_split(&self, guests: &Reports) -> Option<String> {
+        let is_older = |report: &Report| !report.vitals.capabilities.contains(&Capability::SplitPreview);
+        if let Some((name, _)) = guests.iter().find(|(_, report)| is_older(report)) {
+            return Some(format!(
+                "{name} has an older agent; put the ranges back, restart the tablets, and split again"
+            ));
+        }
+        let older = self.tablets.iter().find(|tablet| tablet.report.as_ref().is_some_and(is_older))?;
+        Some(format!("{} has an older agent; restart the tablets", older.name))
+    }
+
+    fn following(&self, split: &Split, reports: &Reports) -> Stage {
+        let is_caught_up = has_every_child(split) && heirs(split).all(|(name, _)| self.is_in_sync(reports.get(name)));
+        if is_caught_up { Stage::CaughtUp } else { Stage::Copying }
+    }
+
+    fn is_in_sync(&self, report: Option<&Report>) -> bool {
+        report.is_some_and(|report| report.term == self.record.term && report.lag == Lag::InSync && !report.terminating)
+    }
+
+    fn cut_over(&mut self, since: Timestamp, split: &Split, reports: &Reports) -> Stage {
+        let (previous, stopped) = match self.record.leadership.clone() {
+            Leadership::Led { .. } if self.record.hand_over_to.is_some() && !self.pass.elapsed(since, PREPARATION) => {
+                return Stage::Stopping(since);
+            }
+            Leadership::Electing { previous, planned: Some(stopped), .. } => (previous, stopped),
+            // The leader is too slow, or has failed.
+            _ => return Stage::Copying,
+        };
+        let answer = |name: &String| reports.get(name).filter(|report| report.term == self.record.term)?.position;
+        // One that has not answered makes this `None`.
+        let least: Option<Position> = heirs(split).map(|(name, _)| answer(name)).min().flatten();
+        match self.last_write(previous.as_deref()).zip(least) {
+            Some((last, least)) if has_every_child(split) && least >= last && self.is_cluster_attending() => {
+                Stage::Done
+            }
+            // They have stopped following, so waiting would not help.
+            Some(_) => Stage::Copying,
+            None if self.pass.elapsed(stopped, ANSWER_PATIENCE) => Stage::Copying,
+            None => Stage::Stopping(since),
+        }
+    }
+
+    fn describe_split(&self, split: &Split, reports: &Reports) -> Option<Explanation> {
+        Some(match &split.stage {
+            Stage::Checking if self.record.trim.is_some() => {
+                Reason::Checking.because("waiting until it has deleted the rows of its own siblings")
+            }
+            Stage::Checking => Reason::Checking.because("its leader checks that the data can be split"),
+            Stage::Held(why) => Reason::SplitHeld.because(why),
+            Stage::Copying => {
+                let behind: Vec<&String> =
+                    heirs(split).map(|(name, _)| name).filter(|name| !self.is_in_sync(reports.get(*name))).collect();
+                let Some(first) = behind.first() else {
+                    return Some(Reason::Copying.because("creating the new shards"));
+                };
+                let doing =
+                    reports.get(*first).map_or("starting", |it| it.activity.as_deref().unwrap_or("catching up"));
+                let all = heirs(split).count();
+                Reason::Copying
+                    .because(format!("{} of {all} new tablets have caught up; {first} is {doing}", all - behind.len()))
+            }
+            Stage::CaughtUp => Reason::CaughtUp.because("every new tablet has caught up"),
+            Stage::Stopping(_) => {
+                Reason::CuttingOver.because("writes pause until the new shards have the last of them")
+            }
+            Stage::Done => Reason::CutOver.because("the new shards have taken over"),
+            Stage::Withdrawn => return None,
+        })
+    }
+}
+
+/// The guests that may come to lead.
+fn heirs(split: &Split) -> impl Iterator<Item = (&String, &Guest)> {
+    split.guests.iter().filter(|(_, guest)| guest.may_lead)
+}
+
+fn has_every_child(split: &Split) -> bool {
+    split.order.children.keys().all(|child| heirs(split).any(|(_, guest)| guest.shard == *child))
+}
+
+fn after_order(known: Option<&Split>, order: Order) -> Split {
+    let passed = known.filter(|known| {
+        let has_passed = matches!(known.stage, Stage::Copying | Stage::CaughtUp | Stage::Stopping(_));
+        has_passed && known.order.sharding == order.sharding && known.order.children == order.children
+    });
+    let stage = match order.step {
+        Step::Follow if passed.is_some() => Stage::Copying,
+        // The data may have changed during the copy, so it is checked again before the cut-over.
+        Step::Check | Step::Follow | Step::CutOver => Stage::Checking,
+        // Only a record that was lost can be behind the Cluster in this.
+        Step::Retire => Stage::Done,
+        Step::Withdraw => Stage::Withdrawn,
+    };
+    Split { stage, checked_for: order.serial, order, guests: BTreeMap::new() }
+}

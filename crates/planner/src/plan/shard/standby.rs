@@ -1,0 +1,167 @@
+//! The standby state machine: a shard follows a server outside, read-only, until `importFrom.cutOver`.
+
+use api::{
+    import::Method,
+    keys,
+    reason::{Explanation, Reason},
+    status::{Component, State},
+};
+use protocol::{
+    import::{Reception, Standby},
+    leadership::{Fork, Leadership, Quorum, TermHistory},
+    report::Lag,
+    values::bytes,
+};
+
+use super::{Planner, leadership_status::NAME, tablets::Tablet};
+
+/// Stands for the server among the shard's leaders. Tablets' names end in a number.
+const SERVER: &str = "importFrom";
+
+enum StandbyState {
+    /// `importFrom` was taken away, and the copy may lack writes.
+    Abandoned,
+    /// The tablet that is furthest behind the server, and how it stands.
+    Following(String, Reception),
+    /// The cut-over is asked for, and no tablet can tell that it has every write.
+    AwaitingQuiet(Reception),
+    /// These tablets have every write.
+    Complete(Vec<String>),
+    /// A user has given up whatever none of these tablets has.
+    Forced(Vec<String>),
+}
+
+fn reception(tablet: &Tablet) -> Reception {
+    tablet.vitals().and_then(|vitals| vitals.reception).unwrap_or(Reception::Detached)
+}
+
+/// Nothing, for an agent that reports no lag.
+fn how_far<'t>(tablets: impl IntoIterator<Item = &'t Tablet<'t>>) -> String {
+    let worst = tablets.into_iter().filter_map(|tablet| tablet.vitals()?.lag_under).max();
+    worst.map(|lag| format!(", less than {} behind", bytes(lag))).unwrap_or_default()
+}
+
+impl Planner<'_, '_> {
+    /// A standby's tablets have no leader of their own, so their lag is measured against the server.
+    pub(super) fn lag_behind_server(&self, tablet: &Tablet) -> Option<Lag> {
+        self.record.follows_server().then(|| match reception(tablet) {
+            Reception::Detached => Lag::Detached,
+            Reception::Behind => Lag::Lagging,
+            Reception::CaughtUp | Reception::Complete => Lag::InSync,
+        })
+    }
+
+    pub(super) fn describe_standby_tablet(&self, tablet: &Tablet) -> Explanation {
+        match reception(tablet) {
+            Reception::Detached => Reason::Detached.because("it does not receive from the server"),
+            _ => Reason::Standby.because(format!("it follows the server{}", how_far([tablet]))),
+        }
+    }
+
+    /// The bootstrap member has a copy. The server counts as the leader of the first term.
+    pub(super) fn begin_following_server(&mut self) {
+        self.record.term = self.record.term.max(self.highest_reported_term()) + 1;
+        self.record.lineage = TermHistory(vec![Fork { term: self.record.term, leader: SERVER.into(), offset: 0 }]);
+        self.record.standby = Some(Standby::Following);
+    }
+
+    fn standby_state(&self) -> StandbyState {
+        let Some(from) = self.spec.tablets.import_from.as_ref().filter(|from| from.method == Method::Stream) else {
+            return StandbyState::Abandoned;
+        };
+        let candidates = || self.tablets.iter().filter(|tablet| tablet.member.may_lead());
+        if !from.cut_over {
+            let last = candidates().min_by_key(|tablet| reception(tablet));
+            let (name, reception) = last.map_or(("", Reception::Detached), |last| (&last.name, reception(last)));
+            return StandbyState::Following(name.into(), reception);
+        }
+        let has_answered = |tablet: &&Tablet| {
+            self.record.standby == Some(Standby::CuttingOver)
+                && tablet.report.as_ref().is_some_and(|report| report.roll_call == self.record.roll_call)
+        };
+        let names = |test: &dyn Fn(&Tablet) -> bool| -> Vec<String> {
+            candidates().filter(has_answered).filter(|tablet| test(tablet)).map(|tablet| tablet.name.clone()).collect()
+        };
+        let complete = names(&|tablet| reception(tablet) == Reception::Complete);
+        let with_data = names(&|tablet| tablet.vitals().is_some_and(|vitals| vitals.reception.is_some()));
+        if !complete.is_empty() {
+            StandbyState::Complete(complete)
+        } else if self.forced().is_some_and(|forced| with_data.contains(&forced.name)) {
+            StandbyState::Forced(with_data)
+        } else {
+            StandbyState::AwaitingQuiet(candidates().map(reception).max().unwrap_or(Reception::Detached))
+        }
+    }
+
+    pub(super) fn follow_server(&mut self) {
+        match self.standby_state() {
+            StandbyState::Abandoned | StandbyState::Following(..) => self.record.standby = Some(Standby::Following),
+            StandbyState::AwaitingQuiet(_) => {
+                if self.record.standby.replace(Standby::CuttingOver) != Some(Standby::CuttingOver) {
+                    self.record.roll_call += 1;
+                }
+            }
+            // Any one of them will do.
+            StandbyState::Complete(members) => self.leave_server(members.len(), members),
+            // All have to answer, so that the furthest wins.
+            StandbyState::Forced(members) => self.leave_server(1, members),
+        }
+    }
+
+    fn leave_server(&mut self, acks: usize, members: Vec<String>) {
+        self.record.standby = None;
+        self.record.quorums = vec![Quorum { epoch: 1, leader: None, members, acks, sync: true }];
+        self.record.term += 1;
+        let cause = "the import is cut over".into();
+        self.record.leadership = Leadership::Electing { previous: None, cause, planned: Some(self.pass.now) };
+    }
+
+    pub(super) fn describe_standby(&self) -> Component {
+        let pending = |reason, message: String| Component::of(NAME, State::Pending, reason, message);
+        let held = self.tablets.iter().find_map(|tablet| tablet.vitals()?.import_held.as_ref());
+        match self.standby_state() {
+            StandbyState::Following(..) | StandbyState::AwaitingQuiet(_) if let Some(obstacles) = held => {
+                Component::of(
+                    NAME,
+                    State::Failed,
+                    Reason::ImportHeld,
+                    format!("importFrom: the cut-over is held: {obstacles}"),
+                )
+            }
+            StandbyState::Abandoned => Component::of(
+                NAME,
+                State::Failed,
+                Reason::ImportAbandoned,
+                "importFrom: the shard is a standby that was never cut over; put the field back with method Stream",
+            ),
+            StandbyState::Following(tablet, Reception::Detached) => {
+                let activity = self.tablet(&tablet).and_then(|tablet| tablet.report.as_ref()?.activity.clone());
+                let doing =
+                    activity.map_or("does not receive from the server".into(), |activity| format!("is {activity}"));
+                pending(Reason::Copying, format!("{tablet} {doing}"))
+            }
+            StandbyState::Following(tablet, Reception::Behind) => pending(
+                Reason::Copying,
+                format!("{tablet} is catching up with the server{}", how_far(self.tablet(&tablet))),
+            ),
+            StandbyState::Following(..) => pending(
+                Reason::CaughtUp,
+                format!(
+                    "a read-only standby that has caught up{}; stop the server's writers, and set importFrom.cutOver",
+                    how_far(&self.tablets)
+                ),
+            ),
+            StandbyState::AwaitingQuiet(Reception::Detached) => pending(
+                Reason::CuttingOver,
+                format!(
+                    "no tablet receives from the server; bring that back, or to give up writes that may be missing, \
+                     annotate the Shard with {}=<pod>",
+                    keys::FORCE_LEADER
+                ),
+            ),
+            StandbyState::AwaitingQuiet(_) | StandbyState::Complete(_) | StandbyState::Forced(_) => {
+                pending(Reason::CuttingOver, "waiting until the server writes nothing; stop its writers".into())
+            }
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! What is known of each tablet, from its pod, claim, node and agent.
+
+use api::{
+    keys, names,
+    reason::{Explanation, Reason},
+};
+use protocol::{
+    leadership::Leadership,
+    member::{Member, Membership},
+    problem::Finding,
+    report::{Capability, Lag, Report, Role, Vitals},
+};
+
+use super::Planner;
+use crate::{
+    observe::{self, ConfigMap, Node, PersistentVolumeClaim, Pod},
+    plan::pods::{self, Trouble},
+};
+
+/// More elections than any shard will see, and far too few to run out of terms.
+const MAX_TERM_STEP: u64 = 1 << 32;
+
+#[derive(Clone)]
+pub struct Tablet<'w> {
+    pub name: String,
+    pub member: Member,
+    pub pod: Option<Pod<'w>>,
+    pub claim: Option<PersistentVolumeClaim<'w>>,
+    pub node: Option<Node<'w>>,
+    /// The present pod's.
+    pub report: Option<Report>,
+    /// A fault that keeps it from running.
+    pub failure: Option<Explanation>,
+    /// The same while it may yet pass by itself, or a slow start that is no fault so far.
+    pub delay: Option<Explanation>,
+    /// Ready, and either leading or following closely.
+    pub healthy: bool,
+    /// Ready for `minReadySeconds`.
+    pub available: bool,
+}
+
+impl Tablet<'_> {
+    pub fn is_desired(&self) -> bool {
+        self.member.standing == Membership::Desired && !self.member.is_understudy()
+    }
+
+    /// Whether it is to be turned down.
+    pub fn is_orphan(&self) -> bool {
+        self.member.standing != Membership::Desired
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.pod.is_some_and(|pod| pod.is_ready)
+    }
+
+    pub fn zone(&self) -> Option<&str> {
+        self.node?.zone
+    }
+
+    pub fn node_name(&self) -> Option<&str> {
+        Some(self.node?.object.name())
+    }
+
+    /// What to say of its node, if Kubernetes has found that not ready. Its last report stands, however stale.
+    pub fn lost_node(&self) -> Option<Explanation> {
+        let node = self.node.filter(|node| !node.is_ready)?;
+        Some(Reason::Unreachable.because(format!("its node {} is not ready", node.name())))
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        self.node.is_some_and(|node| node.is_cordoned)
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.pod?.object.annotation(key)
+    }
+
+    pub fn vitals(&self) -> Option<&Vitals> {
+        self.report.as_ref().map(|report| &report.vitals)
+    }
+
+    pub fn can(&self, capability: Capability) -> bool {
+        self.vitals().is_some_and(|vitals| vitals.capabilities.contains(&capability))
+    }
+
+    /// What is wrong with its volume.
+    pub fn fault(&self) -> Option<&Finding> {
+        self.vitals()?.fault.as_ref()
+    }
+
+    /// Why it should not be handed leadership, even if it is in sync.
+    pub fn unfitness(&self) -> Option<&String> {
+        self.fault().map(|fault| &fault.message).or(self.vitals()?.unfit.as_ref())
+    }
+
+    /// Whether leadership could be handed to it now.
+    pub fn is_eligible(&self) -> bool {
+        self.member.may_lead() && self.healthy && !self.is_draining() && self.unfitness().is_none()
+    }
+
+    pub fn is_unhealthy_orphan(&self) -> bool {
+        self.is_orphan() && self.member.belongs() && !self.healthy
+    }
+
+    /// Whether it is on its way out, for good or for a drain.
+    pub fn is_draining(&self) -> bool {
+        self.is_orphan() || self.annotation(keys::DRAIN).is_some()
+    }
+}
+
+impl<'w> Planner<'_, 'w> {
+    pub(super) fn observe_tablets(&mut self) {
+        let reports = self.pass.get::<ConfigMap>(&names::reports(self.owner.name()));
+        let reports = reports.filter(|map| map.owner().as_ref() == Some(&self.owner.key));
+        let mut reports = reports.map(|map| observe::reports(&map)).unwrap_or_default();
+        let is_importing = self.is_importing() && !self.record.follows_server();
+        for (name, member) in self.record.tablets.clone() {
+            let mut tablet = self.observe_tablet(&name, member);
+            tablet.report = reports.remove(&name).zip(tablet.pod).and_then(|(report, pod)| self.vet(report, &pod));
+            if let (Some(report), Some(member)) = (&tablet.report, self.record.tablets.get_mut(&name)) {
+                member.address = Some(report.address.clone());
+                let reason = if is_importing { Reason::ImportHeld } else { Reason::EngineFailing };
+                let problem = report.problem.as_ref().map(|problem| reason.because(problem));
+                let fault = tablet.fault().map(Explanation::from);
+                tablet.failure = tablet.failure.take().or(fault).or(problem);
+            }
+            self.tablets.push(tablet);
+        }
+        self.note_homes();
+        self.wake_for_resizes();
+        self.assess_health();
+    }
+
+    /// Any tablet of the shard can write any report, so none is believed where it could do lasting harm.
+    fn vet(&self, report: Report, pod: &Pod) -> Option<Report> {
+        let term = report.term.max(report.lineage.0.iter().map(|fork| fork.term).max().unwrap_or(0));
+        let is_plausible = report.pod_uid == pod.uid() && term <= self.record.term.saturating_add(MAX_TERM_STEP);
+        is_plausible.then(|| Report { address: pod.address.map_or(report.address, Into::into), ..report })
+    }
+
+    /// All but what its agent reports.
+    pub(super) fn observe_tablet(&mut self, name: &str, member: Member) -> Tablet<'w> {
+        let pod = self.pass.owned::<Pod>(name);
+        let is_ephemeral = self.blueprint(&member.pool).pool.storage.ephemeral;
+        let claim = if is_ephemeral { None } else { self.pass.owned(name) };
+        let node = pod.and_then(|pod| self.pass.get(pod.node?));
+        let trouble = pod.filter(|pod| !pod.terminating()).and_then(|pod| pods::trouble(self.pass, &pod));
+        let (failure, delay) = match trouble.map(|trouble| self.blame_home(name, trouble)) {
+            Some(Trouble { why, is_lasting: true }) => (Some(why), None),
+            Some(Trouble { why, .. }) => (pod.and_then(|pod| pod.unschedulable()).map(|_| why.clone()), Some(why)),
+            None => (None, None),
+        };
+        let ready_since = pod.filter(|pod| pod.is_ready).and_then(|pod| pod.readiness_changed);
+        let available = ready_since.is_some_and(|since| self.pass.elapsed(since, self.spec.tablets.min_ready()));
+        Tablet { name: name.into(), member, pod, claim, node, report: None, failure, delay, healthy: false, available }
+    }
+
+    /// Health depends on who leads, so this runs again after an election. While nobody is known to, nobody is healthy.
+    pub(super) fn assess_health(&mut self) {
+        let leader = self.known_leader().map(|leader| leader.name.clone());
+        let is_healthy = |tablet: &Tablet| {
+            let (Some(leader), Some(report)) = (&leader, &tablet.report) else { return false };
+            let follows = report.lag == Lag::InSync && report.term == self.record.term && !self.is_unreachable(tablet);
+            tablet.is_ready() && !report.terminating && (tablet.name == *leader || follows)
+        };
+        let health: Vec<bool> = self.tablets.iter().map(is_healthy).collect();
+        for (tablet, healthy) in self.tablets.iter_mut().zip(health) {
+            tablet.healthy = healthy;
+        }
+    }
+
+    /// Whether the leader says that the tablet does not answer it.
+    pub(super) fn is_unreachable(&self, tablet: &Tablet) -> bool {
+        let leader = self.known_leader().and_then(|leader| leader.report.as_ref());
+        leader.is_some_and(|leader| leader.unreachable.contains(&tablet.name))
+    }
+
+    pub(super) fn tablet(&self, name: &str) -> Option<&Tablet<'w>> {
+        self.tablets.iter().find(|tablet| tablet.name == name)
+    }
+
+    /// The recorded leader, if its own agent agrees and nobody has seen a later term.
+    pub(super) fn known_leader(&self) -> Option<&Tablet<'w>> {
+        let Leadership::Led { leader, incarnation } = &self.record.leadership else { return None };
+        let tablet = self.tablet(leader)?;
+        let report = tablet.report.as_ref()?;
+        let superseded =
+            self.tablets.iter().filter_map(|other| other.report.as_ref()).any(|other| other.term > self.record.term);
+        (report.role == Role::Leader
+            && report.term == self.record.term
+            && report.incarnation == *incarnation
+            && !superseded)
+            .then_some(tablet)
+    }
+
+    /// The first desired tablet other than `except` that is not both healthy and available.
+    pub(super) fn first_unavailable(&self, except: &str) -> Option<String> {
+        let tablet = self
+            .tablets
+            .iter()
+            .find(|tablet| tablet.name != except && tablet.is_desired() && !(tablet.healthy && tablet.available))?;
+        let want = if tablet.healthy { "has been ready for minReadySeconds" } else { "is healthy" };
+        Some(format!("waiting until {} {want}", tablet.name))
+    }
+}

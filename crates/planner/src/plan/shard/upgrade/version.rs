@@ -1,0 +1,97 @@
+//! Which major version a shard's data belongs to, and keeping the tablets on an image of that version.
+
+use std::cmp::Ordering;
+
+use api::{engine::release::Release, keys, reason::Reason, shard::ShardSpec, validate::Path};
+use protocol::{report::Capability, upgrade::Stage};
+use serde::{Deserialize, Serialize};
+
+use crate::plan::{shard::Planner, status::Stall};
+
+/// What a leader has last run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    /// An agent from before major upgrades does not say.
+    pub major: Option<u32>,
+    pub image: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub major: u32,
+    pub image: String,
+}
+
+/// If the spec names a version that cannot open the data as it is, puts the image back. Returns the upgrade that it asks for.
+pub fn hold_image(
+    spec: &mut ShardSpec,
+    running: Option<&Version>,
+    was_upgraded: bool,
+) -> Result<Option<Target>, Stall> {
+    let Some(running) = running else { return Ok(None) };
+    if let Some(why) = refusal_of_image(spec, running) {
+        spec.tablets.image = running.image.clone();
+        return Err(Path::spec().field("image").invalid(why).into());
+    }
+    let Some(wanted) = spec.tablets.major_version else {
+        // That is what a revert to the manifest from before the upgrade looks like.
+        let Some(major) = running.major.filter(|_| was_upgraded && running.image != spec.tablets.image) else {
+            return Ok(None);
+        };
+        spec.tablets.image = running.image.clone();
+        let fix =
+            format!("the data was upgraded, and cannot go back; set this to {major}, with an image of that version");
+        return Err(Path::spec().field("majorVersion").invalid(fix).into());
+    };
+    if running.major == Some(wanted) || (running.major.is_none() && running.image == spec.tablets.image) {
+        return Ok(None);
+    }
+    let image = std::mem::replace(&mut spec.tablets.image, running.image.clone());
+    spec.tablets.major_version = running.major;
+    let Some(major) = running.major else {
+        let why = "a major upgrade needs newer agents; restart the tablets, which keep their image meanwhile";
+        return Err(Stall::of(Reason::OlderAgent, why));
+    };
+    let fix = match wanted.cmp(&major) {
+        Ordering::Greater if image != running.image => return Ok(Some(Target { major: wanted, image })),
+        Ordering::Greater => format!("{image} has PostgreSQL {major}; set image to one of {wanted} as well"),
+        _ => format!(
+            "the data is of PostgreSQL {major}, and cannot go back; set this to {major}, and image to {}",
+            running.image
+        ),
+    };
+    Err(Path::spec().field("majorVersion").invalid(fix).into())
+}
+
+/// Goes by the images' tags. Where they say too little, the first tablet's agent refuses to start the engine.
+fn refusal_of_image(spec: &ShardSpec, running: &Version) -> Option<String> {
+    let pools = spec.tablets.all_pools();
+    if matches!(&pools[..], [pool] if pool.replicas == 1 && pool.storage.ephemeral) {
+        // No data outlives its only pod.
+        return None;
+    }
+    Release::of_image(&running.image)?
+        .refusal_of(&Release::of_image(&spec.tablets.image)?, &spec.tablets.main_pool().config)
+}
+
+impl Planner<'_, '_> {
+    pub(in crate::plan::shard) fn note_version(&mut self) {
+        let leader = self.record.leader().and_then(|leader| self.tablet(leader));
+        let is_guarded = self.spec.tablets.engine == "postgres"
+            || self.stored.version.is_some()
+            || Release::of_image(&self.spec.tablets.image).is_some();
+        let Some(leader) = leader.filter(|_| is_guarded) else { return };
+        let revision = self.blueprint(&leader.member.pool).revision();
+        let has_spec = leader.annotation(keys::REVISION) == Some(&revision);
+        if let Some(report) = leader.report.as_ref().filter(|_| has_spec)
+            && self.record.upgrade_stage() != Some(&Stage::Regrowing)
+        {
+            // A new agent has no version to report until its engine has been let at the data.
+            let is_older = !leader.can(Capability::Upgrade);
+            if report.vitals.major.is_some() || is_older {
+                self.stored.version =
+                    Some(Version { major: report.vitals.major, image: self.spec.tablets.image.clone() });
+            }
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! What the operator hands a shard's agents in the Secret `<shard>.access`, and what they say of it.
+//!
+//! It is stored, and agents outlive operator upgrades, so fields may be added but never changed.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{import::Upstream, is_default};
+
+pub const ACCESS_KEY: &str = "access.json";
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Access {
+    /// New with every change of the rest, and empty while that is.
+    #[serde(skip_serializing_if = "is_default")]
+    pub revision: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stage: Stage,
+    /// The last stage that every tablet had reached.
+    #[serde(skip_serializing_if = "is_default")]
+    pub settled: Stage,
+    /// Unset while the stage is `Off`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub certificates: Option<Certificates>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub users: Vec<Login>,
+    /// Apart from `users`, where an older agent would give them the application's database. Here it removes them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub users_without_databases: Vec<Login>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub databases: Vec<Database>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub hba: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub import_from: Option<Upstream>,
+    /// Unset while a tablet has an agent that does not know it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pooler_token: Option<PoolerToken>,
+    /// By the name of an `encryptionSecret`: its keys, or what is wrong with it. The keys also open other shards' backups
+    /// and passwords, so tablets have only the public halves unless they are restoring.
+    #[serde(skip_serializing_if = "is_default")]
+    pub backup_keys: BTreeMap<String, Result<String, String>>,
+}
+
+/// What a shard's poolers show its tablets' agents.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PoolerToken {
+    pub secret: String,
+    /// False until every pooler has it.
+    pub is_required: bool,
+}
+
+impl Access {
+    pub fn all_users(&self) -> impl Iterator<Item = &Login> {
+        self.users.iter().chain(&self.users_without_databases)
+    }
+}
+
+/// The steps from one mode to another. Tablets at neighbouring stages can reach each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Stage {
+    #[default]
+    Off,
+    /// Tablets accept TLS, and still call each other without it.
+    Accepting,
+    /// They call each other with TLS, and still accept calls without it.
+    Dialing,
+    /// Only clients may do without.
+    Optional,
+    Required,
+}
+
+impl From<TlsMode> for Stage {
+    fn from(mode: TlsMode) -> Self {
+        match mode {
+            TlsMode::Off => Self::Off,
+            TlsMode::Optional => Self::Optional,
+            TlsMode::Required => Self::Required,
+        }
+    }
+}
+
+impl Stage {
+    pub fn towards(self, mode: TlsMode) -> Self {
+        match (self, mode) {
+            (Self::Off | Self::Accepting, TlsMode::Off) => Self::Off,
+            (Self::Dialing, TlsMode::Off) | (Self::Off, _) => Self::Accepting,
+            (Self::Optional | Self::Required, TlsMode::Off) | (Self::Accepting, _) => Self::Dialing,
+            (Self::Dialing | Self::Optional | Self::Required, mode) => mode.into(),
+        }
+    }
+
+    pub fn accepts_tls(self) -> bool {
+        self >= Self::Accepting
+    }
+
+    pub fn dials_tls(self) -> bool {
+        self >= Self::Dialing
+    }
+
+    pub fn accepts_plain_peers(self) -> bool {
+        self <= Self::Dialing
+    }
+
+    pub fn accepts_plain_clients(self) -> bool {
+        self <= Self::Optional
+    }
+}
+
+/// All in PEM. A shard's tablets share one certificate, which serves them as servers and as clients.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Certificates {
+    pub chain: String,
+    pub key: String,
+    pub authorities: Vec<String>,
+    /// Digest of what the certificate was made or taken from.
+    pub source: String,
+    pub starts_at: Timestamp,
+    pub expires_at: Timestamp,
+    /// When an authority was added, until tablets and clients have had time to learn of it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub introduced_at: Option<Timestamp>,
+}
+
+impl Certificates {
+    /// The content of `ca.crt`.
+    pub fn bundle(&self) -> String {
+        self.authorities.concat()
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Login {
+    pub name: String,
+    pub password: String,
+    pub rights: Rights,
+    /// In [`Access::users`], empty for what the application reaches.
+    pub databases: Vec<String>,
+    pub roles: Vec<String>,
+}
+
+/// Part of a tablet's vitals.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct AccessReport {
+    /// The revision in force.
+    #[serde(skip_serializing_if = "is_default")]
+    pub revision: String,
+    /// Whether it was put in force as the leader, which alone makes what is replicated.
+    #[serde(skip_serializing_if = "is_default")]
+    pub led: bool,
+    /// The users, databases and rules of that revision that the engine refused.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failures: Vec<String>,
+    /// What keeps a later revision from being put in force.
+    #[serde(skip_serializing_if = "is_default")]
+    pub obstacle: Option<String>,
+}
+
+/// Names of users, roles, databases and extensions. None can be a pattern in a host rule or an ACL.
+pub const NAME: &str = "^[a-zA-Z0-9_][-_.a-zA-Z0-9]*$";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum TlsMode {
+    Off,
+    Optional,
+    #[default]
+    Required,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Rights {
+    #[default]
+    ReadWrite,
+    ReadOnly,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Database {
+    /// Its name. In Valkey and etcd, a database is the keys that start with it.
+    #[schemars(length(max = 63), regex(pattern = NAME))]
+    pub name: String,
+    /// One of `users`. If unset, a new database is the application's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 63))]
+    pub owner: Option<String>,
+    /// PostgreSQL extensions to create in it. The image has to have them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64), inner(length(max = 63), regex(pattern = NAME)))]
+    pub extensions: Vec<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Stage::*, *};
+
+    #[test]
+    fn every_step_between_modes_keeps_tablets_in_reach_of_each_other() {
+        let reaches =
+            |from: Stage, to: Stage| if from.dials_tls() { to.accepts_tls() } else { to.accepts_plain_peers() };
+        for start in [Off, Accepting, Dialing, Optional, Required] {
+            for mode in [TlsMode::Off, TlsMode::Optional, TlsMode::Required] {
+                let path: Vec<Stage> =
+                    std::iter::successors(Some(start), |stage| Some(stage.towards(mode))).take(4).collect();
+                assert_eq!(path[3], mode.into());
+                assert!(path.windows(2).all(|step| reaches(step[0], step[1]) && reaches(step[1], step[0])), "{path:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! What the operator and the agents tell each other, and what both store.
+//!
+//! Agents outlive upgrades of the operator, and records outlive both. So a field may be added here, but no serialised
+//! name ever changes, and no enum that an agent reads gains a variant.
+
+pub mod access;
+pub mod backup;
+pub mod branch;
+pub mod import;
+pub mod key_range;
+pub mod leadership;
+pub mod location;
+pub mod lock;
+pub mod member;
+pub mod packing;
+pub mod pod_layout;
+pub mod pooler;
+pub mod problem;
+pub mod record;
+pub mod report;
+pub mod shard_map;
+pub mod split;
+pub mod split_preview;
+pub mod upgrade;
+pub mod values;
+
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+/// A short digest that is the same for equal JSON, whatever the order of its fields.
+pub fn digest(value: &impl Serialize) -> String {
+    digest_json(&json(value))
+}
+
+/// The same, without a copy. serde_json keeps fields sorted, and a test that pins a revision would show if it did not.
+pub fn digest_json(value: &serde_json::Value) -> String {
+    hex::encode(&Sha256::digest(serde_json::to_vec(value).unwrap_or_default())[..5])
+}
+
+/// Serialises one of our own types, none of which can fail to.
+pub fn json(value: &impl Serialize) -> serde_json::Value {
+    serde_json::to_value(value).unwrap_or_default()
+}
+
+/// Defaults stay out of serialised specs, so that a field added later changes no digest.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,110 @@
+//! What the operator, a pooler's agent and the tablets' agents tell each other.
+//!
+//! Agents outlive operator upgrades, so fields may be added but never changed.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    access::{Certificates, Stage},
+    is_default,
+};
+
+pub const ORDERS_KEY: &str = "pooler.json";
+pub const PORT: u16 = 5432;
+/// The one setting that the orders always have.
+pub const POOL_SIZE: &str = "default_pool_size";
+/// On a tablet's agent: it takes a [`Call`], and answers with its [`Standing`].
+pub const CALL_PATH: &str = "/pooler";
+/// On the leader's agent: it answers with [`Verifiers`].
+pub const VERIFIERS_PATH: &str = "/pooler/verifiers";
+/// How long a tablet keeps a call waiting while it has no news.
+pub const CALL_WAIT: Duration = Duration::from_millis(500);
+/// After this long without an answer, a pooler no longer sends queries to a tablet.
+pub const CALL_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// The hashed passwords of the logins that the spec does not declare, such as imported ones, by username.
+pub type Verifiers = BTreeMap<String, String>;
+
+/// The content of Secret `<shard>.pooler`. It has neither the superuser's password nor a generated tablet's key.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Orders {
+    /// New with every change of the rest.
+    pub revision: String,
+    pub mode: PoolMode,
+    pub config: BTreeMap<String, String>,
+    /// The last settings that a PgBouncer took, for a new one that rejects `config`.
+    pub fallback: Option<BTreeMap<String, String>>,
+    /// By username.
+    pub passwords: BTreeMap<String, String>,
+    /// The shard's own rules, from which `rules` are made.
+    pub hba: Vec<String>,
+    /// Lines of PgBouncer's `auth_hba_file`.
+    pub rules: Vec<String>,
+    pub stage: Stage,
+    pub certificates: Option<Certificates>,
+    /// For calls to the tablets' agents. Those that know it also take TLS from a pooler.
+    #[serde(skip_serializing_if = "is_default")]
+    pub token: Option<String>,
+    /// Each pooler's address by its pod's name. A request to cancel may reach another pooler than its query did.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peers: BTreeMap<String, IpAddr>,
+    /// How many connections a pooler shares out among its pools, unless the user has sized them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub connections: Option<u64>,
+}
+
+/// A pooler's account of itself, in ConfigMap `<shard>.poolers`. No election reads it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PoolerReport {
+    pub pod_uid: String,
+    /// Of the [`Orders`] in force.
+    pub revision: String,
+    /// Why PgBouncer does not run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub problem: Option<String>,
+    /// Why PgBouncer refuses the newest orders.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rejected: Option<String>,
+    /// The recorded leader, once the pooler has long failed to find it leading.
+    #[serde(skip_serializing_if = "is_default")]
+    pub misses: Option<String>,
+    /// Whether its PgBouncer passes requests to cancel on to its peers. An older agent does not say.
+    #[serde(skip_serializing_if = "is_default")]
+    pub forwards_cancels: Option<bool>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_token: bool,
+}
+
+/// A pooler's question to a tablet. The answer comes as soon as it differs from `seen`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Call {
+    pub pooler: String,
+    pub seen: Option<Standing>,
+    /// Once it has paused for the drain in `seen`: how many transactions are still open.
+    pub open: Option<u32>,
+}
+
+/// Whether a tablet takes queries from poolers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Standing {
+    pub name: String,
+    pub identity: String,
+    pub term: u64,
+    pub leading: bool,
+    /// Set while the leader waits for poolers to pause. It tells one such wait from the next.
+    pub drain: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PoolMode {
+    #[default]
+    Transaction,
+    Session,
+}

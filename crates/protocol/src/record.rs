@@ -1,0 +1,217 @@
+//! A shard's record. The operator writes it by compare-and-swap, and the agents watch it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    backup::Orders,
+    import::Standby,
+    is_default,
+    leadership::{Failover, Leadership, Quorum, TermHistory},
+    lock::DisruptionLock,
+    member::{Member, PoolType},
+    split::{Duty, Guest, Order, Parent, Split, Stage, Trim},
+    upgrade::{self, Upgrade},
+};
+
+/// The key beside a shard's record with the UID of the ConfigMap that it was written to. In a copy the two differ.
+pub const ORIGIN_KEY: &str = "origin";
+/// The ConfigMap key that holds a record.
+pub const RECORD_KEY: &str = "record";
+
+/// The durable truth about a shard. It outlives the Shard.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ShardRecord {
+    /// Rises with every write.
+    pub serial: u64,
+    /// Names the data set. A volume that holds another is never touched.
+    pub identity: String,
+    /// How often every copy of the data was lost and the shard began again empty.
+    pub refounded: u32,
+    pub term: u64,
+    pub leadership: Leadership,
+    /// The leader's term history.
+    pub lineage: TermHistory,
+    /// Oldest first. The engine uses the last; an election must satisfy them all.
+    pub quorums: Vec<Quorum>,
+    pub tablets: BTreeMap<String, Member>,
+    /// The next ordinal of each pool. None is used twice, so no new tablet finds an old volume.
+    pub ordinals: BTreeMap<String, u32>,
+    pub failover: Failover,
+    /// Counts freshness checks. Agents echo it, which shows that a report is newer than the check.
+    pub roll_call: u64,
+    /// The disruption lock, which allows one voluntary disruption at a time.
+    #[serde(skip_serializing_if = "is_default")]
+    pub turn: Option<DisruptionLock>,
+    /// Asks the leader to stop once this tablet has caught up.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hand_over_to: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub trial: Option<Trial>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub source: Option<Source>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub backups: Box<Orders>,
+    /// Whether the first data is to come, or came, from the server in `importFrom`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub imports: bool,
+    /// The locale that the spec chooses for the first data, until that exists.
+    #[serde(skip_serializing_if = "is_default")]
+    pub locale: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub split: Option<Box<Split>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parent: Option<Box<Parent>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub trim: Option<Box<Trim>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub standby: Option<Standby>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub upgrade: Option<Box<Upgrade>>,
+    /// The identity that the data had before its first major upgrade.
+    #[serde(skip_serializing_if = "is_default")]
+    pub first_identity: Option<String>,
+    /// How long the leader waits for poolers to pause before it stops of its own accord, if it does.
+    #[serde(skip_serializing_if = "is_default")]
+    pub drain_timeout: Option<super::values::Duration>,
+}
+
+impl ShardRecord {
+    /// In a copy of a record, the addresses are those of the original's pods.
+    pub fn forget_addresses(&mut self) {
+        self.tablets.values_mut().for_each(|member| member.address = None);
+        self.split.iter_mut().flat_map(|split| split.guests.values_mut()).for_each(|guest| guest.address = None);
+        self.parent.iter_mut().for_each(|parent| parent.address = None);
+    }
+
+    /// Names the data, once there is any.
+    pub fn data_set(&self) -> Option<String> {
+        (!self.is_bootstrapping()).then(|| self.name_of_data())
+    }
+
+    /// The same, for data that may be yet to come.
+    pub fn name_of_data(&self) -> String {
+        super::digest(&(self.first_identity.as_ref().unwrap_or(&self.identity), self.refounded))
+    }
+
+    /// The tablet whose volume was adopted, while the shard has yet to start from it.
+    pub fn adopted(&self) -> Option<&str> {
+        let source = self.source.as_ref()?;
+        self.is_bootstrapping().then_some(&source.tablet)
+    }
+
+    pub fn leader(&self) -> Option<&str> {
+        match &self.leadership {
+            Leadership::Led { leader, .. } => Some(leader),
+            Leadership::Founding { .. } | Leadership::Electing { .. } => None,
+        }
+    }
+
+    /// The tablet that leads, or led last.
+    pub fn last_leader(&self) -> Option<&str> {
+        match &self.leadership {
+            Leadership::Led { leader, .. } => Some(leader),
+            Leadership::Electing { previous, .. } => previous.as_deref(),
+            Leadership::Founding { .. } => None,
+        }
+    }
+
+    pub fn is_bootstrapping(&self) -> bool {
+        matches!(self.leadership, Leadership::Founding { .. })
+    }
+}
+
+impl ShardRecord {
+    pub fn follows_server(&self) -> bool {
+        matches!(self.standby, Some(Standby::Following | Standby::CuttingOver))
+    }
+}
+
+impl ShardRecord {
+    pub fn split_stage(&self) -> Option<&Stage> {
+        self.split.as_ref().map(|split| &split.stage)
+    }
+
+    pub fn was_split(&self) -> bool {
+        self.split_stage() == Some(&Stage::Done)
+    }
+
+    pub fn is_stopping_for_split(&self) -> bool {
+        matches!(self.split_stage(), Some(Stage::Stopping(_)))
+    }
+
+    pub fn guests(&self) -> impl Iterator<Item = (&String, &Guest)> {
+        self.split.iter().flat_map(|split| &split.guests)
+    }
+
+    /// The tablets that must have caught up before the leader hands over.
+    pub fn successors(&self) -> Vec<&String> {
+        if self.is_stopping_for_split() {
+            self.guests().filter(|(_, guest)| guest.may_lead).map(|(name, _)| name).collect()
+        } else {
+            self.hand_over_to.iter().collect()
+        }
+    }
+
+    /// The data set that a peer has to answer with.
+    pub fn identity_of(&self, peer: &str) -> &str {
+        let parent = self.parent.as_ref().filter(|parent| parent.leader.as_deref() == Some(peer));
+        let guest = self.split.as_ref().and_then(|split| split.guests.get(peer));
+        parent.map(|parent| &parent.identity).or(guest.map(|guest| &guest.identity)).unwrap_or(&self.identity)
+    }
+
+    pub fn duty(&self) -> Option<Duty> {
+        if let Some(trim) = &self.trim {
+            return Some(Duty::Trim(trim.as_ref().clone()));
+        }
+        if self.upgrade_stage() == Some(&upgrade::Stage::Regrowing) {
+            return Some(Duty::Analyze);
+        }
+        let split = self.split.as_ref().filter(|split| matches!(split.stage, Stage::Checking | Stage::Held(_)))?;
+        let Order { sharding, range, children, .. } = split.order.clone();
+        Some(Duty::Check { sharding, range, children: children.into_values().collect(), serial: split.checked_for })
+    }
+
+    /// The record as its agents act on it: a child's tablets follow, and answer the elections of, their parent.
+    pub fn through_parent(mut self) -> Self {
+        let Some(parent) = &self.parent else { return self };
+        self.leadership = match parent.leader.clone() {
+            Some(leader) => {
+                let member = Member { kind: PoolType::ReadOnly, address: parent.address.clone(), ..Member::default() };
+                self.tablets.insert(leader.clone(), member);
+                Leadership::Led { leader, incarnation: String::new() }
+            }
+            None => Leadership::Electing { previous: None, cause: String::new(), planned: None },
+        };
+        self
+    }
+}
+
+impl ShardRecord {
+    pub fn upgrade_stage(&self) -> Option<&upgrade::Stage> {
+        self.upgrade.as_ref().map(|upgrade| &upgrade.stage)
+    }
+
+    /// Whether the leader stops, or has stopped, for a split or an upgrade. No election follows, unless that fails.
+    pub fn is_cutting_over(&self) -> bool {
+        self.is_stopping_for_split()
+            || matches!(self.upgrade_stage(), Some(upgrade::Stage::Stopping | upgrade::Stage::Converting { .. }))
+    }
+}
+
+/// Settings for a tablet to check while its engine runs on, before it is restarted with them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trial {
+    pub tablet: String,
+    pub config: BTreeMap<String, String>,
+}
+
+/// The one tablet whose data a shard starts from: an adopted volume, or the survivor of a lost majority.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    pub tablet: String,
+    /// Tells one such decision from the next.
+    pub serial: u64,
+}

@@ -1,0 +1,137 @@
+//! Splitting a shard: what the spec says of keys, and what the Cluster, the Shards and the agents tell each other.
+//!
+//! The Cluster gives the parent an [`Order`]. The children clone the parent and follow it. One write to the parent's
+//! record, to [`Stage::Done`], decides the split: before it the children can be thrown away, and after it the parent
+//! never leads again.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{is_default, key_range::KeyRange};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Sharding {
+    /// The column that holds a row's key. A table without it is kept whole on every shard.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1, max = 64))]
+    pub column: Option<String>,
+    /// Tables whose key is in another column, such as `{tenants: id}`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tables: BTreeMap<String, String>,
+    /// Unique and exclusion constraints, or unique indexes, that lack the key and need hold only within each shard.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unique_per_shard: Vec<String>,
+}
+
+/// From a Cluster to the shard that is to be split, as an annotation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Order {
+    /// The parent ignores an order below the last that it took.
+    pub serial: u64,
+    pub step: Step,
+    /// The parent's, so that a restore calls the split off.
+    pub data_set: String,
+    pub sharding: Sharding,
+    pub range: KeyRange,
+    /// By the name of their Shard.
+    pub children: BTreeMap<String, KeyRange>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    /// There are no children yet.
+    Check,
+    Follow,
+    /// Good for one attempt.
+    CutOver,
+    /// The shard map names the children.
+    Retire,
+    Withdraw,
+}
+
+/// In the parent's record.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Split {
+    /// The last that it has taken.
+    pub order: Order,
+    pub stage: Stage,
+    /// The serial of the order that last had the data checked.
+    pub checked_for: u64,
+    /// The children's tablets.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub guests: BTreeMap<String, Guest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stage {
+    /// The leader looks for whatever a split would damage.
+    Checking,
+    /// It has found something, and looks again from time to time.
+    Held(String),
+    Copying,
+    CaughtUp,
+    /// The leader is asked to stop once every guest has its writes.
+    Stopping(Timestamp),
+    /// Every guest that may lead has every acknowledged write, in the record's term.
+    Done,
+    Withdrawn,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Guest {
+    pub shard: String,
+    pub identity: String,
+    pub address: Option<String>,
+    pub may_lead: bool,
+}
+
+/// In a child's record, until the cut-over. The record's term and lineage are the parent's meanwhile.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Parent {
+    pub shard: String,
+    pub identity: String,
+    /// Of the parent's record, so that a stale copy takes nothing back.
+    pub serial: u64,
+    pub leader: Option<String>,
+    pub address: Option<String>,
+}
+
+/// In a child's record, from the cut-over until the rows of its siblings are gone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trim {
+    pub sharding: Sharding,
+    pub keep: KeyRange,
+    /// Rows outside this are on no sibling either, and stay.
+    pub within: KeyRange,
+}
+
+/// Slow work that a leader does beside serving.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub enum Duty {
+    Check {
+        sharding: Sharding,
+        range: KeyRange,
+        children: Vec<KeyRange>,
+        serial: u64,
+    },
+    Trim(Trim),
+    /// A major upgrade leaves the query planner without some of its statistics.
+    Analyze,
+}
+
+/// How a leader's last [`Duty`] ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DutyReport {
+    /// Its digest.
+    pub duty: String,
+    /// The size of the data in bytes, or what is wrong.
+    pub result: Result<u64, String>,
+}

@@ -1,0 +1,90 @@
+//! The real planners and the agents' real decisions, against a model of everything else, under seeded faults.
+//!
+//! `SHARDWRIGHT_SEEDS=FIRST..END` picks the schedules; a single number replays one and prints its trace.
+#![cfg(test)]
+
+mod admission;
+mod agent;
+mod cluster;
+mod control;
+mod hashes;
+mod pool;
+mod shard;
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+};
+
+use self::{control::Trace, hashes::PlanHash};
+
+/// Planners build many small JSON values, and the system's allocator would take a quarter of a run.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const DEFAULT_SEEDS: Range<u64> = 0..2400;
+const SEEDS_PER_HASH: u64 = 100;
+
+fn seeds() -> Range<u64> {
+    let Ok(seeds) = std::env::var("SHARDWRIGHT_SEEDS") else { return DEFAULT_SEEDS };
+    match seeds.split("..").map(|seed| seed.parse().unwrap()).collect::<Vec<u64>>()[..] {
+        [first, end] => first..end,
+        [seed] => seed..seed + 1,
+        _ => panic!("write SHARDWRIGHT_SEEDS as 7 or as 0..2000"),
+    }
+}
+
+/// The hash of the schedule's plans, or nothing if it breaks a guarantee.
+fn run(seed: u64, trace: Trace) -> Option<PlanHash> {
+    let schedule = match seed % 10 {
+        _ if seed % 2400 >= 2200 => shard::pooled,
+        _ if seed % 2400 >= 2000 => shard::split,
+        0 => cluster::schedule,
+        1..=3 => pool::schedule,
+        _ => shard::schedule,
+    };
+    catch_unwind(AssertUnwindSafe(|| schedule(&mut fastrand::Rng::with_seed(seed), trace))).ok()
+}
+
+/// Runs seeds on every core, and stops early once one has failed.
+fn run_all(seeds: Range<u64>, trace: Trace) -> BTreeMap<u64, Option<PlanHash>> {
+    let next = AtomicU64::new(seeds.start);
+    let failed = AtomicBool::new(false);
+    let work = || {
+        let mut results = Vec::new();
+        loop {
+            let seed = next.fetch_add(1, Ordering::Relaxed);
+            if seed >= seeds.end || failed.load(Ordering::Relaxed) {
+                return results;
+            }
+            let hash = run(seed, trace);
+            failed.fetch_or(hash.is_none(), Ordering::Relaxed);
+            results.push((seed, hash));
+        }
+    };
+    std::thread::scope(|scope| {
+        let cores = std::thread::available_parallelism().unwrap().get();
+        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn no_schedule_of_faults_breaks_a_guarantee_and_every_one_converges() {
+    let seeds = seeds();
+    let is_replay = seeds.end - seeds.start == 1;
+    let mut batches = BTreeMap::<String, PlanHash>::new();
+    for (seed, hash) in run_all(seeds.clone(), Trace(is_replay)) {
+        let Some(hash) = hash else {
+            assert!(is_replay || run(seed, Trace(true)).is_none(), "seed {seed} is not deterministic");
+            panic!("seed {seed} fails as traced above; replay it with SHARDWRIGHT_SEEDS={seed}");
+        };
+        let first = seed - seed % SEEDS_PER_HASH;
+        batches.entry(format!("{first:04}..{:04}", first + SEEDS_PER_HASH)).or_default().add(&hash);
+    }
+    if seeds == DEFAULT_SEEDS {
+        hashes::assert_unchanged("seeds", &batches);
+    }
+}
