@@ -5,6 +5,7 @@ FROM ${BUILDER} AS build
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
+COPY crates crates
 COPY tests tests
 COPY benches benches
 # The agent runs inside other projects' images, so the binary has to be static.

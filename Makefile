@@ -43,7 +43,7 @@ down: ## Remove the sandbox
 	scripts/sandbox down
 
 lint: setup
-	$(CARGO) fmt --check
+	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	$(CARGO) clippy --locked --test e2e -- -D warnings
 	shellcheck -x $(SCRIPTS)
@@ -60,7 +60,7 @@ generate: ## Regenerate the CRDs and the API reference from the types, and the c
 	$(CARGO) run -- reference >docs/reference.md
 
 hashes: ## Record the hashes of the plans anew, after an intended change of behaviour
-	SHARDWRIGHT_REHASH=1 $(CARGO) test --locked --lib simulator::
+	SHARDWRIGHT_REHASH=1 $(CARGO) test --locked --lib hashes
 
 setup:
 	@scripts/setup

@@ -47,7 +47,7 @@ fn main() {
         let parsing = milliseconds(|| {
             let parse = |kind, json| Some(Object { kind, body: serde_json::from_str(json).ok()? });
             let objects = cached.iter().map(|(key, json)| (key.clone(), parse(key.kind, json))).collect();
-            World { objects, agent_image: String::new(), ..store.world }
+            World::new(store.world.now, objects)
         });
         let planning = milliseconds(|| plan(&subject, &store.world));
         println!("| {count} | {parsing:.0} ms | {planning:.0} ms |");

@@ -6,6 +6,7 @@ use std::{
 };
 
 use api::{
+    engine::built_in,
     keys,
     names::{self, ENGINE_CONTAINER, MASTER},
     object::{Kind, Object},
@@ -17,7 +18,7 @@ use planner::{
 use protocol::{
     pod_layout::RUN_DIRECTORY,
     report::{Capability, Lag},
-    shard_map::{KeyId, ShardMap},
+    shard_map::ShardMap,
 };
 use runtime::client::Client;
 
@@ -110,7 +111,7 @@ async fn choose_shard(client: &Client, cluster: &Object, options: &Options) -> R
     if let (Some(key), [first, _, ..]) = (&options.key, &shards[..]) {
         let stored = client.get(namespace, &Kind::ConfigMap.key(names::shard_map(name, &group))).await?;
         let map: Option<ShardMap> = stored.and_then(|stored| ConfigMap::of(&stored).decode(MAP_KEY).ok()?);
-        let id = KeyId::of(key, first.text("/spec/engine").unwrap_or_default());
+        let id = built_in(first.text("/spec/engine").unwrap_or_default()).key_function.id(key.as_bytes());
         let entry = map.as_ref().and_then(|map| map.locate(&id).into_iter().find(|entry| entry.serving));
         let entry = entry.ok_or_else(|| format!("no shard of {group} serves that key yet"))?;
         shards.retain(|shard| shard.name() == entry.shard);

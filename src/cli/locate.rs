@@ -1,11 +1,11 @@
 //! `shardwright locate`.
 
-use api::{cluster::Group, names, object::Kind};
+use api::{cluster::Group, engine::built_in, names, object::Kind};
 use planner::{
     observe::{ConfigMap, View},
     render::shard::MAP_KEY,
 };
-use protocol::shard_map::{KeyId, ShardMap};
+use protocol::shard_map::ShardMap;
 use serde_json::json;
 
 use super::{
@@ -31,7 +31,7 @@ pub struct Options {
 /// Returns what to print.
 pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
     let (engine, map) = read_group(options, connection).await?;
-    let id = KeyId::of(&options.key, &engine);
+    let id = built_in(&engine).key_function.id(options.key.as_bytes());
     let shards = map.locate(&id);
     if let Some(format) = options.output {
         return format.render(&json!({"id": id, "shards": shards}));

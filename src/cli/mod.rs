@@ -185,7 +185,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
             print(&String::from_utf8_lossy(&script))
         }
         Command::Operator(options) => Ok(threaded(2)?.block_on(controller::run(options))?),
-        // With a thread apart from the supervisor's, it answers its peers even while a hung volume blocks that one.
+        // Backups run on a thread apart from the supervisor's.
         #[cfg(target_os = "linux")]
         Command::Agent(options) => {
             let runtime = threaded(1)?;

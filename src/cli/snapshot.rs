@@ -14,12 +14,7 @@ pub struct Options {
 /// Returns what to print.
 pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
     let (client, namespace) = connection.open().await?;
-    let mut world = World {
-        now: jiff::Timestamp::now(),
-        agent_image: String::new(),
-        random: |_| None,
-        objects: Default::default(),
-    };
+    let mut world = World::new(jiff::Timestamp::now(), Default::default());
     for kind in [Kind::Scheduler, Kind::Workload, Kind::StatefulSet, Kind::Pod, Kind::Node] {
         world
             .objects

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use kube::runtime::controller::Action;
 use planner::plan::{
-    self, Decision, Setting, World,
+    self, Plan, World,
     execute::{Execution, Failure},
 };
 use runtime::client;
@@ -53,7 +53,7 @@ impl Retry {
 
 struct Observation {
     world: World,
-    decision: Decision,
+    plan: Plan,
     /// Whether the plan read something that no watch would tell it of.
     needs_polling: bool,
 }
@@ -61,7 +61,7 @@ struct Observation {
 impl Observation {
     fn wake(&self) -> Option<Timestamp> {
         let poll = self.needs_polling.then(|| self.world.now + POLL);
-        let wake = self.decision.plan.wake.map(|wake| wake.min(self.world.now + LONGEST_SLEEP));
+        let wake = self.plan.wake.map(|wake| wake.min(self.world.now + LONGEST_SLEEP));
         wake.into_iter().chain(poll).min()
     }
 }
@@ -98,15 +98,11 @@ impl Context {
 
     /// Whether a pass would change the subject's record.
     pub(super) async fn has_decision_due(&self, subject: &Address) -> bool {
-        self.observe_and_plan(subject).await.is_ok_and(|observation| observation.decision.plan.commit.is_some())
+        self.observe_and_plan(subject).await.is_ok_and(|observation| observation.plan.commit.is_some())
     }
 
-    async fn execute(
-        &self,
-        subject: &Address,
-        Observation { world, decision, .. }: Observation,
-    ) -> Result<(), Failure> {
-        let mut execution = Execution::new(&subject.key, &world, decision);
+    async fn execute(&self, subject: &Address, Observation { world, plan, .. }: Observation) -> Result<(), Failure> {
+        let mut execution = Execution::new(&subject.key, &world, plan);
         let object = world.objects.get(&subject.key).and_then(Option::as_ref);
         while let Some(step) = execution.next_step() {
             let result = self.write(subject, &step).await;
@@ -137,23 +133,24 @@ impl Context {
             agent_image: self.options.agent_image.clone(),
             random: runtime::random,
             objects: self.cache.snapshot(subject),
+            platform: self.platform(),
+            refusals: BTreeMap::new(),
         };
-        let mut setting = Setting { platform: self.platform(), ..Setting::default() };
         let (mut missed_cache, mut has_rehearsed) = (false, false);
         loop {
             world.now = Timestamp::now();
-            let decision = plan::decide_in(&setting, &subject.key, &world);
-            let unknown: Vec<Key> = decision.plan.unknown(&world).cloned().collect();
+            let plan = plan::plan(&subject.key, &world);
+            let unknown: Vec<Key> = plan.unknown(&world).cloned().collect();
             if unknown.is_empty() {
-                if !has_rehearsed && !decision.rehearsals.is_empty() {
-                    (setting.refusals, has_rehearsed) = (self.rehearse(&decision.rehearsals).await, true);
-                    if !setting.refusals.is_empty() {
+                if !has_rehearsed && !plan.rehearsals.is_empty() {
+                    (world.refusals, has_rehearsed) = (self.rehearse(&plan.rehearsals).await, true);
+                    if !world.refusals.is_empty() {
                         continue;
                     }
                 }
-                self.cache.keep_reads(subject, &decision.plan.reads);
+                self.cache.keep_reads(subject, &plan.reads);
                 let exists = matches!(world.objects.get(&subject.key), Some(Some(_)));
-                return Ok(Observation { world, decision, needs_polling: (missed_cache || has_rehearsed) && exists });
+                return Ok(Observation { world, plan, needs_polling: (missed_cache || has_rehearsed) && exists });
             }
             let mut uncached = Vec::new();
             for key in unknown {

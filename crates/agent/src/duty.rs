@@ -49,7 +49,7 @@ fn start(duty: Duty, driver: &mut impl Driver, shared: Arc<Shared>) -> Running {
     let task = tokio::spawn(async move {
         let result = match work.await {
             Ok(()) => Ok(volume.size_of("data").await),
-            Err(error) => Err(inputs.redact(&error.0)),
+            Err(error) => Err(inputs.redact(&error.to_string())),
         };
         shared.update(|state, now| state.on_duty(own, result, began, now));
     });

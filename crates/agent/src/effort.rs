@@ -82,7 +82,7 @@ impl Meter {
         tokio::select! {
             biased;
             result = work => Ok(result),
-            () = stalled => Err(Error(format!("no progress for {patience:?}"))),
+            () = stalled => Err(Error::Stalled(patience)),
         }
     }
 }

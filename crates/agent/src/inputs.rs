@@ -30,6 +30,11 @@ impl Accounts {
         let password = hex::encode(Sha256::digest(format!("{username}:{}", self.admin.password)));
         Account { username: username.into(), password }
     }
+
+    /// What a tablet shows to copy another's data. It takes the superuser's password, which opens the data anyway.
+    pub fn peer_token(&self) -> String {
+        format!("Bearer {}", self.derived("shardwright-copy").password)
+    }
 }
 
 #[derive(Clone)]
@@ -59,7 +64,7 @@ impl Inputs {
             // The error could quote a password.
             access: Arc::new(
                 serde_json::from_str(&read(&credentials.join(ACCESS_KEY))?)
-                    .map_err(|_| Error(format!("{ACCESS_KEY} is damaged")))?,
+                    .map_err(|_| Error::Failed(format!("{ACCESS_KEY} is damaged")))?,
             ),
             digest: digest(&text),
             accounts: Accounts { admin: account("admin")?, app: account("app")? },

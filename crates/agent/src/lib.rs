@@ -1,6 +1,7 @@
 //! The agent: process 1 of a tablet's pod. It supervises the engine and carries out what [`AgentState`] decides.
 
 pub mod backup;
+pub mod catalog;
 pub mod driver;
 mod duty;
 mod effort;
@@ -128,7 +129,7 @@ fn on_shutdown<S: Send + 'static>(shared: &Arc<Shared<S>>, terminate: fn(&mut S,
 /// Supervises the engine until the pod shuts down.
 pub async fn supervise<D: BackUp>(context: driver::Context) -> Result {
     let tablet = context.tablet.clone();
-    let incarnation = hex::encode(runtime::random(8).ok_or_else(|| Error("the random source failed".into()))?);
+    let incarnation = hex::encode(runtime::random(8).ok_or_else(|| Error::Failed("the random source failed".into()))?);
     let (disk, has_data) = (context.volume.load()?, context.volume.has_data());
     let volume = context.volume.clone();
     let mut driver = D::new(context);
@@ -156,14 +157,8 @@ pub async fn supervise<D: BackUp>(context: driver::Context) -> Result {
     pulse::spawn(volume.root().into(), shared.clone());
     let worker = Worker::new(driver.context(), &shared, &client);
     let archiver = worker.spawn::<D>();
-    links::spawn::<D>(
-        &shared,
-        client,
-        tablet,
-        driver.context().tls.clone(),
-        backup::peers::routes::<D>(worker.clone()),
-    )
-    .await?;
+    let data_routes = backup::peers::routes::<D>(worker.clone()).merge(catalog::routes(shared.clone(), volume.data()));
+    links::spawn::<D>(&shared, tablet, driver.context().tls.clone(), data_routes).await?;
     on_shutdown(&shared, AgentState::terminate)?;
     supervisor::run(driver, shared, worker.clone()).await;
     worker.finish(archiver).await;

@@ -1,16 +1,13 @@
 //! A tablet's links to the outside: the API server, its peers, the poolers and the kubelet's probes.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use api::names;
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, State},
     http::StatusCode,
+    middleware,
     routing::{get, post},
 };
 use protocol::{
@@ -22,13 +19,17 @@ use protocol::{
 };
 use runtime::client::Client;
 use serde::Serialize;
-use tokio::{task::JoinHandle, time::Instant};
+use tokio::{
+    runtime::{Builder, Handle},
+    task::JoinHandle,
+    time::Instant,
+};
 
 use crate::{
-    During, Options, Result, Shared,
+    API_TIMEOUT, During, Options, Result, Shared,
     driver::Driver,
     exchange::{self, Party, TICK, Unread},
-    http::{Connection, Server},
+    http::Server,
     listener, pause,
     tablet::AgentState,
     tls,
@@ -62,17 +63,31 @@ impl Party for AgentState {
 struct Links {
     shared: Arc<Shared>,
     tls: tls::Current,
-    /// To each peer. A probe takes the connection out, so the one after a probe that hangs makes a new one.
-    idle: Mutex<HashMap<String, Connection>>,
 }
 
-pub async fn spawn<D: Driver>(
-    shared: &Arc<Shared>,
-    client: Client,
+/// Starts the links on a thread of their own, which nothing else may use: a tablet that is late in answering its peers
+/// loses its lease. Whatever reads a file or asks the engine stays on the caller's runtime, as `data_routes` do.
+pub async fn spawn<D: Driver>(shared: &Arc<Shared>, tablet: Options, tls: tls::Current, data_routes: Router) -> Result {
+    tokio::spawn(super::metrics::serve::<D>(shared.clone(), tablet.clone(), tablet.any_address()));
+    let elsewhere = middleware::from_fn_with_state(Handle::current(), listener::run_on);
+    let data_routes = data_routes.layer(middleware::from_fn(listener::check_peer_token)).layer(elsewhere.clone());
+    let verifiers = async || D::verifiers().await.map(Json).map_err(|_| StatusCode::SERVICE_UNAVAILABLE);
+    let verifiers = Router::new().route(VERIFIERS_PATH, get(verifiers)).layer(elsewhere);
+
+    let own = Builder::new_current_thread().enable_all().build().during("starting a runtime")?;
+    let started = own.spawn(start(shared.clone(), tablet, tls, data_routes, verifiers));
+    std::thread::spawn(move || own.block_on(std::future::pending::<()>()));
+    started.await.during("starting the links")?
+}
+
+async fn start(
+    shared: Arc<Shared>,
     tablet: Options,
     tls: tls::Current,
-    more_routes: Router,
+    data_routes: Router,
+    verifiers: Router,
 ) -> Result {
+    let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
     let any = tablet.any_address();
     let listener = tokio::net::TcpListener::bind((any, AGENT_PORT)).await.during("listening for peers")?;
     let ready = async |State(shared): State<Arc<Shared>>| {
@@ -84,21 +99,19 @@ pub async fn spawn<D: Driver>(
     };
     let answer = async |State(shared): State<Arc<Shared>>| Json(shared.with(|state, now| state.answer(now)));
     let call = post(answer_pooler).layer(DefaultBodyLimit::max(CALL_LIMIT));
-    let verifiers = async || D::verifiers().await.map(Json).map_err(|_| StatusCode::SERVICE_UNAVAILABLE);
     let routes = listener::Routes {
         for_anybody: Router::new()
             .route("/live", get(async || ()))
             .route("/ready", get(ready))
             .with_state(shared.clone()),
         for_any_pooler: Router::new().route(CALL_PATH, call).with_state(shared.clone()),
-        for_known_poolers: Router::new().route(VERIFIERS_PATH, get(verifiers)),
-        for_peers: Router::new().route("/answer", get(answer)).with_state(shared.clone()).merge(more_routes),
+        for_known_poolers: verifiers,
+        for_peers: Router::new().route("/answer", get(answer)).with_state(shared.clone()).merge(data_routes),
     };
     tokio::spawn(listener::serve(listener, tls.clone(), routes));
 
-    tokio::spawn(super::metrics::serve::<D>(shared.clone(), tablet.clone(), any));
-    exchange::spawn(shared, client, &tablet, names::reports(&tablet.shard));
-    tokio::spawn(Arc::new(Links { shared: shared.clone(), tls, idle: Mutex::default() }).probe_peers());
+    exchange::spawn(&shared, client, &tablet, names::reports(&tablet.shard));
+    tokio::spawn(Arc::new(Links { shared, tls }).probe_peers());
     Ok(())
 }
 
@@ -123,7 +136,6 @@ impl Links {
         loop {
             let (peers, pace) = self.shared.with(|state, now| (state.peers(), state.pace(now)));
             last.retain(|name, _| peers.iter().any(|(peer, _)| peer == name));
-            self.idle().retain(|name, _| last.contains_key(name));
             for (name, address) in peers {
                 // A silent peer is asked again without waiting for the timeout.
                 let due = last.get(&name).is_none_or(|(sent, probe)| {
@@ -141,14 +153,9 @@ impl Links {
         self.shared.with(|state, _| state.answer_patience()).unwrap_or(PROBE_TIMEOUT).min(PROBE_TIMEOUT)
     }
 
-    fn idle(&self) -> MutexGuard<'_, HashMap<String, Connection>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     async fn probe(self: Arc<Self>, name: String, address: String) {
         let asked = self.shared.now();
         let peer = Server::peer(&address, AGENT_PORT, &self.tls);
-        let mut connection = self.idle().remove(&name);
         let overdue = async {
             tokio::time::sleep(self.patience()).await;
             self.shared.update(|state, now| state.on_overdue_answer(&name, asked, now));
@@ -156,10 +163,9 @@ impl Links {
         };
         let reply = tokio::select! {
             biased;
-            reply = tokio::time::timeout(PROBE_TIMEOUT, peer.poll("/answer", None, &mut connection)) => reply,
+            reply = tokio::time::timeout(PROBE_TIMEOUT, peer.request("/answer", None, None)) => reply,
             never = overdue => never,
         };
-        self.idle().extend(connection.map(|connection| (name.clone(), connection)));
         let answer = reply.ok().and_then(Result::ok).and_then(|body| serde_json::from_value(body).ok());
         self.shared.update(|state, now| state.on_peer_answer(&name, answer, asked, now));
     }

@@ -14,11 +14,16 @@ use sha2::{Digest, Sha256};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
+    runtime::Handle,
     sync::mpsc,
     time::timeout,
 };
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::tls::{self, Caller};
+use crate::{
+    inputs::Inputs,
+    tls::{self, Caller},
+};
 
 /// The first byte of a TLS connection, which no HTTP request has.
 const HANDSHAKE: u8 = 0x16;
@@ -72,13 +77,29 @@ async fn refuse_plain(State(tls): State<tls::Current>, request: Request, next: N
 
 async fn check_token(State((tls, always)): State<(tls::Current, bool)>, request: Request, next: Next) -> Response {
     let token = tls.pooler_token();
-    // The time that it takes to compare digests tells nothing of the token.
-    let is_shown = token.as_ref().zip(request.headers().get(AUTHORIZATION));
-    let is_shown = is_shown.is_some_and(|(token, shown)| Sha256::digest(&token.secret) == Sha256::digest(shown));
+    let is_shown = token.as_ref().is_some_and(|token| shows(&request, &token.secret));
     if !is_shown && (always || token.is_some_and(|token| token.is_required)) {
         return (StatusCode::FORBIDDEN, "this takes the token of the shard's poolers").into_response();
     }
     next.run(request).await
+}
+
+pub async fn check_peer_token(request: Request, next: Next) -> Response {
+    if !Inputs::read().is_ok_and(|inputs| shows(&request, &inputs.accounts.peer_token())) {
+        return (StatusCode::UNAUTHORIZED, "the superuser's password differs").into_response();
+    }
+    next.run(request).await
+}
+
+/// The time that it takes to compare digests tells nothing of the token.
+fn shows(request: &Request, token: &str) -> bool {
+    request.headers().get(AUTHORIZATION).map(Sha256::digest) == Some(Sha256::digest(token))
+}
+
+/// Has a request handled on another runtime.
+pub async fn run_on(State(runtime): State<Handle>, request: Request, next: Next) -> Response {
+    let response = AbortOnDropHandle::new(runtime.spawn(next.run(request))).await;
+    response.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
 /// Serves `routes` on each connection that is sent.
@@ -118,10 +139,10 @@ mod tests {
     use crate::{http::Server, tls::Tls};
 
     /// The paths that answer.
-    async fn reach(caller: Server) -> String {
+    async fn reach((caller, token): (Server, Option<&str>)) -> String {
         let mut paths = Vec::new();
         for path in ["/probe", "/call", "/verifiers", "/answer"] {
-            paths.extend(caller.poll(path, None, &mut None).await.ok().map(|_| path));
+            paths.extend(caller.request(path, None, token).await.ok().map(|_| path));
         }
         paths.concat()
     }
@@ -148,9 +169,9 @@ mod tests {
             for_peers: route("/answer"),
         };
         tokio::spawn(serve(listener, current.clone(), routes));
-        let pooler = |expected_name: Option<&str>, token: Option<&str>| {
+        let pooler = |expected_name: Option<&str>, token: Option<&'static str>| {
             let tls = expected_name.map(|name| Arc::new(Tls::anonymous(Stage::Optional, name, &certificates).unwrap()));
-            Server::for_pooler("127.0.0.1", port, tls, token.map(Into::into))
+            (Server::new("127.0.0.1", port, tls), token)
         };
 
         demand_token(false);
@@ -160,6 +181,6 @@ mod tests {
         assert_eq!(reach(pooler(Some("db"), Some("wrong"))).await, "");
         assert_eq!(reach(pooler(Some("db"), Some("token"))).await, "/call/verifiers");
         assert_eq!(reach(pooler(Some("another-shard"), Some("token"))).await, "");
-        assert_eq!(reach(Server::peer("127.0.0.1", port, &current)).await, "/answer");
+        assert_eq!(reach((Server::peer("127.0.0.1", port, &current), None)).await, "/answer");
     }
 }

@@ -59,7 +59,7 @@ impl Exporter {
                 .during("waiting")
                 .flatten()
             {
-                tracing::debug!("no figures from the engine: {}", inputs.redact(&error.0));
+                tracing::debug!("no figures from the engine: {}", inputs.redact(&error.to_string()));
             }
         }
         statistics.registry

@@ -142,7 +142,7 @@ impl Processes {
         let (reader, writer) = std::io::pipe().during("making a pipe")?;
         let child = self.spawn_with(command.stdin(Stdio::null()), !answers, answers.then_some(writer))?;
         let _guard = child.kill_on_drop();
-        let flooded = |limit: usize| Error(format!("it printed over {} KiB and was stopped", limit >> 10));
+        let flooded = |limit: usize| Error::Failed(format!("it printed over {} KiB and was stopped", limit >> 10));
         let finish = async {
             let (reader, mut answer) = (pipe::Receiver::from_owned_fd(reader.into()).during("reading")?, Vec::new());
             if reader.take(ANSWER_LIMIT as u64 + 1).read_to_end(&mut answer).await.during("reading")? > ANSWER_LIMIT {
@@ -253,12 +253,9 @@ impl Child {
     /// How it ended, with the line of its output that most likely says why.
     pub async fn failure(&self) -> Error {
         let (code, output) = (self.wait().await, self.output(LAST_OUTPUT).await);
-        let cause = match cause(&output) {
-            // What a process that was killed by a signal said last does not explain its end.
-            Some(line) if code < 128 => format!(": {line}"),
-            _ => String::new(),
-        };
-        Error(format!("{} exited with code {code}{}", self.program, cause.chars().take(300).collect::<String>()))
+        // What a process that was killed by a signal said last does not explain its end.
+        let last_words = cause(&output).filter(|_| code < 128).map(|line| line.chars().take(300).collect());
+        Error::Exited { program: self.program.clone(), code, last_words }
     }
 }
 

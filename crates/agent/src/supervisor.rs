@@ -51,14 +51,16 @@ impl Limit {
     fn of(action: &Action) -> Self {
         let while_working = |seconds| Self { idle: Duration::from_secs(seconds), total: Duration::MAX };
         match action {
-            Action::Initialize
+            Action::Initialize { .. }
+            | Action::Convert { .. }
+            | Action::Link { .. }
             | Action::Clone { .. }
             | Action::Rewind { .. }
             | Action::Start { .. }
             | Action::StartFollowing { .. } => while_working(24 * 3600),
             Action::Measure | Action::SetAside | Action::Discard => while_working(3600),
             Action::Join { .. } | Action::Prepare | Action::Promote { resume: true, .. } => while_working(300),
-            Action::Promote { .. } => while_working(60),
+            Action::Promote { .. } | Action::Rebuild => while_working(60),
             Action::Stop => while_working(20),
             Action::Demote => Self { total: Duration::from_secs(3600), ..Self::COMMAND },
             Action::Follow { .. } | Action::SetQuorum { .. } => Self::COMMAND,
@@ -162,9 +164,9 @@ async fn unless_interrupted<T>(
     tokio::select! {
         biased;
         result = timeout(limit.total, meter.while_working(limit.idle, work)) => {
-            result.map_err(|_| Error(format!("no result within {:?}", limit.total)))??
+            result.map_err(|_| Error::TimedOut(limit.total))??
         }
-        () = interrupted => Err(Error("interrupted".into())),
+        () = interrupted => Err(Error::Interrupted),
     }
 }
 
@@ -190,7 +192,7 @@ impl<D: BackUp> Supervisor<D> {
         let (meter, limit) = (self.driver.context().meter(), Limit::fixed(OBSERVE_TIMEOUT).unless_kept_by::<D>());
         let observation = unless_interrupted(&self.shared, meter, limit, self.driver.observe()).await;
         let context = self.driver.context();
-        let unanswered = observation.as_ref().err().map(|error| context.inputs.redact(&error.0));
+        let unanswered = observation.as_ref().err().map(|error| context.inputs.redact(&error.to_string()));
         if observation.is_ok() {
             self.silent = None;
         }
@@ -213,7 +215,7 @@ impl<D: BackUp> Supervisor<D> {
             // A check that does not finish says nothing against the settings, and is made again.
             let check = async { Ok(self.driver.check(&trial.config).await) };
             if let Ok(verdict) = unless_interrupted(&self.shared, meter, limit, check).await {
-                let error = verdict.err().map(|error| self.driver.context().inputs.redact(&error.0));
+                let error = verdict.err().map(|error| self.driver.context().inputs.redact(&error.to_string()));
                 self.shared.update(|state, now| state.on_verdict(&trial, error, now));
             }
         }
@@ -229,7 +231,9 @@ impl<D: BackUp> Supervisor<D> {
                 checkup.activity = checkup.activity.or(self.duty.poll(&mut self.driver, &self.shared));
                 self.shared.with(|state, now| state.on_checkup(checkup, now));
             }
-            Err(error) => tracing::debug!("checkup failed: {}", self.driver.context().inputs.redact(&error.0)),
+            Err(error) => {
+                tracing::debug!("checkup failed: {}", self.driver.context().inputs.redact(&error.to_string()))
+            }
         }
     }
 
@@ -239,7 +243,7 @@ impl<D: BackUp> Supervisor<D> {
             (self.driver.context().meter(), Limit::fixed(Duration::from_secs(5)).unless_kept_by::<D>());
         let progress = unless_interrupted(&self.shared, meter, limit, self.driver.apply_access(leading)).await;
         let inputs = &self.driver.context().inputs;
-        self.access.obstacle = progress.as_ref().err().map(|error| inputs.redact(&error.0));
+        self.access.obstacle = progress.as_ref().err().map(|error| inputs.redact(&error.to_string()));
         match progress {
             Ok(Progress::InForce(failures)) => {
                 let (revision, failures) =
@@ -257,7 +261,7 @@ impl<D: BackUp> Supervisor<D> {
     /// A failure in words for status. What the kernel did comes first, since the engine cannot know.
     fn explain(&mut self, error: &Error) -> String {
         let (kills, context) = (memory::kills(), self.driver.context());
-        let message = context.inputs.redact(&error.0);
+        let message = context.inputs.redact(&error.to_string());
         if kills > std::mem::replace(&mut self.memory_kills, kills) {
             let limit = memory::limit().map_or("the node's".into(), |limit| format!("a limit of {}", bytes(limit)));
             return format!("out of memory, with {limit}; raise resources.limits.memory ({message})");
@@ -289,7 +293,7 @@ impl<D: BackUp> Supervisor<D> {
         let volume = &self.driver.context().volume;
         let kept = volume.size_of("set-aside").await;
         (pulse::space(volume.root())?.free < kept).then(|| {
-            Error(format!(
+            Error::Failed(format!(
                 "the disk has no room for a copy beside the {} of diverged data in {}/set-aside; delete that if you do \
                  not need it, or raise storage.size",
                 bytes(kept),
@@ -309,6 +313,9 @@ impl<D: BackUp> Supervisor<D> {
             result = unless_interrupted(&self.shared, meter, limit, perform(&mut self.driver, &self.worker, action)) => result,
             never = progress => never,
         };
+        if matches!(action, Action::Initialize { .. }) {
+            self.worker.report(|report| report.progress = None);
+        }
         if matches!(action, Action::Clone { .. } | Action::Join { .. }) {
             self.clone_failed = result.is_err().then(|| self.shared.now());
         }
@@ -354,7 +361,6 @@ impl<D: BackUp> Supervisor<D> {
         self.running = running;
         self.shared.update(|state, now| {
             state.on_version(context.version.map(|[major, _]| major));
-            state.findings = std::mem::take(&mut context.findings);
             state.on_completion(Completion { result, running, has_data: context.volume.has_data() }, now)
         });
     }
@@ -410,7 +416,7 @@ impl<D: BackUp> Supervisor<D> {
             return true;
         }
         let inputs = &self.driver.context().inputs;
-        let rejected = result.err().map(|error| inputs.redact(&error.0));
+        let rejected = result.err().map(|error| inputs.redact(&error.to_string()));
         let accepted = rejected.is_none();
         self.shared.with(|state, _| (state.settings, state.rejected) = (inputs.digest.clone(), rejected));
         accepted
@@ -420,7 +426,7 @@ impl<D: BackUp> Supervisor<D> {
 async fn perform<D: BackUp>(driver: &mut D, worker: &Worker, action: &Action) -> Result<Outcome> {
     let outcome = dispatch(driver, worker, action).await?;
     let starts =
-        matches!(action, Action::Initialize | Action::Join { .. } | Action::Promote { .. } | Action::Start { .. });
+        matches!(action, Action::Initialize { .. } | Action::Join { .. } | Action::Rebuild | Action::Start { .. });
     if starts && driver.coordination() == Coordination::Consensus {
         let context = driver.context();
         context.volume.note(HOST, context.tablet.host(&context.tablet.name)).await?;
@@ -435,7 +441,7 @@ async fn dispatch<D: BackUp>(driver: &mut D, worker: &Worker, action: &Action) -
         Action::SetAside => context.volume.set_aside().await?,
         Action::Discard => context.volume.discard().await?,
         Action::Kill | Action::Exit => context.processes.kill_all().await,
-        Action::Initialize => restore::initialize(driver, worker).await?,
+        Action::Initialize { origin, source } => restore::initialize(driver, worker, origin.as_deref(), source).await?,
         Action::Stop => driver.stop().await?,
         Action::Start { led } => return driver.start(*led).await,
         _ => return driver.coordinate(action).await,

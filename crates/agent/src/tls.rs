@@ -8,13 +8,23 @@ use std::{
 };
 
 use api::access::certificate::{self, Parsed};
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{
+        Client,
+        connect::{Connect, HttpConnector},
+    },
+    rt::{TokioExecutor, TokioTimer},
+};
 use protocol::{
     access::{Access, Certificates, PoolerToken, Stage},
     pod_layout::RUN_DIRECTORY,
 };
 use rustls::{ClientConfig, ServerConfig, pki_types::ServerName, server::WebPkiClientVerifier};
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+use tokio_rustls::{TlsAcceptor, server};
 
 use crate::{During, Error, Result, volume::write_atomically};
 
@@ -23,6 +33,8 @@ pub struct Tls {
     /// The leader Service's host. Tablets dial addresses, and check this name.
     pub name: String,
     pub client: Arc<ClientConfig>,
+    /// It has its own connections, so none outlives the certificates with which it was made.
+    pub(crate) https: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
     server: Arc<ServerConfig>,
     certificates: Certificates,
 }
@@ -35,7 +47,7 @@ pub enum Caller {
 
 impl Tls {
     fn new(stage: Stage, name: &str, certificates: &Certificates) -> Result<Self> {
-        let Parsed { chain, key, roots } = Parsed::of(certificates).map_err(Error)?;
+        let Parsed { chain, key, roots } = Parsed::of(certificates).map_err(Error::Failed)?;
         let (provider, roots, what) = (Arc::new(certificate::provider()), Arc::new(roots), "setting up TLS");
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
             .allow_unauthenticated()
@@ -51,6 +63,7 @@ impl Tls {
         Ok(Self {
             stage,
             name: name.into(),
+            https: https_client(client.clone(), name)?,
             client: client.into(),
             server: server.into(),
             certificates: certificates.clone(),
@@ -62,13 +75,12 @@ impl Tls {
         let client = ClientConfig::builder_with_provider(certificate::provider().into());
         let client = client.with_safe_default_protocol_versions().during("setting up TLS")?;
         let client =
-            client.with_root_certificates(Parsed::of(certificates).map_err(Error)?.roots).with_no_client_auth();
-        Ok(Self { client: client.into(), ..Self::new(stage, name, certificates)? })
-    }
-
-    pub async fn connect(&self, stream: TcpStream) -> io::Result<client::TlsStream<TcpStream>> {
-        let name = ServerName::try_from(self.name.clone()).map_err(io::Error::other)?;
-        TlsConnector::from(self.client.clone()).connect(name, stream).await
+            client.with_root_certificates(Parsed::of(certificates).map_err(Error::Failed)?.roots).with_no_client_auth();
+        Ok(Self {
+            https: https_client(client.clone(), name)?,
+            client: client.into(),
+            ..Self::new(stage, name, certificates)?
+        })
     }
 
     /// An authority may sign for others too, so the caller's name is checked as a server's would be.
@@ -80,6 +92,23 @@ impl Tls {
             _ => Err(io::Error::other("the certificate is another shard's")),
         }
     }
+}
+
+pub(crate) fn tcp_connector() -> HttpConnector {
+    let mut connector = HttpConnector::new();
+    connector.set_nodelay(true);
+    connector.enforce_http(false);
+    connector
+}
+
+pub(crate) fn http_client<C: Connect + Clone>(connector: C) -> Client<C, Full<Bytes>> {
+    Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector)
+}
+
+fn https_client(config: ClientConfig, name: &str) -> Result<Client<HttpsConnector<HttpConnector>, Full<Bytes>>> {
+    let name = FixedServerNameResolver::new(ServerName::try_from(name.to_owned()).during("setting up TLS")?);
+    let connector = HttpsConnectorBuilder::new().with_tls_config(config).https_only().with_server_name_resolver(name);
+    Ok(http_client(connector.enable_http1().wrap_connector(tcp_connector())))
 }
 
 /// What is in force now, for all of the agent's tasks.
@@ -161,8 +190,9 @@ mod tests {
     async fn meet(client: &Tls, server: &Tls) -> (bool, bool) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let call = async {
-            let mut stream =
-                client.connect(TcpStream::connect(listener.local_addr().unwrap()).await.unwrap()).await.ok()?;
+            let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+            let connector = tokio_rustls::TlsConnector::from(client.client.clone());
+            let mut stream = connector.connect(client.name.clone().try_into().unwrap(), stream).await.ok()?;
             drop(stream.read_u8().await);
             Some(())
         };

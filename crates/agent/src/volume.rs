@@ -76,7 +76,7 @@ impl Volume {
         let (root, user) =
             (fs::metadata(&self.root).during("reading the volume")?, rustix::process::geteuid().as_raw());
         if !data.is_dir() || data.dev() != root.dev() {
-            return Err(Error(
+            return Err(Error::Failed(
                 "data/ is a link or a mount, so its files would not be on the claim; make it a directory".into(),
             ));
         }
@@ -165,7 +165,7 @@ impl Volume {
             work(&root)
         })
         .await
-        .map_err(|error| Error(error.to_string()))?
+        .map_err(|error| Error::Failed(error.to_string()))?
         .during("writing to the volume")
     }
 }

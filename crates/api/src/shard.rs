@@ -110,6 +110,9 @@ pub struct ShardStatus {
     /// The last time that a leader failed and was replaced. A consensus engine's own elections are not noted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub last_failover: Option<Failure>,
+    /// The features that the Engine leaves out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub features_off: Vec<String>,
     /// Rises with every election.
     #[serde(default, skip_serializing_if = "is_default")]
     pub term: u64,

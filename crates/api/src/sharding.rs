@@ -19,9 +19,13 @@ pub fn validate(sharding: &Sharding, path: &Path, name: &str, engine: &Descripti
     }
     let names_columns = sharding.column.is_some() || !sharding.tables.is_empty();
     let fix = format!("{name} has no constraints that a split knows of; remove this field");
-    path.field("uniquePerShard").require(name == "postgres" || sharding.unique_per_shard.is_empty(), fix)?;
-    path.require(name != "postgres" || names_columns, "set column to the one that holds the key")?;
-    path.require(name != "valkey" || !names_columns, "valkey is split by its keys; write sharding: {}")?;
+    path.field("uniquePerShard")
+        .require(engine.has(Feature::SplitByColumn) || sharding.unique_per_shard.is_empty(), fix)?;
+    path.require(!engine.has(Feature::SplitByColumn) || names_columns, "set column to the one that holds the key")?;
+    path.require(
+        !engine.has(Feature::SplitByKey) || !names_columns,
+        format!("{name} is split by its keys; write sharding: {{}}"),
+    )?;
     let tables = sharding.tables.iter().flat_map(|(table, column)| [table, column]);
     let mut names = sharding.column.iter().chain(tables).chain(&sharding.unique_per_shard);
     let is_name = |name: &String| !name.is_empty() && !name.contains(char::is_control);

@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use jiff::Timestamp;
-use protocol::{branch::Completions, is_default};
+use protocol::{branch::Completions, dataset::Dataset, is_default};
 use serde::{Deserialize, Serialize};
 
 /// The first step of every path below the store's URL.
@@ -22,6 +22,8 @@ pub struct Manifest {
     pub version: Option<[u32; 2]>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub image: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dataset: Option<Dataset>,
     pub tablet: String,
     pub started_at: Timestamp,
     pub finished_at: Timestamp,

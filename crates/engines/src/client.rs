@@ -43,7 +43,9 @@ pub fn run(options: &Options) -> Result {
             client.env("REDISCLI_AUTH", password);
         }
         ("etcd", _) if options.arguments.is_empty() => {
-            return Err(Error("etcdctl has no prompt; give it a command after --, such as: -- get --prefix /".into()));
+            return Err(Error::Failed(
+                "etcdctl has no prompt; give it a command after --, such as: -- get --prefix /".into(),
+            ));
         }
         ("etcd", _) => {
             client = Command::new("etcdctl");
@@ -53,7 +55,7 @@ pub fn run(options: &Options) -> Result {
             let words =
                 definition.as_ref().and_then(|definition| definition.commands.client.as_ref()?.run.split_first());
             let (program, arguments) =
-                words.ok_or_else(|| Error(format!("Engine {engine} has no commands.client; add that")))?;
+                words.ok_or_else(|| Error::Failed(format!("Engine {engine} has no commands.client; add that")))?;
             client = Command::new(program);
             client.args(arguments).current_dir(ENGINE_DIRECTORY).env("SHARDWRIGHT_FILES", ENGINE_DIRECTORY);
             client.env("SHARDWRIGHT_USERNAME", username).env("SHARDWRIGHT_PASSWORD", password);
@@ -76,6 +78,6 @@ fn login(options: &Options, inputs: &Inputs) -> Result<(Account, String)> {
     let all: Vec<(Account, String)> = own.into_iter().chain(named).collect();
     all.iter().find(|(account, _)| account.username == *wanted).cloned().ok_or_else(|| {
         let names: Vec<&str> = all.iter().map(|(account, _)| account.username.as_str()).collect();
-        Error(format!("--user: there is no user {wanted}; choose from {}", names.join(", ")))
+        Error::Failed(format!("--user: there is no user {wanted}; choose from {}", names.join(", ")))
     })
 }

@@ -26,7 +26,7 @@ pub async fn run(options: Options) -> Result {
         _ if context.inputs.settings.definition.is_some() => {
             Box::pin(agent::supervise::<commands::Commands>(context)).await
         }
-        other => Err(Error(format!("this agent has no driver for {other}"))),
+        other => Err(Error::Failed(format!("this agent has no driver for {other}"))),
     }
 }
 
@@ -37,7 +37,9 @@ pub async fn preview_split(proposal: &Proposal) -> Result<SplitPreview> {
         "postgres" => postgres::split::preview(&accounts.admin, proposal).await?,
         "valkey" => valkey::split::preview(&accounts.admin.password, proposal).await?,
         other => {
-            return Err(Error(format!("only PostgreSQL's and Valkey's data can be looked at, and this is {other}")));
+            return Err(Error::Failed(format!(
+                "only PostgreSQL's and Valkey's data can be looked at, and this is {other}"
+            )));
         }
     };
     Ok(SplitPreview { bytes: volume::size(&Path::new(VOLUME_DIRECTORY).join("data")), ..preview })

@@ -156,12 +156,18 @@ pub struct AccessReport {
     /// Whether it was put in force as the leader, which alone makes what is replicated.
     #[serde(skip_serializing_if = "is_default")]
     pub led: bool,
-    /// The users, databases and rules of that revision that the engine refused.
+    /// The users, databases and rules of that revision that the engine refused. Each begins with its field.
     #[serde(skip_serializing_if = "is_default")]
     pub failures: Vec<String>,
     /// What keeps a later revision from being put in force.
     #[serde(skip_serializing_if = "is_default")]
     pub obstacle: Option<String>,
+}
+
+impl AccessReport {
+    pub fn refuses_host_rules(&self) -> bool {
+        self.failures.iter().any(|failure| failure.starts_with("hba["))
+    }
 }
 
 /// Names of users, roles, databases and extensions. None can be a pattern in a host rule or an ACL.

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     branch::{Branch, Completions},
+    dataset::Dataset,
     digest, is_default,
     key_range::KeyRange,
     location::Location,
@@ -34,6 +35,9 @@ pub struct Orders {
     /// The engine's image while `take` is set, which the backup's manifest notes.
     #[serde(skip_serializing_if = "is_default")]
     pub image: Option<String>,
+    /// Also for the manifest.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dataset: Option<Dataset>,
     #[serde(skip_serializing_if = "is_default")]
     pub check: Option<Check>,
     /// Only while the shard bootstraps.

@@ -6,6 +6,7 @@
 pub mod access;
 pub mod backup;
 pub mod branch;
+pub mod dataset;
 pub mod import;
 pub mod key_range;
 pub mod leadership;
@@ -21,6 +22,7 @@ pub mod report;
 pub mod shard_map;
 pub mod split;
 pub mod split_preview;
+pub mod transfer;
 pub mod upgrade;
 pub mod values;
 

@@ -12,6 +12,7 @@ use crate::{
     lock::DisruptionLock,
     member::{Member, PoolType},
     split::{Duty, Guest, Order, Parent, Split, Stage, Trim},
+    transfer::{self, Phase, Transfer, TransferKind},
     upgrade::{self, Upgrade},
 };
 
@@ -121,15 +122,11 @@ impl ShardRecord {
     pub fn is_bootstrapping(&self) -> bool {
         matches!(self.leadership, Leadership::Founding { .. })
     }
-}
 
-impl ShardRecord {
     pub fn follows_server(&self) -> bool {
         matches!(self.standby, Some(Standby::Following | Standby::CuttingOver))
     }
-}
 
-impl ShardRecord {
     pub fn split_stage(&self) -> Option<&Stage> {
         self.split.as_ref().map(|split| &split.stage)
     }
@@ -150,6 +147,8 @@ impl ShardRecord {
     pub fn successors(&self) -> Vec<&String> {
         if self.is_stopping_for_split() {
             self.guests().filter(|(_, guest)| guest.may_lead).map(|(name, _)| name).collect()
+        } else if let Some(upgrade) = self.upgrade.as_ref().filter(|_| self.is_stopping_for_cut_over()) {
+            upgrade.replicas().collect()
         } else {
             self.hand_over_to.iter().collect()
         }
@@ -187,17 +186,54 @@ impl ShardRecord {
         };
         self
     }
-}
 
-impl ShardRecord {
     pub fn upgrade_stage(&self) -> Option<&upgrade::Stage> {
         self.upgrade.as_ref().map(|upgrade| &upgrade.stage)
     }
 
     /// Whether the leader stops, or has stopped, for a split or an upgrade. No election follows, unless that fails.
     pub fn is_cutting_over(&self) -> bool {
-        self.is_stopping_for_split()
-            || matches!(self.upgrade_stage(), Some(upgrade::Stage::Stopping | upgrade::Stage::Converting { .. }))
+        !self.is_bootstrapping() && self.transfer().is_some_and(|transfer| transfer.phase == Phase::Fence)
+    }
+
+    /// Whether the leader is asked to stop for a cut-over, or has stopped and the successors have yet to answer.
+    pub fn is_stopping_for_cut_over(&self) -> bool {
+        self.is_stopping_for_split() || self.upgrade_stage() == Some(&upgrade::Stage::Stopping)
+    }
+
+    /// Whether the tablets follow another shard or a server, or other shards have taken over. Nobody is elected then.
+    pub fn is_led_from_outside(&self) -> bool {
+        self.follows_server() || self.parent.is_some() || self.was_split()
+    }
+
+    /// The transfer that is under way. Only the operator knows of a Restore, until its tablets bootstrap.
+    pub fn transfer(&self) -> Option<Transfer> {
+        let split = self.split_stage().and_then(Stage::phase);
+        let (kind, source, phase) = match (split, self.upgrade_stage()) {
+            (Some(Phase::Retire), _) => (TransferKind::Split, transfer::Source::Own, Phase::Retire),
+            (_, Some(stage)) => (TransferKind::Upgrade, transfer::Source::Own, stage.phase(self.is_bootstrapping())),
+            _ if self.is_bootstrapping() => {
+                let (source, phase) = self.first_data();
+                (TransferKind::Bootstrap, source, phase)
+            }
+            _ if self.trim.is_some() => (TransferKind::Split, transfer::Source::Own, Phase::Finalize),
+            (phase, None) => (TransferKind::Split, transfer::Source::Own, phase?),
+        };
+        Some(Transfer::new(kind, source, phase))
+    }
+
+    /// Where a shard that bootstraps gets its data, unless it finds its own backups, and how far that has got.
+    pub fn first_data(&self) -> (transfer::Source, Phase) {
+        use transfer::Source::{Backup, Dump, Empty, Shard, Stream, Volume};
+        match (&self.parent, self.adopted(), self.standby) {
+            (Some(parent), ..) => (Shard(parent.shard.clone()), Phase::CatchUp),
+            (_, Some(tablet), _) => (Volume(tablet.into()), Phase::Committed),
+            (.., Some(Standby::Copying)) => (Stream, Phase::Copy),
+            (.., Some(Standby::Following)) => (Stream, Phase::CatchUp),
+            (.., Some(Standby::CuttingOver)) => (Stream, Phase::Fence),
+            _ if self.backups.origin.as_ref().is_some_and(|origin| origin.must_have_data()) => (Backup, Phase::Copy),
+            _ => (if self.imports { Dump } else { Empty }, Phase::Copy),
+        }
     }
 }
 

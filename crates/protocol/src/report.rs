@@ -68,8 +68,8 @@ pub struct Vitals {
     pub cut: Option<u32>,
 }
 
-/// The optional parts of a record that an agent acts on.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// The optional parts of a record that an agent acts on. Released operators ask for each of them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::VariantArray)]
 pub enum Capability {
     Trial,
     Source,
@@ -88,6 +88,15 @@ pub enum Capability {
     BackupKeys,
     #[serde(other)]
     Unknown,
+}
+
+impl Capability {
+    /// Every agent of version 0.1.0 has this. With an older one, a shard only fails over and rolls out.
+    pub const BASELINE: Self = Self::Pooler;
+
+    pub fn all() -> Vec<Self> {
+        <Self as strum::VariantArray>::VARIANTS.iter().copied().filter(|it| *it != Self::Unknown).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -28,18 +28,15 @@ pub struct Entry {
     pub credentials: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum KeyFunction {
+    #[default]
     Sha256,
     Sha256HashTag,
 }
 
 impl KeyFunction {
-    pub fn of(engine: &str) -> Self {
-        if engine == "valkey" { Self::Sha256HashTag } else { Self::Sha256 }
-    }
-
     pub fn id(self, key: &[u8]) -> KeyId {
         let hashed = match self {
             Self::Sha256 => key,
@@ -54,10 +51,6 @@ impl KeyFunction {
 pub struct KeyId(String);
 
 impl KeyId {
-    pub fn of(key: &str, engine: &str) -> Self {
-        KeyFunction::of(engine).id(key.as_bytes())
-    }
-
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -114,7 +107,8 @@ mod tests {
         for row in rows {
             let cells: Vec<&str> = row.split('|').map(|cell| cell.trim().trim_matches(['`', '"'])).collect();
             let ["", engine, key, start, of_three, of_four, ""] = cells[..] else { panic!("{row}") };
-            let id = KeyId::of(key, &engine.to_lowercase());
+            let id =
+                (if engine == "Valkey" { KeyFunction::Sha256HashTag } else { KeyFunction::Sha256 }).id(key.as_bytes());
             assert_eq!(&id.as_str()[..16], start, "{row}");
             assert_eq!([shards(&even(3), &id), shards(&even(4), &id)], [[of_three], [of_four]], "{row}");
         }
@@ -132,6 +126,6 @@ mod tests {
     #[test]
     fn during_resharding_the_serving_shard_comes_first() {
         let map = map([("-80", false), ("80-", false), ("-", true)].map(|(range, on)| (range.parse().unwrap(), on)));
-        assert_eq!(shards(&map, &KeyId::of("42", "postgres")), ["-", "-80"]);
+        assert_eq!(shards(&map, &KeyFunction::Sha256.id(b"42")), ["-", "-80"]);
     }
 }

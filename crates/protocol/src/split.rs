@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{is_default, key_range::KeyRange};
+use crate::{is_default, key_range::KeyRange, transfer::Phase};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -81,6 +81,19 @@ pub enum Stage {
     /// Every guest that may lead has every acknowledged write, in the record's term.
     Done,
     Withdrawn,
+}
+
+impl Stage {
+    pub fn phase(&self) -> Option<Phase> {
+        match self {
+            Self::Checking | Self::Held(_) => Some(Phase::Validate),
+            Self::Copying => Some(Phase::Copy),
+            Self::CaughtUp => Some(Phase::CatchUp),
+            Self::Stopping(_) => Some(Phase::Fence),
+            Self::Done => Some(Phase::Retire),
+            Self::Withdrawn => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,19 +1,27 @@
 //! A major upgrade of PostgreSQL: what the operator and the agents tell each other.
 //!
-//! One extra tablet, the understudy, has the new image and a copy of the old image's programs. It clones the leader and
-//! converts its copy twice: as a rehearsal, and then with writes stopped. No other tablet's data is ever touched.
+//! Extra tablets, the upgrade replicas, have the new image and a copy of the old image's programs. The first clones the
+//! leader and converts its copy twice: as a rehearsal, and then with writes stopped. The others then take its new
+//! catalog, and keep their own copies of the tables, so that it has a quorum from its first commit. No other tablet's
+//! data is ever touched.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::is_default;
+use crate::{is_default, transfer::Phase};
 
 /// In a shard's record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Upgrade {
-    /// The understudy.
+    /// The upgrade replica that converts the data.
     pub tablet: String,
+    /// The other upgrade replicas.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub followers: Vec<String>,
+    /// Whether `tablet` has converted the data, so that the followers can take its catalog.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_converted: bool,
     pub major: u32,
     pub image: String,
     pub stage: Stage,
@@ -22,6 +30,13 @@ pub struct Upgrade {
     /// What the rehearsal has found.
     #[serde(default, skip_serializing_if = "is_default")]
     pub findings: String,
+}
+
+impl Upgrade {
+    /// The one that converts the data comes first.
+    pub fn replicas(&self) -> impl Iterator<Item = &String> {
+        [&self.tablet].into_iter().chain(&self.followers)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +57,20 @@ pub enum Stage {
         why: String,
         retry: Option<String>,
     },
+}
+
+impl Stage {
+    /// `is_bootstrapping` says that the converted data has no leader yet.
+    pub fn phase(&self, is_bootstrapping: bool) -> Phase {
+        match self {
+            Self::Copying | Self::Rehearsing => Phase::Validate,
+            Self::CopyingAgain => Phase::Copy,
+            Self::Stopping | Self::Converting { .. } => Phase::Fence,
+            Self::Regrowing if is_bootstrapping => Phase::Committed,
+            Self::Regrowing => Phase::Finalize,
+            Self::Failed { .. } => Phase::Aborted,
+        }
+    }
 }
 
 /// How the understudy's conversion has ended.

@@ -142,7 +142,7 @@ fn plan_with_stale(now: &Store, before: &Store, kinds: &[Kind], subject: Kind) -
     let frozen = kinds.iter().flat_map(|kind| before.of_kind(*kind));
     view.world.objects.extend(frozen.map(|object| (object.key(), Some(object.clone()))));
     let subject = subject.key("shop");
-    Execution::new(&subject, &view.world, plan::decide(&subject, &view.world))
+    Execution::new(&subject, &view.world, plan::plan(&subject, &view.world))
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use api::object::{Key, Kind, Object, text};
 use fastrand::Rng;
 use jiff::Timestamp;
-use planner::plan::{self, Decision, Step, execute::Execution, preview::Store};
+use planner::plan::{self, Plan, Step, execute::Execution, preview::Store};
 
 use crate::{
     admission::{self, Admission},
@@ -167,21 +167,21 @@ impl Control {
     }
 
     /// Plans from the store, or from an operator's own view of it.
-    fn plan(&mut self, subject: &Key, view: Option<&Store>) -> Decision {
+    fn plan(&mut self, subject: &Key, view: Option<&Store>) -> Plan {
         let view = view.unwrap_or(&self.store);
         self.plans += 1;
         fastrand::seed(self.plans);
-        let decision = plan::decide(subject, &view.world);
-        self.hash.add_plan(subject, &view.world, &decision.plan);
+        let plan = plan::plan(subject, &view.world);
+        self.hash.add_plan(subject, &view.world, &plan);
         self.note(|| format!("{subject} is planned; the hash is {}", self.hash));
-        decision
+        plan
     }
 
     /// Also returns the plan's wake time.
     pub fn begin(&mut self, subject: &Key) -> (Execution, Option<Timestamp>) {
-        let decision = self.plan(subject, None);
-        let wake = decision.plan.wake;
-        (Execution::new(subject, &self.store.world, decision), wake)
+        let plan = self.plan(subject, None);
+        let wake = plan.wake;
+        (Execution::new(subject, &self.store.world, plan), wake)
     }
 
     /// Like the real operator, it asks the API server only for what it looks up by name and its cache lacks.
@@ -190,11 +190,10 @@ impl Control {
         view.world.objects.retain(|key, _| !self.stalled.contains(&key.kind));
         view.world.objects.extend(self.frozen.iter().map(|object| (object.key(), Some(object.clone()))));
         loop {
-            let decision = self.plan(subject, Some(&view));
-            let found: Vec<Object> =
-                decision.plan.unknown(&view.world).filter_map(|key| self.store.at(key)).cloned().collect();
+            let plan = self.plan(subject, Some(&view));
+            let found: Vec<Object> = plan.unknown(&view.world).filter_map(|key| self.store.at(key)).cloned().collect();
             if found.is_empty() {
-                return Execution::new(subject, &view.world, decision);
+                return Execution::new(subject, &view.world, plan);
             }
             view.world.objects.extend(found.into_iter().map(|object| (object.key(), Some(object))));
         }

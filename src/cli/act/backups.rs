@@ -3,10 +3,8 @@
 use std::io::IsTerminal;
 
 use api::{
-    backup::{
-        self,
-        requests::{BackupSpec, RestoreSpec},
-    },
+    backup::requests::{BackupSpec, RestoreSpec},
+    engine::{Feature, built_in},
     keys,
     object::{Key, Kind, Object, text},
 };
@@ -140,7 +138,9 @@ async fn affected_shards(session: &Session, subject: &Object, spec: &RestoreSpec
 fn consequences(namespace: &str, spec: &RestoreSpec, shards: &[Object]) -> String {
     let of_shard = |shard: &Object| {
         let since = match (spec.time, &spec.backup) {
-            (Some(time), _) if backup::has_log(text(shard.at("/spec/engine"))) => format!("{:.3}", time.0),
+            (Some(time), _) if built_in(text(shard.at("/spec/engine"))).has(Feature::PointInTime) => {
+                format!("{:.3}", time.0)
+            }
             (Some(time), _) => format!("its last snapshot before {:.3}", time.0),
             (None, Some(backup)) => format!("backup {backup}"),
             (None, None) => "the Restore".into(),

@@ -7,7 +7,7 @@ use api::{
     reason::Reason,
     status::{Component, State},
 };
-use planner::observe::{components, is_off};
+use planner::observe::{Shard, View, components};
 
 use super::{Progress, Session, now, unpaused};
 use crate::cli::Result;
@@ -61,7 +61,7 @@ pub async fn drain(session: &Session, options: &Drain) -> Result {
 
 pub async fn replace(session: &Session, options: &Replace) -> Result {
     let (pod, before) = find(session, &options.tablet).await?;
-    if is_off(&before, Feature::Replication) {
+    if Shard::of(&before).status.features_off.contains(&format!("{:?}", Feature::Replication)) {
         return Err(
             format!("the Engine of {} has no replication, so there is nothing to clone with", before.key()).into()
         );

@@ -40,7 +40,7 @@ const LAST_LOG: Duration = Duration::from_secs(10);
 
 impl From<Error> for Finding {
     fn from(error: Error) -> Self {
-        Cause::BackupFailed.because(error.0)
+        Cause::BackupFailed.because(error.to_string())
     }
 }
 

@@ -55,7 +55,7 @@ pub async fn serve<D: BackUp>(worker: Worker) {
 async fn take<D: BackUp>(worker: &Worker, order: &Take) -> Result<String> {
     let (started_at, ordered) = (Timestamp::now(), worker.shared.now());
     let found = worker.state(|state| Destination::of(state).zip(state.orders().cloned()));
-    let (destination, Orders { completed, image, .. }) =
+    let (destination, Orders { completed, image, dataset, .. }) =
         found.ok_or_else(|| Cause::BackupFailed.because("the shard has no store"))?;
     let shard = worker.shard_store(&destination.location).await?;
     catalog::add_branch(&shard, &destination.branch).await?;
@@ -86,6 +86,7 @@ async fn take<D: BackUp>(worker: &Worker, order: &Take) -> Result<String> {
         engine: Inputs::read()?.settings.engine,
         version: engine_version::<D>(worker).await?,
         image,
+        dataset,
         tablet: worker.tablet.name.clone(),
         started_at,
         finished_at,

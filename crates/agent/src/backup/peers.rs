@@ -2,15 +2,9 @@
 
 use std::io;
 
-use axum::{
-    Router,
-    body::Body,
-    http::{HeaderMap, StatusCode, header::AUTHORIZATION},
-    routing::get,
-};
+use axum::{Router, body::Body, http::StatusCode, routing::get};
 use futures::{StreamExt, TryFutureExt, stream};
 use protocol::pod_layout::AGENT_PORT;
-use sha2::{Digest, Sha256};
 use tokio_util::io::ReaderStream;
 
 use super::{
@@ -27,33 +21,28 @@ use crate::{
 const PATH: &str = "/copy";
 const CHUNK: usize = 256 << 10;
 
-/// Only who has the superuser's password, and so could read the data anyway, can know this.
-fn token(accounts: &Accounts) -> String {
-    format!("Bearer {}", accounts.derived("shardwright-copy").password)
-}
-
 pub async fn fetch(leader: &str, accounts: &Accounts, tls: &tls::Current) -> Result<Data> {
-    Ok(super::driver::received(Server::peer(leader, AGENT_PORT, tls).download(PATH, None, &token(accounts)).await?))
+    Ok(super::driver::received(
+        Server::peer(leader, AGENT_PORT, tls).download(PATH, None, &accounts.peer_token()).await?,
+    ))
 }
 
 pub fn routes<D: BackUp>(worker: Worker) -> Router {
-    Router::new().route(PATH, get(move |headers: HeaderMap| send::<D>(worker, headers)))
+    Router::new().route(PATH, get(move || send::<D>(worker)))
 }
 
-async fn send<D: BackUp>(worker: Worker, headers: HeaderMap) -> std::result::Result<Body, (StatusCode, String)> {
-    let inputs = Inputs::read().map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.0))?;
-    // Comparing digests takes no longer for a guess that is partly right.
-    if headers.get(AUTHORIZATION).map(Sha256::digest) != Some(Sha256::digest(token(&inputs.accounts))) {
-        return Err((StatusCode::UNAUTHORIZED, "the superuser's password differs".into()));
-    }
+async fn send<D: BackUp>(worker: Worker) -> std::result::Result<Body, (StatusCode, String)> {
+    let inputs = Inputs::read().map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
     let can_dump = inputs.settings.definition.as_ref().is_some_and(|engine| engine.commands.backup.is_some());
     if !can_dump || worker.state(|state| state.leadership().is_none()) {
         return Err((StatusCode::CONFLICT, "it does not lead, or its Engine has no commands.backup".into()));
     }
-    let dump = D::dump(&worker).await.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, inputs.redact(&error.0)))?;
+    let dump = D::dump(&worker)
+        .await
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, inputs.redact(&error.to_string())))?;
     // An error breaks the answer off, which the follower sees.
     let end = dump.end.map_ok(|()| bytes::Bytes::new()).map_err(move |error| {
-        tracing::warn!("a follower's copy failed: {}", inputs.redact(&error.0));
+        tracing::warn!("a follower's copy failed: {}", inputs.redact(&error.to_string()));
         io::Error::other("the dump failed")
     });
     Ok(Body::from_stream(ReaderStream::with_capacity(dump.bytes, CHUNK).chain(stream::once(end))))

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use api::import::Method;
 use backup::{
     format::{HEARTBEAT_PACE, Manifest, Verification},
     history::{self, Choice, History},
@@ -14,6 +15,7 @@ use protocol::{
     backup::{Origin, Restored, Source, Target},
     branch::Completions,
     problem::{Cause, Finding},
+    transfer,
     values::bytes,
 };
 
@@ -35,23 +37,17 @@ pub fn recall(volume: &Volume) -> Option<Restored> {
     serde_json::from_str(&volume.read(FILE).ok()??).ok()?
 }
 
-/// Makes the shard's first data, from wherever the record says.
-pub async fn initialize<D: BackUp>(driver: &mut D, worker: &Worker) -> crate::Result {
-    let origin = worker.state(|state| state.origin());
-    let changed = worker.until(|state| (state.origin() != origin).then_some(()));
-    let result = tokio::select! {
-        result = fill(driver, worker, origin.as_ref()) => result,
-        () = changed => Err(Error("the spec has changed".into())),
-    };
-    worker.report(|report| report.progress = None);
-    result
-}
-
-async fn fill<D: BackUp>(driver: &mut D, worker: &Worker, origin: Option<&Origin>) -> crate::Result {
+/// Makes the shard's first data: from a backup if `origin` leads to one, and otherwise from `source`.
+pub async fn initialize<D: BackUp>(
+    driver: &mut D,
+    worker: &Worker,
+    origin: Option<&Origin>,
+    source: &transfer::Source,
+) -> crate::Result {
     let report = |failure: Finding| {
         let failure = redacted(failure);
         worker.report(|report| (report.restore_failure, report.progress) = (Some(failure.clone()), None));
-        Error(failure.message)
+        Error::Failed(failure.message)
     };
     let plan = match origin {
         Some(origin) => resolve::<D>(worker, origin).await.map_err(report)?,
@@ -79,7 +75,11 @@ async fn fill<D: BackUp>(driver: &mut D, worker: &Worker, origin: Option<&Origin
                 None => Vec::new(),
             };
             worker.report(|report| (report.restore_failure, report.other_shards) = (None, others));
-            driver.initialize().await?;
+            match source {
+                transfer::Source::Dump => driver.import(Method::Dump).await?,
+                transfer::Source::Stream => driver.import(Method::Stream).await?,
+                _ => driver.initialize().await?,
+            }
             None
         }
     };

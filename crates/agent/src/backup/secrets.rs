@@ -25,7 +25,7 @@ const LOGINS: &str = "logins";
 pub async fn run(order: &str) -> crate::Result {
     let Err(failure) = carry_out(order).await else { return Ok(()) };
     std::fs::write("/dev/termination-log", protocol::json(&failure).to_string()).during(&failure.message)?;
-    Err(Error(failure.message))
+    Err(Error::Failed(failure.message))
 }
 
 async fn carry_out(order: &str) -> Result {

@@ -80,6 +80,6 @@ async fn run(worker: Arc<Mutex<impl Converge>>, access: Arc<Access>) -> Result<F
 /// Notes what went wrong with one user or database, so that the others go ahead.
 pub fn note(failures: &mut Failures, kind: &str, name: &str, result: Result) {
     if let Err(error) = result {
-        failures.push(format!("{kind} {name}: {}", error.0.chars().take(300).collect::<String>()));
+        failures.push(format!("{kind} {name}: {}", error.to_string().chars().take(300).collect::<String>()));
     }
 }

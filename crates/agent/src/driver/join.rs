@@ -1,8 +1,8 @@
 //! The capability of consensus engines, which elect by themselves and keep a list of members.
 
-use super::{Driver, unsupported};
+use super::Driver;
 use crate::{
-    Result,
+    Error, Result,
     tablet::{Action, EngineMember, Outcome},
 };
 
@@ -13,7 +13,6 @@ pub trait Join: Driver {
     async fn promote_member(&mut self, id: &str) -> Result;
     async fn remove_member(&mut self, id: &str) -> Result;
     async fn move_leader(&mut self, id: &str) -> Result;
-    /// Starts on the present data as the only member.
     async fn rebuild_alone(&mut self) -> Result;
 }
 
@@ -24,8 +23,8 @@ pub async fn perform(driver: &mut impl Join, action: &Action) -> Result<Outcome>
         Action::PromoteMember { id } => driver.promote_member(id).await?,
         Action::RemoveMember { id } => driver.remove_member(id).await?,
         Action::MoveLeader { id } => driver.move_leader(id).await?,
-        Action::Promote { .. } => driver.rebuild_alone().await?,
-        _ => return unsupported(),
+        Action::Rebuild => driver.rebuild_alone().await?,
+        _ => return Err(Error::Unsupported),
     }
     Ok(Outcome::Done)
 }

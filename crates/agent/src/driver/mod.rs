@@ -11,6 +11,7 @@ use std::{collections::BTreeMap, path::PathBuf, process::Command, time::Duration
 
 use api::{
     engine::{Coordination, release::Release},
+    import::Method,
     pod_settings::Settings,
 };
 use protocol::{pod_layout::RUN_DIRECTORY, pooler::Verifiers, split::Duty};
@@ -45,8 +46,6 @@ pub struct Context {
     pub version: Option<version::Version>,
     /// The same in full, for the engines whose upgrades depend on more than that.
     release: Option<Release>,
-    /// What the last conversion to another major version has found.
-    pub findings: String,
 }
 
 impl Context {
@@ -66,7 +65,6 @@ impl Context {
             situation: Situation::default(),
             version: None,
             release: None,
-            findings: String::new(),
         })
     }
 
@@ -112,10 +110,6 @@ pub fn is_on_path(program: &str) -> bool {
         .any(|directory| directory.join(program).exists())
 }
 
-pub fn unsupported<T>() -> Result<T> {
-    Err(Error("this engine cannot do that".into()))
-}
-
 /// What every engine can do. Each also implements [`crate::backup::driver::BackUp`], and [`replicate::Replicate`] or [`join::Join`].
 ///
 /// The methods of all three match [`Action`], which documents them. Any may be dropped midway.
@@ -144,6 +138,11 @@ pub trait Driver: Sized + 'static {
     /// Runs about once a second while all is calm: small upkeep, and a look at what could stop writes.
     async fn check_up(&mut self) -> Result<Checkup>;
 
+    /// Takes the place of [`Driver::initialize`], with the data of the server in `importFrom`.
+    async fn import(&mut self, _: Method) -> Result {
+        Err(Error::Unsupported)
+    }
+
     /// Whether a consensus engine's data was made under other host names, for a volume that has no note of them.
     fn lists_other_members(&self) -> Result<bool> {
         Ok(false)
@@ -161,12 +160,12 @@ pub trait Driver: Sized + 'static {
 
     /// The logins that poolers would not know of otherwise.
     fn verifiers() -> impl Future<Output = Result<Verifiers>> + Send {
-        async { unsupported() }
+        async { Err(Error::Unsupported) }
     }
 
     /// The work runs apart from the driver, and may be dropped and begun again.
     fn work_on(&mut self, _: Duty, _: Percent) -> Work {
-        Box::pin(async { unsupported() })
+        Box::pin(async { Err(Error::Unsupported) })
     }
 
     /// Carries out an action that involves other tablets, through [`replicate::perform`] or [`join::perform`].

@@ -2,9 +2,10 @@
 
 use protocol::leadership::Quorum;
 
-use super::{Driver, unsupported};
+use super::Driver;
 use crate::{
-    Result,
+    Error, Result,
+    catalog::{self, Catalog},
     tablet::{Action, Outcome},
 };
 
@@ -28,6 +29,15 @@ pub trait Replicate: Driver {
         Ok(true)
     }
 
+    /// Returns what users should know, once it has called [`catalog::OldFiles::publish`].
+    async fn convert(&mut self, _major: u32) -> Result<String> {
+        Err(Error::Unsupported)
+    }
+
+    async fn link(&mut self, _: Catalog) -> Result {
+        Err(Error::Unsupported)
+    }
+
     async fn prepare(&mut self) -> Result {
         Ok(())
     }
@@ -40,6 +50,12 @@ pub async fn perform(driver: &mut impl Replicate, action: &Action) -> Result<Out
         Action::CheckUpstream { address } => {
             return Ok(if driver.can_catch_up(address).await? { Outcome::Done } else { Outcome::Stranded });
         }
+        Action::Convert { major } => return driver.convert(*major).await.map(Outcome::Converted),
+        Action::Link { address, term } => {
+            let context = driver.context();
+            let catalog = catalog::fetch(address, *term, &context.inputs.accounts, &context.tls).await?;
+            driver.link(catalog).await?
+        }
         Action::Clone { address, term, .. } => driver.clone_from(address, *term).await?,
         Action::Rewind { address, term, .. } => driver.rewind(address, *term).await?,
         Action::Follow { address, term } => driver.follow(address, *term).await?,
@@ -48,7 +64,7 @@ pub async fn perform(driver: &mut impl Replicate, action: &Action) -> Result<Out
         Action::Prepare => driver.prepare().await?,
         Action::Demote => driver.demote().await?,
         Action::Suspend => driver.suspend().await?,
-        _ => return unsupported(),
+        _ => return Err(Error::Unsupported),
     }
     Ok(Outcome::Done)
 }

@@ -24,12 +24,12 @@ impl Rules {
     fn admit(&self, own: Version, written: Option<Version>) -> Result {
         let (program, spell) = (self.program, |[major, minor]: Version| format!("{major}.{minor}"));
         match written {
-            Some(written) if written != own && !(self.can_open)(written, own) => Err(Error(format!(
+            Some(written) if written != own && !(self.can_open)(written, own) => Err(Error::Failed(format!(
                 "{program} {} cannot open data written by {}; set the image back",
                 spell(own),
                 spell(written)
             ))),
-            _ if own < self.oldest => Err(Error(format!(
+            _ if own < self.oldest => Err(Error::Failed(format!(
                 "{program} {} is not supported; set the image to {} or later",
                 spell(own),
                 spell(self.oldest)
@@ -50,7 +50,7 @@ impl Context {
         if let Some((old, new)) = Release::parse(&noted).zip(self.release.as_ref())
             && let Some(why) = old.refusal_of(new, &self.inputs.settings.config)
         {
-            return Err(Error(why));
+            return Err(Error::Failed(why));
         }
         let written = parse(&noted);
         rules.admit(own, written)?;
@@ -63,7 +63,7 @@ impl Context {
     pub async fn own_version(&mut self, rules: &Rules) -> Result<Version> {
         let output = self.processes.run(Command::new(rules.program).arg("--version"), false).await?;
         self.release = Release::parse(&output);
-        parse(&output).ok_or_else(|| Error(format!("{} --version printed no version", rules.program)))
+        parse(&output).ok_or_else(|| Error::Failed(format!("{} --version printed no version", rules.program)))
     }
 
     /// For when the data has moved on to a version. Noting one that fails to start would rule out going back.

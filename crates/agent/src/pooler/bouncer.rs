@@ -73,7 +73,7 @@ impl Bouncer {
 
     async fn read_version(&mut self) -> Result {
         if !is_on_path(PROGRAM) {
-            return Err(Error(format!("the image has no {PROGRAM} on its PATH; correct pooler.image")));
+            return Err(Error::Failed(format!("the image has no {PROGRAM} on its PATH; correct pooler.image")));
         }
         let output = self.processes.run(Command::new(PROGRAM).arg("--version"), false).await?;
         let number = output.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
@@ -81,7 +81,7 @@ impl Bouncer {
         match parts[..] {
             [major, minor, ..] if [major, minor] >= OLDEST => self.version = [major, minor],
             _ => {
-                return Err(Error(format!(
+                return Err(Error::Failed(format!(
                     "PgBouncer is older than {}.{}; correct pooler.image",
                     OLDEST[0], OLDEST[1]
                 )));
@@ -146,7 +146,8 @@ impl Bouncer {
     }
 
     fn write_settings(&self) -> Result<PathBuf> {
-        let orders = self.orders.as_ref().ok_or_else(|| Error("it has no settings that PgBouncer takes".into()))?;
+        let orders =
+            self.orders.as_ref().ok_or_else(|| Error::Failed("it has no settings that PgBouncer takes".into()))?;
         write_run_file("pgbouncer.ini", &config::serving(orders, self.version, &self.pod, self.leader.as_deref()))
     }
 
@@ -156,7 +157,7 @@ impl Bouncer {
     }
 
     fn console(&self) -> Result<&Console> {
-        self.running.as_ref().map(|(_, console)| console).ok_or_else(|| Error("PgBouncer does not run".into()))
+        self.running.as_ref().map(|(_, console)| console).ok_or_else(|| Error::Failed("PgBouncer does not run".into()))
     }
 
     async fn command(&self, command: &str) -> Result {
@@ -169,7 +170,9 @@ impl Bouncer {
 
     pub async fn start(&mut self) -> Result {
         let child = self.processes.spawn(Command::new(PROGRAM).arg(self.write_settings()?), true)?;
-        let Some(console) = await_console(&child, PORT).await else { return Err(Error(complaint(&child).await)) };
+        let Some(console) = await_console(&child, PORT).await else {
+            return Err(Error::Failed(complaint(&child).await));
+        };
         self.running = Some((child, console));
         self.pause().await
     }
@@ -192,14 +195,12 @@ impl Bouncer {
     pub async fn pause(&self) -> Result {
         let (one, other) = tokio::try_join!(Console::open(PORT), Console::open(PORT))?;
         self.hold_logins().await?;
-        let (one, other) = (pin!(one.run("PAUSE")), pin!(other.run("PAUSE")));
-        let (answer, later) = select(one, other).await.into_inner();
+        let (one, other) = (pin!(one.pause()), pin!(other.pause()));
+        let (was_first, later) = select(one, other).await.into_inner();
         // Otherwise the later one could arrive after the next `RESUME`.
-        let refusal = match answer {
-            Ok(_) => later.await,
-            refusal => refusal,
-        };
-        refusal.map(drop).or_else(|error| if error.0.contains("already") { Ok(()) } else { Err(error) })?;
+        if was_first? {
+            later.await?;
+        }
         self.restore(POOL_SIZE).await
     }
 
@@ -296,6 +297,6 @@ async fn complaint(child: &Child) -> String {
     let first = lines.iter().find_map(|line| line.split_once("] ERROR ").or(line.split_once("] FATAL ")));
     match first {
         Some((_, message)) => format!("PgBouncer says: {}", message.replace("pgbouncer/", "")),
-        None => child.failure().await.0,
+        None => child.failure().await.to_string(),
     }
 }

@@ -36,6 +36,15 @@ impl Console {
         Ok(named.collect())
     }
 
+    /// Returns true once no server connection is in use, or false at once if another `PAUSE` came first.
+    pub async fn pause(&self) -> Result<bool> {
+        match self.run("PAUSE").await {
+            // The console has one code for all its refusals.
+            Err(Error::Refused { answer, .. }) if answer.contains("already") => Ok(false),
+            paused => paused.map(|_| true),
+        }
+    }
+
     /// The rows of a `SHOW` that are about clients' databases, and not the console's own.
     pub async fn show(&self, what: &str) -> Result<Vec<Row>> {
         let mut rows = self.run(&format!("SHOW {what}")).await?;
@@ -45,6 +54,9 @@ impl Console {
 }
 
 fn explain(error: tokio_postgres::Error) -> Error {
-    let message = error.as_db_error().map_or_else(|| error.to_string(), |error| error.message().to_owned());
-    Error(format!("PgBouncer's console: {message}"))
+    let request = "PgBouncer's console".into();
+    match error.as_db_error() {
+        Some(refusal) => Error::Refused { request, answer: refusal.message().into() },
+        None => Error::During { operation: request, cause: error.to_string() },
+    }
 }

@@ -33,8 +33,9 @@ pub fn saved_record() -> Option<ShardRecord> {
 }
 
 impl Knowledge {
-    fn agent_at(&self, address: &str) -> Server {
-        Server::for_pooler(address, AGENT_PORT, self.tls.clone(), self.token.clone())
+    /// With the token to show there.
+    fn agent_at(&self, address: &str) -> (Server, Option<String>) {
+        (Server::new(address, AGENT_PORT, self.tls.clone()), self.token.clone())
     }
 }
 
@@ -86,9 +87,9 @@ async fn call_tablets(shared: Arc<Shared<Knowledge>>) {
 
 /// One call is always waiting, so the pooler hears of a change at once. It hangs up when it has news of its own.
 async fn keep_calling(shared: Arc<Shared<Knowledge>>, (tablet, address): (String, String)) {
-    let (mut connection, mut news) = (None, shared.changed.subscribe());
+    let mut news = shared.changed.subscribe();
     loop {
-        let (server, call) = shared.with(|it, _| (it.agent_at(&address), it.state.call(&tablet)));
+        let ((server, token), call) = shared.with(|it, _| (it.agent_at(&address), it.state.call(&tablet)));
         let body = protocol::json(&call);
         let outdated = async {
             while shared.with(|it, _| it.state.call(&tablet)) == call {
@@ -96,7 +97,7 @@ async fn keep_calling(shared: Arc<Shared<Knowledge>>, (tablet, address): (String
             }
         };
         let reply = tokio::select! {
-            reply = timeout(CALL_TIMEOUT, server.poll(CALL_PATH, Some(&body), &mut connection)) => reply,
+            reply = timeout(CALL_TIMEOUT, server.request(CALL_PATH, Some(&body), token.as_deref())) => reply,
             () = outdated => continue,
         };
         let standing: Option<Standing> = reply.ok().and_then(Result::ok).and_then(|it| serde_json::from_value(it).ok());
@@ -110,14 +111,12 @@ async fn keep_calling(shared: Arc<Shared<Knowledge>>, (tablet, address): (String
 
 /// While the leader does not answer, the last that it told stay in force.
 async fn follow_verifiers(shared: Arc<Shared<Knowledge>>) {
-    let mut connection = None;
     loop {
-        let leader = shared.with(|it, _| Some(it.agent_at(it.state.leader()?)).filter(|_| it.token.is_some()));
-        let Some(leader) = leader else {
+        let Some((leader, Some(token))) = shared.with(|it, _| Some(it.agent_at(it.state.leader()?))) else {
             tokio::time::sleep(TICK).await;
             continue;
         };
-        if let Ok(Ok(answer)) = timeout(CALL_TIMEOUT, leader.poll(VERIFIERS_PATH, None, &mut connection)).await
+        if let Ok(Ok(answer)) = timeout(CALL_TIMEOUT, leader.request(VERIFIERS_PATH, None, Some(&token))).await
             && let Ok(verifiers) = serde_json::from_value(answer)
         {
             shared.with(|it, _| it.verifiers = verifiers);

@@ -76,7 +76,7 @@ pub async fn run(pod: Options) -> Result {
 fn read_orders() -> Result<Orders> {
     let text = fs::read_to_string(Path::new(CREDENTIALS_DIRECTORY).join(ORDERS_KEY)).during("reading its orders")?;
     // The error could quote a password.
-    serde_json::from_str(&text).map_err(|_| Error(format!("{ORDERS_KEY} is damaged")))
+    serde_json::from_str(&text).map_err(|_| Error::Failed(format!("{ORDERS_KEY} is damaged")))
 }
 
 async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -212,10 +212,10 @@ impl Supervisor {
     async fn fail(&mut self, error: Error) {
         self.bouncer.kill().await;
         self.shared.update(|it, now| {
-            if it.report.problem.as_ref() != Some(&error.0) {
+            if it.report.problem.as_ref() != Some(&error.to_string()) {
                 tracing::warn!("{error}");
             }
-            it.report.problem = Some(error.0);
+            it.report.problem = Some(error.to_string());
             it.state.on_exit(now);
         });
     }

@@ -1,10 +1,12 @@
 //! The inputs and outputs of an [`AgentState`](super::AgentState).
 
 use protocol::{
+    backup::Origin,
     is_default,
     leadership::{Quorum, TermHistory},
     record::ShardRecord,
     report::Offer,
+    transfer::Source,
 };
 use serde::{Deserialize, Serialize};
 
@@ -87,8 +89,20 @@ pub struct Answer {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Save(Box<Disk>),
-    /// Creates the shard's first data, or in a major upgrade the new version's.
-    Initialize,
+    /// Creates the shard's first data: from a backup if `origin` leads to one, and otherwise from `source`.
+    Initialize {
+        origin: Option<Box<Origin>>,
+        source: Source,
+    },
+    /// Converts this tablet's copy of the data to a new major version.
+    Convert {
+        major: u32,
+    },
+    /// Takes the new catalog of the tablet that has converted its copy in `term`, and keeps its own copy of the tables.
+    Link {
+        address: String,
+        term: u64,
+    },
     /// Moves the data out of the way and keeps it.
     SetAside,
     Discard,
@@ -129,7 +143,7 @@ pub enum Action {
     },
     /// Stops following and finds the end of the log.
     Measure,
-    /// `resume` takes up writes again in the same term. A consensus engine starts as its only member.
+    /// `resume` takes up writes again in the same term.
     Promote {
         term: u64,
         quorum: Quorum,
@@ -146,6 +160,8 @@ pub enum Action {
     /// Ends writes and sessions at once.
     Suspend,
 
+    /// Starts a consensus engine on the present data, as its only member.
+    Rebuild,
     Join {
         id: String,
         members: Vec<EngineMember>,
@@ -165,9 +181,11 @@ pub enum Action {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Done,
+    /// With what users should know of the conversion.
+    Converted(String),
     /// `None` if the engine has forgotten.
     EndOfLog(Option<u64>),
     /// The data cannot be brought up to date, or cannot be opened without log that nobody is sending.
@@ -185,10 +203,17 @@ pub struct Completion {
 }
 
 impl Action {
+    pub(super) fn initialize(record: &ShardRecord) -> Self {
+        Self::Initialize { origin: record.backups.origin.clone().map(Box::new), source: record.first_data().0 }
+    }
+
     pub fn describe(&self) -> &'static str {
         match self {
             Self::Save(_) => "saving its state",
-            Self::Initialize => "creating the data",
+            Self::Initialize { .. } => "creating the data",
+            Self::Convert { .. } => "converting the data",
+            Self::Link { .. } => "copying the converted catalog",
+            Self::Rebuild => "rebuilding the membership",
             Self::SetAside => "setting its data aside",
             Self::Discard => "discarding an unfinished copy",
             Self::Start { .. } | Self::StartFollowing { .. } => "starting the engine",
@@ -215,11 +240,17 @@ impl Action {
 
     /// Whether it can take long enough to be worth a line in status.
     pub fn is_slow(&self) -> bool {
-        matches!(self, Self::Initialize | Self::Clone { .. } | Self::Rewind { .. } | Self::Join { .. })
+        self.makes_data() || matches!(self, Self::Clone { .. } | Self::Rewind { .. } | Self::Join { .. })
     }
 
     pub fn may_stop_engine(&self) -> bool {
-        matches!(self, Self::Kill | Self::Stop | Self::Demote | Self::Suspend | Self::Initialize | Self::Rewind { .. })
+        self.makes_data()
+            || matches!(self, Self::Kill | Self::Stop | Self::Demote | Self::Suspend | Self::Rewind { .. })
+    }
+
+    /// Whether its result begins a data set, and so has no history.
+    pub fn makes_data(&self) -> bool {
+        matches!(self, Self::Initialize { .. } | Self::Convert { .. } | Self::Link { .. })
     }
 
     /// Whether a failure is no fault of the tablet's and only means "not now".

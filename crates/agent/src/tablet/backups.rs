@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use protocol::{
-    backup::{BackupReport, Check, Orders, Origin, Take},
+    backup::{BackupReport, Check, Orders, Take},
     leadership::{Leadership, TermHistory},
     record::ShardRecord,
 };
@@ -61,10 +61,6 @@ impl AgentState {
     /// Whether any tablet of the shard is.
     pub fn is_checking_a_restore(&self) -> bool {
         self.orders().is_some_and(|orders| orders.check.is_some())
-    }
-
-    pub fn origin(&self) -> Option<Origin> {
-        self.orders()?.origin.clone()
     }
 
     /// Whether the engine holds all that was written before `time`.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use protocol::{leadership::Quorum, member::Member, record::ShardRecord};
+use protocol::{member::Member, record::ShardRecord};
 
 use super::{Action, AgentState, Answer, Contents, Disk, EngineMember, FRESH};
 
@@ -34,7 +34,7 @@ impl AgentState {
         let belongs = record.tablets.get(&self.me.name).is_some_and(Member::belongs);
         if !self.is_whole() {
             if self.is_bootstrap_member(record) {
-                return self.make_room().or(Some(Action::Initialize));
+                return self.make_room().or(Some(Action::initialize(record)));
             }
             if !belongs {
                 return None;
@@ -46,8 +46,7 @@ impl AgentState {
         let suspect = || self.save(Disk { contents: Contents::Suspect, ..self.disk.clone() });
         let source = record.source.as_ref().filter(|source| source.serial != self.disk.source);
         if source.is_some_and(|source| source.tablet == self.me.name) {
-            let alone = Action::Promote { term: record.term, quorum: Quorum::default(), resume: false };
-            return Some(if self.running { Action::Stop } else { alone });
+            return Some(if self.running { Action::Stop } else { Action::Rebuild });
         }
         if source.is_some() || self.health.copied {
             // Its data belongs to another membership. It is kept until there is a leader to join afresh.

@@ -74,8 +74,6 @@ pub struct Situation {
     pub space: Option<Space>,
     /// While the log is archived: the position from which the store may lack it, or 0 if that is unknown.
     pub unarchived_from: Option<u64>,
-    /// Whether the first data comes from another server.
-    pub imports: bool,
     /// The locale that the spec chooses for the first data.
     pub locale: Option<String>,
     /// The record's name for the data set.
@@ -84,8 +82,8 @@ pub struct Situation {
     pub follows_parent: bool,
     pub trim: Option<Trim>,
     pub standby: Option<Standby>,
-    /// The major version that this tablet is to bring its copy of the data to.
-    pub upgrades_to: Option<u32>,
+    /// Whether the image is of a later major version than the data, which this tablet is to convert.
+    pub is_upgrade_replica: bool,
     /// Whether writes have stopped for an upgrade or a split. A conversion is then no rehearsal.
     pub is_cutting_over: bool,
     /// The address of the tablet that leads, or led last.
@@ -107,7 +105,7 @@ pub struct Checkup {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Health {
-    /// The pod's grace period. An agent that never sets it reports no vitals.
+    /// The pod's grace period.
     grace_period: Option<Duration>,
     checkup: Checkup,
     refusing_since: Option<Duration>,
@@ -200,13 +198,12 @@ impl AgentState {
             leader: leader.and_then(|leader| Some((leader.into(), self.probes.get(leader)?.answer.offer.clone()))),
             space: self.health.space,
             unarchived_from: record.backups.destination().map(|_| self.archived().unwrap_or(0)),
-            imports: record.imports,
             locale: record.locale.clone(),
             identity: record.identity.clone(),
             follows_parent: record.parent.is_some(),
             trim: record.trim.as_deref().cloned(),
             standby: record.standby,
-            upgrades_to: self.own_upgrade(record).map(|upgrade| upgrade.major),
+            is_upgrade_replica: self.own_upgrade(record).is_some(),
             is_cutting_over: record.is_cutting_over(),
             last_leader: record.last_leader().and_then(|name| record.tablets.get(name)?.address.clone()),
             is_copy: record.standby.is_some()
@@ -217,7 +214,7 @@ impl AgentState {
     }
 
     pub(super) fn offer(&self) -> Option<Offer> {
-        self.health.grace_period.map(|_| Offer { archived: self.backups.archived, ..self.health.checkup.offer.clone() })
+        Some(Offer { archived: self.backups.archived, ..self.health.checkup.offer.clone() })
     }
 
     /// A saturated disk can starve the agent's small write, but the engine's log still grows on it.
@@ -264,35 +261,17 @@ impl AgentState {
     }
 
     pub(super) fn vitals(&self, record: &ShardRecord, now: Duration) -> Vitals {
-        if self.health.grace_period.is_none() {
-            return Vitals::default();
-        }
         let found = self.health.checkup.vitals.clone();
         let filling = self.health.space.filter(|space| space.is_filling()).map(|space| {
             let capacity = bytes(space.capacity);
             Cause::DiskFilling.because(format!("its disk of {capacity} is over 85% full; raise storage.size"))
         });
         Vitals {
-            capabilities: vec![
-                Capability::Trial,
-                Capability::Source,
-                Capability::Backups,
-                Capability::Access,
-                Capability::Import,
-                Capability::Split,
-                Capability::Stream,
-                Capability::Upgrade,
-                Capability::Growth,
-                Capability::Client,
-                Capability::Pooler,
-                Capability::SplitPreview,
-                Capability::PoolerToken,
-                Capability::BackupKeys,
-            ],
+            capabilities: Capability::all(),
             cut: self.poolers.cut.filter(|_| !self.is_writable()),
             outgrown: self.health.space.filter(|space| space.is_outgrown()).map(|space| space.capacity),
             major: self.health.major,
-            conversion: self.conversion_report(record).map(Box::new),
+            conversion: self.conversion().map(Box::new),
             duty: self.duty_report(record).map(Box::new),
             backups: Box::new(self.backup_report(record)),
             refusal: self.refusal(record, now),

@@ -126,8 +126,6 @@ pub struct AgentState {
     poolers: poolers::Poolers,
     ended: Option<duty::Ended>,
     attempt: Option<upgrade::Attempt>,
-    /// What the action that has just ended has found, if it was a conversion.
-    pub findings: String,
     pub backups: backups::Backups,
     /// Digest of the settings in force.
     pub settings: String,
@@ -170,7 +168,6 @@ impl AgentState {
             poolers: poolers::Poolers::default(),
             ended: None,
             attempt: None,
-            findings: String::new(),
             backups: backups::Backups::default(),
             settings: String::new(),
             rejected: None,
@@ -383,7 +380,7 @@ impl AgentState {
     }
 
     fn is_adopted(&self, record: &ShardRecord) -> bool {
-        record.adopted() == Some(&self.me.name)
+        record.adopted() == Some(&self.me.name) || self.has_unadopted_conversion(record)
     }
 
     fn is_whole(&self) -> bool {
@@ -444,14 +441,19 @@ impl AgentState {
                 | Action::Discard,
             ) => false,
             Some(Action::Demote) => self.must_stop_writes(now),
-            Some(Action::Promote { .. }) if self.is_consensus() => self.terminating.is_some(),
             Some(Action::Promote { .. }) => {
                 self.terminating.is_some() || !self.record.as_ref().is_some_and(|record| self.has_lease(record, now))
             }
             Some(Action::Clone { .. } | Action::Rewind { .. } | Action::StartFollowing { .. }) => {
                 outdated || self.terminating.is_some()
             }
-            Some(Action::Initialize | Action::Join { .. }) => self.terminating.is_some(),
+            Some(Action::Initialize { origin, .. }) => {
+                // A correction of the spec must not wait for a restore that cannot succeed.
+                self.terminating.is_some() || origin.as_deref() != self.orders().and_then(|it| it.origin.as_ref())
+            }
+            Some(Action::Convert { .. } | Action::Link { .. } | Action::Join { .. } | Action::Rebuild) => {
+                self.terminating.is_some()
+            }
             Some(Action::Prepare) => {
                 let pointless = match self.terminating {
                     Some(since) => now >= since + self.time_to_prepare(),
@@ -473,8 +475,8 @@ impl AgentState {
         }
         (self.has_data, self.health.progress) = (has_data, None);
         self.set_running(running, now);
-        if action == Action::Initialize {
-            self.end_conversion(result.as_ref().err());
+        if matches!(action, Action::Convert { .. } | Action::Link { .. }) {
+            self.end_conversion(&result);
         }
         match result {
             Ok(outcome) => {
@@ -513,7 +515,7 @@ impl AgentState {
                 }
                 (self.disk, self.to_save) = (*disk, None);
             }
-            (Action::Initialize, _) => self.to_save = Some(whole(&TermHistory::default())),
+            (action, _) if action.makes_data() => self.to_save = Some(whole(&TermHistory::default())),
             (Action::Join { id, lineage, .. }, _) => {
                 self.to_save = Some(Disk { member_id: Some(id), ..whole(&lineage) })
             }
@@ -523,7 +525,7 @@ impl AgentState {
                     self.start_following(term, now);
                 }
             }
-            (Action::Promote { .. }, _) if self.is_consensus() => {
+            (Action::Rebuild, _) => {
                 self.to_save = Some(Disk { member_id: None, ..whole(&self.disk.lineage) });
                 self.health.copied = false;
             }

@@ -99,13 +99,16 @@ impl AgentState {
         if self.is_converting(record) {
             return self.convert(record);
         }
+        if let Some(lineage) = self.history_of_conversion(record) {
+            return self.save(Disk { lineage, ..self.disk.clone() });
+        }
         if self.is_resting(record, now) {
             return None;
         }
         match &record.leadership {
             Leadership::Founding { .. } if record.follows_server() => self.follow_server(record),
             Leadership::Founding { .. } if !self.is_bootstrap_member(record) => None,
-            Leadership::Founding { .. } if !self.is_whole() => self.make_room().or(Some(Action::Initialize)),
+            Leadership::Founding { .. } if !self.is_whole() => self.make_room().or(Some(Action::initialize(record))),
             Leadership::Founding { .. } => self.measure(),
             // A stale record, or one that was rebuilt and has yet to catch up.
             _ if record.term < self.disk.term => None,
@@ -124,7 +127,7 @@ impl AgentState {
     }
 
     pub(super) fn start(&self) -> Action {
-        let adopted = self.record.as_ref().is_some_and(|record| self.is_adopted(record));
+        let adopted = self.record.as_ref().is_some_and(|record| record.adopted() == Some(&self.me.name));
         Action::Start { led: adopted || self.disk.lineage.0.last().is_some_and(|fork| fork.leader == self.me.name) }
     }
 

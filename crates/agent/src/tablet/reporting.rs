@@ -154,9 +154,8 @@ impl AgentState {
     pub fn peers(&self) -> Vec<(String, String)> {
         let Some(record) = &self.record else { return Vec::new() };
         let asks_all = self.is_leading() || record.last_leader() == Some(&self.me.name);
-        let watched = record.leader().or(self.awaited_converter(record).map(String::as_str));
-        let peers =
-            record.tablets.iter().filter(|(name, _)| **name != self.me.name && (asks_all || watched == Some(name)));
+        let watches = |name: &str| asks_all || record.leader() == Some(name) || self.awaits_conversion_by(record, name);
+        let peers = record.tablets.iter().filter(|(name, _)| **name != self.me.name && watches(name));
         let guests = record.guests().filter(|_| self.is_leading() && record.is_stopping_for_split());
         let all = peers.map(|(name, peer)| (name, &peer.address)).chain(guests.map(|(name, it)| (name, &it.address)));
         all.filter_map(|(name, address)| Some((name.clone(), address.clone()?))).collect()
@@ -219,7 +218,7 @@ impl AgentState {
         let leader_state = self.leader_state.as_ref().filter(|leader_state| leader_state.term == self.disk.term);
         let position = self.position(record);
         let is_unreachable = |name: &&String| {
-            let is_awaited = self.awaited_converter(record) == Some(*name);
+            let is_awaited = self.awaits_conversion_by(record, name);
             let heard = self.probes.get(*name).map_or(Duration::ZERO, |probe| probe.asked).max(self.watch.began);
             let patience = record.failover.delay.0.max(if is_awaited { FRESH } else { UNREACHABLE });
             (leading || is_awaited) && now >= heard + patience

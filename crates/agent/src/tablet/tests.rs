@@ -215,6 +215,8 @@ fn a_tablet_that_waits_for_a_conversion_misses_the_converting_one_as_soon_as_it_
     record.tablets.insert("new".into(), record.tablets["a"].clone());
     record.leadership = Leadership::Electing { previous: Some("a".into()), cause: String::new(), planned: None };
     record.upgrade = Some(Box::new(Upgrade {
+        followers: Vec::new(),
+        is_converted: false,
         tablet: "new".into(),
         major: 18,
         image: "postgres:18".into(),

@@ -1,11 +1,12 @@
-//! The understudy's part in a major upgrade. [`Action::Initialize`] makes the new version's first data from its copy.
+//! An upgrade replica's part in a major upgrade: the first converts its copy, and the others take its new catalog.
 
 use protocol::{
+    leadership::TermHistory,
     record::ShardRecord,
     upgrade::{Conversion, Stage, Upgrade},
 };
 
-use super::{Action, AgentState, Contents, Disk};
+use super::{Action, AgentState, Contents, Disk, Outcome};
 
 /// The conversion that this incarnation has begun.
 #[derive(Clone, Debug)]
@@ -15,43 +16,75 @@ pub(super) struct Attempt {
 }
 
 impl AgentState {
-    pub(super) fn own_upgrade<'r>(&self, record: &'r ShardRecord) -> Option<&'r Upgrade> {
-        record.upgrade.as_deref().filter(|upgrade| upgrade.tablet == self.me.name && upgrade.stage != Stage::Regrowing)
+    fn upgrade_as_replica<'r>(&self, record: &'r ShardRecord) -> Option<&'r Upgrade> {
+        record.upgrade.as_deref().filter(|upgrade| upgrade.replicas().any(|name| *name == self.me.name))
     }
 
-    /// The other tablet whose conversion the shard's writes are waiting for.
-    pub(super) fn awaited_converter<'r>(&self, record: &'r ShardRecord) -> Option<&'r String> {
-        let upgrade = record.upgrade.as_deref().filter(|upgrade| upgrade.tablet != self.me.name)?;
-        (record.is_cutting_over() && record.leader().is_none()).then_some(&upgrade.tablet)
+    /// The upgrade that this tablet is a replica of, until that is committed.
+    pub(super) fn own_upgrade<'r>(&self, record: &'r ShardRecord) -> Option<&'r Upgrade> {
+        self.upgrade_as_replica(record).filter(|upgrade| upgrade.stage != Stage::Regrowing)
+    }
+
+    /// Whether the shard's writes are waiting for this other tablet's conversion.
+    pub(super) fn awaits_conversion_by(&self, record: &ShardRecord, tablet: &str) -> bool {
+        let converts = record.upgrade.iter().flat_map(|upgrade| upgrade.replicas()).any(|name| name == tablet);
+        converts && record.is_cutting_over() && record.leader().is_none()
     }
 
     fn attempt_in(&self, record: &ShardRecord) -> Option<&Attempt> {
         self.attempt.as_ref().filter(|attempt| attempt.term == record.term)
     }
 
-    /// Every copy of a leader's data has that leader's history.
+    /// A copy of a leader's data has that leader's history, and converted data has none.
     fn is_converted(&self) -> bool {
         self.is_whole() && self.disk.lineage.is_empty()
     }
 
+    fn has_committed_conversion(&self, record: &ShardRecord) -> bool {
+        self.is_converted() && self.upgrade_as_replica(record).is_some_and(|upgrade| upgrade.stage == Stage::Regrowing)
+    }
+
+    /// Whether its converted data has become the shard's, and has yet to be marked with the new identity.
+    pub(super) fn has_unadopted_conversion(&self, record: &ShardRecord) -> bool {
+        self.has_committed_conversion(record) && self.disk.identity != record.identity
+    }
+
+    /// Every upgrade replica has the same converted data, so each has the beginning of the first leader's history.
+    pub(super) fn history_of_conversion(&self, record: &ShardRecord) -> Option<TermHistory> {
+        let first = record.lineage.0.first().filter(|_| self.has_committed_conversion(record))?;
+        record.upgrade.as_ref()?.replicas().any(|name| *name == first.leader).then(|| TermHistory(vec![first.clone()]))
+    }
+
+    /// What this tablet has to do to its copy in the present stage.
+    fn due_conversion(&self, record: &ShardRecord) -> Option<Action> {
+        let upgrade = self.own_upgrade(record)?;
+        match upgrade.stage {
+            Stage::Rehearsing | Stage::Converting { .. } if upgrade.tablet == self.me.name => {
+                Some(Action::Convert { major: upgrade.major })
+            }
+            Stage::Converting { .. } if upgrade.is_converted => {
+                Some(Action::Link { address: record.tablets.get(&upgrade.tablet)?.address.clone()?, term: record.term })
+            }
+            _ => None,
+        }
+    }
+
     /// Whether it has other things to do than following.
     pub(super) fn is_converting(&self, record: &ShardRecord) -> bool {
-        match self.own_upgrade(record).map(|upgrade| &upgrade.stage) {
-            Some(Stage::Rehearsing | Stage::Converting { .. }) => self.is_whole() || self.attempt_in(record).is_some(),
-            Some(_) => self.is_converted(),
-            None => false,
+        match self.due_conversion(record) {
+            Some(_) => self.is_whole() || self.attempt_in(record).is_some(),
+            None => self.own_upgrade(record).is_some() && self.is_converted(),
         }
     }
 
     pub(super) fn convert(&mut self, record: &ShardRecord) -> Option<Action> {
         // From here on a crash leaves nothing that could be taken for a copy.
         let scratch = self.save(Disk { contents: Contents::Scratch, ..self.disk.clone() });
-        let (stage, attempt) = (&self.own_upgrade(record)?.stage, self.attempt_in(record));
-        match (stage, attempt) {
-            (Stage::Rehearsing | Stage::Converting { .. }, Some(Attempt { result: Some(_), .. })) => None,
-            (Stage::Rehearsing | Stage::Converting { .. }, Some(_)) if !self.is_whole() => Some(Action::Initialize),
-            // An earlier incarnation may have reported it, and then it is about to be the shard's only data.
-            (Stage::Converting { .. }, _) if self.is_converted() => None,
+        match (self.due_conversion(record), self.attempt_in(record)) {
+            (Some(_), Some(Attempt { result: Some(_), .. })) => None,
+            (Some(action), Some(_)) if !self.is_whole() => Some(action),
+            // An earlier incarnation may have reported it, and then it is about to be the shard's data.
+            _ if self.is_converted() && matches!(record.upgrade_stage(), Some(Stage::Converting { .. })) => None,
             _ if self.is_converted() => scratch,
             _ => self.measure().or_else(|| {
                 self.attempt = Some(Attempt { term: record.term, result: None });
@@ -60,15 +93,19 @@ impl AgentState {
         }
     }
 
-    pub(super) fn end_conversion(&mut self, error: Option<&String>) {
+    pub(super) fn end_conversion(&mut self, result: &Result<Outcome, String>) {
         if let Some(attempt) = &mut self.attempt {
-            attempt.result = Some(error.map_or_else(|| Ok(self.findings.clone()), |error| Err(error.clone())));
+            attempt.result = Some(match result {
+                Ok(Outcome::Converted(findings)) => Ok(findings.clone()),
+                other => other.clone().map(|_| String::new()),
+            });
             // With the old version's position, the operator would have it lead before it has taken its new identity.
             self.measured = None;
         }
     }
 
-    pub(super) fn conversion_report(&self, record: &ShardRecord) -> Option<Conversion> {
+    pub fn conversion(&self) -> Option<Conversion> {
+        let record = self.record.as_ref()?;
         let Attempt { term, result } = self.own_upgrade(record).and(self.attempt_in(record))?.clone();
         Some(Conversion { term, result: result.filter(|_| self.to_save.is_none())? })
     }

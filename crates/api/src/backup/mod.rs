@@ -101,11 +101,6 @@ fn validate_exclusions(exclude: &[String], groups: &[&str], path: &Path) -> Resu
     Err(path.field("exclude").index(index).invalid(fix))
 }
 
-/// Whether an engine's backups come with a log, which restores the moments between them.
-pub fn has_log(engine: &str) -> bool {
-    engine == "postgres"
-}
-
 /// The first command that an Engine would need in order to be backed up, and lacks.
 pub fn missing_command(engine: &Description) -> Option<&'static str> {
     let commands = &engine.definition.as_ref()?.commands;

@@ -285,6 +285,9 @@ pub struct UpdateStatus {
     pub parts: Vec<String>,
     /// What the update waits for.
     pub message: String,
+    /// Whether it is held until `status.revision` is approved.
+    #[serde(default, rename = "awaitsApproval", skip_serializing_if = "is_default")]
+    pub awaits_approval: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -1,8 +1,15 @@
 //! Descriptions of the engines that have a driver of their own.
 
-use protocol::pod_layout::RUN_DIRECTORY;
+use std::{collections::BTreeSet, sync::LazyLock};
 
-use super::{Coordination, Description};
+use protocol::{pod_layout::RUN_DIRECTORY, shard_map::KeyFunction};
+
+use super::{
+    Coordination, Description,
+    Feature::{self, *},
+    settings::{Dialect, Reserved},
+    tls::{self, Tls, Verification},
+};
 use crate::{
     parts::{SwitchoverJob, SwitchoverJobs, Variable},
     validate::{Invalid, Path},
@@ -10,16 +17,59 @@ use crate::{
 
 pub const BUILT_IN_NAMES: [&str; 3] = ["postgres", "valkey", "etcd"];
 
+static BUILT_IN: LazyLock<[Description; 3]> = LazyLock::new(|| [postgres(), valkey(), etcd()]);
+
+/// A connection to a dead node gets no reset, so the client has to notice by itself.
+const LIBPQ_URI: &str = "postgresql://{username}:{password}@{host}:{port}/{database}?connect_timeout=2\
+                         &keepalives_idle=2&keepalives_interval=1&tcp_user_timeout=5000";
+const JDBC_URI: &str = "jdbc:postgresql://{host}:{port}/{database}?user={username}&password={password}";
+
+const POSTGRES: &[Reserved] = &[
+    ("hot_standby", Some("on"), "the agent queries followers"),
+    ("wal_log_hints", Some("on"), "rewinding an old leader needs it"),
+    ("max_wal_senders", Some("70"), "each follower and clone takes some"),
+    ("fsync", Some("on"), "acknowledged writes have to survive a crash"),
+    ("full_page_writes", Some("on"), "recovery and rewinding need it"),
+    ("synchronous_commit", Some("on"), "the field durability decides what commits wait for"),
+    ("synchronous_*", None, "the field durability decides what commits wait for"),
+    ("restart_after_crash", Some("off"), "the agent decides what follows a crash"),
+    ("password_encryption", Some("scram-sha-256"), "logins use it"),
+    ("listen_addresses", Some("*"), "Services lead to the pod's address"),
+    ("port", Some("5432"), "Services and Secrets name the port"),
+    ("wal_*", None, "failover depends on its timing"),
+    ("primary_*", None, "the agent sets up replication"),
+    ("recovery_*", None, "a follower has to replay all of its log, at once"),
+    ("restore_command", None, "followers get their log from the leader"),
+];
+const VALKEY: &[Reserved] = &[
+    ("appendonly", Some("yes"), "data has to survive a restart"),
+    ("replica-read-only", Some("yes"), "only the leader takes writes"),
+    ("protected-mode", Some("no"), "every login takes a password"),
+    ("daemonize", Some("no"), "the agent supervises the server"),
+    ("port", Some("6379"), "Services and Secrets name the port"),
+    ("min-*", None, "it keeps a leader that is cut off from taking writes"),
+    ("requirepass", None, "passwords come from the shard's Secrets"),
+];
+const ETCD: &[Reserved] = &[
+    ("pre-vote", Some("true"), "a member that returns must not unseat the leader"),
+    ("enable-grpc-gateway", Some("true"), "the agent speaks to it"),
+    ("initial-*", None, "the agent manages the membership"),
+];
+
+/// For where an Engine cannot be looked up. It would have none of what only built-in engines declare.
+pub fn built_in(name: &str) -> &'static Description {
+    static OTHER: LazyLock<Description> = LazyLock::new(Description::default);
+    BUILT_IN_NAMES.iter().zip(&*BUILT_IN).find(|(other, _)| **other == name).map_or(&OTHER, |(_, engine)| engine)
+}
+
 /// The engine that the field at `path` names.
 pub fn find_built_in(name: &str, path: &Path) -> Result<Description, Invalid> {
-    match name {
-        "postgres" => Ok(postgres()),
-        "valkey" => Ok(valkey()),
-        "etcd" => Ok(etcd()),
-        _ => Err(path.invalid(format!(
-            "there is no engine named {name:?}; use postgres, valkey or etcd, or add an Engine of that name"
-        ))),
-    }
+    let fix = format!("there is no engine named {name:?}; use postgres, valkey or etcd, or add an Engine of that name");
+    path.require(BUILT_IN_NAMES.contains(&name), fix).map(|()| built_in(name).clone())
+}
+
+fn basic_and<const N: usize>(features: [Feature; N]) -> BTreeSet<Feature> {
+    Feature::BASIC.into_iter().chain(features).collect()
 }
 
 fn words(list: &str) -> Vec<String> {
@@ -33,15 +83,20 @@ fn variables<const N: usize>(pairs: [(&str, &str); N]) -> Vec<Variable> {
 fn postgres() -> Description {
     Description {
         synchronous: true,
-        init_scripts: true,
+        features: basic_and([InitScripts, Users, Roles, Databases, Extensions, HostRules, Locale, PasswordHashes, Pooler, Import, MajorUpgrade, PointInTime, SplitByColumn]),
+        dialect: Dialect { booleans: Some(["off", "on"]), reserved: POSTGRES, repeatable: None, memory: Some(("shared_buffers", 8192.0)) },
+        tls: Tls {
+            settings: &["ssl", "ssl_cert_file", "ssl_key_file"],
+            verification: Some(Verification::Parameters("sslmode=verify-full&sslrootcert={caFile}")),
+            ..Tls::default()
+        },
+        user_name: Some("postgres"),
         port: 5432,
         data_path: "/var/lib/postgresql".into(),
         user: 999,
         admin_user: "postgres".into(),
-        // A connection to a dead node gets no reset, so the client has to notice by itself.
-        uri: "postgresql://{username}:{password}@{host}:{port}/{database}?connect_timeout=2&keepalives_idle=2\
-              &keepalives_interval=1&tcp_user_timeout=5000"
-            .into(),
+        uri: LIBPQ_URI.into(),
+        further_uris: &[("libpq-uri", LIBPQ_URI), ("jdbc-uri", JDBC_URI)],
         env: variables([("PGHOST", RUN_DIRECTORY), ("PGUSER", "postgres")]),
         reserved: words(
             "allow_alter_system config_file data_directory data_sync_retry external_pid_file fsync full_page_writes
@@ -69,6 +124,27 @@ fn postgres() -> Description {
 
 fn valkey() -> Description {
     Description {
+        features: basic_and([Users, SplitByKey]),
+        dialect: Dialect {
+            booleans: Some(["no", "yes"]),
+            reserved: VALKEY,
+            repeatable: Some("loadmodule"),
+            memory: Some(("maxmemory", 1.0)),
+        },
+        tls: Tls {
+            client_port: Some(tls::VALKEY_PORT),
+            peer_port: None,
+            settings: &[
+                "tls-port",
+                "tls-cert-file",
+                "tls-key-file",
+                "tls-ca-cert-file",
+                "tls-replication",
+                "tls-auth-clients",
+            ],
+            verification: Some(Verification::Scheme),
+        },
+        key_function: KeyFunction::Sha256HashTag,
         port: 6379,
         data_path: "/data".into(),
         user: 999,
@@ -106,6 +182,14 @@ fn etcd() -> Description {
     Description {
         coordination: Coordination::Consensus,
         synchronous: true,
+        features: basic_and([Users, Roles, Voters, Revisions]),
+        dialect: Dialect { reserved: ETCD, ..Dialect::default() },
+        tls: Tls {
+            client_port: Some(tls::ETCD_CLIENT_PORT),
+            peer_port: Some(tls::ETCD_PEER_PORT),
+            settings: &["cert-file", "key-file", "trusted-ca-file", "peer-cert-file", "peer-key-file", "peer-trusted-ca-file"],
+            verification: Some(Verification::Scheme),
+        },
         port: 2379,
         peer_port: Some(2380),
         data_path: "/var/lib/etcd".into(),

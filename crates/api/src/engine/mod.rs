@@ -7,16 +7,18 @@ mod resource;
 pub mod settings;
 pub mod tls;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use protocol::shard_map::KeyFunction;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::{
-    built_in::{BUILT_IN_NAMES, find_built_in},
+    built_in::{BUILT_IN_NAMES, built_in, find_built_in},
     resource::{Command, Commands, Engine, EngineSpec, Verb},
 };
+use self::{settings::Dialect, tls::Tls};
 use crate::{
     parts::{SwitchoverJobs, Variable},
     validate::{Invalid, Path, parse},
@@ -29,7 +31,7 @@ pub enum Coordination {
     Consensus,
 }
 
-/// What an Engine can leave out.
+/// What an engine declares that it can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
     Initialization,
@@ -39,6 +41,40 @@ pub enum Feature {
     Replication,
     Failover,
     Switchover,
+    InitScripts,
+    Users,
+    Roles,
+    /// Databases of their own, where other engines have prefixes of keys.
+    Databases,
+    Extensions,
+    HostRules,
+    Locale,
+    /// It takes a password that looks like a hash for one.
+    PasswordHashes,
+    Pooler,
+    /// Members that never lead. One that wins an election has to pass it on, which no Engine has a command for.
+    Voters,
+    Import,
+    MajorUpgrade,
+    /// Its backups come with a log, which restores the moments between them.
+    PointInTime,
+    /// Clients keep its revisions, which must rise when older data takes over.
+    Revisions,
+    SplitByColumn,
+    SplitByKey,
+}
+
+impl Feature {
+    /// The built-in engines have all of these. Status names those that an Engine leaves out.
+    pub const BASIC: [Self; 7] = [
+        Self::Initialization,
+        Self::Probing,
+        Self::Accounts,
+        Self::LiveSettings,
+        Self::Replication,
+        Self::Failover,
+        Self::Switchover,
+    ];
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,16 +83,23 @@ pub struct Description {
     /// Whether commits can wait for followers.
     pub synchronous: bool,
     pub max_acknowledgements: Option<usize>,
-    pub init_scripts: bool,
+    pub features: BTreeSet<Feature>,
     pub port: u16,
     pub peer_port: Option<u16>,
     pub data_path: String,
     /// The image's numeric user and group.
     pub user: i64,
+    /// The name that this user has to have in `/etc/passwd`, if the programs look.
+    pub user_name: Option<&'static str>,
     pub admin_user: String,
     /// A connection URI with `{username}`, `{password}`, `{host}`, `{port}` and `{database}` to fill in.
     pub uri: String,
+    /// If only some clients take `uri` with its parameters: further templates, by their key in the Secret.
+    pub further_uris: &'static [(&'static str, &'static str)],
     pub env: Vec<Variable>,
+    pub tls: Tls,
+    pub key_function: KeyFunction,
+    pub dialect: Dialect,
     /// Settings that `config` may not touch.
     pub reserved: Vec<String>,
     /// Settings that only a restart applies.
@@ -64,7 +107,7 @@ pub struct Description {
     /// The exceptions among those.
     pub live: Vec<String>,
     pub switchover: SwitchoverJobs,
-    /// Each with the field whose absence turns it off.
+    /// The basic features that it lacks, each with the field whose absence turns it off.
     pub features_off: BTreeMap<Feature, String>,
     /// What the `commands` driver needs; a built-in engine has none.
     pub definition: Option<Box<EngineSpec>>,
@@ -95,7 +138,7 @@ impl Description {
     }
 
     pub fn has(&self, feature: Feature) -> bool {
-        !self.features_off.contains_key(&feature)
+        self.features.contains(&feature)
     }
 
     /// Why a feature is off, if it is.
@@ -115,9 +158,5 @@ impl Description {
             ("adminUser", self.admin_user == earlier.admin_user),
         ];
         fields.into_iter().find_map(|(field, same)| (!same).then_some(field))
-    }
-
-    pub fn validate_config(&self, config: &BTreeMap<String, String>, path: &Path) -> Result<(), Invalid> {
-        Invalid::all(self.config_problems("", config, path))
     }
 }

@@ -97,7 +97,7 @@ impl fmt::Display for Release {
 /// The number that an image's tag begins with.
 pub fn major_in_tag(image: &str) -> Option<u32> {
     let (_, tag) = image.split('@').next()?.rsplit('/').next()?.split_once(':')?;
-    tag.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    tag.trim_start_matches('v').split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
 #[cfg(test)]

@@ -11,7 +11,10 @@ use protocol::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Coordination, Description, Feature, files};
+use super::{
+    Coordination, Description, Feature, files,
+    tls::{Tls, Verification},
+};
 use crate::{
     parts::{SwitchoverJobs, Variable},
     validate::{Invalid, Path},
@@ -315,11 +318,15 @@ impl EngineSpec {
     }
 
     pub fn describe(&self) -> Description {
+        let features_off = self.features_off();
+        let basic = Feature::BASIC.into_iter().filter(|feature| !features_off.contains_key(feature));
+        let runs_scripts = self.init_scripts && self.commands.initialize.is_some();
         Description {
             coordination: self.coordination,
             synchronous: self.synchronous || self.coordination == Coordination::Consensus,
             max_acknowledgements: self.max_acknowledgements.map(Into::into),
-            init_scripts: self.init_scripts && self.commands.initialize.is_some(),
+            features: basic.chain(runs_scripts.then_some(Feature::InitScripts)).collect(),
+            tls: Tls { verification: self.tls_uri.clone().map(Verification::Uri), ..Tls::default() },
             port: self.port(),
             peer_port: self.peer_port,
             data_path: self.data_path.clone().unwrap_or_else(|| "/data".into()),
@@ -331,8 +338,9 @@ impl EngineSpec {
             restart: vec!["*".into()],
             live: self.commands.reload.iter().flat_map(|_| self.live_settings.clone()).collect(),
             switchover: self.switchover.clone(),
-            features_off: self.features_off(),
+            features_off,
             definition: Some(Box::new(self.clone())),
+            ..Description::default()
         }
     }
 }

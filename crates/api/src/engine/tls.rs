@@ -8,44 +8,41 @@ pub const ETCD_PEER_PORT: u16 = 2383;
 /// Given both on one port, etcd before 3.4.25 and 3.5.8 may start up deaf to its plain clients.
 pub const ETCD_CLIENT_PORT: u16 = 2382;
 
-pub fn client_port(engine: &str, description: &Description) -> u16 {
-    match engine {
-        "valkey" => VALKEY_PORT,
-        "etcd" => ETCD_CLIENT_PORT,
-        _ => description.port,
-    }
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tls {
+    /// These are set where TLS has a port of its own.
+    pub client_port: Option<u16>,
+    pub peer_port: Option<u16>,
+    /// The settings that the agent makes while TLS is on.
+    pub settings: &'static [&'static str],
+    pub verification: Option<Verification>,
 }
 
-pub fn peer_port(engine: &str) -> Option<u16> {
-    (engine == "etcd").then_some(ETCD_PEER_PORT)
-}
-
-/// Whether a setting is one that the agent makes while TLS is on.
-pub fn is_setting(engine: &str, setting: &str) -> bool {
-    let ours: &[&str] = match engine {
-        "postgres" => &["ssl", "ssl_cert_file", "ssl_key_file"],
-        "valkey" => {
-            &["tls-port", "tls-cert-file", "tls-key-file", "tls-ca-cert-file", "tls-replication", "tls-auth-clients"]
-        }
-        "etcd" => {
-            &["cert-file", "key-file", "trusted-ca-file", "peer-cert-file", "peer-key-file", "peer-trusted-ca-file"]
-        }
-        _ => &[],
-    };
-    ours.iter().any(|name| name.eq_ignore_ascii_case(setting))
-}
-
-/// A URI's template, changed so that clients verify the server. `{caFile}` stands for the path of `ca.crt`.
-pub fn verifying(engine: &str, description: &Description, uri: &str) -> Option<String> {
-    let separator = if uri.contains('?') { '&' } else { '?' };
-    match engine {
-        "postgres" => Some(format!("{uri}{separator}sslmode=verify-full&sslrootcert={{caFile}}")),
-        "valkey" | "etcd" => Some(uri.replacen("://", "s://", 1)),
-        _ => description.definition.as_ref()?.tls_uri.clone(),
-    }
+/// How a URI tells clients to verify the server. `{caFile}` stands for the path of `ca.crt`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verification {
+    Parameters(&'static str),
+    /// The scheme gains an `s`.
+    Scheme,
+    /// This takes the URI's place.
+    Uri(String),
 }
 
 impl Description {
+    pub fn tls_port(&self) -> u16 {
+        self.tls.client_port.unwrap_or(self.port)
+    }
+
+    /// A URI's template, changed so that clients verify the server if they can.
+    pub fn verifying(&self, uri: &str) -> String {
+        match &self.tls.verification {
+            Some(Verification::Parameters(more)) => format!("{uri}{}{more}", if uri.contains('?') { '&' } else { '?' }),
+            Some(Verification::Scheme) => uri.replacen("://", "s://", 1),
+            Some(Verification::Uri(other)) => other.clone(),
+            None => uri.into(),
+        }
+    }
+
     pub fn restarts_for_tls(&self) -> bool {
         self.coordination == Coordination::Consensus || self.definition.is_some()
     }

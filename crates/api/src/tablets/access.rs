@@ -6,7 +6,7 @@ use rustls::pki_types::ServerName;
 use super::Tablets;
 use crate::{
     access::{Tls, User},
-    engine::{Description, tls},
+    engine::{Description, Feature, built_in},
     names,
     validate::{Invalid, Path},
 };
@@ -16,10 +16,10 @@ impl Tablets {
         let name = &self.engine;
         for (field, is_set) in [("users", !self.users.is_empty()), ("databases", !self.databases.is_empty())] {
             let fix = "only the built-in engines manage these; remove this field, and make them in a job";
-            path.field(field).require(!is_set || engine.definition.is_none(), fix)?;
+            path.field(field).require(!is_set || engine.has(Feature::Users), fix)?;
         }
         path.field("hba").require(
-            self.hba.is_empty() || name == "postgres",
+            self.hba.is_empty() || engine.has(Feature::HostRules),
             format!("{name} does not support host rules; remove this field"),
         )?;
         self.tls.iter().try_for_each(|tls| self.validate_tls(tls, &path.field("tls"), engine))?;
@@ -42,7 +42,8 @@ impl Tablets {
     /// A setting with which the user has set up TLS by hand.
     pub(super) fn own_tls_setting(&self) -> Option<&String> {
         let pools = self.pools.iter().flat_map(|pool| pool.config.keys());
-        self.config.keys().chain(pools).find(|setting| tls::is_setting(&self.engine, setting))
+        let ours = built_in(&self.engine).tls.settings;
+        self.config.keys().chain(pools).find(|setting| ours.iter().any(|name| name.eq_ignore_ascii_case(setting)))
     }
 
     fn validate_tls(&self, tls: &Tls, path: &Path, engine: &Description) -> Result<(), Invalid> {
@@ -51,7 +52,7 @@ impl Tablets {
         {
             return Err(path.invalid(format!("config sets up TLS too, with {setting}; remove one of the two")));
         }
-        let can_require = engine.definition.as_ref().is_none_or(|engine| engine.tls_uri.is_some());
+        let can_require = engine.tls.verification.is_some();
         let fix = "the Engine has no tlsUri, which says that it uses the certificates; add that, or use Optional";
         path.field("mode").require(tls.mode != TlsMode::Required || can_require, fix)?;
         tls.dns_names.iter().enumerate().try_for_each(|(index, name)| {
@@ -72,13 +73,16 @@ impl Tablets {
             let fix = format!("{database} is not in the group's databases; correct the name, or add it there");
             path.field("databases").index(index).require(is_known, fix)?;
         }
-        path.field("inRoles")
-            .require(user.in_roles.is_empty() || self.engine != "valkey", "valkey has no roles; remove this field")
+        path.field("inRoles").require(
+            user.in_roles.is_empty() || engine.has(Feature::Roles),
+            format!("{} has no roles; remove this field", self.engine),
+        )
     }
 
     fn validate_database(&self, database: &Database, path: &Path) -> Result<(), Invalid> {
         let fix = format!("{} does not support extensions; remove this field", self.engine);
-        path.field("extensions").require(database.extensions.is_empty() || self.engine == "postgres", fix)?;
+        path.field("extensions")
+            .require(database.extensions.is_empty() || self.engine_has(Feature::Extensions), fix)?;
         let Some(owner) = &database.owner else { return Ok(()) };
         let path = path.field("owner");
         path.require(database.name != self.database, "this is the application's database; remove this field")?;
@@ -100,7 +104,7 @@ impl Tablets {
     /// The mode of a shard that was made with TLS as its default.
     pub fn tls_when_new(&self, engine: &Description) -> TlsMode {
         // An Engine without `reload` would restart for each renewed certificate.
-        let has_tls = engine.definition.as_ref().is_none_or(|it| it.tls_uri.is_some() && it.commands.reload.is_some());
+        let has_tls = engine.tls.verification.is_some() && engine.has(Feature::LiveSettings);
         match &self.tls {
             Some(tls) => tls.mode,
             None if has_tls && self.own_tls_setting().is_none() => TlsMode::Optional,

@@ -4,6 +4,7 @@ use protocol::key_range::KeyRange;
 
 use super::Tablets;
 use crate::{
+    engine::Feature,
     import::Method,
     validate::{Invalid, Path},
 };
@@ -18,7 +19,7 @@ impl Tablets {
         let path = path.field("importFrom");
         path.field("cutOver")
             .require(!from.cut_over || from.method == Method::Stream, "is only for Stream; remove it")?;
-        path.require(self.engine == "postgres", format!("{} cannot import; remove this field", self.engine))?;
+        path.require(self.engine_has(Feature::Import), format!("{} cannot import; remove this field", self.engine))?;
         path.require(
             ranges.iter().all(KeyRange::is_full),
             "every shard would get every row; import into one shard, and remove this field before adding more",

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     access::{Exposure, Tls, User},
-    engine::{Coordination, Description, Feature},
+    engine::{Coordination, Description, Feature, built_in},
     import::ImportFrom,
     names::{ENGINE_CONTAINER, MAIN_POOL},
     parts::{Resources, Retention, SecretRef, Source, Storage, SwitchoverJobs},
@@ -249,6 +249,11 @@ impl Tablets {
         self
     }
 
+    /// For the features that only built-in engines have.
+    pub fn engine_has(&self, feature: Feature) -> bool {
+        built_in(&self.engine).has(feature)
+    }
+
     /// How many tablets may lead.
     pub fn candidates(&self) -> u32 {
         self.all_pools().iter().filter(|pool| pool.kind == PoolType::Replica).map(|pool| pool.replicas).sum()
@@ -292,8 +297,7 @@ impl Tablets {
             let unfit = match pool.r#type {
                 PoolType::Replica => false,
                 PoolType::ReadOnly => engine.coordination == Coordination::Consensus,
-                // No command lets a voter pass on an election that it has won.
-                PoolType::Voter => engine.coordination == Coordination::Replication || engine.definition.is_some(),
+                PoolType::Voter => !engine.has(Feature::Voters),
             };
             path.field("type")
                 .require(!unfit, format!("{} has no {:?} tablets; choose another type", self.engine, pool.r#type))?;
@@ -306,7 +310,7 @@ impl Tablets {
     pub fn config_problems(&self, path: &Path, engine: &Description) -> Vec<Invalid> {
         let pools = self.pools.iter().enumerate().map(|(index, pool)| (path.field("pools").index(index), &pool.config));
         let configs = [(path.clone(), &self.config)].into_iter().chain(pools);
-        configs.flat_map(|(path, config)| engine.config_problems(&self.engine, config, &path.field("config"))).collect()
+        configs.flat_map(|(path, config)| engine.config_problems(config, &path.field("config"))).collect()
     }
 
     fn validate_against_engine(&self, path: &Path, engine: &Description) -> Result<(), Invalid> {
@@ -320,9 +324,17 @@ impl Tablets {
             ),
             ("durability", self.durability == Some(Durability::Async) && consensus, "always commits on a quorum"),
             ("failover.enabled", !self.failover.enabled && consensus, "elects its own leader"),
-            ("majorVersion", self.major_version.is_some() && name != "postgres", "is upgraded by its image alone"),
-            ("locale", self.locale.is_some() && name != "postgres", "has no locale"),
-            ("initScriptSecret", self.init_script_secret.is_some() && !engine.init_scripts, "runs no init scripts"),
+            (
+                "majorVersion",
+                self.major_version.is_some() && !engine.has(Feature::MajorUpgrade),
+                "is upgraded by its image alone",
+            ),
+            ("locale", self.locale.is_some() && !engine.has(Feature::Locale), "has no locale"),
+            (
+                "initScriptSecret",
+                self.init_script_secret.is_some() && !engine.has(Feature::InitScripts),
+                "runs no init scripts",
+            ),
         ];
         refusals.into_iter().try_for_each(|(field, refused, why)| {
             path.field(field).require(!refused, format!("{name} {why}; remove this field"))

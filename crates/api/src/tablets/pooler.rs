@@ -7,7 +7,7 @@ use protocol::values::Duration;
 use super::{Tablets, validate_overlay};
 use crate::{
     access::APPLICATION_USER,
-    engine::listed,
+    engine::{Feature, listed},
     names::POOLER,
     pooler::{Pooler, USUAL_POOL_SIZE, rules},
     validate::{Invalid, Path},
@@ -41,7 +41,10 @@ impl Tablets {
     pub fn validate_pooler(&self, path: &Path) -> Result<(), Invalid> {
         let Some(pooler) = &self.pooler else { return Ok(()) };
         let (engine, own) = (&self.engine, path.field("pooler"));
-        own.require(engine == "postgres", format!("only postgres has a pooler, and this is {engine}; remove it"))?;
+        own.require(
+            self.engine_has(Feature::Pooler),
+            format!("only postgres has a pooler, and this is {engine}; remove it"),
+        )?;
         if let Some(index) = self.pools.iter().position(|pool| pool.name == POOLER) {
             let fix = "the pooler's pods have this name; choose another";
             return Err(path.field("pools").index(index).field("name").invalid(fix));

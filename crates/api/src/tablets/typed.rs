@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::Tablets;
 use crate::{
-    engine::settings,
+    engine::{built_in, settings},
     object::text,
     parts::{Resources, Storage},
     quantity::Quantity,
@@ -18,13 +18,13 @@ const SMALLEST: f64 = 1e6;
 /// Reads settings as the text that quoting them would have given, so that both forms have one revision.
 pub fn tablets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tablets, D::Error> {
     let mut group = Value::deserialize(deserializer)?;
-    let engine = text(&group["engine"]).to_owned();
-    quote_config(&mut group, &engine);
+    let booleans = built_in(text(&group["engine"])).dialect.booleans.unwrap_or(["false", "true"]);
+    quote_config(&mut group, booleans);
     for pool in group.get_mut("pools").and_then(Value::as_array_mut).into_iter().flatten() {
-        quote_config(pool, &engine);
+        quote_config(pool, booleans);
     }
     if let Some(pooler) = group.get_mut("pooler") {
-        quote_config(pooler, "pgbouncer");
+        quote_config(pooler, ["0", "1"]);
     }
     serde_path_to_error::deserialize(group).map_err(|error| match error.path().iter().next() {
         Some(_) => D::Error::custom(format!(".{}: {}", error.path(), error.inner())),
@@ -32,23 +32,23 @@ pub fn tablets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tablets, D:
     })
 }
 
-fn quote_config(holder: &mut Value, engine: &str) {
+fn quote_config(holder: &mut Value, booleans: [&str; 2]) {
     let Some(config) = holder.get_mut("config").and_then(Value::as_object_mut) else { return };
     for value in config.values_mut() {
-        if let Some(text) = quoted(value, engine) {
+        if let Some(text) = quoted(value, booleans) {
             *value = text.into();
         }
     }
 }
 
-/// A list becomes lines.
-fn quoted(value: &Value, engine: &str) -> Option<String> {
+/// A list becomes lines. YAML has made booleans of `on`, `off`, `yes` and `no`.
+fn quoted(value: &Value, booleans: [&str; 2]) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
         Value::Number(number) => Some(crate::quantity::spell(number)),
-        Value::Bool(value) => Some(settings::boolean(engine, *value).into()),
+        Value::Bool(value) => Some(booleans[usize::from(*value)].into()),
         Value::Array(items) => {
-            Some(items.iter().map(|item| quoted(item, engine)).collect::<Option<Vec<_>>>()?.join("\n"))
+            Some(items.iter().map(|item| quoted(item, booleans)).collect::<Option<Vec<_>>>()?.join("\n"))
         }
         Value::Null | Value::Object(_) => None,
     }
@@ -89,7 +89,7 @@ impl Tablets {
         }
         for (pool, path) in self.all_pools().iter().zip(paths) {
             if let Some(limit) = pool.resources.limits.get("memory").filter(|limit| limit.amount() >= SMALLEST)
-                && let Some((setting, size)) = settings::main_memory(&self.engine, &pool.config)
+                && let Some((setting, size)) = settings::main_memory(&built_in(&self.engine).dialect, &pool.config)
                 && size >= limit.amount()
             {
                 let fix = format!(

@@ -25,7 +25,7 @@ pub(super) fn patience(command: &Command) -> Duration {
 }
 
 pub(super) fn missing(name: &str) -> Error {
-    Error(format!("the Engine that this pod runs has no {name}; let the shard's update go ahead"))
+    Error::Failed(format!("the Engine that this pod runs has no {name}; let the shard's update go ahead"))
 }
 
 impl BackUp for Commands {

@@ -85,7 +85,7 @@ pub fn write_files_to(
     values["config"] = json!(config);
     let rendered = engine.files.iter().map(|(name, source)| Ok((name, files::render(name, source, &values)?, 0o600)));
     let scripts = engine.scripts.iter().map(|(name, script)| Ok((name, script.clone(), 0o700)));
-    let all = rendered.chain(scripts).collect::<std::result::Result<Vec<_>, String>>().map_err(Error)?;
+    let all = rendered.chain(scripts).collect::<std::result::Result<Vec<_>, String>>().map_err(Error::Failed)?;
     fs::create_dir_all(directory).during("making the working directory")?;
     all.into_iter().try_for_each(|(name, content, mode)| {
         let path = directory.join(name);

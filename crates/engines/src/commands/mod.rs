@@ -111,7 +111,9 @@ impl Commands {
         };
         match ran {
             Some(ran) => ran.during(&name).map_err(Miss::Broken)?.during(&name).map_err(Miss::Failed),
-            None => Err(Miss::Hung(Error(format!("{name}: it ran past its timeout of {patience} and was stopped")))),
+            None => {
+                Err(Miss::Hung(Error::Failed(format!("{name}: it ran past its timeout of {patience} and was stopped"))))
+            }
         }
     }
 
@@ -125,7 +127,7 @@ impl Commands {
             let connect = TcpStream::connect((self.context.tablet.address.as_str(), self.engine.port()));
             let open =
                 timeout(self.engine.commands.timeout(Verb::Probe).0, connect).await.is_ok_and(|tried| tried.is_ok());
-            let closed = || Miss::Failed(Error(format!("port {} is closed", self.engine.port())));
+            let closed = || Miss::Failed(Error::Failed(format!("port {} is closed", self.engine.port())));
             return open.then(|| Probe::writable(matches!(self.role, AssignedRole::Leading { .. }))).ok_or_else(closed);
         }
         let output = self.execute(Verb::Probe, &[]).await?;
@@ -140,7 +142,11 @@ impl Commands {
         let probe = self.probe().await?;
         // Without `promote` there is one tablet, which is writable from its start.
         if probe.writable != wanted && (wanted || self.has(Verb::Promote)) {
-            return Err(Error(format!("after {verb}, {} says that writable is {}", Verb::Probe, probe.writable)));
+            return Err(Error::Failed(format!(
+                "after {verb}, {} says that writable is {}",
+                Verb::Probe,
+                probe.writable
+            )));
         }
         Ok(probe)
     }
@@ -157,7 +163,7 @@ impl Commands {
             }
             let why: Error = match self.probe().await {
                 Ok(probe) if test(&probe) => return Ok(probe),
-                Ok(_) => Error("it does not lead".into()),
+                Ok(_) => Error::Failed("it does not lead".into()),
                 Err(miss @ Miss::Failed(_)) => miss.into(),
                 Err(miss @ Miss::Hung(_)) if hangs + 1 < HANGS => {
                     hangs += 1;
@@ -166,7 +172,7 @@ impl Commands {
                 Err(miss) => return Err(miss.into()),
             };
             if began.elapsed() >= patience.0 {
-                return Err(Error(format!("{}: not up within {patience}: {why}", Verb::Start)));
+                return Err(Error::Failed(format!("{}: not up within {patience}: {why}", Verb::Start)));
             }
             sleep(POLL).await;
             self.context.while_alive().await.during(&Verb::Start.to_string())?;
@@ -270,7 +276,7 @@ impl Driver for Commands {
             return self.spawn(&self.membership(false, &[&self.context.tablet.name])).map(|()| Outcome::Done);
         }
         if self.launch(&[], |_| true).await?.writable && self.has(Verb::Promote) {
-            return Err(Error(format!("{} left the engine writable; only {} may", Verb::Start, Verb::Promote)));
+            return Err(Error::Failed(format!("{} left the engine writable; only {} may", Verb::Start, Verb::Promote)));
         }
         self.set_accounts(false).await.map(|()| Outcome::Done)
     }
@@ -378,7 +384,7 @@ impl Replicate for Commands {
     async fn clone_from(&mut self, address: &str, term: u64) -> Result {
         if self.engine.commands.clones_by_backup() {
             let data = peers::fetch(address, &self.context.inputs.accounts, &self.context.tls).await?;
-            self.fill_from(data).await.map_err(|failure| Error(failure.message))?;
+            self.fill_from(data).await.map_err(|failure| Error::Failed(failure.message))?;
         } else {
             self.fill(Verb::Clone, &[("LEADER_IP", address.into()), ("TERM", term.to_string())]).await?;
         }
@@ -386,7 +392,7 @@ impl Replicate for Commands {
     }
 
     async fn rewind(&mut self, _: &str, _: u64) -> Result {
-        Err(Error("an Engine has no rewind, so the data is set aside and cloned afresh".into()))
+        Err(Error::Failed("an Engine has no rewind, so the data is set aside and cloned afresh".into()))
     }
 
     async fn follow(&mut self, address: &str, term: u64) -> Result {
@@ -410,7 +416,7 @@ impl Replicate for Commands {
         }
         let seen = Observation::from(self.change_role(Verb::StopFollowing, &[], AssignedRole::Idle).await?);
         if seen.streaming {
-            return Err(Error(format!("after {}, {} says that it streams", Verb::StopFollowing, Verb::Probe)));
+            return Err(Error::Failed(format!("after {}, {} says that it streams", Verb::StopFollowing, Verb::Probe)));
         }
         Ok(Some(seen.flushed))
     }
@@ -471,6 +477,6 @@ impl Join for Commands {
 
     /// An Engine has no command for this, which is why it can have no `Voter` pools.
     async fn move_leader(&mut self, _: &str) -> Result {
-        agent::driver::unsupported()
+        Err(Error::Unsupported)
     }
 }

@@ -46,7 +46,7 @@ impl Probe {
         let nonsense = |why: &dyn std::fmt::Display| {
             let shown: String = String::from_utf8_lossy(output).trim().chars().take(80).collect();
             let why: String = why.to_string().chars().take(200).collect();
-            Error(format!("it printed {shown:?}, which is no state: {why}"))
+            Error::Failed(format!("it printed {shown:?}, which is no state: {why}"))
         };
         // A list would be read as the fields in order.
         let object: serde_json::Map<_, _> = serde_json::from_slice(output).map_err(|error| nonsense(&error))?;

@@ -1,9 +1,6 @@
 //! An Engine's `trim`. Before a split it runs on the parent, with nothing to delete, so that it can refuse.
 
-use agent::{
-    During,
-    driver::{unsupported, work::Work},
-};
+use agent::{During, Error, driver::work::Work};
 use protocol::split::{Duty, Trim};
 use tokio::time::timeout;
 
@@ -20,7 +17,7 @@ impl Commands {
         let Trim { sharding, keep, within } = match duty {
             Duty::Check { sharding, range, .. } => Trim { sharding, keep: range.clone(), within: range },
             Duty::Trim(trim) => trim,
-            Duty::Analyze => return Box::pin(async { unsupported() }),
+            Duty::Analyze => return Box::pin(async { Err(Error::Unsupported) }),
         };
         let Some(declared) = &self.engine.commands.trim else { return Box::pin(async { Err(missing(NAME)) }) };
         let extra = [

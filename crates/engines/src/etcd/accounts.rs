@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{
     Etcd,
-    gateway::{self, LOCAL},
+    gateway::{self, LOCAL, Refusal},
 };
 
 /// Changing root's password takes the old one, so the last that worked is kept beside the data that it guards.
@@ -81,7 +81,7 @@ impl Etcd {
             self.call("auth/user/grant", json!({"user": name, "role": role})).await?;
         }
         match if exists { gateway::log_in(&LOCAL, account).await.map(drop) } else { Ok(()) } {
-            Err(error) if ["authentication failed", "not enabled"].iter().any(|sign| error.0.contains(sign)) => {
+            Err(error) if matches!(Refusal::of(&error), Some(Refusal::WrongPassword | Refusal::AuthenticationOff)) => {
                 self.call("auth/user/changepw", login).await.map(drop)
             }
             result => result,
@@ -101,8 +101,8 @@ impl Etcd {
         };
         // This has the agent log in again if root's password was changed.
         self.call("auth/role/list", json!({})).await?;
-        let refused =
-            answer.is_err_and(|error| gateway::wants_login(&error) || error.0.contains("authentication failed"));
+        let refused = answer
+            .is_err_and(|error| matches!(Refusal::of(&error), Some(Refusal::LoginNeeded | Refusal::WrongPassword)));
         Ok(refused || self.session.fell_back)
     }
 }

@@ -71,7 +71,7 @@ fn blob(message: &Value) -> io::Result<Bytes> {
 impl Etcd {
     /// The data's passwords may be lost or another shard's. So for one run, etcd accepts tokens that the agent signs.
     async fn take_over_accounts(&mut self) -> Result {
-        let key = hex::encode(runtime::random(32).ok_or_else(|| Error("the random source failed".into()))?);
+        let key = hex::encode(runtime::random(32).ok_or_else(|| Error::Failed("the random source failed".into()))?);
         let flag =
             format!("--auth-token=jwt,sign-method=HS256,priv-key={}", write_run_file("token.key", &key)?.display());
         self.launch_with(&[&self.context.tablet.name.clone()], "existing", Some(flag)).await?;

@@ -28,9 +28,29 @@ pub async fn log_in(member: &Server, account: &Account) -> Result<String> {
     Ok(text(&answer["token"]).into())
 }
 
-pub fn wants_login(error: &Error) -> bool {
-    let signs = ["auth token", "user name is empty", "permission denied", "auth store", "user name not found"];
-    signs.iter().any(|sign| error.0.contains(sign))
+/// The refusals that the agent acts on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Refusal {
+    LoginNeeded,
+    WrongPassword,
+    AuthenticationOff,
+}
+
+impl Refusal {
+    /// etcd gives these no codes of their own, and its client tells them apart by their messages too.
+    pub fn of(error: &Error) -> Option<Self> {
+        let Error::Refused { answer, .. } = error else { return None };
+        let known = [
+            ("auth token", Self::LoginNeeded),
+            ("user name is empty", Self::LoginNeeded),
+            ("permission denied", Self::LoginNeeded),
+            ("auth store", Self::LoginNeeded),
+            ("user name not found", Self::LoginNeeded),
+            ("authentication failed", Self::WrongPassword),
+            ("not enabled", Self::AuthenticationOff),
+        ];
+        known.into_iter().find_map(|(words, refusal)| answer.contains(words).then_some(refusal))
+    }
 }
 
 /// The agent's session with its own member.
@@ -47,7 +67,7 @@ impl Session {
     /// Logs in with the first of the accounts that works.
     pub async fn log_in(&mut self, accounts: Vec<Account>) -> Result {
         let attempts = async move {
-            let mut refusal = Error("there is no account".into());
+            let mut refusal = Error::Failed("there is no account".into());
             for (index, account) in accounts.iter().enumerate() {
                 match log_in(&LOCAL, account).await {
                     Ok(token) => return Ok((token, index > 0)),
@@ -72,7 +92,7 @@ impl Session {
         accounts: impl FnOnce() -> Result<Vec<Account>>,
     ) -> Result<Value> {
         match self.post(path, body).await {
-            Err(error) if wants_login(&error) => {
+            Err(error) if Refusal::of(&error) == Some(Refusal::LoginNeeded) => {
                 self.log_in(accounts()?).await?;
                 self.post(path, body).await
             }

@@ -40,7 +40,7 @@ use tokio::{
 
 use self::{
     accounts::LAST_PASSWORD,
-    gateway::{LOCAL, Session, number},
+    gateway::{LOCAL, Refusal, Session, number},
     metrics::Metrics,
     users::Users,
 };
@@ -217,7 +217,7 @@ impl Driver for Etcd {
     async fn observe(&mut self) -> Result<Observation> {
         let (path, body) = ("maintenance/status", json!({}));
         self.status = match self.session.post(path, &body).await {
-            Err(error) if gateway::wants_login(&error) => {
+            Err(error) if Refusal::of(&error) == Some(Refusal::LoginNeeded) => {
                 let metrics = Metrics(LOCAL.text("/metrics").await?);
                 let accounts = self.superusers()?;
                 if !metrics.can_log_in()
@@ -252,7 +252,7 @@ impl Driver for Etcd {
     }
 
     async fn reload(&mut self, _: &Settings) -> Result {
-        Err(Error("etcd takes new settings only in a restart".into()))
+        Err(Error::Failed("etcd takes new settings only in a restart".into()))
     }
 
     async fn check(&mut self, config: &BTreeMap<String, String>) -> Result {

@@ -51,7 +51,7 @@ impl Etcd {
             .await?;
         // Warnings may come before it.
         let revision = printed.lines().find_map(|line| serde_json::from_str::<Value>(line).ok()?["revision"].as_u64());
-        revision.ok_or_else(|| Error("snapshot status shows no revision".into()))
+        revision.ok_or_else(|| Error::Failed("snapshot status shows no revision".into()))
     }
 
     /// For versions without the flags. etcd never starts below the revision of its last compaction, so this has it
@@ -66,7 +66,7 @@ impl Etcd {
         let replaced = tokio::task::spawn_blocking(move || replace_in_file(&database, &old, &new)).await;
         if replaced.during("raising the revision")?.during("raising the revision")? == 0 {
             compacted.during("compacting")?;
-            return Err(Error("raising the revision: the database notes no compaction".into()));
+            return Err(Error::Failed("raising the revision: the database notes no compaction".into()));
         }
         Ok(())
     }

@@ -86,7 +86,7 @@ pub async fn reclaim(followers: Vec<Server>, admin: Account, quota: u64, compact
             for (other, token) in &members {
                 let seen = status(other, token).await?;
                 if other.host == LOCAL.host && seen["leader"] != seen["header"]["member_id"] {
-                    return Err(Error("it no longer leads".into()));
+                    return Err(Error::Failed("it no longer leads".into()));
                 }
             }
             let (host, body) = (&member.host, json!({}));

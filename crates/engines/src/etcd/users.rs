@@ -16,7 +16,7 @@ use protocol::access::{Access, Login, Rights};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::gateway::{self, LOCAL, Session};
+use super::gateway::{self, LOCAL, Refusal, Session};
 
 /// Starts the name of each user's own role, which also marks the user as ours.
 const ROLE: &str = "shardwright-user:";
@@ -134,7 +134,7 @@ impl Users {
         if !exists {
             self.call("auth/user/add", login).await?;
         } else if let Err(error) = gateway::log_in(&LOCAL, &account).await {
-            if !error.0.contains("authentication failed") {
+            if Refusal::of(&error) != Some(Refusal::WrongPassword) {
                 return Err(error);
             }
             self.call("auth/user/changepw", login).await?;

@@ -38,7 +38,7 @@ impl Postgres {
         if self.access.as_ref().is_none_or(|(revision, _)| *revision != access.revision) {
             self.reload_and_wait().await?;
             if access.stage.accepts_tls() && self.upkeep().await?.row("SHOW ssl").await? != ["on"] {
-                return Err(Error("the server does not turn ssl on; check that the image has it".into()));
+                return Err(Error::Failed("the server does not turn ssl on; check that the image has it".into()));
             }
             self.access = Some((access.revision.clone(), self.try_rules(&access.hba).await?));
         }

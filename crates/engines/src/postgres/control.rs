@@ -17,7 +17,7 @@ impl Control {
 
     fn value<T>(&self, label: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {
         let value = self.0.lines().find_map(|line| parse(line.strip_prefix(label)?.trim_start_matches([':', ' '])));
-        value.ok_or_else(|| Error(format!("pg_controldata does not show {label}")))
+        value.ok_or_else(|| Error::Failed(format!("pg_controldata does not show {label}")))
     }
 
     pub fn number(&self, label: &str) -> Result<u32> {

@@ -169,7 +169,7 @@ impl Postgres {
         if self.render_files() == self.rendered { Ok(()) } else { self.assume(self.role.clone()) }
     }
 
-    fn server(&self, config: &Path) -> Command {
+    pub(super) fn server(&self, config: &Path) -> Command {
         let mut command = upgrade::program(&self.context.volume, "postgres");
         command.arg("-D").arg(self.context.volume.data()).arg(format!("--config-file={}", config.display()));
         command
@@ -188,7 +188,7 @@ impl Postgres {
         if self.try_launch(role).await? {
             Ok(())
         } else {
-            Err(Error("it needs log that the leader no longer has".into()))
+            Err(Error::Failed("it needs log that the leader no longer has".into()))
         }
     }
 

@@ -31,6 +31,7 @@ use std::{
 
 use agent::{
     During, Error, Result,
+    catalog::Catalog,
     driver::{
         Context, Driver,
         access::{Chore, Progress},
@@ -43,7 +44,7 @@ use agent::{
     process::Signal,
     tablet::{Action, Checkup, Observation, Outcome},
 };
-use api::{engine::Coordination, pod_settings::Settings};
+use api::{engine::Coordination, import::Method, pod_settings::Settings};
 use protocol::{leadership::Quorum, pooler::Verifiers, report::Offer, split::Duty, split_preview::Proposal};
 use tokio::time::Instant;
 
@@ -146,9 +147,10 @@ impl Postgres {
 
     /// A tablet that is to upgrade its copy has the programs of both versions.
     async fn guard_version(&mut self) -> Result {
-        match self.context.situation.upgrades_to {
-            Some(_) => Ok(()),
-            None => self.context.guard_version(&RULES).await.map(drop),
+        if self.context.situation.is_upgrade_replica {
+            Ok(())
+        } else {
+            self.context.guard_version(&RULES).await.map(drop)
         }
     }
 
@@ -171,7 +173,7 @@ impl Postgres {
         for library in libraries.split(',').map(|name| name.trim().trim_matches('"')).filter(|name| !name.is_empty()) {
             let path = Path::new(&directory).join(library.trim_start_matches("$libdir/"));
             if !path.is_file() && !path.with_added_extension("so").is_file() {
-                return Err(Error(format!("shared_preload_libraries: the image has no library {library}")));
+                return Err(Error::Failed(format!("shared_preload_libraries: the image has no library {library}")));
             }
         }
         Ok(())
@@ -289,11 +291,21 @@ impl Driver for Postgres {
     }
 
     async fn initialize(&mut self) -> Result {
-        match (self.context.situation.upgrades_to, self.context.situation.standby) {
-            (Some(major), _) => self.convert(major).await,
-            (None, Some(_)) => self.copy_physically().await,
-            (None, None) => self.create_data().await,
+        self.context.guard_version(&RULES).await?;
+        self.initdb().await?;
+        self.launch(ServerRole::Private).await?;
+        self.set_accounts().await?;
+        self.run_init_scripts().await?;
+        self.stop().await
+    }
+
+    async fn import(&mut self, method: Method) -> Result {
+        self.context.guard_version(&RULES).await?;
+        match method {
+            Method::Dump => self.import_dump().await?,
+            Method::Stream => self.copy_physically().await?,
         }
+        self.stop().await
     }
 
     /// A standby stays shut while its log ends within a transaction of over 64 subtransactions.
@@ -454,7 +466,7 @@ impl Replicate for Postgres {
         self.context.processes.run(&mut rewind, true).await?;
         // A rewind leaves this, to say where replay begins.
         if !self.context.volume.data().join("backup_label").exists() {
-            return Err(Error("pg_rewind sees no fork where the terms show one".into()));
+            return Err(Error::Failed("pg_rewind sees no fork where the terms show one".into()));
         }
         Ok(())
     }
@@ -526,6 +538,14 @@ impl Replicate for Postgres {
 
     async fn set_quorum(&mut self, term: u64, quorum: &Quorum) -> Result {
         self.assume(ServerRole::Leading { term, quorum: quorum.clone() })
+    }
+
+    async fn convert(&mut self, major: u32) -> Result<String> {
+        self.convert_copy(major).await
+    }
+
+    async fn link(&mut self, catalog: Catalog) -> Result {
+        self.link_copy(catalog).await
     }
 
     async fn prepare(&mut self) -> Result {

@@ -184,7 +184,7 @@ mod tests {
         session.ddl("ALTER TABLE public.missing ADD c int").await.unwrap_err();
         assert_eq!(user.query("SELECT has_table_privilege('app', 't', 'SELECT'), count(c) FROM t").await, "t|0");
         assert_eq!(user.query(modes).await, before);
-        assert_eq!(user.try_query("DROP TABLE t").await.unwrap_err().0, "refused");
+        assert_eq!(user.try_query("DROP TABLE t").await.unwrap_err().to_string(), "refused");
     }
 
     #[test]

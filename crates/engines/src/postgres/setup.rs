@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use agent::{During, Error, Result, driver::Driver};
+use agent::{During, Error, Result};
 use postgres_protocol::{
     escape::{escape_identifier, escape_literal},
     password::scram_sha_256,
@@ -10,8 +10,8 @@ use postgres_protocol::{
 use protocol::pod_layout::{INIT_SCRIPTS_DIRECTORY, RUN_DIRECTORY};
 
 use super::{
-    Postgres, RULES,
-    config::{AGENT, REPLICATOR, ServerRole},
+    Postgres,
+    config::{AGENT, REPLICATOR},
 };
 
 /// The comment that marks the application's role, so that it can be told from users' own once its name changes.
@@ -32,19 +32,6 @@ fn locale_flags(locale: Option<&str>) -> Vec<String> {
 }
 
 impl Postgres {
-    pub(super) async fn create_data(&mut self) -> Result {
-        self.context.guard_version(&RULES).await?;
-        if self.context.situation.imports {
-            self.import_dump().await?;
-        } else {
-            self.initdb().await?;
-            self.launch(ServerRole::Private).await?;
-            self.set_accounts().await?;
-            self.run_init_scripts().await?;
-        }
-        self.stop().await
-    }
-
     pub(super) async fn initdb(&self) -> Result {
         self.context.volume.prepare()?;
         let locale = self.context.situation.locale.as_deref();
@@ -166,7 +153,7 @@ impl Postgres {
                 .processes
                 .run(&mut psql, false)
                 .await
-                .map_err(|error| Error(format!("init script {name} (line and SQLSTATE follow): {error}")))?;
+                .map_err(|error| Error::Failed(format!("init script {name} (line and SQLSTATE follow): {error}")))?;
         }
         Ok(())
     }

@@ -151,9 +151,9 @@ fn config(account: &Account, database: &str, major: u32) -> Config {
 
 pub fn numbers<const N: usize>(row: Vec<String>) -> Result<[u64; N]> {
     let row: Vec<u64> = row.iter().filter_map(|value| value.parse().ok()).collect();
-    row.try_into().map_err(|_| Error("PostgreSQL gave an unexpected answer".into()))
+    row.try_into().map_err(|_| Error::Failed("PostgreSQL gave an unexpected answer".into()))
 }
 
 pub fn explain(error: tokio_postgres::Error) -> Error {
-    Error(error.as_db_error().map_or_else(|| error.to_string(), |error| error.message().to_owned()))
+    Error::Failed(error.as_db_error().map_or_else(|| error.to_string(), |error| error.message().to_owned()))
 }

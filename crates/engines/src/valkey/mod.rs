@@ -86,6 +86,11 @@ fn program() -> &'static str {
     ["valkey-server", "redis-server"].into_iter().find(|name| is_on_path(name)).unwrap_or("valkey-server")
 }
 
+/// Whether `CONFIG SET` has refused a setting that only a start applies. The server has one code for all its refusals.
+fn needs_restart(refusal: &redis::RedisError) -> bool {
+    refusal.detail().is_some_and(|why| why.ends_with("immutable config") || why.ends_with("protected config"))
+}
+
 async fn connect(password: &str) -> Result<MultiplexedConnection> {
     let client = redis::Client::open(format!("unix://{RUN_DIRECTORY}/valkey.sock")).during("connecting")?;
     let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
@@ -95,12 +100,16 @@ async fn connect(password: &str) -> Result<MultiplexedConnection> {
 }
 
 impl Valkey {
-    /// Waits while a script runs or data loads. Whoever calls decides how long that may take.
     async fn query<T: redis::FromRedisValue>(&mut self, words: &[&str]) -> Result<T> {
+        self.answer_to(words).await?.during(&words[..words.len().min(2)].join(" "))
+    }
+
+    /// Waits while a script runs or data loads. Whoever calls decides how long that may take.
+    async fn answer_to<T: redis::FromRedisValue>(&mut self, words: &[&str]) -> Result<RedisResult<T>> {
         loop {
             match self.attempt(words).await? {
                 Err(error) if matches!(error.code(), Some("BUSY" | "LOADING")) => sleep(20 * POLL).await,
-                answer => return answer.during(&words[..words.len().min(2)].join(" ")),
+                answer => return Ok(answer),
             }
         }
     }
@@ -239,7 +248,7 @@ impl Driver for Valkey {
             self.command(&["CONFIG", "SET", "appendonly", "yes"]).await?;
             self.wait_until(is_on_disk).await?;
             if !is(&self.info().await?, "aof_last_bgrewrite_status", "ok") {
-                return Err(Error("it could not write its append-only file".into()));
+                return Err(Error::Failed("it could not write its append-only file".into()));
             }
         }
         Ok(Outcome::Done)
@@ -278,14 +287,14 @@ impl Driver for Valkey {
         let pairs = config.iter().flat_map(|(name, value)| [name.as_str(), value.as_str()]);
         let words: Vec<&str> = ["CONFIG", "SET"].into_iter().chain(pairs).collect();
         // One command takes all of them or none.
-        let result = if config.is_empty() { Ok(()) } else { self.command(&words).await };
+        let result = if config.is_empty() { Ok(()) } else { self.answer_to(&words).await? };
         match result {
-            Err(error) if ["immutable config", "protected config"].iter().any(|refusal| error.0.contains(refusal)) => {
+            Err(error) if needs_restart(&error) => {
                 self.check(&self.context.inputs.settings.config.clone()).await?;
                 self.restart_for = config.into_keys().collect();
                 Ok(())
             }
-            result => result,
+            result => result.during("CONFIG SET"),
         }
     }
 
@@ -435,7 +444,7 @@ impl Valkey {
                         .query_async(&mut connection)
                         .await
                         .during("CONFIG GET")?;
-                    return values.pop().ok_or_else(|| Error(format!("{name} has no default")));
+                    return values.pop().ok_or_else(|| Error::Failed(format!("{name} has no default")));
                 }
                 sleep(POLL).await;
             }

@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 
 use agent::{
     During, Error, Result,
-    driver::{
-        unsupported,
-        work::{Percent, throttled},
-    },
+    driver::work::{Percent, throttled},
 };
 use protocol::{
     key_range::KeyRange,
@@ -36,14 +33,14 @@ pub async fn work_on(password: String, duty: Duty, percent: Percent) -> Result {
         Duty::Check { range, .. } if range.is_full() => Ok(()),
         Duty::Check { range, .. } => check(Scan::begin(&password, percent).await?, &range).await,
         Duty::Trim(order) => trim(Scan::begin(&password, percent).await?, &order).await,
-        Duty::Analyze => unsupported(),
+        Duty::Analyze => Err(Error::Unsupported),
     }
 }
 
 async fn check(mut scan: Scan, range: &KeyRange) -> Result {
     while let Some((_, keys)) = throttled(scan.next()).await? {
         if !keys.iter().all(|key| is_in(range, key)) {
-            return Err(Error(keys_outside(range)));
+            return Err(Error::Failed(keys_outside(range)));
         }
     }
     Ok(())

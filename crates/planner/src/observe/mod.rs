@@ -34,7 +34,7 @@ pub use self::{
     requests::{Rebalance, Request, Switchover, Workload, ended_before},
     resources::{
         Activity, Cluster, Engine, Scheduler, Shard, awaits_approval, awaits_retry, awaits_window, completed,
-        components, expects_no_leader, is_off, is_stopped,
+        components, expects_no_leader, is_stopped,
     },
     storage::PersistentVolumeClaim,
 };

@@ -1,8 +1,6 @@
 //! Our long-lived resources. Where a child's status says something only in a reason or a message, it is decoded here.
 
 use api::{
-    cluster::{UpdatePhase, UpdateStatus},
-    engine::Feature,
     keys, names,
     object::Object,
     reason::{ConditionType, Reason},
@@ -80,15 +78,7 @@ pub fn expects_no_leader(object: &Object) -> bool {
 
 /// Whether a Cluster's update is held for approval, as opposed to by `update.only`.
 pub fn awaits_approval(cluster: &Object) -> bool {
-    let revision = cluster.text("/status/revision").unwrap_or_default();
-    let update = cluster.parse::<UpdateStatus>("/status/update");
-    update.is_some_and(|update| update.phase == UpdatePhase::Held && update.message.ends_with(revision))
-}
-
-/// Whether a Shard's status lists the feature among those that its Engine leaves out.
-pub fn is_off(shard: &Object, feature: Feature) -> bool {
-    true_condition(shard, ConditionType::FeaturesOff)
-        .is_some_and(|off| off.message.contains(&format!("{feature:?} (no ")))
+    cluster.at("/status/update/awaitsApproval") == true
 }
 
 pub struct Cluster<'w> {

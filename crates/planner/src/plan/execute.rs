@@ -15,7 +15,7 @@ use api::{
 use jiff::Timestamp;
 
 use super::{
-    Decision, Dependence, Step, World, drift,
+    Dependence, Plan, Step, World, drift,
     status::{Stall, Summary},
 };
 
@@ -62,14 +62,14 @@ pub struct Execution {
 }
 
 impl Execution {
-    pub fn new(subject: &Key, world: &World, Decision { plan, dependences, .. }: Decision) -> Self {
+    pub fn new(subject: &Key, world: &World, plan: Plan) -> Self {
         let subject = world.objects.get(subject).cloned().flatten();
         Self {
             stage: Stage::Commit,
             queue: plan.commit.into_iter().map(|step| (None, step)).collect(),
             has_one_off_steps: plan.steps.iter().any(Step::is_one_off),
             steps: plan.steps,
-            dependences,
+            dependences: plan.dependences,
             unwritten: BTreeSet::new(),
             status: plan.summary.zip(subject),
             now: world.now,

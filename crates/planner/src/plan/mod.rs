@@ -52,9 +52,18 @@ pub struct World {
     /// `None` is known not to exist. A key that is missing has not been looked up. [`Kind::every`] is
     /// present once all of a kind are.
     pub objects: BTreeMap<Key, Option<Object>>,
+    pub platform: Platform,
+    /// What the API server has said against rehearsed objects.
+    pub refusals: BTreeMap<Key, execute::Failure>,
 }
 
 impl World {
+    /// On a plain Kubernetes. Secrets that a planner generates here are all zeros.
+    pub fn new(now: Timestamp, objects: BTreeMap<Key, Option<Object>>) -> Self {
+        let (agent_image, random) = ("agent".into(), |bytes| Some(vec![0; bytes]));
+        Self { now, agent_image, random, objects, platform: Platform::default(), refusals: BTreeMap::new() }
+    }
+
     pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Object> {
         let entries = self.objects.range(kind.every()..).take_while(move |(key, _)| key.kind == kind);
         entries.filter_map(|(_, object)| object.as_ref())
@@ -135,6 +144,9 @@ pub struct Plan {
     /// When time alone will change the plan.
     pub wake: Option<Timestamp>,
     pub summary: Option<Summary>,
+    /// What the planner would like tried out on the API server. Unless its world has a refusal, it counts on a yes.
+    pub rehearsals: Vec<Object>,
+    dependences: Vec<Dependence>,
 }
 
 impl Plan {
@@ -147,23 +159,8 @@ impl Plan {
     }
 }
 
-pub struct Decision {
-    pub plan: Plan,
-    dependences: Vec<Dependence>,
-    /// What the planner would like tried out on the API server. Unless its [`Setting`] has a refusal, it counts on a yes.
-    pub rehearsals: Vec<Object>,
-}
-
-/// What a planner knows beyond its world.
-#[derive(Default)]
-pub struct Setting {
-    pub platform: Platform,
-    /// What the API server has said against rehearsed objects.
-    pub refusals: BTreeMap<Key, execute::Failure>,
-}
-
 /// Steps that are skipped if the plan's write to one of the objects in `on` does not take effect.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Dependence {
     steps: Range<usize>,
     on: Vec<Key>,
@@ -171,16 +168,7 @@ struct Dependence {
 
 /// Plans for one resource, which may have been deleted.
 pub fn plan(subject: &Key, world: &World) -> Plan {
-    decide(subject, world).plan
-}
-
-/// The same, with what is needed to execute the plan.
-pub fn decide(subject: &Key, world: &World) -> Decision {
-    decide_in(&Setting::default(), subject, world)
-}
-
-pub fn decide_in(setting: &Setting, subject: &Key, world: &World) -> Decision {
-    let mut pass = Pass::new(world, subject).within(setting);
+    let mut pass = Pass::new(world, subject);
     let summary = match pass.look_up(subject).filter(|object| !object.terminating()) {
         Some(object) => plan_for(&mut pass, object),
         None => {
@@ -208,7 +196,7 @@ fn plan_for<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Option<Summary> {
     }
     let outcome = planner(pass, subject);
     if let Err(stall) = &outcome {
-        let why = Reason::named(stall.reason).because(format!("{} is stalled: {}", subject.key(), stall.message));
+        let why = stall.reason.because(format!("{} is stalled: {}", subject.key(), stall.message));
         requests::answer_all(pass, &Standing::pending(why));
     }
     pass.note_spec_in_record();

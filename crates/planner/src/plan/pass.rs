@@ -1,6 +1,6 @@
 //! One run of a planner: its view of the world, and the steps that it has decided on so far.
 
-use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use api::{
     engine::{self, Description},
@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{
-    Decision, Dependence, Plan, Setting, Step, World, drift,
+    Dependence, Plan, Step, World, drift,
     status::{Stall, Summary},
 };
 use crate::{
@@ -27,10 +27,7 @@ pub struct Pass<'w> {
     pub world: &'w World,
     pub now: Timestamp,
     pub subject: Key,
-    setting: &'w Setting,
     plan: Plan,
-    rehearsals: Vec<Object>,
-    dependences: Vec<Dependence>,
     /// Others' objects that have names which the subject needs, with their owners.
     collisions: BTreeMap<Key, Option<Key>>,
 }
@@ -38,31 +35,17 @@ pub struct Pass<'w> {
 /// Reading.
 impl<'w> Pass<'w> {
     pub fn new(world: &'w World, subject: &Key) -> Self {
-        static PLAIN: LazyLock<Setting> = LazyLock::new(Setting::default);
-        Self {
-            setting: &PLAIN,
-            rehearsals: Vec::new(),
-            world,
-            now: world.now,
-            subject: subject.clone(),
-            plan: Plan::default(),
-            dependences: Vec::new(),
-            collisions: BTreeMap::new(),
-        }
-    }
-
-    pub fn within(self, setting: &'w Setting) -> Self {
-        Self { setting, ..self }
+        Self { world, now: world.now, subject: subject.clone(), plan: Plan::default(), collisions: BTreeMap::new() }
     }
 
     pub fn platform(&self) -> &'w Platform {
-        &self.setting.platform
+        &self.world.platform
     }
 
     /// Why one of `objects` could not be created now, if so.
     pub fn rehearse(&mut self, objects: Vec<Object>) -> Option<super::execute::Failure> {
-        let refusal = objects.iter().find_map(|object| self.setting.refusals.get(&object.key())).cloned();
-        self.rehearsals.extend(objects);
+        let refusal = objects.iter().find_map(|object| self.world.refusals.get(&object.key())).cloned();
+        self.plan.rehearsals.extend(objects);
         refusal
     }
 
@@ -172,7 +155,7 @@ impl<'w> Pass<'w> {
     pub fn after(&mut self, prerequisites: Vec<Key>, then: impl FnOnce(&mut Self)) {
         let first = self.plan.steps.len();
         then(self);
-        self.dependences.push(Dependence { steps: first..self.plan.steps.len(), on: prerequisites });
+        self.plan.dependences.push(Dependence { steps: first..self.plan.steps.len(), on: prerequisites });
     }
 
     /// The kinds of object that the plan creates so far.
@@ -229,7 +212,7 @@ impl<'w> Pass<'w> {
         }
     }
 
-    pub fn finish(mut self, mut summary: Option<Summary>) -> Decision {
+    pub fn finish(mut self, mut summary: Option<Summary>) -> Plan {
         if let Some((key, owner)) = self.collisions.first_key_value()
             && let Some(summary) = &mut summary
         {
@@ -244,9 +227,9 @@ impl<'w> Pass<'w> {
                 self.plan.steps.clear();
             }
         }
-        if let Some((summary, lease)) = summary.as_mut().zip(self.setting.platform.lease.as_ref()) {
+        if let Some((summary, lease)) = summary.as_mut().zip(self.world.platform.lease.as_ref()) {
             render::status::set_lease(&mut summary.fields, lease);
         }
-        Decision { plan: Plan { summary, ..self.plan }, dependences: self.dependences, rehearsals: self.rehearsals }
+        Plan { summary, ..self.plan }
     }
 }

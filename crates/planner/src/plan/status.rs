@@ -64,13 +64,13 @@ pub(super) fn paused() -> Explanation {
 /// Why a resource cannot go on until somebody acts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stall {
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Stall {
     pub fn of(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason: reason.as_str(), message: message.into() }
+        Self { reason, message: message.into() }
     }
 
     /// The API server would not take a step, and says why.
@@ -90,8 +90,8 @@ impl From<Invalid> for Stall {
 pub struct Summary {
     pub components: Vec<Component>,
     pub stall: Option<Stall>,
-    /// The reason and message of what keeps the subject from being ready although every component may be.
-    pub hold: Option<(&'static str, String)>,
+    /// What keeps the subject from being ready although every component may be.
+    pub hold: Option<Explanation>,
     /// Conditions beyond the standard ones.
     pub conditions: Vec<Condition>,
     /// Leaves status as it is for now, because another pass is about to follow.
@@ -126,8 +126,8 @@ impl Summary {
         Self::as_last_reported(subject).waiting_for(Some(paused()))
     }
 
-    pub(super) fn waiting_for(self, wait: Option<Explanation>) -> Self {
-        Self { hold: wait.map(|wait| (wait.reason.as_str(), wait.message)), ..self }
+    pub(super) fn waiting_for(self, hold: Option<Explanation>) -> Self {
+        Self { hold, ..self }
     }
 
     /// The status write and the Events that go with it. `refused` is a step that the API server would not take.
@@ -182,7 +182,8 @@ impl Summary {
             is_new.then(|| render::event(subject, Severity::Warning, reason, message, now))
         };
         let warning = self.conditions.iter().find(|condition| condition.r#type == ConditionType::Warning.as_str());
-        let stalled = self.stall.as_ref().and_then(|stall| event(ConditionType::Stalled, stall.reason, &stall.message));
+        let stalled =
+            self.stall.as_ref().and_then(|stall| event(ConditionType::Stalled, stall.reason.as_str(), &stall.message));
         let warned = warning.and_then(|warning| event(ConditionType::Warning, &warning.reason, &warning.message));
         stalled.into_iter().chain(warned).collect()
     }
@@ -191,11 +192,11 @@ impl Summary {
         let failed = self.components.iter().find(|component| component.state == State::Failed);
         let blame = |component: &Component| (component.reason.clone(), describe(component));
         let (readiness, (reason, message)) = if let Some(stall) = &self.stall {
-            (Readiness::Stalled, (stall.reason.into(), stall.message.clone()))
+            (Readiness::Stalled, (stall.reason.as_str().into(), stall.message.clone()))
         } else if let Some(failed) = failed {
             (Readiness::Stalled, blame(failed))
-        } else if let Some((reason, message)) = &self.hold {
-            (Readiness::Reconciling, (reason.to_string(), message.clone()))
+        } else if let Some(Explanation { reason, message }) = &self.hold {
+            (Readiness::Reconciling, (reason.as_str().into(), message.clone()))
         } else if let Some(cause) = root_cause(&self.components) {
             (Readiness::Reconciling, blame(cause))
         } else {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use api::{
     cluster::Encoding,
-    engine::{Description, settings, tls},
+    engine::Description,
     names,
     object::{Kind, Object},
     parts::Retention,
@@ -98,7 +98,6 @@ pub const DERIVED_KEYS: [&str; 9] = [
 /// How to reach one shard, as its connection Secrets say it.
 #[derive(Clone)]
 pub struct Connection<'a> {
-    pub engine_name: &'a str,
     pub engine: &'a Description,
     pub shard: &'a str,
     pub namespace: &'a str,
@@ -124,23 +123,21 @@ impl Connection<'_> {
     ) -> BTreeMap<String, ByteString> {
         let (leader, replicas) =
             (self.leader_host(), names::host(&names::replicas_service(self.shard), self.namespace));
-        let tls_port = tls::client_port(self.engine_name, self.engine);
+        let tls_port = self.engine.tls_port();
         let is_required = self.tls == TlsMode::Required;
         let port = if is_required { tls_port } else { self.engine.port };
         let account = Account { host: &leader, port, database, username, password };
-        let verifying = |template: &str| match tls::verifying(self.engine_name, self.engine, template) {
-            Some(template) => template.replace("{caFile}", &self.ca_file),
-            None => template.into(),
-        };
+        let verifying = |template: &str| self.engine.verifying(template).replace("{caFile}", &self.ca_file);
         let uri = |account: Account, template: &str| {
             account.uri(&if is_required { verifying(template) } else { template.into() })
         };
 
-        let (plain, others) = settings::uris(self.engine_name, self.engine);
+        let (own, others) = (self.engine.uri.as_str(), self.engine.further_uris);
+        let plain = own.split_once('?').filter(|_| !others.is_empty()).map_or(own, |(plain, _)| plain);
         let mut values = account.fields().to_vec();
         values.push(("uri", uri(account, if has_timeouts { &self.engine.uri } else { plain })));
         values.push(("replicas-uri", uri(Account { host: &replicas, ..account }, plain)));
-        values.extend(others.into_iter().map(|(key, template)| (key, uri(account, template))));
+        values.extend(others.iter().map(|(key, template)| (*key, uri(account, template))));
         values.extend(self.authorities.clone().map(|bundle| (CA_KEY, bundle)));
         if self.tls != TlsMode::Off {
             values.push((TLS_URI_KEY, Account { port: tls_port, ..account }.uri(&verifying(plain))));

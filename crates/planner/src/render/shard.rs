@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use api::{
     access::{Exposure, ServiceType},
-    engine::{Description, tls},
+    engine::Description,
     keys, names,
     object::{Kind, Object},
     tablets::{NetworkPolicy, Tablets},
@@ -83,8 +83,8 @@ pub fn other_services(owner: &Owner, engine: &Description) -> [Object; 2] {
 }
 
 /// Adds the port for TLS to one of a shard's Services, where that is another than the plain one.
-pub fn add_tls_port(service: &mut Object, engine_name: &str, engine: &Description) {
-    let number = tls::client_port(engine_name, engine);
+pub fn add_tls_port(service: &mut Object, engine: &Description) {
+    let number = engine.tls_port();
     if number != engine.port {
         super::pod::append(&mut service.body["spec"]["ports"], [protocol::json(&port("tls", number))]);
     }

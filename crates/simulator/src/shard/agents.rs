@@ -182,7 +182,7 @@ impl Shard {
     }
 
     fn perform(&mut self, name: &str, action: Action) -> Option<Outcome> {
-        if action == Action::Initialize {
+        if matches!(action, Action::Initialize { .. }) {
             self.checker.initializes(name);
             self.volume(name).log = Some(Vec::new());
             self.append(name, 0);

@@ -182,7 +182,7 @@ impl Shard {
             started: !learner,
         };
         match action {
-            Action::Initialize => {
+            Action::Initialize { .. } => {
                 self.members = vec![entry(name, false)];
                 self.volume(name).seat.id = self.members[0].id.clone();
                 self.campaign(name, vec![name.into()]);

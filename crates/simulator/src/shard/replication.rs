@@ -56,7 +56,7 @@ impl Shard {
         let mut outcome = Outcome::Done;
         let engine = match action {
             Action::Prepare | Action::CheckUpstream { .. } => return Some(outcome),
-            Action::Initialize | Action::Stop => Engine::Stopped,
+            Action::Initialize { .. } | Action::Stop => Engine::Stopped,
             Action::Start { .. } => Engine::Fenced,
             Action::Measure => {
                 outcome = Outcome::EndOfLog(Some(self.log(name).len() as u64));

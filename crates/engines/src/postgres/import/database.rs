@@ -68,7 +68,7 @@ impl Database {
             return server.row(&create).await.map(drop);
         }
         let fault = match server.row(&format!("{create} {}", self.locale())).await {
-            Err(refusal) => refusal.0,
+            Err(refusal) => refusal.to_string(),
             Ok(_) => {
                 let session = Session::open_database(admin, name).await.map_err(sql::explain)?;
                 if session.row(&format!("SELECT {SORT_ORDER}")).await?.concat() == self.sort_order {

@@ -42,15 +42,18 @@ impl Postgres {
             && failure.inputs == inputs
             && failure.at.elapsed() < RETRY_AFTER
         {
-            return Err(Error(failure.message.clone()));
+            return Err(Error::Failed(failure.message.clone()));
         }
         self.initdb().await?;
         let mut result = self.copy_logically(&source).await.during("importFrom");
         if result.is_ok() {
             result = self.run_init_scripts().await;
         }
-        self.import.failure =
-            result.as_ref().err().map(|error| Failure { inputs, at: Instant::now(), message: error.0.clone() });
+        self.import.failure = result.as_ref().err().map(|error| Failure {
+            inputs,
+            at: Instant::now(),
+            message: error.to_string().clone(),
+        });
         result
     }
 

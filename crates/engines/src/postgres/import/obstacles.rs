@@ -175,7 +175,7 @@ impl Obstacles {
 
     /// Fails with all of them, if there are any.
     pub fn hold(self) -> Result {
-        if self.0.is_empty() { Ok(()) } else { Err(Error(self.0.join("; "))) }
+        if self.0.is_empty() { Ok(()) } else { Err(Error::Failed(self.0.join("; "))) }
     }
 }
 

@@ -26,7 +26,8 @@ pub struct Source {
 impl Source {
     pub fn of(context: &Context) -> Result<Self> {
         let upstream = context.inputs.access.import_from.clone();
-        let upstream = upstream.ok_or_else(|| Error("importFrom: its Secret has not reached this pod".into()))?;
+        let upstream =
+            upstream.ok_or_else(|| Error::Failed("importFrom: its Secret has not reached this pod".into()))?;
         Ok(Self { upstream, processes: context.processes.clone(), options: String::new() })
     }
 

@@ -67,7 +67,7 @@ impl Postgres {
         let version = source.with("replication", "true").version().await?;
         let major = version / 10_000;
         if major != own_major {
-            return Err(Error(format!(
+            return Err(Error::Failed(format!(
                 "the server runs PostgreSQL {major} and the image has {own_major}; use an image of {major}, or method Dump"
             )));
         }
@@ -120,7 +120,8 @@ impl Postgres {
         let is_quiet = self.import.lull.is_some_and(|lull| heard_at >= lull.since + QUIET_MILLISECONDS);
 
         let inputs = self.context.inputs.clone();
-        let search = async move { (replayed, obstacles::of_stream(&inputs).await.err().map(|found| found.0)) };
+        let search =
+            async move { (replayed, obstacles::of_stream(&inputs).await.err().map(|found| found.to_string())) };
         let pace = if self.import.lull.is_some() { Duration::ZERO } else { OBSTACLES_PACE };
         let found = self.import.obstacles.poll(pace, search).await;
         let is_clear = found.is_some_and(|(searched_at, obstacles)| *searched_at >= end && obstacles.is_none());

@@ -53,7 +53,6 @@ async fn tablet(pod: &Pod, method: Method, uri: &str, config: &[(&str, &str)]) -
     let import_from = Some(Upstream::parse(uri, None).unwrap());
     pod.mount("postgres", config, &Access { import_from, ..Access::default() });
     let mut tablet: Postgres = pod.driver().await;
-    tablet.context.situation.imports = true;
     tablet.context.situation.identity = jiff::Timestamp::now().to_string();
     tablet.context.situation.standby = (method == Method::Stream).then_some(Standby::Following);
     tablet
@@ -62,7 +61,8 @@ async fn tablet(pod: &Pod, method: Method, uri: &str, config: &[(&str, &str)]) -
 impl Postgres {
     /// Copies the old server, as the supervisor would. A standby goes on to follow it.
     async fn copy(&mut self) -> Result {
-        let result = self.initialize().await;
+        let result =
+            self.import(if self.context.situation.standby.is_some() { Method::Stream } else { Method::Dump }).await;
         if result.is_err() {
             self.stop().await?;
             self.context.volume.discard().await?;
@@ -251,7 +251,7 @@ fn a_dump_keeps_the_collation_and_is_held_while_the_image_lacks_it() {
     in_pod(&["postgresql=18"], async |pod| {
         old_server_in_english(&pod).await;
         let mut tablet = tablet(&pod, Method::Dump, &OLD.uri("postgres", "shop"), &[]).await;
-        let held = tablet.copy().await.unwrap_err().0;
+        let held = tablet.copy().await.unwrap_err().to_string();
         assert!(held.contains("en_US.UTF-8") && held.contains("set locale"), "{held}");
         tablet.context.situation.locale = Some("sv-SE-x-icu".into());
         tablet.copy().await.unwrap();
@@ -273,7 +273,7 @@ fn new_data_has_the_locale_of_the_spec_and_a_missing_one_is_named() {
         pod.mount("postgres", &[], &Access::default());
         let mut tablet: Postgres = pod.driver().await;
         tablet.context.situation.locale = Some("xx_XX.UTF-8".into());
-        assert!(tablet.copy().await.unwrap_err().0.starts_with("locale: creating data in xx_XX.UTF-8"));
+        assert!(tablet.copy().await.unwrap_err().to_string().starts_with("locale: creating data in xx_XX.UTF-8"));
         tablet.context.situation.locale = Some("sv-SE-x-icu".into());
         tablet.copy().await.unwrap();
         tablet.lead().await.unwrap();
@@ -322,7 +322,7 @@ fn a_dump_is_held_by_all_obstacles_at_once_and_goes_ahead_on_their_advice() {
             CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM own_orders";
         OLD.admin("app", views).await;
         let held = tablet(&pod, Method::Dump, &OLD.uri("postgres", "app"), &[]).await.copy().await.unwrap_err();
-        assert_names(&held.0, &[&OBSTACLES_NAMED[..], &["materialized views public.totals"]].concat());
+        assert_names(&held.to_string(), &[&OBSTACLES_NAMED[..], &["materialized views public.totals"]].concat());
         OLD.admin("app", &format!("{ADVICE_FOLLOWED}; REFRESH MATERIALIZED VIEW totals WITH NO DATA")).await;
         let _tablet = import(&pod, Method::Dump, "app").await;
         OLD.describe("app").await.assert_same(&NEW.describe("app").await);
@@ -362,7 +362,7 @@ fn a_forced_cut_over_gives_a_new_account_nothing_that_policies_would_hide() {
         tablet.promote_standby().await;
         tablet.apply_accounts(true).await.unwrap();
         let application = NEW.connect("app", "app").await.unwrap();
-        assert_names(&application.try_query("TABLE orders").await.unwrap_err().0, &["permission denied"]);
+        assert_names(&application.try_query("TABLE orders").await.unwrap_err().to_string(), &["permission denied"]);
     });
 }
 
@@ -388,7 +388,7 @@ fn a_dump_of_a_managed_service_is_held_where_its_postgres_would_gain_rights() {
             "public.peek()",
             "public.recent",
         ];
-        assert_names(&held.0, &named);
+        assert_names(&held.to_string(), &named);
 
         let advice =
             "RESET ROLE; GRANT SELECT ON hidden TO postgres; ALTER ROLE postgres BYPASSRLS; REVOKE postgres FROM app;
@@ -533,6 +533,6 @@ fn a_dump_is_held_by_a_trigger_that_would_fire_and_by_a_setting_whose_locale_is_
         OLD.admin("app", &format!("ALTER EVENT TRIGGER {trigger} ENABLE ALWAYS")).await;
         OLD.admin("app", "ALTER ROLE app SET lc_monetary = 'en_US.UTF-8'").await;
         let held = tablet(&pod, Method::Dump, &OLD.uri("postgres", "app"), &[]).await.copy().await.unwrap_err();
-        assert_names(&held.0, &[&format!("event triggers {trigger}"), "lc_monetary"]);
+        assert_names(&held.to_string(), &[&format!("event triggers {trigger}"), "lc_monetary"]);
     });
 }

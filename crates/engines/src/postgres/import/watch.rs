@@ -25,7 +25,7 @@ impl Postgres {
         let question = async move {
             let answer = tokio::time::timeout(TIMEOUT, look(&source, &inputs.accounts.admin)).await;
             answer.during("asking it").flatten().unwrap_or_else(|error| {
-                let error = inputs.redact(&error.0);
+                let error = inputs.redact(&error.to_string());
                 Some(Cause::ImportUnchecked.because(format!(
                     "cannot tell whether the old server takes writes ({error}); once it is retired, remove importFrom"
                 )))

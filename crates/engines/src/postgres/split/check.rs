@@ -82,7 +82,7 @@ async fn harm_of_trimming(database: &Database, sharding: &Sharding, ranges: &[Ke
     }
     for (table, _) in schema.tables_to_trim().into_iter().filter(|(table, _)| table.on_delete.is_empty()) {
         let deleted = owners.trimming(table).await?.row(&format!("DELETE FROM ONLY {} WHERE false", table.name)).await;
-        blockers.extend(deleted.err().map(|error| undeletable(table, &error.0)));
+        blockers.extend(deleted.err().map(|error| undeletable(table, &error.to_string())));
     }
     Ok(blockers)
 }

@@ -35,7 +35,7 @@ pub async fn rehearse<'a>(database: &'a Database, keep: &KeyRange) -> Result<Vec
         let lock = format!("BEGIN; SET LOCAL lock_timeout = '50ms'; LOCK TABLE ONLY {}", table.name);
         // A table that is too busy goes untried, rather than hold its clients up.
         if session.row(&lock).await.is_ok() {
-            refusals.extend(session.ddl(&statement).await.err().map(|error| (table, error.0)));
+            refusals.extend(session.ddl(&statement).await.err().map(|error| (table, error.to_string())));
         }
         session.row("ROLLBACK").await?;
     }

@@ -50,7 +50,7 @@ pub async fn take_every_key(admin: &Account) -> Result {
 }
 
 fn unless_blocked(blockers: &[Blocker]) -> Result {
-    Blocker::summarise(blockers).map_or(Ok(()), |summary| Err(Error(summary)))
+    Blocker::summarise(blockers).map_or(Ok(()), |summary| Err(Error::Failed(summary)))
 }
 
 impl Postgres {

@@ -14,6 +14,7 @@ use std::{
 
 use agent::{
     During, Error, Result,
+    catalog::{Catalog, OldFiles},
     driver::{Driver, write_run_file},
     inputs::Account,
     volume::{Volume, remove},
@@ -75,21 +76,21 @@ struct Survey {
 }
 
 impl Postgres {
-    pub(super) async fn convert(&mut self, major: u32) -> Result {
+    pub(super) async fn convert_copy(&mut self, major: u32) -> Result<String> {
         let (began, version) = (Instant::now(), self.context.own_version(&RULES).await?);
         if version[0] != major {
-            return Err(Error(format!(
+            return Err(Error::Failed(format!(
                 "majorVersion is {major}, and the image has PostgreSQL {}; correct one",
                 version[0]
             )));
         }
         let old = old_programs(&self.context.volume)
-            .ok_or_else(|| Error("the old image has other programs than the data's".into()))?;
+            .ok_or_else(|| Error::Failed("the old image has other programs than the data's".into()))?;
         let draft = self.context.volume.root().join(DRAFT);
         remove(&draft).during("removing an earlier attempt")?;
 
-        // `pg_upgrade` wants data that was last shut down as a leader's.
-        self.stop().await?;
+        self.end_recovery().await?;
+        let old_files = OldFiles::of(&self.context.volume.data())?;
         self.launch(ServerRole::Private).await?;
         let survey = self.survey(major).await?;
         // Copies of the leader's slots lag behind them, which `pg_upgrade` would refuse.
@@ -112,12 +113,36 @@ impl Postgres {
             outdated.extend(session.json::<Vec<String>>(OUTDATED).await?);
         }
         self.stop().await?;
-        self.context.findings = format!("converting took {:.0} s", began.elapsed().as_secs_f64().ceil());
+        old_files.publish(&self.context.volume.data(), "pg_replslot")?;
+        let mut findings = format!("converting took {:.0} s", began.elapsed().as_secs_f64().ceil());
         if !outdated.is_empty() {
             let names = Vec::from_iter(outdated).join(", ");
-            self.context.findings += &format!(", and ALTER EXTENSION ... UPDATE has newer versions of {names}");
+            findings += &format!(", and ALTER EXTENSION ... UPDATE has newer versions of {names}");
         }
-        Ok(())
+        Ok(findings)
+    }
+
+    pub(super) async fn link_copy(&mut self, catalog: Catalog) -> Result {
+        let (version, root) = (self.context.own_version(&RULES).await?, self.context.volume.root().to_owned());
+        remove(&root.join(DRAFT)).during("removing an earlier attempt")?;
+        self.end_recovery().await?;
+        catalog.unpack(root.join("data"), root.join(DRAFT), may_differ_between_standbys).await?;
+        self.context.volume.replace_data_with(root.join(DRAFT)).await?;
+        self.configured.clear();
+        self.context.note_version(version).await
+    }
+
+    /// Leaves all of the log in the tables' files. A standby that shuts down may not write out its buffers, and a
+    /// server that takes connections may vacuum, so this runs one in single-user mode.
+    async fn end_recovery(&mut self) -> Result {
+        self.stop().await?;
+        remove(&self.context.volume.data().join("standby.signal")).during("removing standby.signal")?;
+        (self.role, self.session, self.upkeep) = (ServerRole::Private, None, None);
+        let (file, mut single) = (self.write_files()?, program(&self.context.volume, "postgres"));
+        single.arg("--single").args(self.server(&file).get_args());
+        // Some libraries cannot be loaded without a postmaster.
+        single.args(["--shared_preload_libraries=", "template1"]);
+        self.context.processes.run(&mut single, false).await.map(drop)
     }
 
     /// Fails with all that keeps the data from being upgraded to version `major` unchanged.
@@ -173,7 +198,7 @@ impl Postgres {
         let (printed, Err(failure)) = self.output_of(&mut upgrade).await? else { return Ok(()) };
         tracing::warn!("pg_upgrade says: {printed}");
         Err(explain(&printed, |path| fs::read_to_string(path).ok())
-            .map_or(failure, |why| Error(format!("pg_upgrade: {why}"))))
+            .map_or(failure, |why| Error::Failed(format!("pg_upgrade: {why}"))))
     }
 
     /// `pg_upgrade` leaves out the agent's files among the data, and the settings there.
@@ -200,6 +225,11 @@ impl Postgres {
         output.read_to_end(&mut printed).await.during("reading a program's output")?;
         Ok((String::from_utf8_lossy(&printed).into(), child.success().await))
     }
+}
+
+/// A free-space map, a visibility map, or a further segment of a table. Their creation is not logged while they are empty.
+fn may_differ_between_standbys(file: &Path) -> bool {
+    file.file_name().is_some_and(|name| name.as_encoded_bytes().iter().any(|byte| b"._".contains(byte)))
 }
 
 fn own_settings_query() -> String {

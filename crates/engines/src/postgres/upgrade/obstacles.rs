@@ -117,6 +117,10 @@ impl Obstacles {
             let more = if shown < names.len() { format!(" and {} more", names.len() - shown) } else { String::new() };
             format!("{problem} ({}{more}); {advice}", names[..shown].join(", "))
         };
-        if self.0.is_empty() { Ok(()) } else { Err(Error(self.0.iter().map(describe).collect::<Vec<_>>().join(". "))) }
+        if self.0.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::Failed(self.0.iter().map(describe).collect::<Vec<_>>().join(". ")))
+        }
     }
 }

@@ -93,7 +93,8 @@ impl Postgres {
     }
 
     async fn last_leader(&self, database: &str) -> Result<Session> {
-        let address = self.context.situation.last_leader.as_ref().ok_or_else(|| Error("no leader is known".into()))?;
+        let address =
+            self.context.situation.last_leader.as_ref().ok_or_else(|| Error::Failed("no leader is known".into()))?;
         let (account, tls, began) = (self.remote_account(), self.context.tls.for_dialing(), Instant::now());
         loop {
             let open = Session::open_peer(address, database, self.major(), &account, tls.as_deref());

@@ -1,15 +1,17 @@
 //! Upgrades of a plain server's data, which stands in for the shard's leader.
 
-use std::{fs, os::unix::fs::symlink};
+use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
 
 use agent::{
     Result,
+    catalog::Catalog,
     driver::{Driver, replicate::Replicate},
     tablet::Situation,
 };
 use protocol::{
     access::Access,
-    pod_layout::{AGENT_DIRECTORY, OLD_PROGRAMS},
+    leadership::Quorum,
+    pod_layout::{AGENT_DIRECTORY, OLD_PROGRAMS, VOLUME_DIRECTORY},
     report::Offer,
 };
 
@@ -43,7 +45,7 @@ pub async fn copy(pod: &Pod) -> Postgres {
     tablet.context.volume.prepare().unwrap();
     tablet.context.volume.discard().await.unwrap();
     tablet.context.situation = Situation {
-        upgrades_to: Some(18),
+        is_upgrade_replica: true,
         is_copy: true,
         is_cutting_over: true,
         last_leader: Some(LEADER.into()),
@@ -56,7 +58,7 @@ pub async fn copy(pod: &Pod) -> Postgres {
 
 /// Converts the copy to version 18, which then leads.
 pub async fn upgrade(mut tablet: Postgres) -> Result<Postgres> {
-    if let Err(error) = tablet.initialize().await {
+    if let Err(error) = tablet.convert(18).await {
         tablet.stop().await?;
         return Err(error);
     }
@@ -72,7 +74,7 @@ async fn assert_upgrade_changes_nothing(pod: &Pod, leader: Server) {
 
 #[track_caller]
 fn assert_held(result: Result<Postgres>, words: &[&str]) {
-    let why = result.err().expect("the upgrade was not held").0;
+    let why = result.err().expect("the upgrade was not held").to_string();
     assert!(words.iter().all(|word| why.contains(word)), "{why}");
 }
 
@@ -146,6 +148,48 @@ fn an_awkward_database_comes_through_an_upgrade_from_17_unchanged() {
             CREATE EVENT TRIGGER greet ON login EXECUTE FUNCTION greet(); ALTER EVENT TRIGGER greet ENABLE ALWAYS";
         leader.admin("app", at_login).await;
         assert_upgrade_changes_nothing(&pod, leader).await;
+    });
+}
+
+#[test]
+fn a_follower_keeps_its_own_tables_and_acknowledges_the_new_versions_first_commit() {
+    in_pod(&["postgresql=18", "postgresql=17"], async |pod| {
+        let leader = leader(&pod, 17).await;
+        pod.load(leader, &[Part::Objects]).await;
+        leader.app("CREATE TABLE big AS SELECT n, repeat('x', 1000) FROM generate_series(1, 100000) n").await;
+        let (before, data) = (leader.describe("app").await, Path::new(VOLUME_DIRECTORY).join("data"));
+        // One pod has one volume, so the two tablets take turns.
+        let (own_copy, converted) = (data.with_file_name("own-copy"), Server { port: 5435 });
+        let mut follower = copy(&pod).await;
+        follower.stop().await.unwrap();
+        pod.run(Command::new("cp").arg("-aT").args([&data, &own_copy])).await.unwrap();
+        drop(follower);
+        let mut tablet = copy(&pod).await;
+        tablet.convert(18).await.unwrap();
+        pod.run(Command::new("cp").arg("-aT").args([&data, &converted.data()])).await.unwrap();
+        tablet.context.volume.replace_data_with(own_copy).await.unwrap();
+
+        let inodes = async || pod.run(Command::new("find").arg(&data).args(["-size", "+50M", "-printf", "%i"])).await;
+        let table = inodes().await.unwrap();
+        tablet.start(false).await.unwrap();
+        tablet.link(Catalog::of(converted.data())).await.unwrap();
+        assert!(!table.is_empty() && inodes().await.unwrap() == table);
+
+        fs::write(converted.data().join("pg_hba.conf"), "local replication all trust\nhost all all all trust").unwrap();
+        let config = [("synchronous_standby_names", "*"), ("wal_level", "logical"), ("max_prepared_transactions", "2")];
+        pod.start_server(18, converted, &config).await;
+        let socket = format!("{LEADER}/.s.PGSQL.5432");
+        fs::remove_file(&socket).unwrap();
+        symlink(format!("{AGENT_DIRECTORY}/.s.PGSQL.5435"), socket).unwrap();
+        tablet.context.situation = Situation::default();
+        tablet.start_following(LEADER, 2).await.unwrap();
+        converted.app("SET synchronous_commit = remote_apply; DELETE FROM big WHERE n > 10").await;
+        converted.app("VACUUM big").await;
+        assert_eq!(Server::TABLET.app("SELECT count(*) FROM big").await, "10");
+        converted.app("SET synchronous_commit = remote_apply; INSERT INTO big SELECT n, repeat('x', 1000) FROM generate_series(11, 100000) n").await;
+        tablet.measure().await.unwrap();
+        tablet.promote(3, &Quorum::default(), false).await.unwrap();
+        before.assert_same(&Server::TABLET.describe("app").await);
     });
 }
 

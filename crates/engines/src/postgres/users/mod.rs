@@ -177,7 +177,7 @@ impl Users {
             let owned = self.open(database).await?.row(&OWNED.replace("$1", &escape_literal(&user.name))).await?;
             if let [object] = &owned[..] {
                 let fix = format!("run REASSIGN OWNED BY {} TO <role> there", escape_identifier(&user.name));
-                return Err(Error(format!("it is ReadOnly, but owns {object} in database {database}; {fix}")));
+                return Err(Error::Failed(format!("it is ReadOnly, but owns {object} in database {database}; {fix}")));
             }
         }
         Ok(())

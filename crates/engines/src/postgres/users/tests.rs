@@ -30,7 +30,7 @@ impl Shard {
 }
 
 async fn run_as(user: &str, sql: &str) -> String {
-    SERVER.connect(user, "app").await.unwrap().try_query(sql).await.unwrap_or_else(|error| error.0)
+    SERVER.connect(user, "app").await.unwrap().try_query(sql).await.unwrap_or_else(|error| error.to_string())
 }
 
 async fn assert_denied(user: &str, statements: &[&str]) {

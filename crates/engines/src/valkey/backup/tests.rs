@@ -156,7 +156,7 @@ fn valkey_takes_over_the_data_of_redis_7_2_and_refuses_that_of_7_4_before_it_sta
         std::fs::write(volume.data().join("file"), "").unwrap();
 
         volume.write(FILE, "Redis 7.4.1".into()).await.unwrap();
-        assert!(tablet.start(false).await.unwrap_err().0.contains("keep Redis 7.4.1"));
+        assert!(tablet.start(false).await.unwrap_err().to_string().contains("keep Redis 7.4.1"));
         volume.write(FILE, "Redis 7.2.5".into()).await.unwrap();
         tablet.start(false).await.unwrap();
         assert!(volume.read(FILE).unwrap().unwrap().starts_with("Valkey 9."));

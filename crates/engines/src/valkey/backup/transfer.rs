@@ -28,7 +28,7 @@ impl Connection {
         // The server sends empty lines while it prepares a snapshot.
         while line.trim().is_empty() {
             if self.0.read_line(&mut line).await.during(words[0])? == 0 {
-                return Err(Error(format!("{}: the server closed the connection", words[0])));
+                return Err(Error::Failed(format!("{}: the server closed the connection", words[0])));
             }
         }
         let line = line.trim();

@@ -3,6 +3,7 @@
 use api::{
     access::{User, is_password_hash},
     cluster::Encoding,
+    engine::Feature,
     keys, names,
     parts::Retention,
     reason::{Explanation, Reason},
@@ -105,5 +106,5 @@ pub fn why_unusable(password: &str, tablets: &Tablets) -> Option<&'static str> {
         return Some(NOT_TEXT);
     }
     let fix = "the password is a hash, from which no connection details can be made; give the password itself";
-    (tablets.engine == "postgres" && is_password_hash(password)).then_some(fix)
+    (tablets.engine_has(Feature::PasswordHashes) && is_password_hash(password)).then_some(fix)
 }

@@ -62,7 +62,6 @@ impl Planner<'_, '_> {
     pub(super) fn ensure_users(&mut self, group: &str, engine: &Description, tablets: &Tablets) {
         let first = self.shard_name(group, &self.serving_ranges(group).into_iter().min().unwrap_or_default());
         let connection = Connection {
-            engine_name: &tablets.engine,
             engine,
             shard: &first,
             namespace: self.subject.namespace(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use api::{
     cluster::Part,
-    engine::{Description, tls},
+    engine::Description,
     keys,
     names::MASTER,
     object::{Key, Kind, Object},
@@ -12,7 +12,7 @@ use api::{
     shard::{Impact, ShardSpec},
     status::{Component, State},
 };
-use protocol::{access::TlsMode, shard_map::KeyFunction};
+use protocol::access::TlsMode;
 
 use super::{Planner, ranges::with_serving};
 use crate::{
@@ -117,8 +117,8 @@ impl Planner<'_, '_> {
 
         entries.sort();
         let is_required = self.group_tls(group) == TlsMode::Required;
-        let port = if is_required { tls::client_port(&spec.tablets.engine, engine) } else { engine.port };
-        let key_function = self.spec.sharding(group).map(|_| KeyFunction::of(&spec.tablets.engine));
+        let port = if is_required { engine.tls_port() } else { engine.port };
+        let key_function = self.spec.sharding(group).map(|_| engine.key_function);
         let has_pooler = spec.tablets.pooler.is_some();
         if group != MASTER
             && let Some(map) =

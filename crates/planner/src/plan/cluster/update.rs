@@ -116,6 +116,7 @@ impl<'a> Planner<'a, '_> {
 
         let state = self.update_state(&changed, &left_out, &approval);
         let awaits_window = matches!(state, UpdateState::AwaitingWindow(_));
+        let awaits_approval = matches!(state, UpdateState::AwaitingApproval);
         let (phase, message) = match state {
             UpdateState::Stopped => return UpdateReport { revision: approval.revision, status: None, awaits_window },
             UpdateState::Settled => {
@@ -169,7 +170,7 @@ impl<'a> Planner<'a, '_> {
         let parts = outdated.map(|component| component.name.clone()).collect();
         UpdateReport {
             revision: approval.revision,
-            status: Some(UpdateStatus { phase, parts, message }),
+            status: Some(UpdateStatus { phase, parts, message, awaits_approval }),
             awaits_window,
         }
     }

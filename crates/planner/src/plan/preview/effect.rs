@@ -1,8 +1,7 @@
 //! The steps that a user would want to be told of.
 
 use api::{
-    backup,
-    engine::release::major_in_tag,
+    engine::{Feature, built_in, release::major_in_tag},
     keys, names,
     object::{Key, Kind, Object, text},
     reason::Reason,
@@ -188,7 +187,9 @@ fn of_record(name: &str, before: &Value, after: &Value) -> Option<Effect> {
 
 /// Goes by the images' tags, since a preview runs neither.
 fn refusal_of_major(store: &Store, old: &Object, new: &Object) -> Option<String> {
-    store.get(Kind::Shard, old.label(keys::SHARD)?).filter(|shard| shard.at("/spec/engine") == "postgres")?;
+    store
+        .get(Kind::Shard, old.label(keys::SHARD)?)
+        .filter(|shard| built_in(text(shard.at("/spec/engine"))).has(Feature::MajorUpgrade))?;
     let major = |pod| major_in_tag(Pod::of(pod).engine_image()?);
     let (from, to) = (major(old)?, major(new)?);
     let fix = if to > from { format!("to upgrade, set majorVersion to {to} as well") } else { "keep the image".into() };
@@ -207,7 +208,7 @@ fn origin(shard: &Object) -> String {
 }
 
 fn has_log(shard: &Object) -> bool {
-    backup::has_log(text(shard.at("/spec/engine")))
+    built_in(text(shard.at("/spec/engine"))).has(Feature::PointInTime)
 }
 
 fn target_of_restore(request: &Object, shard: &Object) -> String {

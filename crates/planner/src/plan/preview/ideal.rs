@@ -15,7 +15,7 @@ use protocol::{
     lock::LockHolder,
     pooler::PoolerReport,
     record::{RECORD_KEY, ShardRecord},
-    report::{Capability, Lag, Report, Role, Vitals},
+    report::{Capability, Lag, Report, Role, Verdict, Vitals},
     split::DutyReport,
     upgrade::{Conversion, Stage},
 };
@@ -135,14 +135,17 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
     let follows = leader.is_some() && !leads;
     let members = record.tablets.iter().filter(|(_, member)| consensus && leads && member.belongs());
     let converts = record.upgrade.as_ref().is_some_and(|upgrade| {
-        upgrade.tablet == pod.name() && matches!(upgrade.stage, Stage::Rehearsing | Stage::Converting { .. })
+        let is_due = upgrade.tablet == pod.name()
+            || (upgrade.is_converted && upgrade.followers.iter().any(|it| it == pod.name()));
+        is_due && matches!(upgrade.stage, Stage::Rehearsing | Stage::Converting { .. })
     });
     let duty = record.duty().filter(|_| leads);
     let before = before.filter(|before| before.pod_uid == pod.uid());
     // The operator changes a shard's Secrets once its agents have these, which an older one gains only in a new pod.
-    let unlocked_by_restart = [Capability::PoolerToken, Capability::BackupKeys]
-        .into_iter()
-        .filter(|it| before.is_none_or(|before| before.vitals.capabilities.contains(it)));
+    let is_unlocked = |it: &Capability| {
+        ![Capability::PoolerToken, Capability::BackupKeys].contains(it)
+            || before.is_none_or(|before| before.vitals.capabilities.contains(it))
+    };
     Report {
         pod_uid: pod.uid().into(),
         incarnation: before.map_or(pod.uid(), |before| &before.incarnation).into(),
@@ -173,20 +176,9 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
                 led: leads && pod.annotation(keys::ACCESS).is_some(),
                 ..AccessReport::default()
             }),
-            capabilities: [
-                Capability::Backups,
-                Capability::Access,
-                Capability::Import,
-                Capability::Split,
-                Capability::SplitPreview,
-                Capability::Stream,
-                Capability::Growth,
-                Capability::Pooler,
-            ]
-            .into_iter()
-            .chain(unlocked_by_restart)
-            .collect(),
+            capabilities: Capability::all().into_iter().filter(is_unlocked).collect(),
             major: before.and_then(|before| before.vitals.major).or_else(|| major_in_tag(Pod::of(pod).engine_image()?)),
+            verdict: record.trial.as_ref().map(|trial| Verdict { trial: protocol::digest(trial), error: None }),
             conversion: converts.then(|| Box::new(Conversion { term, result: Ok("nothing was run".into()) })),
             reception: record
                 .standby

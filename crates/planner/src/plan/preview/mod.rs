@@ -151,11 +151,10 @@ impl Run {
         let due: Vec<Key> = subjects.iter().cloned().chain(children.map(Object::key)).filter(has_news).collect();
         self.planned.retain(|subject, _| store.at(subject).is_some());
         for subject in &due {
-            let decision = super::decide(subject, &store.world);
-            let plan = &decision.plan;
-            observer(subject, &store.world, plan);
+            let plan = super::plan(subject, &store.world);
+            observer(subject, &store.world, &plan);
             self.planned.insert(subject.clone(), (plan.reads.clone(), plan.wake));
-            self.execute(Execution::new(subject, &store.world, decision), store);
+            self.execute(Execution::new(subject, &store.world, plan), store);
         }
         ideal::respond(store);
         !due.is_empty() || !store.touched.is_empty()

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use api::object::{Key, Kind, Object, merge};
 use serde_json::{Value, json};
 
-use crate::plan::{self, Plan, Setting, Step, World, execute::Failure};
+use crate::plan::{self, Plan, Step, World, execute::Failure};
 
 #[derive(Clone)]
 pub struct Store {
@@ -18,11 +18,10 @@ pub struct Store {
 }
 
 impl Store {
-    /// Secrets that a planner generates here are all zeros.
     pub fn new(namespace: &str, objects: Vec<Object>, now: jiff::Timestamp) -> Self {
         let version = objects.iter().filter_map(|object| object.version().parse().ok()).max().unwrap_or(0);
         let objects = objects.into_iter().map(|object| (object.key(), Some(object))).collect();
-        let world = World { now, agent_image: "agent".into(), random: |bytes| Some(vec![0; bytes]), objects };
+        let world = World::new(now, objects);
         Self { world, version, touched: BTreeSet::new(), namespace: namespace.into() }
     }
 
@@ -86,11 +85,7 @@ impl Store {
 
     /// The plan for `subject`, with the write of its status as the last step, and without Events.
     pub fn plan(&self, subject: &Key) -> Plan {
-        self.plan_in(&Setting::default(), subject)
-    }
-
-    pub fn plan_in(&self, setting: &Setting, subject: &Key) -> Plan {
-        let mut plan = plan::decide_in(setting, subject, &self.world).plan;
+        let mut plan = plan::plan(subject, &self.world);
         if let Some((summary, object)) = plan.summary.take().zip(self.at(subject)) {
             plan.steps.extend(summary.publish(object, None, self.world.now));
         }

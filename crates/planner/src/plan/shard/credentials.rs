@@ -31,7 +31,7 @@ struct Application {
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn ensure_credentials(&mut self) -> Credentials {
+    pub fn ensure_credentials(&mut self) -> Credentials {
         self.ensure_access();
         let (admin, application) = (self.ensure_admin(), self.ensure_application());
         let connection_secret = application.as_ref().ok().and_then(|application| application.connection_secret.clone());

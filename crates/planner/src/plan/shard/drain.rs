@@ -9,7 +9,7 @@ use protocol::{
 use super::{Planner, Waits, lock::Ticket, tablets::Tablet};
 
 impl Planner<'_, '_> {
-    pub(super) fn serve_drains(&mut self) -> (Option<Ticket>, Waits) {
+    pub fn serve_drains(&mut self) -> (Option<Ticket>, Waits) {
         let (mut ticket, mut waits) = (None, Waits::new());
         for tablet in self.tablets.clone() {
             let Some(pod) = tablet.pod.filter(|pod| !pod.terminating()) else { continue };
@@ -31,7 +31,7 @@ impl Planner<'_, '_> {
     }
 
     /// Whether its pod may be taken away now.
-    pub(super) fn is_drained(&self, tablet: &Tablet) -> bool {
+    pub fn is_drained(&self, tablet: &Tablet) -> bool {
         tablet.member.standing == Membership::Leaving
             || self.record.turn.as_ref().is_some_and(|lock| grants_drain(lock, tablet))
     }

@@ -7,16 +7,14 @@ use api::{
     keys,
     parts::Storage,
     quantity::{Quantity, amount},
-    reason::{Explanation, Reason},
 };
-use protocol::report::Capability;
 
 use super::{Planner, record_of};
 use crate::observe::PersistentVolumeClaim;
 
 impl Planner<'_, '_> {
     /// A pool's storage, with the size that its volumes should have now.
-    pub(super) fn grown_storage(&mut self, pool: &str) -> Storage {
+    pub fn grown_storage(&mut self, pool: &str) -> Storage {
         let storage = self.blueprint(pool).pool.storage;
         let Some(limit) = &storage.grow_to else { return storage.clone() };
         // From the file system's size and not the claim's, so that a report from before it has grown asks for no more.
@@ -42,13 +40,5 @@ impl Planner<'_, '_> {
             claims.extend(self.pass.get::<PersistentVolumeClaim>(name));
         }
         claims
-    }
-
-    pub(super) fn idle_growth(&self) -> Option<Explanation> {
-        let mut older = self.tablets.iter().filter(|tablet| tablet.report.is_some() && !tablet.can(Capability::Growth));
-        let tablet = older.find(|tablet| self.blueprint(&tablet.member.pool).pool.storage.grow_to.is_some())?;
-        let message =
-            format!("storage.growTo does nothing for {}, whose agent is older; restart the tablets", tablet.name);
-        Some(Reason::OlderAgent.because(message))
     }
 }

@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
-use api::{engine::Feature, shard::OrphanReason};
+use api::shard::OrphanReason;
 use protocol::lock::{DisruptionLock, LockHolder};
 
-use super::{Planner, tablets::Tablet};
+use super::Planner;
 
 /// A freshness check that took longer than this says little about the present, and is made again.
 const CHECK_VALIDITY: Duration = Duration::from_secs(10);
@@ -40,41 +40,8 @@ impl Wait {
 }
 
 impl Planner<'_, '_> {
-    /// The checks that every voluntary disruption of a tablet passes: it is known not to lead, the others are
-    /// available, and it has the lock. If it leads, this asks for a Switchover named after `cause`.
-    pub(super) fn permit_disruption(
-        &mut self,
-        tablet: &Tablet,
-        holder: LockHolder,
-        cause: &str,
-    ) -> Result<Ticket, Wait> {
-        let Some(leader) = self.known_leader() else {
-            return Err(Wait::new(OrphanReason::LeaderUnknown, "waiting until it is known who leads"));
-        };
-        let is_alone = self.tablets.iter().all(|other| other.name == tablet.name || !other.member.may_lead());
-        let restarts_in_place = tablet.is_desired() && (is_alone || !self.engine.has(Feature::Switchover));
-        let unavailable = self.first_unavailable(&tablet.name);
-        if leader.name == tablet.name && !restarts_in_place {
-            let wait = unavailable.unwrap_or_else(|| self.ask_for_switchover(cause));
-            return Err(Wait::new(OrphanReason::Leader, wait));
-        }
-        if let Some(wait) = unavailable {
-            return Err(Wait::new(OrphanReason::ShardNotHealthy, wait));
-        }
-        // A leaving etcd voter gives up the lock only so that an unhealthy member can be removed first.
-        let still_votes = |other: &&Tablet| leader.report.iter().any(|report| report.members.contains(&other.name));
-        if !tablet.is_unhealthy_orphan()
-            && let Some(leaving) = self.tablets.iter().filter(|other| !other.member.belongs()).find(still_votes)
-        {
-            return Err(Wait::draining(format!("waiting for the turndown of {} to end", leaving.name), None));
-        }
-        let others = self.tablets.iter().filter(|other| other.name != tablet.name && other.is_desired());
-        let others: Vec<String> = others.map(|other| other.name.clone()).collect();
-        self.acquire_lock(holder, &others)
-    }
-
     /// Takes or keeps the lock. It succeeds once every one of `witnesses` has answered the freshness check.
-    pub(super) fn acquire_lock(&mut self, holder: LockHolder, witnesses: &[String]) -> Result<Ticket, Wait> {
+    pub fn acquire_lock(&mut self, holder: LockHolder, witnesses: &[String]) -> Result<Ticket, Wait> {
         if self.record.is_cutting_over() {
             return Err(Wait::draining("waiting for the cut-over to end", None));
         }
@@ -89,14 +56,14 @@ impl Planner<'_, '_> {
             if self.pass.now.duration_since(lock.since).unsigned_abs() >= CHECK_VALIDITY {
                 return Err(self.begin_freshness_check(holder));
             }
-            self.record.turn = Some(DisruptionLock { begun: true, ..lock });
+            *self.record.edit().turn = Some(DisruptionLock { begun: true, ..lock });
         }
         Ok(Ticket(()))
     }
 
     fn begin_freshness_check(&mut self, holder: LockHolder) -> Wait {
-        self.record.roll_call += 1;
-        self.record.turn = Some(DisruptionLock { purpose: holder, since: self.pass.now, begun: false });
+        *self.record.edit().roll_call += 1;
+        *self.record.edit().turn = Some(DisruptionLock { purpose: holder, since: self.pass.now, begun: false });
         Wait::draining("calling the roll", Some(Ticket(())))
     }
 
@@ -106,19 +73,19 @@ impl Planner<'_, '_> {
     }
 
     /// A ticket for a holder that has the lock already.
-    pub(super) fn keep_lock(&self, is_held: impl FnOnce(&DisruptionLock) -> bool) -> Option<Ticket> {
+    pub fn keep_lock(&self, is_held: impl FnOnce(&DisruptionLock) -> bool) -> Option<Ticket> {
         self.record.turn.as_ref().is_some_and(is_held).then_some(Ticket(()))
     }
 
     /// Frees a lock for which there is no ticket, unless a pod that it took down is still on its way back.
-    pub(super) fn settle_lock(&mut self, ticket: Option<Ticket>) {
+    pub fn settle_lock(&mut self, ticket: Option<Ticket>) {
         let (None, Some(lock)) = (ticket, self.record.turn.clone()) else { return };
         if self.is_switching() {
             self.stored.switched = Some(self.pass.now);
         }
         if !self.awaits_return(&lock) || self.pass.elapsed(lock.since, RESTART_DEADLINE) {
-            self.record.turn = None;
-            self.record.hand_over_to = None;
+            *self.record.edit().turn = None;
+            *self.record.edit().hand_over_to = None;
         }
     }
 
@@ -136,7 +103,7 @@ impl Planner<'_, '_> {
     }
 
     /// Whether a switchover is under way or just over, so that a tablet can be unready with nothing wrong.
-    pub(super) fn is_regrouping(&mut self) -> bool {
+    pub fn is_regrouping(&mut self) -> bool {
         self.is_switching() || self.stored.switched.is_some_and(|ended| !self.pass.elapsed(ended, REGROUPING))
     }
 }

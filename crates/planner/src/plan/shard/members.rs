@@ -8,7 +8,7 @@ use protocol::member::{Member, Membership, PoolType};
 use super::{Planner, tablets::Tablet};
 
 impl Planner<'_, '_> {
-    pub(super) fn resize_pools(&mut self) {
+    pub fn resize_pools(&mut self) {
         let pools = self.spec.tablets.all_pools();
         for tablet in self.tablets.clone().into_iter().filter(|tablet| !tablet.member.is_understudy()) {
             let standing = match tablet.member.standing {
@@ -23,20 +23,23 @@ impl Planner<'_, '_> {
             self.set_membership(&tablet.name, standing);
         }
         for pool in pools {
-            let count = |shard: &Self| shard.in_pool(pool.name, Membership::Desired).count() as u32;
-            while count(self) < pool.replicas {
+            while self.size_of_pool(pool.name) < pool.replicas {
                 match self.in_pool(pool.name, Membership::Surplus).min_by_key(|tablet| self.expendability(tablet)) {
                     Some(surplus) => self.set_membership(&surplus.name.clone(), Membership::Desired),
                     None => drop(self.add_tablet(pool.name, pool.kind)),
                 }
             }
-            while count(self) > pool.replicas
+            while self.size_of_pool(pool.name) > pool.replicas
                 && let Some(extra) =
                     self.in_pool(pool.name, Membership::Desired).max_by_key(|tablet| self.expendability(tablet))
             {
                 self.set_membership(&extra.name.clone(), Membership::Surplus);
             }
         }
+    }
+
+    fn size_of_pool(&self, pool: &str) -> u32 {
+        self.in_pool(pool, Membership::Desired).count() as u32
     }
 
     fn in_pool(&self, pool: &str, standing: Membership) -> impl Iterator<Item = &Tablet<'_>> {
@@ -61,27 +64,28 @@ impl Planner<'_, '_> {
         )
     }
 
-    pub(super) fn set_membership(&mut self, name: &str, standing: Membership) {
+    pub fn set_membership(&mut self, name: &str, standing: Membership) {
         let seen = self.tablets.iter_mut().filter(|tablet| tablet.name == name).map(|tablet| &mut tablet.member);
-        seen.chain(self.record.tablets.get_mut(name)).for_each(|member| member.standing = standing);
+        seen.chain(self.record.edit().tablets.get_mut(name)).for_each(|member| member.standing = standing);
     }
 
-    pub(super) fn add_tablet(&mut self, pool: &str, kind: PoolType) -> String {
-        let ordinal = self.record.ordinals.entry(pool.into()).or_default();
+    pub fn add_tablet(&mut self, pool: &str, kind: PoolType) -> String {
+        let mut ordinal = self.record.ordinals.get(pool).copied().unwrap_or(0);
         let name = loop {
-            let name = names::tablet(self.owner.name(), pool, *ordinal);
-            *ordinal += 1;
+            let name = names::tablet(self.owner.name(), pool, ordinal);
+            ordinal += 1;
             // A volume by that name is a retired one, or somebody else's.
             if !self.record.tablets.contains_key(&name) && !self.pass.exists(Kind::PersistentVolumeClaim, &name) {
                 break name;
             }
         };
+        self.record.edit().ordinals.insert(pool.into(), ordinal);
         self.insert_tablet(&name, Member { pool: pool.into(), kind, ..Member::default() });
         name
     }
 
-    pub(super) fn insert_tablet(&mut self, name: &str, member: Member) {
-        self.record.tablets.insert(name.into(), member.clone());
+    pub fn insert_tablet(&mut self, name: &str, member: Member) {
+        self.record.edit().tablets.insert(name.into(), member.clone());
         let tablet = self.observe_tablet(name, member);
         self.tablets.insert(self.tablets.partition_point(|other| other.name.as_str() < name), tablet);
     }

@@ -28,13 +28,13 @@ pub struct Progress {
 
 impl Planner<'_, '_> {
     /// The node that a tablet's pod has to start on.
-    pub(super) fn destination(&self, tablet: &str) -> Option<&str> {
+    pub fn destination(&self, tablet: &str) -> Option<&str> {
         let progress = self.stored.moving.as_ref().filter(|progress| progress.clone.as_deref() == Some(tablet))?;
         (!progress.report.phase.is_finished()).then_some(&progress.report.to)
     }
 
     /// A warning, if two tablets are on one node although a move could part them.
-    pub(super) fn shared_node(&mut self) -> Option<Explanation> {
+    pub fn shared_node(&mut self) -> Option<Explanation> {
         let placed: Vec<&Tablet> = self.tablets.iter().filter(|it| it.is_desired() && it.node.is_some()).collect();
         let (first, second) = placed.iter().enumerate().find_map(|(index, tablet)| {
             Some((placed[..index].iter().find(|other| other.node_name() == tablet.node_name())?, tablet))
@@ -55,7 +55,7 @@ impl Planner<'_, '_> {
         self.pass.all::<Node>().iter().any(is_free).then(|| Reason::SharedNode.because(message))
     }
 
-    pub(super) fn serve_move(&mut self) {
+    pub fn serve_move(&mut self) {
         let asked = self.subject.annotation(keys::MOVE);
         self.stored.moving = match self.stored.moving.take() {
             Some(progress) if !progress.report.phase.is_finished() => Some(self.follow_move(progress, asked)),

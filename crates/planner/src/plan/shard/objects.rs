@@ -22,7 +22,7 @@ use crate::{
 };
 
 impl Planner<'_, '_> {
-    pub(super) fn ensure_supporting_objects(&mut self) {
+    pub fn ensure_supporting_objects(&mut self) {
         let members = self.record.tablets.values().filter(|member| member.belongs()).count();
         let is_switching =
             self.record.turn.as_ref().is_some_and(|lock| matches!(lock.purpose, LockHolder::Switchover(_)));
@@ -45,7 +45,7 @@ impl Planner<'_, '_> {
     }
 
     /// Returns a stall if a volume cannot have its size.
-    pub(super) fn ensure_tablets(&mut self, has_credentials: bool, still_voting: &[String]) -> Option<Stall> {
+    pub fn ensure_tablets(&mut self, has_credentials: bool, still_voting: &[String]) -> Option<Stall> {
         let may_start = has_credentials && !self.spec.paused;
         let mut stall = None;
         for tablet in self.tablets.clone() {
@@ -140,11 +140,11 @@ impl Planner<'_, '_> {
     }
 
     /// The Cluster's ServiceAccount, if new pods run under that.
-    pub(super) fn shared_account(&self) -> Option<String> {
+    pub fn shared_account(&self) -> Option<String> {
         self.subject.label(keys::CLUSTER).filter(|_| self.stored.shares_account).map(names::store_account)
     }
 
-    pub(super) fn new_pod(&self, tablet: &Tablet) -> Object {
+    pub fn new_pod(&self, tablet: &Tablet) -> Object {
         let blueprint = self.blueprint(&tablet.member.pool);
         let render =
             |it: &Blueprint| it.pod_on(self.pass.platform(), &self.owner, &tablet.name, &self.pass.world.agent_image);
@@ -159,7 +159,7 @@ impl Planner<'_, '_> {
         if let Some(account) = self.shared_account() {
             render::account::share(&mut pod, &names::agent_account(self.owner.name()), &account);
         }
-        disregard_tablets(&mut pod, &self.superseded_tablets());
+        disregard_tablets(&mut pod, &self.superseded_tablets(tablet));
         if let Some(node) = self.destination(&tablet.name) {
             pin_to_node(&mut pod, node);
         }

@@ -18,7 +18,7 @@ struct FromSpec {
 
 impl Planner<'_, '_> {
     /// `pod` is the one that exists, if the metadata is not for a new one.
-    pub(super) fn live_metadata(&self, tablet: &Tablet, pod: Option<&Pod>) -> Metadata {
+    pub fn live_metadata(&self, tablet: &Tablet, pod: Option<&Pod>) -> Metadata {
         let mut metadata = self.users_metadata(tablet, pod);
         let leads = self.record.leader() == Some(&tablet.name);
         metadata.label(keys::TABLET, Some(&tablet.name));

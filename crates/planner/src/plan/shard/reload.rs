@@ -6,7 +6,7 @@ use super::{Planner, Waits, tablets::Tablet};
 use crate::render::patch;
 
 impl Planner<'_, '_> {
-    pub(super) fn reload_settings(&mut self) -> Waits {
+    pub fn reload_settings(&mut self) -> Waits {
         let tablets = self.in_update_order();
         let has_settings = |tablet: &Tablet| {
             tablet.annotation(keys::SETTINGS) == Some(&self.blueprint(&tablet.member.pool).settings())

@@ -23,7 +23,7 @@ impl Tablet<'_> {
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn wake_for_resizes(&mut self) {
+    pub fn wake_for_resizes(&mut self) {
         for since in self.tablets.iter().filter_map(Tablet::awaits_resize) {
             self.pass.elapsed(since, ONLINE_RESIZE);
         }
@@ -34,13 +34,13 @@ impl Planner<'_, '_> {
     }
 
     /// What a Cluster has to allow, once any wait has lasted. It covers later waits too, so that one update does for all.
-    pub(super) fn wanted_resize_restart(&self) -> Option<Time> {
+    pub fn wanted_resize_restart(&self) -> Option<Time> {
         let waits = || self.tablets.iter().filter_map(Tablet::awaits_resize);
         waits().max().filter(|_| waits().any(|since| self.has_lasted(since))).map(Time)
     }
 
     /// A tablet whose volume is full serves nobody, so it waits for nothing.
-    pub(super) fn restarts_for_resize(&self, tablet: &Tablet) -> bool {
+    pub fn restarts_for_resize(&self, tablet: &Tablet) -> bool {
         let Some(since) = tablet.awaits_resize() else { return false };
         let is_full = tablet.fault().is_some_and(|fault| fault.cause == Cause::DiskFull);
         let is_allowed = self.subject.owner().is_none() || self.spec.resize_restart >= Some(Time(since));

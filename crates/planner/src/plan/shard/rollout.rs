@@ -57,13 +57,13 @@ impl<'w> Planner<'_, 'w> {
         }
     }
 
-    pub(super) fn roll_out(&mut self) -> (Option<Ticket>, Waits) {
+    pub fn roll_out(&mut self) -> (Option<Ticket>, Waits) {
         let tablets = self.in_update_order();
         let (outdated, current): (Vec<&Tablet>, Vec<&Tablet>) =
             tablets.iter().partition(|tablet| self.needs_new_pod(tablet));
         let mut awaits_updated = current.iter().any(|tablet| !tablet.is_ready());
         let (mut ahead, mut ticket, mut waits) = (None, None, Waits::new());
-        self.record.trial = None;
+        *self.record.edit().trial = None;
         for tablet in outdated {
             let Some(pod) = tablet.pod else { continue };
             let wait = match self.rollout_state(tablet, &pod, ahead, awaits_updated) {
@@ -78,11 +78,11 @@ impl<'w> Planner<'_, 'w> {
                 }
                 RolloutState::Queued { behind } => format!("waiting for {behind} to go first"),
                 RolloutState::CheckingSettings(trial) => {
-                    self.record.trial = Some(trial);
+                    *self.record.edit().trial = Some(trial);
                     "checking the new settings".into()
                 }
                 RolloutState::Due(trial) => {
-                    self.record.trial = trial;
+                    *self.record.edit().trial = trial;
                     let wait;
                     (ticket, wait) = self.evict(tablet, &pod);
                     wait
@@ -107,7 +107,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// The desired tablets: the unhealthy first, and the leader last.
-    pub(super) fn in_update_order(&self) -> Vec<Tablet<'w>> {
+    pub fn in_update_order(&self) -> Vec<Tablet<'w>> {
         let mut tablets: Vec<Tablet> = self.tablets.iter().filter(|tablet| tablet.is_desired()).cloned().collect();
         tablets.sort_by_key(|tablet| (tablet.healthy, self.record.last_leader() == Some(&tablet.name)));
         tablets
@@ -127,7 +127,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// The costliest change that a tablet has yet to take on.
-    pub(super) fn pending(&self, tablet: &Tablet) -> Option<Impact> {
+    pub fn pending(&self, tablet: &Tablet) -> Option<Impact> {
         let pod = tablet.pod?;
         if !tablet.is_desired() {
             return None;
@@ -158,7 +158,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// The engine's image, if it differs from the spec's in a pod that nobody has edited: a webhook has rewritten it.
-    pub(super) fn admitted_image<'p>(&self, tablet: &Tablet, pod: &Pod<'p>) -> Option<&'p str> {
+    pub fn admitted_image<'p>(&self, tablet: &Tablet, pod: &Pod<'p>) -> Option<&'p str> {
         let image = pod.engine_image().filter(|image| *image != self.spec.tablets.image)?;
         (pod.generation() <= 1 && self.has_revision(tablet, pod)).then_some(image)
     }
@@ -167,7 +167,7 @@ impl<'w> Planner<'_, 'w> {
         pod.annotation(keys::REVISION) == Some(&self.blueprint(&tablet.member.pool).revision())
     }
 
-    pub(super) fn needs_new_pod(&self, tablet: &Tablet) -> bool {
+    pub fn needs_new_pod(&self, tablet: &Tablet) -> bool {
         self.pending(tablet) > Some(Impact::Live)
     }
 
@@ -175,7 +175,8 @@ impl<'w> Planner<'_, 'w> {
     fn trial(&self, tablet: &Tablet, pod: &Pod) -> Option<Trial> {
         let running: Settings = serde_json::from_str(pod.annotation(keys::SETTINGS)?).ok()?;
         let config = self.blueprint(&tablet.member.pool).config();
-        if !tablet.can(Capability::Trial) || config == running.config || running.definition != self.engine.definition {
+        if !tablet.can(Capability::BASELINE) || config == running.config || running.definition != self.engine.definition
+        {
             return None;
         }
         let is_alike =

@@ -16,7 +16,7 @@ use crate::{
 
 impl Planner<'_, '_> {
     /// During an election the Service stays where it was, so that moving it takes one write.
-    pub(super) fn point_leader_service(&mut self) {
+    pub fn point_leader_service(&mut self) {
         let leader = &self.record.last_leader().or(self.heir()).unwrap_or(NOBODY).to_owned();
         let desired = render::shard::leader_service(&self.owner, self.engine, leader);
         let is_exposed = self.spec.tablets.service != Exposure::default();
@@ -43,7 +43,7 @@ impl Planner<'_, '_> {
         able.max_by_key(rank).map(|tablet| tablet.name.as_str())
     }
 
-    pub(super) fn ensure_other_services(&mut self) {
+    pub fn ensure_other_services(&mut self) {
         let [replicas, tablets] = render::shard::other_services(&self.owner, self.engine);
         let exists = self.pass.exists(Kind::Service, &names::replicas_service(self.owner.name()));
         self.ensure_service(replicas, exists && !self.spec.tablets.service.leader_only);
@@ -53,7 +53,7 @@ impl Planner<'_, '_> {
     /// A Service is made plain and exposed later, so that it exists even if its `service` is refused.
     fn ensure_service(&mut self, mut service: Object, is_exposed: bool) {
         if self.accepts_tls() {
-            render::shard::add_tls_port(&mut service, &self.spec.tablets.engine, self.engine);
+            render::shard::add_tls_port(&mut service, self.engine);
         }
         if is_exposed {
             render::shard::expose(&mut service, &self.spec.tablets.service);

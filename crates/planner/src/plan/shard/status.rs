@@ -9,12 +9,12 @@ use api::{
     status::{Component, Condition, State},
     tablets::Durability,
 };
-use protocol::report::{Lag, Role};
+use protocol::report::{Capability, Lag, Role};
 
 use super::{
     Changes, Planner,
     credentials::{self, Credentials},
-    leadership_status,
+    leadership,
     rollout::verdict,
     tablets::Tablet,
     writable,
@@ -26,7 +26,7 @@ use crate::{
 };
 
 impl Planner<'_, '_> {
-    pub(super) fn summarise(&self, credentials: Credentials, leadership: Component, changes: &Changes) -> Summary {
+    pub fn summarise(&self, credentials: Credentials, leadership: Component, changes: &Changes) -> Summary {
         let status = self.status(&credentials, changes);
         let regular = self.tablets.iter().filter(|tablet| tablet.is_desired() || tablet.is_orphan());
         let tablets = regular.map(|tablet| self.tablet_component(tablet, &credentials.component, changes));
@@ -59,9 +59,9 @@ impl Planner<'_, '_> {
         Summary { conditions, stall, ..Summary::new(components, &status) }.waiting_for(wait)
     }
 
-    pub(super) fn summarise_stop(&self, credentials: Credentials, why: Explanation) -> Summary {
+    pub fn summarise_stop(&self, credentials: Credentials, why: Explanation) -> Summary {
         let status = self.status(&credentials, &Changes::default());
-        let names = [leadership_status::NAME].into_iter().chain(self.tablets.iter().map(|it| it.name.as_str()));
+        let names = [leadership::NAME].into_iter().chain(self.tablets.iter().map(|it| it.name.as_str()));
         let parts = names.map(|name| Component::explained(name, State::Pending, why.clone()));
         let components = [credentials.component].into_iter().chain(parts).collect();
         let mut conditions = vec![Condition::explained(ConditionType::Writable, false, why.clone())];
@@ -85,6 +85,7 @@ impl Planner<'_, '_> {
             leader_chosen_by_user: self.stored.chosen == Some(self.record.term),
             last_move: self.stored.moving.as_ref().map(|progress| progress.report.clone()),
             last_failover: self.stored.failover.clone(),
+            features_off: self.engine.features_off.keys().map(|feature| format!("{feature:?}")).collect(),
             term: self.record.term,
             data_set: self.record.data_set().unwrap_or_default(),
             backup: self.backups_status(),
@@ -109,6 +110,9 @@ impl Planner<'_, '_> {
         if self.spec.paused {
             return Some(status::paused());
         }
+        if let Some(why) = self.older_agent(Capability::BASELINE) {
+            return Some(why);
+        }
         // It explains best why there is no leader yet, too.
         let mut desired = self.tablets.iter().filter(|tablet| tablet.is_desired());
         if let Some(delay) = desired.find_map(|tablet| Some(tablet.delay.as_ref()?.about(&tablet.name)))
@@ -130,7 +134,6 @@ impl Planner<'_, '_> {
         }
     }
 
-    /// [`is_off`](crate::observe::is_off) reads the message.
     fn features_off(&self) -> Option<Condition> {
         let off = self.engine.features_off.iter().map(|(feature, field)| format!("{feature:?} (no {field})"));
         let off: Vec<String> = off.collect();

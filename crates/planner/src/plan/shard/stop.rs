@@ -4,7 +4,6 @@ use api::{
     object::Kind,
     reason::{Explanation, Reason},
 };
-use protocol::leadership::Leadership;
 
 use super::{Planner, fail_requests};
 use crate::{
@@ -44,9 +43,9 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// Returns what to say in place of leadership.
-    pub(super) fn stop(&mut self) -> Explanation {
+    pub fn stop(&mut self) -> Explanation {
         self.stored.was_stopped = true;
-        (self.record.turn, self.record.hand_over_to) = (None, None);
+        (*self.record.edit().turn, *self.record.edit().hand_over_to) = (None, None);
         // Those verify backups, and are made again.
         for scratch in self.pass.related_of_kind(Kind::Shard).filter(|other| other.name() != self.subject.name()) {
             self.pass.delete(scratch);
@@ -69,16 +68,6 @@ impl<'w> Planner<'_, 'w> {
                 Reason::Stopping.because(format!("stopping; {} tablets remain", pods.len()))
             }
             StopState::Stopped => Reason::Stopped.because("stopped; its volumes are kept"),
-        }
-    }
-
-    /// A planned election follows a stop, so that it waits for whoever has the last write.
-    pub(super) fn start_again(&mut self) {
-        let has_own_leader = !self.record.is_bootstrapping() && self.record.parent.is_none() && !self.is_consensus();
-        if std::mem::take(&mut self.stored.was_stopped) && has_own_leader && !self.record.was_split() {
-            let (previous, cause) = (self.record.last_leader().map(Into::into), "it starts after a stop".into());
-            self.record.term += 1;
-            self.record.leadership = Leadership::Electing { previous, cause, planned: Some(self.pass.now) };
         }
     }
 }

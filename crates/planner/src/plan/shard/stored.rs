@@ -20,7 +20,7 @@ use protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::upgrade::{Target, Version, hold_image};
+use super::transfer::{Target, Version, hold_image};
 use crate::{
     observe::{self, ConfigMap, PersistentVolumeClaim},
     plan::{Pass, status::Stall},
@@ -73,7 +73,7 @@ pub struct OperatorState {
     #[serde(skip_serializing_if = "is_default")]
     pub homes: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub heritage: super::split::Heritage,
+    pub heritage: super::transfer::Heritage,
     #[serde(skip_serializing_if = "is_default")]
     pub version: Option<Version>,
     /// How long the rehearsal of a major upgrade took.

@@ -14,7 +14,7 @@ enum Home<'w> {
 }
 
 impl<'w> Planner<'_, 'w> {
-    pub(super) fn note_homes(&mut self) {
+    pub fn note_homes(&mut self) {
         self.stored.homes.retain(|name, _| self.record.tablets.contains_key(name));
         for tablet in self.tablets.iter().filter(|tablet| tablet.claim.is_some()) {
             if let Some(node) = tablet.node_name() {
@@ -29,7 +29,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// For a pod that fits no node, a better explanation than the scheduler's, if its last node has one.
-    pub(super) fn blame_home(&mut self, tablet: &str, trouble: Trouble) -> Trouble {
+    pub fn blame_home(&mut self, tablet: &str, trouble: Trouble) -> Trouble {
         if trouble.why.reason != Reason::Unschedulable {
             return trouble;
         }
@@ -50,7 +50,7 @@ impl<'w> Planner<'_, 'w> {
         Trouble { why, ..trouble }
     }
 
-    pub(super) fn replace_stranded_tablets(&mut self) {
+    pub fn replace_stranded_tablets(&mut self) {
         if self.record.is_bootstrapping() {
             return self.replace_lost_bootstrap_member();
         }

@@ -109,7 +109,7 @@ impl Tablet<'_> {
 }
 
 impl<'w> Planner<'_, 'w> {
-    pub(super) fn observe_tablets(&mut self) {
+    pub fn observe_tablets(&mut self) {
         let reports = self.pass.get::<ConfigMap>(&names::reports(self.owner.name()));
         let reports = reports.filter(|map| map.owner().as_ref() == Some(&self.owner.key));
         let mut reports = reports.map(|map| observe::reports(&map)).unwrap_or_default();
@@ -117,7 +117,7 @@ impl<'w> Planner<'_, 'w> {
         for (name, member) in self.record.tablets.clone() {
             let mut tablet = self.observe_tablet(&name, member);
             tablet.report = reports.remove(&name).zip(tablet.pod).and_then(|(report, pod)| self.vet(report, &pod));
-            if let (Some(report), Some(member)) = (&tablet.report, self.record.tablets.get_mut(&name)) {
+            if let (Some(report), Some(member)) = (&tablet.report, self.record.edit().tablets.get_mut(&name)) {
                 member.address = Some(report.address.clone());
                 let reason = if is_importing { Reason::ImportHeld } else { Reason::EngineFailing };
                 let problem = report.problem.as_ref().map(|problem| reason.because(problem));
@@ -139,7 +139,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// All but what its agent reports.
-    pub(super) fn observe_tablet(&mut self, name: &str, member: Member) -> Tablet<'w> {
+    pub fn observe_tablet(&mut self, name: &str, member: Member) -> Tablet<'w> {
         let pod = self.pass.owned::<Pod>(name);
         let is_ephemeral = self.blueprint(&member.pool).pool.storage.ephemeral;
         let claim = if is_ephemeral { None } else { self.pass.owned(name) };
@@ -156,7 +156,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// Health depends on who leads, so this runs again after an election. While nobody is known to, nobody is healthy.
-    pub(super) fn assess_health(&mut self) {
+    pub fn assess_health(&mut self) {
         let leader = self.known_leader().map(|leader| leader.name.clone());
         let is_healthy = |tablet: &Tablet| {
             let (Some(leader), Some(report)) = (&leader, &tablet.report) else { return false };
@@ -170,17 +170,23 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// Whether the leader says that the tablet does not answer it.
-    pub(super) fn is_unreachable(&self, tablet: &Tablet) -> bool {
+    pub fn is_unreachable(&self, tablet: &Tablet) -> bool {
         let leader = self.known_leader().and_then(|leader| leader.report.as_ref());
         leader.is_some_and(|leader| leader.unreachable.contains(&tablet.name))
     }
 
-    pub(super) fn tablet(&self, name: &str) -> Option<&Tablet<'w>> {
+    pub fn tablet(&self, name: &str) -> Option<&Tablet<'w>> {
         self.tablets.iter().find(|tablet| tablet.name == name)
     }
 
+    /// Upgrading the operator restarts no pod, so an agent may lack what the spec now asks of it.
+    pub fn older_agent(&self, needed: Capability) -> Option<Explanation> {
+        let older = self.tablets.iter().find(|it| it.member.belongs() && it.report.is_some() && !it.can(needed))?;
+        Some(Reason::OlderAgent.because(format!("{} has an older agent; restart the tablets", older.name)))
+    }
+
     /// The recorded leader, if its own agent agrees and nobody has seen a later term.
-    pub(super) fn known_leader(&self) -> Option<&Tablet<'w>> {
+    pub fn known_leader(&self) -> Option<&Tablet<'w>> {
         let Leadership::Led { leader, incarnation } = &self.record.leadership else { return None };
         let tablet = self.tablet(leader)?;
         let report = tablet.report.as_ref()?;
@@ -194,7 +200,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// The first desired tablet other than `except` that is not both healthy and available.
-    pub(super) fn first_unavailable(&self, except: &str) -> Option<String> {
+    pub fn first_unavailable(&self, except: &str) -> Option<String> {
         let tablet = self
             .tablets
             .iter()

@@ -49,7 +49,7 @@ impl<'w> Planner<'_, 'w> {
         }
     }
 
-    pub(super) fn turn_down(&mut self) -> (Option<Ticket>, Turndowns) {
+    pub fn turn_down(&mut self) -> (Option<Ticket>, Turndowns) {
         let mut orphans: Vec<Tablet> = self.tablets.iter().filter(|tablet| tablet.is_orphan()).cloned().collect();
         // Those that are leaving already go first, and then the unhealthy, which only weaken the quorum.
         orphans.sort_by_key(|tablet| (tablet.member.belongs(), tablet.healthy));
@@ -75,7 +75,7 @@ impl<'w> Planner<'_, 'w> {
                     Wait::draining("releasing its volume", None)
                 }
                 TurndownState::Gone => {
-                    self.record.tablets.remove(&tablet.name);
+                    self.record.edit().tablets.remove(&tablet.name);
                     self.tablets.retain(|other| other.name != tablet.name);
                     continue;
                 }
@@ -99,7 +99,7 @@ impl<'w> Planner<'_, 'w> {
         self.set_membership(&tablet.name, Membership::Leaving);
         if self.is_consensus() {
             // The leader's last list of members may be older than this tablet's joining, so ask for a fresh one.
-            self.record.roll_call += 1;
+            *self.record.edit().roll_call += 1;
         }
         Wait::draining(LEAVING, ticket)
     }

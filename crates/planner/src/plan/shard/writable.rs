@@ -33,7 +33,7 @@ pub fn condition(refusal: Option<&Refusal>) -> Condition {
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn write_refusal(&self, leadership: &Component) -> Option<Refusal> {
+    pub fn write_refusal(&self, leadership: &Component) -> Option<Refusal> {
         let Some(leader) = self.known_leader() else {
             return Refusal::secondary(Reason::NoLeader, leadership.message.clone());
         };
@@ -79,11 +79,10 @@ impl Planner<'_, '_> {
         misses && tablet.is_ready() && !self.is_unreachable(tablet)
     }
 
-    pub(super) fn warning(&self, changes: &Changes) -> Option<Condition> {
+    pub fn warning(&self, changes: &Changes) -> Option<Condition> {
         let mut warnings: Vec<Explanation> =
             self.idle_override().map(|why| Reason::OverrideIgnored.because(why)).into_iter().collect();
         warnings.extend(self.idle_import());
-        warnings.extend(self.idle_growth());
         warnings.extend(changes.shared_node.clone());
         warnings.extend(self.warning_of_empty_start());
         for tablet in self.tablets.iter().filter(|tablet| tablet.is_desired()) {

@@ -132,7 +132,7 @@ fn an_older_agent_holds_tls_up_visibly_and_gets_no_rule_that_could_lock_it_out()
     shop.change(json!({"tls": {}, "hba": ["host all all all reject"]}));
     shop.take_in(&["shop-db-0", "shop-db-2"]);
     shop.says("Ready", &["False", "shop-db-1", "restart the tablets"]);
-    shop.says("AccessApplied", &["False", "OlderAgent", "shop-db-1"]);
+    shop.says("AccessApplied", &["False", "shop-db-1"]);
     assert!(shop.access().stage == Stage::Accepting && shop.access().hba.is_empty());
 
     shop.annotate(Kind::Cluster, "shop", keys::RESTART, "now");
@@ -377,7 +377,7 @@ fn a_new_shard_makes_its_certificate_with_its_authority_and_never_without() {
         let (mut store, shard) = (Shop::empty().store, Kind::Shard.key("db"));
         let spec = json!({"engine": "postgres", "image": "a", "replicas": 1, "storage": {"size": "1Gi"}});
         store.patch(shard.clone(), &json!({"spec": spec}));
-        let mut execution = Execution::new(&shard, &store.world, crate::plan::decide(&shard, &store.world));
+        let mut execution = Execution::new(&shard, &store.world, crate::plan::plan(&shard, &store.world));
         while let Some(step) = execution.next_step() {
             let fails = is_refused && step.key().name == api::names::authority("shard", "db");
             let result = if fails { Err(Failure::Refused("over quota".into())) } else { store.write(&step) };

@@ -25,22 +25,18 @@ use protocol::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    Setting,
-    preview::{Store, ideal},
-};
+use super::preview::{Store, ideal};
 
 const SHARD: &str = "shop-db";
 
 /// Cluster `shop`, with a group `db`.
 struct Shop {
     store: Store,
-    setting: Setting,
 }
 
 impl Shop {
     fn empty() -> Self {
-        Self { store: Store::new("test", Vec::new(), Default::default()), setting: Setting::default() }
+        Self { store: Store::new("test", Vec::new(), Default::default()) }
     }
 
     fn new(group: Value, rest: Value) -> Self {
@@ -71,7 +67,7 @@ impl Shop {
                 .map(Object::key)
                 .collect();
             for subject in subjects {
-                self.store.plan_in(&self.setting, &subject).writes().for_each(|step| _ = self.store.execute(step));
+                self.store.plan(&subject).writes().for_each(|step| _ = self.store.execute(step));
             }
         }
     }

@@ -28,18 +28,18 @@ fn a_switchover_whose_job_would_be_refused_waits_with_the_refusal_and_leaves_the
         Shop::new(json!({"resources": resources, "switchover": {"withCandidate": {"command": ["check"]}}}), json!({}));
     let before = shop.record();
     shop.ask_for_switchover(json!({}));
-    let rehearsed = crate::plan::decide(&Kind::Shard.key(SHARD), &shop.store.world).rehearsals;
+    let rehearsed = crate::plan::plan(&Kind::Shard.key(SHARD), &shop.store.world).rehearsals;
     let pod = rehearsed.iter().find(|object| object.kind == Kind::Pod).unwrap();
     let small = json!({"requests": {"cpu": "100m", "memory": "64Mi"}, "limits": {"memory": "1Gi"}});
     assert_eq!(*pod.at("/spec/containers/0/resources"), small);
 
-    shop.setting.refusals.insert(pod.key(), Failure::Refused("exceeded quota".into()));
+    shop.store.world.refusals.insert(pod.key(), Failure::Refused("exceeded quota".into()));
     shop.settle();
     assert!(
         text(shop.get(Kind::Switchover, "move").at("/status/message")).contains("would be refused: exceeded quota")
     );
     assert_eq!(shop.record(), before);
-    shop.setting.refusals.clear();
+    shop.store.world.refusals.clear();
     shop.settle();
     assert_ne!(shop.leader(), before.leader().unwrap());
 }
@@ -74,8 +74,8 @@ fn three_groups_of_128_shards_with_eight_jobs_fit_the_record_and_an_operator_ref
     assert_eq!(shop.store.of_kind(Kind::Job).count(), 8);
     assert!(shop.store.world.objects.values().flatten().all(|object| object.body.to_string().len() < 1 << 19));
 
-    shop.setting.platform.memory = Some(128 << 20);
-    shop.store.plan_in(&shop.setting, &key).writes().for_each(|step| _ = shop.store.execute(step));
+    shop.store.world.platform.memory = Some(128 << 20);
+    shop.store.plan(&key).writes().for_each(|step| _ = shop.store.execute(step));
     shop.says("Stalled", &["True", "384 shards", "resources.limits.memory"]);
 }
 
@@ -83,7 +83,7 @@ fn three_groups_of_128_shards_with_eight_jobs_fit_the_record_and_an_operator_ref
 fn the_client_port_is_open_without_a_range_and_the_platforms_policy_is_for_groups_that_state_none() {
     let open_ports = |group: Value, policy| {
         let mut shop = Shop::empty();
-        shop.setting.platform.network_policy = policy;
+        shop.store.world.platform.network_policy = policy;
         shop.apply(group, json!({}));
         let rules =
             shop.get(Kind::NetworkPolicy, SHARD).list("/spec/ingress").iter().filter(|rule| rule["from"].is_null());
@@ -98,7 +98,7 @@ fn the_client_port_is_open_without_a_range_and_the_platforms_policy_is_for_group
 #[test]
 fn on_a_platform_that_assigns_users_no_pod_names_one_and_tablets_get_the_agents_pull_secret() {
     let mut shop = Shop::empty();
-    (shop.setting.platform.assigns_users, shop.setting.platform.pull_secrets) = (true, vec!["registry".into()]);
+    (shop.store.world.platform.assigns_users, shop.store.world.platform.pull_secrets) = (true, vec!["registry".into()]);
     shop.apply(json!({}), workers_and_job());
     for kind in [Kind::Pod, Kind::StatefulSet, Kind::Job] {
         let object = shop.store.of_kind(kind).next().unwrap().body.to_string();
@@ -183,7 +183,7 @@ fn a_pool_without_pods_fails_for_a_refusal_and_not_for_a_busy_server() {
     shop.store.patch(Kind::StatefulSet.key("shop-workers"), &json!({"status": {"replicas": 0, "readyReplicas": 0}}));
     let busy = Failure::Delayed { message: "too many requests".into(), retry_after: None };
     for (failure, is_stalled) in [(busy, false), (Failure::Refused("exceeded quota".into()), true)] {
-        shop.setting.refusals.insert(Kind::Pod.key("shop-workers-trial"), failure);
+        shop.store.world.refusals.insert(Kind::Pod.key("shop-workers-trial"), failure);
         shop.wait(10);
         shop.wait(10);
         assert_eq!(shop.condition("Stalled").contains("True"), is_stalled);

@@ -98,7 +98,7 @@ fn ready_hides_no_failure_of_a_pooler() {
     }
     let mut shop = Shop::new(pooled(json!({})), json!({}));
     shop.report("shop-db-1", |report| report.vitals.capabilities.retain(|it| *it != Capability::Pooler));
-    shop.says("Ready", &["False", "shop-db-1 has an agent from before poolers"]);
+    shop.says("Ready", &["False", "shop-db-1 has an older agent"]);
 }
 
 #[test]

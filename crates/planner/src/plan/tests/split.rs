@@ -185,7 +185,7 @@ fn children_that_have_taken_over_stay_although_the_parents_record_is_lost() {
     for _ in 0..30 {
         ideal::respond(&mut shop.store);
         for shard in [SHARD, CHILDREN[0], CHILDREN[1]] {
-            let plan = shop.store.plan_in(&shop.setting, &Kind::Shard.key(shard));
+            let plan = shop.store.plan(&Kind::Shard.key(shard));
             plan.writes().for_each(|step| _ = shop.store.execute(step));
         }
     }
@@ -286,7 +286,7 @@ fn putting_the_ranges_back_just_after_the_cut_over_makes_no_empty_parent() {
     while !shop.record().was_split() {
         ideal::respond(&mut shop.store);
         for shard in [SHARD, CHILDREN[0], CHILDREN[1]] {
-            let plan = shop.store.plan_in(&shop.setting, &Kind::Shard.key(shard));
+            let plan = shop.store.plan(&Kind::Shard.key(shard));
             plan.writes().for_each(|step| _ = shop.store.execute(step));
         }
     }

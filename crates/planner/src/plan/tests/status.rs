@@ -92,7 +92,6 @@ fn the_replicas_service_falls_back_on_the_leader_and_is_never_empty_in_between()
 #[test]
 fn settings_that_take_a_restart_are_checked_before_the_tablet_is_stopped() {
     let mut shop = Shop::new(json!({"replicas": 1}), json!({}));
-    shop.report("shop-db-0", |report| report.vitals.capabilities = vec![Capability::Trial]);
     let manifest = Shop::manifest(json!({"replicas": 1, "config": {"shared_buffers": "64mb"}}), json!({}));
     shop.store.patch(manifest.key(), &manifest.body);
     (0..3).for_each(|_| shop.plan());

@@ -71,6 +71,35 @@ fn an_upgrade_keeps_the_old_volumes_until_the_new_version_is_healthy_and_runs_no
 }
 
 #[test]
+fn the_new_versions_first_leader_waits_for_as_many_followers_as_the_old_one_did() {
+    for (replicas, durability, acks) in [(3, "Sync", 1), (2, "Sync", 1), (5, "Sync", 2), (3, "Async", 0)] {
+        let group = |major| {
+            let mut group = version(major);
+            merge(&mut group, &json!({"replicas": replicas, "durability": durability}));
+            group
+        };
+        let mut shop = Shop::new(group(17), json!({}));
+        shop.upgrade_until(group(18), |stage| *stage == Stage::Regrowing);
+        while shop.record().leader().is_none() {
+            ideal::respond(&mut shop.store);
+            shop.plan();
+        }
+        assert_eq!(shop.record().quorums.last().unwrap().acks, acks, "{replicas} {durability}");
+    }
+}
+
+#[test]
+fn a_follower_starts_the_new_version_if_the_converters_node_is_lost_after_the_commit() {
+    let mut shop = Shop::new(version(17), json!({}));
+    shop.upgrade_until(version(18), |stage| *stage == Stage::Regrowing);
+    shop.place(UNDERSTUDY, "node-3");
+    shop.set_node("node-3", "Unknown");
+    shop.plan();
+    shop.settle();
+    assert_eq!(shop.record().leader(), Some("shop-db-4"));
+}
+
+#[test]
 fn a_failure_in_the_rehearsal_or_halfway_leaves_the_old_version_serving_until_a_retry() {
     let stages: [fn(&Stage) -> bool; 2] = [|it| *it == Stage::Rehearsing, |it| matches!(it, Stage::Converting { .. })];
     for stage in stages {
@@ -110,7 +139,7 @@ fn shards_are_upgraded_one_at_a_time() {
     };
     let mut shop = Shop::new(two(17), json!({}));
     shop.apply(two(18), json!({}));
-    assert_eq!(shop.images().iter().filter(|image| **image == "postgres:18").count(), 1);
+    assert_eq!(shop.images().iter().filter(|image| **image == "postgres:18").count(), 2);
     shop.see_through();
     assert_eq!(shop.images(), ["postgres:18"; 6]);
 }
@@ -152,7 +181,7 @@ fn another_tablet_rehearses_if_the_node_of_the_first_is_lost() {
     shop.place(UNDERSTUDY, "node-3");
     shop.set_node("node-3", "Unknown");
     shop.plan();
-    assert_eq!(shop.record().upgrade.unwrap().tablet, "shop-db-4");
+    assert_eq!(shop.record().upgrade.unwrap().tablet, "shop-db-5");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What can be added to a tablet's pod only once the user's templates are in: the engine's user needs a name in
 //! `/etc/passwd`, and the agent needs to know the grace period.
 
-use api::{engine, names::ENGINE_CONTAINER};
+use api::names::ENGINE_CONTAINER;
 use k8s_openapi::api::core::v1::{Container, PodSpec, VolumeMount};
 
 use super::{AGENT_CONTAINER, Blueprint, RUN_VOLUME};
@@ -17,7 +17,7 @@ impl Blueprint<'_> {
         let security = engine.security_context.clone().unwrap_or_default();
         let user = security.run_as_user.or(spec.security_context.as_ref().and_then(|pod| pod.run_as_user));
         let has_passwd = engine.volume_mounts.iter().flatten().any(|mount| mount.mount_path == PASSWD);
-        let built_in_name = if has_passwd { None } else { engine::settings::user_name(&self.tablets.engine) };
+        let built_in_name = if has_passwd { None } else { self.engine.user_name };
         // Only the image knows what an Engine's user is called, so a second init container runs in that image.
         let is_renumbered = self.engine.definition.is_some() && user != Some(self.engine.user) && !has_passwd;
 

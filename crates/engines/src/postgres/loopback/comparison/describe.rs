@@ -54,7 +54,7 @@ impl Server {
                     description.note(Kind::TextSearch, [(format!("words{suffix}"), client.query(TEXT_SEARCH).await)]);
                     description.read_all(&client, Kind::Visibility, &suffix, &queries).await;
                 }
-                Err(refusal) => description.note(Kind::Visibility, [(format!("login{suffix}"), refusal.0)]),
+                Err(refusal) => description.note(Kind::Visibility, [(format!("login{suffix}"), refusal.to_string())]),
             }
         }
         description

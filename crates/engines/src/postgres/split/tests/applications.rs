@@ -45,7 +45,7 @@ fn all_that_is_awkward_for_a_split_is_named_and_a_preview_changes_nothing() {
 
         let proposal = Proposal::new(shard.sharding.clone(), parse("-"), HALVES.map(parse).into());
         let preview = split::preview(&shard.tablet.context.inputs.accounts.admin, &proposal).await.unwrap();
-        assert_eq!(split::unless_blocked(&preview.blockers).unwrap_err().0, message);
+        assert_eq!(split::unless_blocked(&preview.blockers).unwrap_err().to_string(), message);
         let rows = |name: &str| {
             let table = preview.tables.iter().find(|table| table.name == name).unwrap();
             (table.key.as_deref(), table.sizes.values().map(|size| size.rows).collect::<Vec<_>>())

@@ -152,7 +152,7 @@ fn a_library_that_refuses_the_range_constraint_holds_the_split() {
         // Such a table may have come after the last check.
         shard.stop_as_parent("-").await;
         shard.take_over("-", "-80").await;
-        assert!(shard.trim().await.unwrap_err().0.contains("NO INHERIT is not supported"));
+        assert!(shard.trim().await.unwrap_err().to_string().contains("NO INHERIT is not supported"));
         assert_eq!(DB.app("INSERT INTO projects DEFAULT VALUES; SELECT count(*) FROM projects").await, "81");
     });
 }

@@ -59,7 +59,7 @@ impl Shard {
         let mut shard = Self { pod, tablet, sharding: Sharding::default() };
         shard.shard_by(json!({}));
         if let Err(held) = shard.check("-", &HALVES).await {
-            follow_advice(&held.0).await;
+            follow_advice(&held.to_string()).await;
         }
         shard
     }
@@ -83,7 +83,7 @@ impl Shard {
 
     /// Asserts that a split in halves is held, in a message with all of `words`, and returns that.
     async fn is_held(&mut self, words: &[&str]) -> String {
-        let message = self.check("-", &HALVES).await.expect_err("nothing holds the split").0;
+        let message = self.check("-", &HALVES).await.expect_err("nothing holds the split").to_string();
         let missing: Vec<_> = words.iter().filter(|word| !message.contains(*word)).collect();
         assert!(missing.is_empty(), "{missing:?} is not in: {message}");
         message

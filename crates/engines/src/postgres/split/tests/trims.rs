@@ -69,7 +69,7 @@ fn a_trim_deletes_nothing_until_its_own_data_passes_the_check() {
         let mut shard = Shard::new(pod, schema).await;
         shard.stop_as_parent("-").await;
         shard.take_over("-", "-80").await;
-        let message = shard.trim().await.expect_err("it has left orphans").0;
+        let message = shard.trim().await.expect_err("it has left orphans").to_string();
         assert_eq!(DB.app("SELECT count(*) FROM projects").await, "80");
 
         follow_advice(&message).await;
@@ -92,7 +92,7 @@ fn no_consumer_of_a_publication_sees_a_trim() {
         shard.stop_as_parent("-").await;
         shard.take_over("-", "-80").await;
         DB.admin("app", slot).await;
-        let message = shard.trim().await.expect_err("the consumer sees it").0;
+        let message = shard.trim().await.expect_err("the consumer sees it").to_string();
         assert_eq!(DB.app("SELECT count(*) FROM projects").await, "80");
         follow_advice(&message).await;
         shard.trim().await.unwrap();
@@ -128,6 +128,8 @@ fn a_tables_functions_never_run_as_the_superuser_and_its_policies_hide_no_row() 
             "CREATE TABLE tasks (tenant_id bigint, project int REFERENCES projects); ALTER TABLE tasks OWNER TO other",
         )
         .await;
-        assert!(shard.check("80-", &["80-c0", "c0-"]).await.unwrap_err().0.contains("give both tables one owner"));
+        assert!(
+            shard.check("80-", &["80-c0", "c0-"]).await.unwrap_err().to_string().contains("give both tables one owner")
+        );
     });
 }

@@ -143,7 +143,12 @@ impl Planner<'_, '_> {
                     let how = format!("to go ahead, set spec.update.approvedRevision to {}", self.approval().revision);
                     let message = format!("{parent} is ready to cut over; {how}");
                     let parts = vec![split.group.clone()];
-                    unapproved = Some(UpdateStatus { phase: UpdatePhase::Held, parts, message: message.clone() });
+                    unapproved = Some(UpdateStatus {
+                        phase: UpdatePhase::Held,
+                        parts,
+                        message: message.clone(),
+                        awaits_approval: true,
+                    });
                     Some(Reason::UpdateHeld.because(message))
                 }
                 SplitState::CutOverFailed => {

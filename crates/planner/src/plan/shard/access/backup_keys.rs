@@ -12,11 +12,11 @@ const KEY: &str = "key";
 
 impl Planner<'_, '_> {
     /// An older agent reads the Secret itself.
-    pub(in crate::plan::shard) fn hands_over_backup_keys(&self) -> bool {
+    pub fn hands_over_backup_keys(&self) -> bool {
         self.tablets.iter().all(|tablet| tablet.report.is_none() || tablet.can(Capability::BackupKeys))
     }
 
-    pub(super) fn backup_keys(&mut self) -> BTreeMap<String, Result<String, String>> {
+    pub fn backup_keys(&mut self) -> BTreeMap<String, Result<String, String>> {
         if !self.hands_over_backup_keys() {
             return BTreeMap::new();
         }

@@ -59,7 +59,7 @@ enum CertificateState {
 impl Planner<'_, '_> {
     /// The next certificates after `current`, which every tablet has if `is_applied`. Nothing, while the Cluster has yet
     /// to make its authority.
-    pub(super) fn advance_certificates(
+    pub fn advance_certificates(
         &mut self,
         current: Option<&Certificates>,
         is_applied: bool,
@@ -176,7 +176,7 @@ impl Planner<'_, '_> {
     }
 
     /// For a shard that has lost its certificates, and needs some only while it turns TLS off.
-    pub(super) fn stopgap_certificates(&self) -> Option<Certificates> {
+    pub fn stopgap_certificates(&self) -> Option<Certificates> {
         let (random, now) = (self.pass.world.random, self.pass.now);
         let authority = Authority::new(&random(SEED_BYTES)?, now)?;
         let issued = authority.issue(self.owner.name(), self.generated_names(), &random(SEED_BYTES)?, now)?;
@@ -185,10 +185,7 @@ impl Planner<'_, '_> {
 
     /// A generated certificate is the pooler's own, so that its key passes for no tablet's. It is issued whenever theirs
     /// is, and so follows a change of authority at the same safe moment.
-    pub(in crate::plan::shard) fn pooler_certificates(
-        &mut self,
-        current: Option<Certificates>,
-    ) -> Option<Certificates> {
+    pub fn pooler_certificates(&mut self, current: Option<Certificates>) -> Option<Certificates> {
         let tablets = self.access.next.certificates.clone()?;
         if self.spec.tablets.tls.as_ref().is_some_and(|tls| tls.secret_name.is_some()) {
             return Some(tablets);
@@ -249,7 +246,7 @@ impl Planner<'_, '_> {
     }
 
     /// Warns in the last sixth of a certificate's life, and for at most 30 days.
-    pub(super) fn expiry(&mut self, certificates: &Certificates) -> Option<Explanation> {
+    pub fn expiry(&mut self, certificates: &Certificates) -> Option<Explanation> {
         let (lifetime, end) = (lifetime(certificates), certificates.expires_at);
         if !self.pass.elapsed(certificates.starts_at, lifetime - (lifetime / 6).min(DAY * 30)) {
             return None;

@@ -1,19 +1,19 @@
 //! Each named user's password and reach.
 
-use api::{access::APPLICATION_USER, names, reason::Reason};
+use api::{access::APPLICATION_USER, engine::Feature, names, reason::Reason};
 use protocol::access::{Access, Login};
 
 use crate::{
     observe::Secret,
     plan::{
         access::users::{self, PASSWORD},
-        shard::{Planner, stored::state_of},
+        shard::{Planner, state_of},
     },
 };
 
 impl Planner<'_, '_> {
     /// The users that reach a database, and those that reach none. One whose Secret is away keeps the password that it had.
-    pub(super) fn logins(&mut self, before: &Access) -> (Vec<Login>, Vec<Login>) {
+    pub fn logins(&mut self, before: &Access) -> (Vec<Login>, Vec<Login>) {
         let tablets = &self.spec.tablets;
         let group = match self.cluster() {
             Some(cluster) => format!("{}-{}", cluster.name, self.group()),
@@ -55,7 +55,7 @@ impl Planner<'_, '_> {
         let confined = tablets.users.iter().filter(|user| match &tablets.databases_of(user)[..] {
             [] => user.databases.is_some() || before.contains(&user.name),
             // In the other engines, a database of that name is a prefix like any other.
-            named => tablets.engine != "postgres" || !named.contains(&tablets.database),
+            named => !self.engine.has(Feature::Databases) || !named.contains(&tablets.database),
         });
         self.stored.confined = confined.map(|user| user.name.clone()).collect();
     }

@@ -80,16 +80,16 @@ impl Delivery {
 }
 
 impl<'a, 'w> Planner<'a, 'w> {
-    pub(super) fn cluster(&self) -> Option<Key> {
+    pub fn cluster(&self) -> Option<Key> {
         self.subject.owner().filter(|owner| owner.kind == Kind::Cluster)
     }
 
     /// The tablet group, or the Shard itself outside any Cluster.
-    pub(super) fn group(&self) -> &'w str {
+    pub fn group(&self) -> &'w str {
         self.cluster().and(self.subject.label(keys::COMPONENT)).unwrap_or(self.subject.name())
     }
 
-    pub(super) fn wanted_tls(&self) -> TlsMode {
+    pub fn wanted_tls(&self) -> TlsMode {
         if self.stored.tls.is_default {
             self.spec.tablets.tls_when_new(self.engine)
         } else {
@@ -97,13 +97,12 @@ impl<'a, 'w> Planner<'a, 'w> {
         }
     }
 
-    pub(super) fn accepts_tls(&self) -> bool {
+    pub fn accepts_tls(&self) -> bool {
         self.stored.tls.stage.accepts_tls()
     }
 
-    pub(super) fn connection(&self) -> Connection<'a> {
+    pub fn connection(&self) -> Connection<'a> {
         Connection {
-            engine_name: &self.spec.tablets.engine,
             engine: self.engine,
             shard: self.subject.name(),
             namespace: self.subject.namespace(),
@@ -114,7 +113,7 @@ impl<'a, 'w> Planner<'a, 'w> {
         }
     }
 
-    pub(super) fn ensure_access(&mut self) {
+    pub fn ensure_access(&mut self) {
         let name = names::access(self.owner.name());
         self.access.stored = self.pass.owned::<Secret>(&name).and_then(|secret| secret.decode(ACCESS_KEY));
         let stage = self.stored.tls.stage;
@@ -130,7 +129,7 @@ impl<'a, 'w> Planner<'a, 'w> {
         // What is wrong with its Secret is told with the credentials.
         self.access.next.import_from = self.upstream().unwrap_or_default();
         // An older agent replicates as the superuser, whom a rule could lock out.
-        if self.incapable_tablet().is_none() {
+        if self.older_agent(Capability::BASELINE).is_none() {
             self.access.next.hba = self.spec.tablets.hba.iter().map(|rule| rule.trim().into()).collect();
         }
 
@@ -189,10 +188,6 @@ impl<'a, 'w> Planner<'a, 'w> {
     /// The first tablet that has not said that a revision is in force.
     fn first_behind(&self, revision: &str) -> Option<&Tablet<'w>> {
         self.members().find(|tablet| tablet.vitals().map_or("", |vitals| &vitals.access.revision) != revision)
-    }
-
-    fn incapable_tablet(&self) -> Option<&Tablet<'w>> {
-        self.members().find(|tablet| tablet.report.is_some() && !tablet.can(Capability::Access))
     }
 }
 

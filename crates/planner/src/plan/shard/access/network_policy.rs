@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use api::{engine::tls, keys, object::Kind, tablets::NetworkPolicy};
+use api::{keys, object::Kind, tablets::NetworkPolicy};
 
 use crate::{
     observe,
@@ -13,15 +13,15 @@ use crate::{
 type Labels = BTreeMap<String, String>;
 
 impl Planner<'_, '_> {
-    pub(in crate::plan::shard) fn ensure_network_policy(&mut self) {
-        let (stated, name) = (self.spec.tablets.network_policy, &self.spec.tablets.engine);
+    pub fn ensure_network_policy(&mut self) {
+        let stated = self.spec.tablets.network_policy;
         if stated == NetworkPolicy::None {
             return self.pass.related_of_kind(Kind::NetworkPolicy).for_each(|policy| self.pass.delete(policy));
         }
         let (mut clients, mut peers) = (vec![self.engine.port], Vec::from_iter(self.engine.peer_port));
         if self.accepts_tls() {
-            clients.push(tls::client_port(name, self.engine));
-            peers.extend(tls::peer_port(name));
+            clients.push(self.engine.tls_port());
+            peers.extend(self.engine.tls.peer_port);
         }
         let mode = self.network_mode();
         let mut policy = render::shard::network_policy_for(&self.owner, mode, clients, peers, &self.relatives());
@@ -35,7 +35,7 @@ impl Planner<'_, '_> {
     }
 
     /// Whether the poolers need a policy: so as to be no way around the tablets', or to reach each other under the user's.
-    pub(in crate::plan::shard) fn closes_poolers(&mut self, owner: &Owner) -> bool {
+    pub fn closes_poolers(&mut self, owner: &Owner) -> bool {
         let template = self.spec.tablets.pooler.as_ref().and_then(|pooler| pooler.template.as_ref());
         let own = template.and_then(|template| template.typed().metadata?.labels).unwrap_or_default();
         let labels = [self.spec.pod_defaults.labels.clone(), own, owner.labels.clone()].into_iter().flatten().collect();

@@ -11,7 +11,7 @@ use crate::{
 impl Planner<'_, '_> {
     /// Agents outlive upgrades, so a running shard gets a token once its tablets know of them, and demands it once its
     /// poolers show it.
-    pub(super) fn pooler_token(&mut self, current: Option<PoolerToken>) -> Option<PoolerToken> {
+    pub fn pooler_token(&mut self, current: Option<PoolerToken>) -> Option<PoolerToken> {
         let reporting: Vec<_> = self.members().filter(|tablet| tablet.report.is_some()).collect();
         let is_understood = reporting.iter().all(|tablet| tablet.can(Capability::PoolerToken))
             && (!reporting.is_empty() || current.is_some() || self.has_yet_to_start());

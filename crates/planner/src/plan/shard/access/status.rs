@@ -12,12 +12,12 @@ use crate::{
 };
 
 impl Planner<'_, '_> {
-    pub(in crate::plan::shard) fn tls_status(&self) -> Option<TlsStatus> {
+    pub fn tls_status(&self) -> Option<TlsStatus> {
         let expires_at = stamp(self.access.next.certificates.as_ref()?.expires_at);
         Some(TlsStatus { mode: self.access.client_mode(self.wanted_tls()), expires_at })
     }
 
-    pub(in crate::plan::shard) fn access_conditions(&self) -> impl Iterator<Item = Condition> {
+    pub fn access_conditions(&self) -> impl Iterator<Item = Condition> {
         let (problem, expiry) = (&self.access.certificate_problem, &self.access.expiry);
         let obstacle = self.access_failure().or_else(|| self.access_wait());
         let applied = (obstacle.is_some() || self.spec.tablets.states_access()).then(|| access::applied(obstacle));
@@ -28,12 +28,12 @@ impl Planner<'_, '_> {
     }
 
     /// Why new tablets may not start: they would run without the TLS that was asked for.
-    pub(in crate::plan::shard) fn missing_certificates(&self) -> Option<Explanation> {
+    pub fn missing_certificates(&self) -> Option<Explanation> {
         self.access.certificate_problem.clone().filter(|_| self.access.stored.is_none())
     }
 
     /// What of the spec will not be in force until somebody acts. All the rest is.
-    pub(in crate::plan::shard) fn access_failure(&self) -> Option<Explanation> {
+    pub fn access_failure(&self) -> Option<Explanation> {
         let reports = self.members().filter_map(|tablet| Some(&tablet.vitals()?.access));
         let mut refused: Vec<&str> = reports
             .filter(|report| report.revision == self.access.next.revision)
@@ -47,26 +47,19 @@ impl Planner<'_, '_> {
     }
 
     /// Whether a tablet has the newest host rules in force.
-    pub(in crate::plan::shard) fn has_accepted_rules(&self) -> bool {
+    pub fn has_accepted_rules(&self) -> bool {
         let mut reports = self.members().filter_map(|tablet| Some(&tablet.vitals()?.access));
-        reports.any(|report| {
-            report.revision == self.access.next.revision && !report.failures.iter().any(|why| why.starts_with("hba"))
-        })
+        reports.any(|report| report.revision == self.access.next.revision && !report.refuses_host_rules())
     }
 
     /// What a change waits for. A shard whose spec asks for no access does not wait for its default TLS.
-    pub(in crate::plan::shard) fn access_wait(&self) -> Option<Explanation> {
+    pub fn access_wait(&self) -> Option<Explanation> {
         let (next, wanted) = (&self.access.next, self.wanted_tls());
         let pending = |message: String| Some(Reason::AccessPending.because(message));
         let mut revisions = self.members().filter_map(|tablet| Some(&tablet.vitals()?.access.revision));
         let has_earlier = revisions.any(|revision| !revision.is_empty() && *revision != next.revision);
         if !self.spec.tablets.states_access() && next.stage == wanted.into() && !has_earlier {
             return None;
-        }
-        if let Some(tablet) = self.incapable_tablet() {
-            let message =
-                format!("{} has an agent from before tls, users, databases and hba; restart the tablets", tablet.name);
-            return Some(Reason::OlderAgent.because(message));
         }
         if let Some(tablet) = self.first_behind(&next.revision) {
             let obstacle = tablet.vitals().and_then(|vitals| vitals.access.obstacle.as_ref());

@@ -12,7 +12,7 @@ use api::{
     reason::{ConditionType, Explanation, Reason},
     status::Phase,
 };
-use protocol::{backup::Take, branch::backup_name, digest, problem::Finding};
+use protocol::{backup::Take, branch::backup_name, digest, problem::Finding, report::Capability};
 use serde::{Deserialize, Serialize};
 
 use super::{Planner, Tablet};
@@ -70,7 +70,7 @@ impl Planner<'_, '_> {
                 Some(Err(failure)) => BackupState::TryFailed(failure.clone()),
             };
         }
-        if let Some(why) = self.older_agent() {
+        if let Some(why) = self.older_agent(Capability::BASELINE) {
             return BackupState::Waiting(why);
         }
         let mut able: Vec<&Tablet> = self.tablets.iter().filter(|it| it.takes_orders() && it.healthy).collect();
@@ -82,8 +82,8 @@ impl Planner<'_, '_> {
     }
 
     /// Returns how many are open.
-    pub(super) fn serve_backups(&mut self) -> usize {
-        let (order, begun) = (self.record.backups.take.take(), self.stored.backups.backup.take());
+    pub fn serve_backups(&mut self) -> usize {
+        let (order, begun) = (self.record.edit().backups.take.take(), self.stored.backups.backup.take());
         let queue = requests::queue(self.pass, Kind::Backup, begun.as_ref().map(|begun| begun.uid.as_str()));
         if let Some((first, others)) = queue.split_first() {
             let mut progress = begun.filter(|begun| begun.uid == first.uid()).unwrap_or_else(|| begin(first));
@@ -112,12 +112,12 @@ impl Planner<'_, '_> {
                 progress.orders += 1;
                 self.stored.backups.began_at = Some(self.pass.now);
                 let standing = backing_up(format!("{tablet} is taking it"));
-                self.record.backups.take =
+                self.record.edit().backups.take =
                     Some(Take { tablet, backup: progress.name.clone(), attempt: progress.orders });
                 standing
             }
             BackupState::Taking(order, message) => {
-                self.record.backups.take = Some(order);
+                self.record.edit().backups.take = Some(order);
                 backing_up(message)
             }
             BackupState::Taken(taken) => {
@@ -125,7 +125,7 @@ impl Planner<'_, '_> {
                 if !spec.verify {
                     return self.end_backup(progress, Ok(Reason::Stored.because(taken)));
                 }
-                self.record.backups.ended += 1;
+                self.record.edit().backups.ended += 1;
                 backing_up(taken)
             }
             BackupState::TryFailed(failure) => {
@@ -147,7 +147,7 @@ impl Planner<'_, '_> {
     }
 
     fn end_backup(&mut self, progress: &mut Progress, result: Result<Explanation, Explanation>) -> Standing {
-        self.record.backups.ended += 1;
+        self.record.edit().backups.ended += 1;
         self.note_result(result.as_ref().err());
         progress.result = Some(result.clone());
         result.map_or_else(Standing::failed, Standing::succeeded)

@@ -1,8 +1,6 @@
 //! A shard's backups. The agents do the work; this gives them their orders, and says how things stand.
 
 mod backup;
-mod origin;
-mod restore;
 mod schedule;
 mod status;
 
@@ -14,13 +12,13 @@ use jiff::Timestamp;
 use protocol::{
     backup::{BackupReport, CompletedJobs, Inventory},
     branch::{Branch, Completions, compact},
+    dataset::Dataset,
     digest, is_default,
     key_range::KeyRange,
     report::Capability,
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::origin::stored_ranges;
 use super::{Planner, record_of, tablets::Tablet};
 use crate::{
     observe::{self, ConfigMap, Node, Pod},
@@ -28,7 +26,10 @@ use crate::{
 };
 
 /// The entry among the completions that holds the trim, for as long as the data has rows of other shards.
-const PENDING_TRIM: &str = "split/trim";
+pub const PENDING_TRIM: &str = "split/trim";
+
+/// Begins a Restore's entry among the completions. No job's name has a slash.
+pub const RESTORE_ENTRY: &str = "restore/";
 
 /// What only the operator needs to remember.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,21 +50,21 @@ pub struct Backups {
     verification_failed: bool,
     /// The UID of the Restore that has passed its check, and what that found.
     #[serde(skip_serializing_if = "is_default")]
-    checked: Option<(String, String)>,
+    pub checked: Option<(String, String)>,
     /// The shard in whose backups that check has found it, if that is an ancestor.
     #[serde(skip_serializing_if = "is_default")]
-    checked_in: Option<String>,
+    pub checked_in: Option<String>,
     /// The last Restore that went ahead.
     #[serde(skip_serializing_if = "is_default")]
-    replacement: Option<Box<restore::Replacement>>,
+    pub replacement: Option<Box<super::Replacement>>,
     #[serde(skip_serializing_if = "is_default")]
-    restored: Option<RestoredStatus>,
+    pub restored: Option<RestoredStatus>,
     /// While the shard bootstraps: the ranges under which the store has its group's keys, if its own is not among them.
     #[serde(skip_serializing_if = "is_default")]
-    stored_ranges: Vec<KeyRange>,
+    pub stored_ranges: Vec<KeyRange>,
     /// For a while after the shard has started empty: when that was, and the other shards that the store has.
     #[serde(skip_serializing_if = "is_default")]
-    started_empty: Option<(Timestamp, Vec<String>)>,
+    pub started_empty: Option<(Timestamp, Vec<String>)>,
 }
 
 impl Backups {
@@ -84,18 +85,18 @@ pub fn wait_for_last_log(pass: &mut Pass, shard: &str) -> Option<String> {
 }
 
 impl Tablet<'_> {
-    fn backup_report(&self) -> Option<&BackupReport> {
+    pub fn backup_report(&self) -> Option<&BackupReport> {
         self.vitals().map(|vitals| &*vitals.backups)
     }
 
     /// `doing`, and how far it has got.
-    fn progress(&self, doing: &str) -> String {
+    pub fn progress(&self, doing: &str) -> String {
         let progress = self.backup_report().and_then(|report| report.progress.as_ref());
         format!("{} is {doing}{}", self.name, progress.map(|progress| format!(": {progress}")).unwrap_or_default())
     }
 
-    fn takes_orders(&self) -> bool {
-        self.can(Capability::Backups)
+    pub fn takes_orders(&self) -> bool {
+        self.can(Capability::BASELINE)
             && self.member.belongs()
             && !self.member.is_understudy()
             && self.pod.is_some_and(|pod| !pod.terminating())
@@ -103,22 +104,29 @@ impl Tablet<'_> {
 }
 
 impl<'a> Planner<'a, '_> {
-    fn policy(&self) -> Option<&'a BackupPolicy> {
+    pub fn policy(&self) -> Option<&'a BackupPolicy> {
         self.spec.backup.as_deref()
     }
 
-    pub(super) fn order_backups(&mut self) {
+    /// Tells the agents where the store is, and which jobs the data has seen.
+    pub fn describe_store(&mut self) {
         self.point_at_store();
         self.note_completions();
-        self.record.backups.origin = self.origin();
-        self.note_other_shards();
-        let restores = self.serve_restores();
+    }
+
+    /// `restores` is the number of Restores that are open.
+    pub fn order_backups(&mut self, restores: usize) {
         let backups = self.serve_backups();
-        let orders = &mut self.record.backups;
-        orders.image = orders.take.is_some().then(|| self.spec.tablets.image.clone());
+        let is_taking = self.record.backups.take.is_some();
+        self.record.edit().backups.image = is_taking.then(|| self.spec.tablets.image.clone());
+        self.record.edit().backups.dataset = is_taking.then(|| Dataset {
+            id: self.record.name_of_data(),
+            range: self.spec.key_range.clone(),
+            ancestors: self.stored.heritage.ancestors.clone(),
+        });
         // While verifications fail, an old backup may be the last that restores.
         let is_needed = restores + backups > 0 || self.stored.backups.verification_failed;
-        self.record.backups.in_use = self.policy().is_some() && is_needed;
+        self.record.edit().backups.in_use = self.policy().is_some() && is_needed;
         self.note_inventory();
         if restores + backups == 0 {
             self.ask_for_backup_if_due();
@@ -127,7 +135,7 @@ impl<'a> Planner<'a, '_> {
     }
 
     fn point_at_store(&mut self) {
-        let (policy, orders) = (self.policy(), &mut self.record.backups);
+        let (policy, orders) = (self.policy(), self.record.edit().backups);
         let location = policy.map(|policy| policy.location.clone());
         if location != orders.location {
             // The change may be the fix.
@@ -151,14 +159,14 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// `links` says how the new branch relates to others.
-    fn begin_branch(&mut self, links: Branch) {
+    pub fn begin_branch(&mut self, links: Branch) {
         let unique = digest(&(&self.record.identity, self.record.serial, self.subject.uid()));
         let name = format!("{}-{unique}", compact(self.pass.now));
         let (identity, before_cut_over) =
             (self.record.identity.clone(), self.subject.annotation(keys::STARTS_EMPTY).is_some());
         let branch = Branch { name, created_at: self.pass.now, identity, before_cut_over, ..links };
-        self.record.backups.branch = Some(branch);
-        self.record.backups.ended = 0;
+        self.record.edit().backups.branch = Some(branch);
+        self.record.edit().backups.ended = 0;
         let state = &mut self.stored.backups;
         (state.inventory, state.backup, state.setback, state.verification_failed) = (None, None, None, false);
     }
@@ -170,16 +178,16 @@ impl<'a> Planner<'a, '_> {
         {
             self.set_completed_jobs(jobs);
         }
-        match self.record.trim.as_ref().filter(|_| self.policy().is_some()) {
-            Some(trim) => self.record.backups.completed.insert(PENDING_TRIM.into(), protocol::json(trim).to_string()),
-            None => self.record.backups.completed.remove(PENDING_TRIM),
+        match self.record.trim.as_ref().filter(|_| self.policy().is_some()).map(protocol::json) {
+            Some(trim) => self.record.edit().backups.completed.insert(PENDING_TRIM.into(), trim.to_string()),
+            None => self.record.edit().backups.completed.remove(PENDING_TRIM),
         };
     }
 
     /// Restores that have run stay noted, whatever the data has seen.
-    fn set_completed_jobs(&mut self, jobs: Completions) {
-        self.record.backups.completed.retain(|entry, _| restore::is_entry(entry));
-        self.record.backups.completed.extend(jobs);
+    pub fn set_completed_jobs(&mut self, jobs: Completions) {
+        self.record.edit().backups.completed.retain(|entry, _| entry.starts_with(RESTORE_ENTRY));
+        self.record.edit().backups.completed.extend(jobs);
     }
 
     fn note_inventory(&mut self) {
@@ -193,7 +201,7 @@ impl<'a> Planner<'a, '_> {
         (inventory.revision == self.record.backups.revision()).then_some(inventory)
     }
 
-    fn is_backed_up(&self) -> bool {
+    pub fn is_backed_up(&self) -> bool {
         self.stored.backups.inventory.as_ref().is_some_and(|inventory| inventory.last.is_some())
     }
 }

@@ -32,12 +32,12 @@ pub struct Setback {
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn note_result(&mut self, failure: Option<&Explanation>) {
+    pub fn note_result(&mut self, failure: Option<&Explanation>) {
         let count = self.stored.backups.setback.as_ref().map_or(0, |setback| setback.count) + 1;
         self.stored.backups.setback = failure.map(|why| Setback { why: why.clone(), at: self.pass.now, count });
     }
 
-    pub(super) fn ask_for_backup_if_due(&mut self) {
+    pub fn ask_for_backup_if_due(&mut self) {
         let Some(policy) = self.policy() else { return };
         // Without an inventory the store is away, and a backup would only fail.
         if self.fresh_inventory().is_none() {
@@ -77,7 +77,7 @@ impl Planner<'_, '_> {
         }
     }
 
-    pub(super) fn prune_own_backups(&mut self) {
+    pub fn prune_own_backups(&mut self) {
         let mut finished = requests::all(self.pass, Kind::Backup);
         finished.retain(|request| request.phase.is_finished() && request.owner().as_ref() == Some(&self.owner.key));
         for request in finished.iter().rev().skip(HISTORY) {

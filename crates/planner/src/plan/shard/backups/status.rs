@@ -11,21 +11,13 @@ use super::Planner;
 use crate::plan::status;
 
 impl Planner<'_, '_> {
-    /// Upgrading the operator restarts no pod, so an agent may be from before backups.
-    pub(super) fn older_agent(&self) -> Option<Explanation> {
-        let mut reporting = self.tablets.iter().filter(|tablet| tablet.report.is_some() && tablet.member.may_lead());
-        let older = reporting.find(|tablet| !tablet.can(Capability::Backups))?;
-        let fix = "give the tablets new pods with kubectl shardwright restart";
-        Some(Reason::OlderAgent.because(format!("the agent of {} is too old for backups; {fix}", older.name)))
-    }
-
     /// Why the data is not as safe as the spec asks.
-    pub(in crate::plan::shard) fn backup_trouble(&self) -> Option<Explanation> {
+    pub fn backup_trouble(&self) -> Option<Explanation> {
         self.policy()?;
         let report = self.known_leader().and_then(|leader| leader.backup_report());
         let reported = report.and_then(|report| report.archive_failure.as_ref().or(report.upkeep_failure.as_ref()));
         let state = &self.stored.backups;
-        self.older_agent()
+        self.older_agent(Capability::BASELINE)
             .or(reported.map(Explanation::from))
             .or(state.setback.as_ref().map(|setback| setback.why.clone()))
             .or_else(|| {
@@ -38,12 +30,12 @@ impl Planner<'_, '_> {
             })
     }
 
-    pub(in crate::plan::shard) fn backed_up(&self) -> Option<Condition> {
+    pub fn backed_up(&self) -> Option<Condition> {
         self.policy()?;
         Some(status::backed_up(self.backup_trouble()))
     }
 
-    pub(in crate::plan::shard) fn backups_status(&self) -> Option<BackupsStatus> {
+    pub fn backups_status(&self) -> Option<BackupsStatus> {
         self.policy()?;
         let inventory = self.stored.backups.inventory.clone().unwrap_or_default();
         let (last_backup, finished_at) = inventory.last.unzip();
@@ -59,7 +51,7 @@ impl Planner<'_, '_> {
         })
     }
 
-    pub(in crate::plan::shard) fn restored_status(&self) -> Option<RestoredStatus> {
+    pub fn restored_status(&self) -> Option<RestoredStatus> {
         self.stored.backups.restored.clone().filter(|_| !self.record.is_bootstrapping())
     }
 }

@@ -38,7 +38,7 @@ const SUPPORTING: [Kind; 7] = [
     Kind::ConfigMap,
 ];
 
-struct Delivery {
+pub struct Delivery {
     /// What pods can mount now.
     stored: Orders,
     /// The revision that they are to have.
@@ -46,11 +46,11 @@ struct Delivery {
 }
 
 impl<'w> Planner<'_, 'w> {
-    pub(super) fn pooler_pods(&self) -> Vec<Pod<'w>> {
+    pub fn pooler_pods(&self) -> Vec<Pod<'w>> {
         self.pass.related_with_label(keys::POOLER, self.owner.name())
     }
 
-    pub(super) fn ensure_pooler(&mut self) -> Option<Component> {
+    pub fn ensure_pooler(&mut self) -> Option<Component> {
         // After a split, clients have to fail in order to look at the shard map again.
         let Some(pooler) = self.spec.tablets.pooler.as_deref().filter(|_| !self.record.was_split()) else {
             if !self.spec.paused || self.record.was_split() {
@@ -169,7 +169,7 @@ impl<'w> Planner<'_, 'w> {
         self.pooler_reports().iter().any(|(_, report)| report.forwards_cancels == Some(false))
     }
 
-    pub(super) fn do_all_poolers_have_token(&mut self) -> bool {
+    pub fn do_all_poolers_have_token(&mut self) -> bool {
         self.pooler_reports().iter().filter(|(_, report)| report.has_token).count() == self.pooler_pods().len()
     }
 

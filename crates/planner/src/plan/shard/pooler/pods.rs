@@ -18,7 +18,7 @@ enum PodState {
 }
 
 impl<'a, 'w> Planner<'a, 'w> {
-    pub(super) fn pooler_blueprint(&self, pooler: &'a Pooler, stored: &Orders) -> Blueprint<'a> {
+    pub fn pooler_blueprint(&self, pooler: &'a Pooler, stored: &Orders) -> Blueprint<'a> {
         Blueprint { pooler, defaults: &self.spec.pod_defaults, requires_tls: !stored.stage.accepts_plain_clients() }
     }
 
@@ -33,7 +33,7 @@ impl<'a, 'w> Planner<'a, 'w> {
         }
     }
 
-    pub(super) fn ensure_pooler_pods(&mut self, owner: &Owner, pooler: &'a Pooler, stored: &Orders) {
+    pub fn ensure_pooler_pods(&mut self, owner: &Owner, pooler: &'a Pooler, stored: &Orders) {
         let orders = stored.revision.as_str();
         let pods: Vec<Pod> = self.pooler_pods().into_iter().filter(|pod| !pod.terminating()).collect();
         for pod in &pods {

@@ -8,7 +8,7 @@ use api::{
     reason::{Explanation, Reason},
     status::{Component, State},
 };
-use protocol::{pooler::PoolerReport, report::Capability};
+use protocol::pooler::PoolerReport;
 
 use super::Delivery;
 use crate::{
@@ -20,13 +20,13 @@ use crate::{
 };
 
 impl<'a, 'w> Planner<'a, 'w> {
-    pub(in crate::plan::shard) fn ready_poolers(&self) -> String {
+    pub fn ready_poolers(&self) -> String {
         let Some(pooler) = &self.spec.tablets.pooler else { return String::new() };
         format!("{}/{}", self.pooler_pods().iter().filter(|pod| pod.is_ready).count(), pooler.replicas())
     }
 
     /// Each pod that is not shutting down, with an empty report if it has made none.
-    pub(super) fn pooler_reports(&mut self) -> Vec<(Pod<'w>, PoolerReport)> {
+    pub fn pooler_reports(&mut self) -> Vec<(Pod<'w>, PoolerReport)> {
         let stored = self.pass.get::<ConfigMap>(&names::pooler_reports(self.owner.name()));
         let with_report = |pod: Pod<'w>| {
             let report: Option<PoolerReport> = stored.and_then(|map| map.decode(pod.name()).ok()?);
@@ -36,7 +36,7 @@ impl<'a, 'w> Planner<'a, 'w> {
         self.pooler_pods().into_iter().filter(|pod| !pod.terminating()).map(with_report).collect()
     }
 
-    pub(super) fn pooler_component(&mut self, pooler: &'a Pooler, delivery: Option<&Delivery>) -> Component {
+    pub fn pooler_component(&mut self, pooler: &'a Pooler, delivery: Option<&Delivery>) -> Component {
         let Some(Delivery { stored, next }) = delivery else {
             return Component::blocked(POOLER, vec![credentials::NAME.into()]);
         };
@@ -52,12 +52,7 @@ impl<'a, 'w> Planner<'a, 'w> {
         let outdated = pods.iter().filter(|pod| pod.annotation(keys::REVISION) != Some(&revision)).count();
         let (ready, replicas) = (pods.iter().filter(|pod| pod.is_ready).count(), pooler.replicas() as usize);
         let progress = format!("{ready} of {replicas} pods are ready");
-        let component = if let Some(old) =
-            self.tablets.iter().find(|it| it.report.is_some() && !it.can(Capability::Pooler))
-        {
-            let message = format!("{} has an agent from before poolers; restart the tablets", old.name);
-            Component::of(POOLER, State::Blocked, Reason::OlderAgent, message)
-        } else if let Some(failure) = failure {
+        let component = if let Some(failure) = failure {
             Component::explained(POOLER, State::Failed, failure)
         } else if let Some(trouble) = pods::worst_trouble(self.pass, &pods) {
             Component::explained(POOLER, trouble.state(), trouble.why)

@@ -22,7 +22,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// Has leadership moved off the present leader, and says what that waits for. `cause` goes into the request's name.
-    pub(in crate::plan::shard) fn ask_for_switchover(&mut self, cause: &str) -> String {
+    pub fn ask_for_switchover(&mut self, cause: &str) -> String {
         if let Some(why) = self.engine.lacks(Feature::Switchover) {
             return why;
         }
@@ -60,7 +60,7 @@ impl<'w> Planner<'_, 'w> {
         format!("waiting for Switchover {name}")
     }
 
-    pub(in crate::plan::shard) fn leave_cordoned_node(&mut self) {
+    pub fn leave_cordoned_node(&mut self) {
         let is_cordoned = self.known_leader().is_some_and(|leader| leader.is_cordoned() && leader.healthy);
         if is_cordoned && self.best_candidate().is_some_and(|candidate| !candidate.is_cordoned()) {
             self.ask_for_switchover("cordon");
@@ -69,12 +69,12 @@ impl<'w> Planner<'_, 'w> {
 
     /// The counter follows the requests that exist. If every attempt raised it, each refused Switchover would change the
     /// record, which would trigger the next attempt at once.
-    pub(super) fn count_own_requests(&mut self) {
+    pub fn count_own_requests(&mut self) {
         let number = |request: &Switchover| request.name().rsplit('-').next()?.parse().ok();
         self.stored.requests = self.own_requests().iter().filter_map(number).fold(self.stored.requests, u32::max);
     }
 
-    pub(super) fn prune_own_requests(&mut self) {
+    pub fn prune_own_requests(&mut self) {
         let finished = self.own_requests().into_iter().filter(|request| request.phase.is_finished());
         for request in finished.rev().skip(HISTORY) {
             self.pass.delete(&request);

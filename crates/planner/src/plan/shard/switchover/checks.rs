@@ -18,7 +18,7 @@ use crate::plan::shard::tablets::Tablet;
 impl<'w> Planner<'_, 'w> {
     /// The transfer that the request comes to, or else the state that keeps it from beginning.
     #[allow(clippy::result_large_err, reason = "the transfer is as large")]
-    pub(super) fn check(&mut self, request: &Request) -> Result<Transfer, SwitchoverState> {
+    pub fn check_request(&mut self, request: &Request) -> Result<Transfer, SwitchoverState> {
         let Request { view, spec, ahead, .. } = request;
         if let Some(why) = view.candidate.and_then(|candidate| self.refuse_candidate(candidate, &spec.shard)) {
             return Err(Failed(why.about("spec.candidate")));
@@ -102,7 +102,7 @@ impl<'w> Planner<'_, 'w> {
         }
     }
 
-    pub(super) fn best_candidate(&self) -> Option<&Tablet<'w>> {
+    pub fn best_candidate(&self) -> Option<&Tablet<'w>> {
         let able =
             self.tablets.iter().filter(|tablet| tablet.is_eligible() && self.record.leader() != Some(&tablet.name));
         able.max_by_key(|tablet| (self.fitness(tablet), Reverse(&tablet.name)))

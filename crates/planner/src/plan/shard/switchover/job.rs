@@ -1,7 +1,6 @@
 //! The Job that takes part in a switchover. It runs once: nobody knows what a second run of it would do.
 
 use api::{
-    engine::tls,
     names,
     object::Object,
     parts::{SwitchoverJob, SwitchoverJobs},
@@ -34,7 +33,7 @@ fn job_name(request: &Switchover) -> String {
 }
 
 impl<'a> Planner<'a, '_> {
-    pub(super) fn jobs(&self) -> &'a SwitchoverJobs {
+    pub fn jobs(&self) -> &'a SwitchoverJobs {
         let own = self.spec.tablets.switchover.as_ref().filter(|jobs| **jobs != SwitchoverJobs::default());
         own.unwrap_or(&self.engine.switchover)
     }
@@ -49,7 +48,7 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// How the request's Job ended, if it has. A request that needs none has succeeded at it.
-    pub(super) fn job_outcome(&mut self, request: &Switchover, transfer: &Transfer) -> Option<Result<(), String>> {
+    pub fn job_outcome(&mut self, request: &Switchover, transfer: &Transfer) -> Option<Result<(), String>> {
         if self.action(request).is_none() {
             return Some(Ok(()));
         }
@@ -60,7 +59,7 @@ impl<'a> Planner<'a, '_> {
         }
     }
 
-    pub(super) fn job_stage(&mut self, request: &Request, transfer: &Transfer) -> JobStage {
+    pub fn job_stage(&mut self, request: &Request, transfer: &Transfer) -> JobStage {
         match self.job_outcome(&request.view, transfer) {
             Some(Ok(())) => return JobStage::Done,
             Some(Err(message)) => return JobStage::Failed(Reason::JobFailed.because(message)),
@@ -86,7 +85,7 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// What the API server would say against the Job or its pod, asked while the leader still takes writes.
-    pub(super) fn rehearse_job(&mut self, request: &Request, transfer: &Transfer) -> Option<Explanation> {
+    pub fn rehearse_job(&mut self, request: &Request, transfer: &Transfer) -> Option<Explanation> {
         let job = self.render_job(&job_name(&request.view), request, transfer)?;
         let why = self.pass.rehearse([rehearsal::children(&job), vec![job]].concat())?;
         Some(Reason::Refused.because(format!("its Job would be refused: {why}")))
@@ -105,7 +104,7 @@ impl<'a> Planner<'a, '_> {
         let secret =
             request.credentials.connection_secret.clone().unwrap_or_else(|| names::credentials(self.owner.name()));
         let candidate = takes_candidate.then_some(&candidate);
-        let tls = TlsLogin { group: self.group(), port: tls::client_port(&self.spec.tablets.engine, self.engine) };
+        let tls = TlsLogin { group: self.group(), port: self.engine.tls_port() };
         let has_tls = self.access.client_mode(self.wanted_tls()) != TlsMode::Off;
         let login = Login { secret: &secret, tls: has_tls.then_some(tls) };
         let mut template = render::job::switchover_with_login(
@@ -130,12 +129,12 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// Whether one of the two tablets has still not stopped, although every lease has run out.
-    pub(super) fn is_abandoned(&self, transfer: &Transfer) -> bool {
+    pub fn is_abandoned(&self, transfer: &Transfer) -> bool {
         !self.are_fenced(transfer) && self.reports().any(|(_, report)| report.waited)
     }
 
     /// Stops Jobs whose request has ended or gone, and leaves finished ones to their TTL.
-    pub(super) fn clean_up_switchover_jobs(&mut self) {
+    pub fn clean_up_switchover_jobs(&mut self) {
         let awaited: Vec<String> = requests::open(self.pass).iter().map(job_name).collect();
         jobs::clean_up_except(self.pass, |name| awaited.iter().any(|awaited| awaited == name));
     }

@@ -33,7 +33,7 @@ use crate::{
 /// A busy node can take seconds to stop its engine's replication. Writes wait meanwhile.
 const CANDIDATE_PATIENCE: Duration = Duration::from_secs(10);
 
-enum SwitchoverState {
+pub enum SwitchoverState {
     /// It is queued, or the leader or a candidate is not fit yet. Nothing has been touched.
     Waiting(Explanation),
     /// It has passed its checks, and needs the disruption lock.
@@ -57,7 +57,7 @@ enum SwitchoverState {
 }
 
 /// A request, with what else serving it depends on.
-struct Request<'r, 'w> {
+pub struct Request<'r, 'w> {
     view: Switchover<'w>,
     spec: SwitchoverSpec,
     /// The first open request, if that is another.
@@ -79,7 +79,7 @@ impl<'w> Planner<'_, 'w> {
             if is_overdue {
                 return Waiting(Reason::TimedOut.because(request.view.message.unwrap_or("it was never begun")));
             }
-            return self.check(request).map_or_else(|state| state, Locking);
+            return self.check_request(request).map_or_else(|state| state, Locking);
         };
         let is_demoted = self.record.term > transfer.term;
         if !is_demoted && !self.is_consensus() {
@@ -126,7 +126,7 @@ impl<'w> Planner<'_, 'w> {
                 return Outcome { phase: Phase::Pending, why, ticket: wait.ticket };
             }
             SwitchoverState::HandingOver(transfer) => {
-                self.record.hand_over_to = Some(transfer.to.clone());
+                *self.record.edit().hand_over_to = Some(transfer.to.clone());
                 running(Reason::HandingOver, self.describe_handover(&transfer))
             }
             SwitchoverState::Fencing => {
@@ -194,7 +194,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     fn update_transfer(&mut self, update: impl FnOnce(&mut Transfer)) {
-        if let Some(LockHolder::Switchover(transfer)) = self.record.turn.as_mut().map(|lock| &mut lock.purpose) {
+        if let Some(LockHolder::Switchover(transfer)) = self.record.edit().turn.as_mut().map(|lock| &mut lock.purpose) {
             update(transfer);
         }
     }
@@ -215,7 +215,7 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// Whom a switchover wants elected in this term. An error says what the election has to wait for.
-    pub(super) fn preferred_candidate(&mut self) -> Result<Option<String>, String> {
+    pub fn preferred_candidate(&mut self) -> Result<Option<String>, String> {
         let Some(transfer) = self.transfer().filter(|transfer| transfer.term + 1 == self.record.term).cloned() else {
             return Ok(None);
         };

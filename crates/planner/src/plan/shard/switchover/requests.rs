@@ -48,7 +48,7 @@ fn publish(pass: &mut Pass, request: &Switchover, phase: Phase, why: &Explanatio
 }
 
 impl Planner<'_, '_> {
-    pub(in crate::plan::shard) fn serve_switchovers(&mut self, credentials: &Credentials) -> Option<Ticket> {
+    pub fn serve_switchovers(&mut self, credentials: &Credentials) -> Option<Ticket> {
         let mut queue = open(self.pass);
         // The one that has the lock comes first.
         queue.sort_by_key(|request| self.transfer().is_none_or(|transfer| transfer.uid != request.uid()));

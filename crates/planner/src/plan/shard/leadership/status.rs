@@ -9,15 +9,17 @@ use api::{
 };
 use protocol::{import::Standby, leadership::Leadership, problem::Cause};
 
-use super::{Planner, tablets::Tablet};
-use crate::observe::components;
+use crate::{
+    observe::components,
+    plan::shard::{Planner, tablets::Tablet},
+};
 
 pub const NAME: &str = "leadership";
 /// An ordinary failover is over well within this.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Planner<'_, '_> {
-    pub(super) fn describe_leadership(&mut self, obstacle: Option<String>) -> Component {
+    pub fn describe_leadership(&mut self, obstacle: Option<String>) -> Component {
         let offer =
             format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
         let pending = |reason, message| Component::of(NAME, State::Pending, reason, message);
@@ -122,7 +124,7 @@ impl Planner<'_, '_> {
     }
 
     /// Why the `force-leader` annotation has no effect, if it is set and has none.
-    pub(super) fn idle_override(&self) -> Option<String> {
+    pub fn idle_override(&self) -> Option<String> {
         if self.rebuilding().is_some() || self.record.standby == Some(Standby::CuttingOver) {
             return None;
         }

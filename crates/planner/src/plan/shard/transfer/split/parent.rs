@@ -1,7 +1,4 @@
 //! The split state machine, on the shard that is split. Its states are [`Stage`].
-//!
-//! The cut-over is a handover whose election is not held. If the children do not turn out to have every write, it is
-//! held after all, and the parent serves on.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,49 +10,40 @@ use api::{
 use jiff::Timestamp;
 use protocol::{
     digest,
-    leadership::{Leadership, Position},
     record::ShardRecord,
     report::{Capability, Lag, Report},
     split::{Guest, Order, Split, Stage, Step},
+    transfer::{Admission, TransferKind},
 };
 
 use crate::{
     observe::{self, ConfigMap, Node, Pod, Shard, View},
-    plan::shard::{Planner, record_of},
+    plan::shard::{
+        Planner, record_of,
+        transfer::cut_over::{CutOver, Fence},
+    },
 };
 
-/// How long the leader may take to write out its buffers and see its guests catch up. It serves meanwhile.
 const PREPARATION: Duration = Duration::from_secs(30);
-/// How long writes wait for the guests' answers.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The guests' reports.
 type Reports = BTreeMap<String, Report>;
 
 impl Planner<'_, '_> {
     /// Returns how it stands, while a split is under way.
-    pub(in crate::plan::shard) fn advance_split(&mut self) -> Option<Explanation> {
+    pub fn advance_split(&mut self) -> Option<Explanation> {
         let mut split = self.take_order()?;
-        let was_stopping = self.record.is_stopping_for_split();
         let reports = self.observe_guests(&mut split);
-        self.record.split = Some(split.clone());
+        *self.record.edit().split = Some(split.clone());
 
         split.stage = match split.stage.clone() {
             Stage::Checking | Stage::Held(_) => self.check_data(&split, &reports),
             Stage::Copying | Stage::CaughtUp => self.following(&split, &reports),
-            Stage::Stopping(since) => self.cut_over(since, &split, &reports),
+            Stage::Stopping(since) => self.stopping(since, &split, &reports),
             stage @ (Stage::Done | Stage::Withdrawn) => stage,
         };
         let progress = self.describe_split(&split, &reports);
-        self.record.split = Some(split);
-        match (was_stopping, self.record.is_stopping_for_split()) {
-            (false, true) => {
-                self.record.roll_call += 1;
-                self.record.hand_over_to = self.record.successors().first().map(ToString::to_string);
-            }
-            (true, false) => self.record.hand_over_to = None,
-            _ => {}
-        }
+        *self.record.edit().split = Some(split);
         progress
     }
 
@@ -70,9 +58,9 @@ impl Planner<'_, '_> {
             Some(order) => Box::new(after_order(known.as_deref(), order)),
             None => known?,
         };
-        let is_upgrading = self.target.is_some() || self.record.upgrade.is_some();
+        let is_excluded = self.target.is_some() || self.admission(TransferKind::Split) == Admission::Refused;
         let has_other_data = self.record.data_set().as_ref() != Some(&split.order.data_set);
-        if split.stage != Stage::Done && (is_upgrading || has_other_data) {
+        if split.stage != Stage::Done && (is_excluded || has_other_data) {
             split.stage = Stage::Withdrawn;
         }
         Some(split)
@@ -119,7 +107,11 @@ impl Planner<'_, '_> {
         if let Some(why) = self.agent_too_old_to_split(reports) {
             return Stage::Held(why);
         }
-        let duty = self.record.duty().filter(|_| self.record.trim.is_none()).map(|duty| digest(&duty));
+        let duty = self
+            .record
+            .duty()
+            .filter(|_| self.admission(TransferKind::Split) == Admission::Granted)
+            .map(|duty| digest(&duty));
         let report = self.known_leader().and_then(|leader| leader.vitals()?.duty.as_ref());
         let result = report.filter(|report| Some(&report.duty) == duty.as_ref()).map(|report| report.result.clone());
         let in_data =
@@ -131,7 +123,7 @@ impl Planner<'_, '_> {
         if result.is_none() {
             return Stage::Checking;
         }
-        let is_free = self.record.turn.is_none() && !self.spec.paused && self.is_cluster_attending();
+        let is_free = self.may_cut_over() && self.is_cluster_attending();
         match self.following(split, reports) {
             Stage::CaughtUp if split.order.step == Step::CutOver && is_free => Stage::Stopping(self.pass.now),
             stage => stage,
@@ -155,8 +147,7 @@ impl Planner<'_, '_> {
                 "{name} has an older agent; put the ranges back, restart the tablets, and split again"
             ));
         }
-        let older = self.tablets.iter().find(|tablet| tablet.report.as_ref().is_some_and(is_older))?;
-        Some(format!("{} has an older agent; restart the tablets", older.name))
+        self.older_agent(Capability::SplitPreview).map(|why| why.message)
     }
 
     fn following(&self, split: &Split, reports: &Reports) -> Stage {
@@ -168,26 +159,14 @@ impl Planner<'_, '_> {
         report.is_some_and(|report| report.term == self.record.term && report.lag == Lag::InSync && !report.terminating)
     }
 
-    fn cut_over(&mut self, since: Timestamp, split: &Split, reports: &Reports) -> Stage {
-        let (previous, stopped) = match self.record.leadership.clone() {
-            Leadership::Led { .. } if self.record.hand_over_to.is_some() && !self.pass.elapsed(since, PREPARATION) => {
-                return Stage::Stopping(since);
-            }
-            Leadership::Electing { previous, planned: Some(stopped), .. } => (previous, stopped),
-            // The leader is too slow, or has failed.
-            _ => return Stage::Copying,
-        };
+    fn stopping(&mut self, since: Timestamp, split: &Split, reports: &Reports) -> Stage {
         let answer = |name: &String| reports.get(name).filter(|report| report.term == self.record.term)?.position;
         // One that has not answered makes this `None`.
-        let least: Option<Position> = heirs(split).map(|(name, _)| answer(name)).min().flatten();
-        match self.last_write(previous.as_deref()).zip(least) {
-            Some((last, least)) if has_every_child(split) && least >= last && self.is_cluster_attending() => {
-                Stage::Done
-            }
-            // They have stopped following, so waiting would not help.
-            Some(_) => Stage::Copying,
-            None if self.pass.elapsed(stopped, ANSWER_PATIENCE) => Stage::Copying,
-            None => Stage::Stopping(since),
+        let successors_position = heirs(split).map(|(name, _)| answer(name)).min().flatten();
+        match self.cut_over_state(&Fence { since, preparation: PREPARATION, successors_position }) {
+            CutOver::Waiting => Stage::Stopping(since),
+            CutOver::Complete if has_every_child(split) && self.is_cluster_attending() => Stage::Done,
+            CutOver::Complete | CutOver::Aborted => Stage::Copying,
         }
     }
 

@@ -15,15 +15,13 @@ use protocol::{
     key_range::KeyRange,
     leadership::Leadership,
     problem::Finding,
-    report::Capability,
     split::Trim,
     values::Time,
 };
 
-use super::{PENDING_TRIM, Planner};
 use crate::plan::{
     Pass,
-    shard::{stored::state_of, tablets::Tablet},
+    shard::{Planner, backups::PENDING_TRIM, state_of, tablets::Tablet},
 };
 
 /// How long a shard that has started empty warns of the other shards in its store, which is often shared on purpose.
@@ -35,7 +33,7 @@ pub fn stored_ranges(pass: &mut Pass, shard: &str) -> Vec<KeyRange> {
 }
 
 impl Planner<'_, '_> {
-    pub(in crate::plan::shard) fn origin(&self) -> Option<Origin> {
+    pub fn origin(&self) -> Option<Origin> {
         if !self.record.is_bootstrapping() || self.record.adopted().is_some() || self.record.parent.is_some() {
             return None;
         }
@@ -67,33 +65,26 @@ impl Planner<'_, '_> {
     }
 
     /// Whether the store is known to have the data, should every volume turn out empty.
-    pub(in crate::plan::shard) fn recovers_by_itself(&self) -> bool {
+    pub fn recovers_by_itself(&self) -> bool {
         self.policy().is_some_and(|policy| policy.recovers()) && self.is_backed_up()
     }
 
-    pub(in crate::plan::shard) fn is_scratch(&self) -> bool {
+    pub fn is_scratch(&self) -> bool {
         self.subject.annotation(keys::VERIFIES).is_some()
     }
 
-    /// An older agent would create empty data without a look at the store, or at the server to import from.
-    pub(in crate::plan::shard) fn may_bootstrap(&self, tablet: &Tablet) -> bool {
-        let must_look = self.origin().is_some_and(|origin| origin.must_have_data() || self.record.refounded == 0);
-        let import = if self.record.standby.is_some() { Capability::Stream } else { Capability::Import };
-        (!must_look || tablet.can(Capability::Backups)) && (!self.is_importing() || tablet.can(import))
-    }
-
-    pub(in crate::plan::shard) fn has_restored(&self, founder: &str) -> bool {
+    pub fn has_restored(&self, founder: &str) -> bool {
         self.tablet(founder).and_then(Tablet::backup_report).is_some_and(|report| report.restored.is_some())
     }
 
     /// The data that `founder` has made or restored begins a branch, which nobody else has written to.
-    pub(in crate::plan::shard) fn take_up_data_of(&mut self, founder: &str) {
+    pub fn take_up_data_of(&mut self, founder: &str) {
         let mut restored = self.tablet(founder).and_then(|tablet| tablet.backup_report()?.restored.clone());
         if restored.is_none() && !self.is_importing() {
             self.note_empty_start(founder);
         }
-        self.record.imports &= restored.is_none();
-        let earlier = self.record.backups.branch.take();
+        *self.record.edit().imports &= restored.is_none();
+        let earlier = self.record.edit().backups.branch.take();
         let served_before = earlier.as_ref().and_then(|branch| branch.served.clone());
         let is_in_place = self.source_of_restore().is_some();
         let links = match restored.clone() {
@@ -115,7 +106,7 @@ impl Planner<'_, '_> {
             // A recovery or a clone has no record of the split that the data was in the midst of.
             let trim =
                 restored.completed.remove(PENDING_TRIM).and_then(|trim| serde_json::from_str::<Trim>(&trim).ok());
-            self.record.trim = trim.filter(|trim| trim.keep == self.spec.key_range).map(Box::new);
+            *self.record.edit().trim = trim.filter(|trim| trim.keep == self.spec.key_range).map(Box::new);
             self.trim_if_from_before(restored.time);
         }
         if !self.is_regrowing() {
@@ -140,7 +131,7 @@ impl Planner<'_, '_> {
         self.stored.backups.started_empty = (!others.is_empty()).then_some((self.pass.now, others));
     }
 
-    pub(super) fn note_other_shards(&mut self) {
+    pub fn note_other_shards(&mut self) {
         let report = self.founder().and_then(Tablet::backup_report).filter(|report| report.restore_failure.is_some());
         let has_group = self.origin().is_some_and(|origin| origin.group.is_some());
         let ranges = report.filter(|_| has_group).map(|report| report.stored_ranges.clone());
@@ -153,7 +144,7 @@ impl Planner<'_, '_> {
         self.tablet(founder.as_ref()?)
     }
 
-    pub(in crate::plan::shard) fn warning_of_empty_start(&self) -> Option<Explanation> {
+    pub fn warning_of_empty_start(&self) -> Option<Explanation> {
         let (_, others) = self.stored.backups.started_empty.as_ref()?;
         Some(Reason::NoBackup.because(format!(
             "{} started empty, since the store has no backup under that name; it has some of {}, which restoreFrom can name",
@@ -163,18 +154,18 @@ impl Planner<'_, '_> {
     }
 
     /// For a child of a split, which may have a retired shard's name.
-    pub(in crate::plan::shard) fn start_history_over(&mut self) {
+    pub fn start_history_over(&mut self) {
         if self.policy().is_some() {
             self.begin_branch(Branch { starts_over: true, ..Branch::default() });
         }
     }
 
-    pub(super) fn restore_failure(&self, founder: &str) -> Option<&Finding> {
+    pub fn restore_failure(&self, founder: &str) -> Option<&Finding> {
         self.tablet(founder)?.backup_report()?.restore_failure.as_ref()
     }
 
     /// How the bootstrap member gets on, if it has a store to look at.
-    pub(in crate::plan::shard) fn describe_origin(&self, founder: &str) -> Option<(State, Explanation)> {
+    pub fn describe_origin(&self, founder: &str) -> Option<(State, Explanation)> {
         let (origin, tablet) = (self.origin()?, self.tablet(founder)?);
         let report = tablet.backup_report()?;
         if let Some(failure) = &report.restore_failure {

@@ -1,8 +1,14 @@
-//! A consensus engine that has lost the data of half its voters never elects again. The override rebuilds it from one.
+//! A consensus engine elects by itself. One that has lost the data of half its voters never does again, and
+//! `force-leader` rebuilds it from one.
 
-use protocol::{leadership::Leadership, problem::Cause, record::Source, report::Capability};
+use protocol::{
+    leadership::{Fork, Leadership, TermHistory},
+    problem::Cause,
+    report::{Capability, Role},
+};
 
-use super::{Planner, tablets::Tablet};
+use super::NewData;
+use crate::plan::shard::{Planner, tablets::Tablet};
 
 impl Tablet<'_> {
     fn is_empty(&self) -> bool {
@@ -15,8 +21,30 @@ impl Tablet<'_> {
 }
 
 impl<'w> Planner<'_, 'w> {
+    pub fn follow_engine(&mut self) -> Option<String> {
+        let lowest = self.true_term().unwrap_or(self.record.term);
+        let claims = self.reports().filter(|(_, report)| report.role == Role::Leader && report.term >= lowest);
+        let (tablet, report) = claims.max_by_key(|(_, report)| report.term)?;
+        let (leadership, term) =
+            (Leadership::Led { leader: tablet.name.clone(), incarnation: report.incarnation.clone() }, report.term);
+        if self.record.lineage.is_empty() {
+            self.record.0.lineage = TermHistory(vec![Fork { term, leader: tablet.name.clone(), offset: 0 }]);
+        }
+        (self.record.0.leadership, self.record.0.term) = (leadership, term);
+        self.record.0.quorums.clear();
+        None
+    }
+
+    /// An engine's terms never fall. So if all agree on an earlier one, the recorded leader too, the record's was forged.
+    fn true_term(&self) -> Option<u64> {
+        let term = self.tablet(self.record.leader()?)?.report.as_ref()?.term;
+        let all_agree =
+            self.tablets.iter().all(|tablet| tablet.report.as_ref().is_some_and(|report| report.term == term));
+        (all_agree && (1..self.record.term).contains(&term)).then_some(term)
+    }
+
     /// The voters that can never vote again, if they leave no majority.
-    pub(super) fn lost_majority(&self) -> Option<Vec<&str>> {
+    pub fn lost_majority(&self) -> Option<Vec<&str>> {
         if !self.is_consensus()
             || self.record.is_bootstrapping()
             || self.known_leader().is_some()
@@ -30,12 +58,12 @@ impl<'w> Planner<'_, 'w> {
         (!lost.is_empty() && 2 * lost.len() >= voters().count()).then_some(lost)
     }
 
-    pub(super) fn survivors(&self) -> impl Iterator<Item = &Tablet<'w>> {
+    pub fn survivors(&self) -> impl Iterator<Item = &Tablet<'w>> {
         self.tablets.iter().filter(|tablet| tablet.report.is_some() && !tablet.is_empty())
     }
 
     /// The tablet that the engine is being rebuilt from.
-    pub(super) fn rebuilding(&self) -> Option<&str> {
+    pub fn rebuilding(&self) -> Option<&str> {
         let Leadership::Electing { previous: Some(previous), .. } = &self.record.leadership else { return None };
         self.record
             .source
@@ -45,28 +73,23 @@ impl<'w> Planner<'_, 'w> {
     }
 
     /// Why the engine cannot be rebuilt from a tablet, if it cannot.
-    pub(super) fn obstacle_to_rebuilding(&self, tablet: &Tablet) -> Option<String> {
+    pub fn obstacle_to_rebuilding(&self, tablet: &Tablet) -> Option<String> {
         if self.lost_majority().is_none() && self.rebuilding().is_none() {
             return Some("most voters may still have their data, so the engine elects by itself; delete the claims and pods of those that are lost".into());
         }
         if !self.survivors().any(|survivor| survivor.name == tablet.name) {
             return Some(format!("{} has no data, or does not report", tablet.name));
         }
-        let older = self.survivors().find(|survivor| !survivor.can(Capability::Source))?;
-        Some(format!("{} has an older agent; delete its pod first, which keeps its volume", older.name))
+        self.older_agent(Capability::BASELINE).map(|why| why.message)
     }
 
-    pub(super) fn rebuild_if_forced(&mut self) {
+    pub fn rebuild_if_forced(&mut self) {
         let Some(tablet) = self.forced().filter(|tablet| self.obstacle_to_rebuilding(tablet).is_none()) else { return };
         self.rebuild_from(tablet.name.clone());
     }
 
-    pub(super) fn rebuild_from(&mut self, name: String) {
-        self.record.source = Some(Source { tablet: name.clone(), serial: self.record.serial + 1 });
-        // The engine's terms begin anew.
-        self.record.term = 0;
-        self.record.leadership =
-            Leadership::Electing { cause: format!("rebuilding from {name}"), previous: Some(name), planned: None };
+    pub fn rebuild_from(&mut self, name: String) {
+        self.record.begin(NewData::Survivor(name), self.pass.now);
         self.spend_override();
     }
 }

@@ -9,33 +9,35 @@ use protocol::{
     leadership::Leadership,
 };
 
-use super::Planner;
-use crate::{plan::secrets, render::secret::CA_KEY};
+use crate::{
+    plan::{secrets, shard::Planner},
+    render::secret::CA_KEY,
+};
 
 const FIELD: &str = "spec.importFrom";
 
 impl Planner<'_, '_> {
     /// An import can be called off at any time, but not ordered once a tablet may be creating empty data.
-    pub(super) fn order_import(&mut self) {
+    pub fn order_import(&mut self) {
         let is_new = self.record.leadership == Leadership::Founding { founder: None };
         let is_wanted = self.spec.tablets.import_from.is_some() && self.record.adopted().is_none();
-        self.record.imports = is_wanted && (self.record.imports || is_new || self.record.follows_server());
-        self.record.locale = self.spec.tablets.locale.clone().filter(|_| self.record.is_bootstrapping());
+        *self.record.edit().imports = is_wanted && (self.record.imports || is_new || self.record.follows_server());
+        *self.record.edit().locale = self.spec.tablets.locale.clone().filter(|_| self.record.is_bootstrapping());
         if !self.record.follows_server() {
             let streams = self.spec.tablets.import_from.as_ref().is_some_and(|from| from.method == Method::Stream);
-            self.record.standby = (streams && self.is_importing()).then_some(Standby::Copying);
+            *self.record.edit().standby = (streams && self.is_importing()).then_some(Standby::Copying);
         }
     }
 
     /// Whether the bootstrap member imports, unless it finds the shard's own backups.
-    pub(super) fn is_importing(&self) -> bool {
+    pub fn is_importing(&self) -> bool {
         let restores = self.origin().is_some_and(|origin| origin.must_have_data());
         self.record.imports && self.record.is_bootstrapping() && !restores
     }
 
     /// Tablets hold the other server's password until `importFrom` is removed, since the leader watches it for writes.
     /// Only the import itself waits for a usable Secret.
-    pub(super) fn upstream(&mut self) -> Result<Option<Upstream>, Explanation> {
+    pub fn upstream(&mut self) -> Result<Option<Upstream>, Explanation> {
         match &self.spec.tablets.import_from {
             Some(from) if self.is_importing() => self.read_upstream(&from.secret_name).map(Some),
             Some(from) if self.has_imported() => Ok(self.read_upstream(&from.secret_name).ok()),
@@ -55,7 +57,7 @@ impl Planner<'_, '_> {
         }
     }
 
-    pub(super) fn idle_import(&self) -> Option<Explanation> {
+    pub fn idle_import(&self) -> Option<Explanation> {
         if self.has_imported() && self.access.next().is_some_and(|access| access.import_from.is_none()) {
             let why = "cannot tell whether the old server takes writes, for want of a usable Secret; once it is retired, \
                        remove importFrom";

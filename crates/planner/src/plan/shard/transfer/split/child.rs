@@ -3,6 +3,7 @@
 use api::{
     backup::Period,
     cluster::ClusterSpec,
+    engine::Feature,
     keys,
     reason::Reason,
     status::{Component, State},
@@ -10,9 +11,10 @@ use api::{
 use jiff::Timestamp;
 use protocol::{
     backup::Target,
+    dataset::Ancestor,
     digest, is_default,
     key_range::KeyRange,
-    leadership::{Leadership, Quorum},
+    leadership::Leadership,
     record::ShardRecord,
     split::{Parent, Sharding, Split, Stage, Trim},
     values::Time,
@@ -23,7 +25,7 @@ use crate::{
     observe,
     plan::{
         Pass,
-        shard::{Planner, record_of, stored::state_of},
+        shard::{Planner, leadership::NewData, record_of, state_of},
     },
 };
 
@@ -34,24 +36,11 @@ const TRIM: &str = "trim";
 #[serde(rename_all = "camelCase", default)]
 pub struct Heritage {
     /// Oldest first.
-    ancestors: Vec<Ancestor>,
+    pub ancestors: Vec<Ancestor>,
     sharding: Sharding,
     /// Data from before this time has rows of other shards.
     #[serde(skip_serializing_if = "is_default")]
     pub trimmed_at: Option<Timestamp>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ancestor {
-    pub shard: String,
-    /// The last of its backups.
-    pub branch: Option<String>,
-    range: KeyRange,
-    /// When it stopped taking writes.
-    until: Timestamp,
-    /// The first moment that its backups could restore by then. None of them expires afterwards.
-    #[serde(default, skip_serializing_if = "is_default")]
-    restorable_from: Option<Timestamp>,
 }
 
 impl Heritage {
@@ -86,12 +75,12 @@ pub fn comes_from_split(pass: &mut Pass, shard: &str) -> bool {
 
 impl Planner<'_, '_> {
     /// Copies the parent's term and leader into the record, and takes over once the parent is done.
-    pub(in crate::plan::shard) fn follow_parent(&mut self) {
+    pub fn follow_parent(&mut self) {
         let named = self.subject.annotation(keys::PARENT).filter(|_| self.stored.heritage.parent().is_none());
         if let (None, Some(shard)) = (&self.record.parent, named) {
-            self.record.parent = Some(Box::new(Parent { shard: shard.into(), ..Parent::default() }));
+            *self.record.edit().parent = Some(Box::new(Parent { shard: shard.into(), ..Parent::default() }));
             // A record that was rebuilt would hold an election.
-            self.record.leadership = Leadership::default();
+            self.record.bootstrap_by(None);
         }
         let Some(known) = self.record.parent.clone() else { return };
         let Some(parent) = record_of(self.pass, &known.shard).filter(|parent| parent.serial >= known.serial) else {
@@ -104,8 +93,8 @@ impl Planner<'_, '_> {
 
         let state = state_of(self.pass, &known.shard).unwrap_or_default();
         self.stored.tls.is_default = state.tls.is_default;
-        (self.record.term, self.record.lineage) = (parent.term, parent.lineage.clone());
-        self.record.parent = Some(Box::new(Parent {
+        self.record.mirror(&parent);
+        *self.record.edit().parent = Some(Box::new(Parent {
             identity: parent.identity.clone(),
             serial: parent.serial,
             leader: parent.leader().map(Into::into),
@@ -120,12 +109,9 @@ impl Planner<'_, '_> {
 
     fn take_over(&mut self, shard: String, parent: &ShardRecord, split: &Split, restorable_from: Option<Timestamp>) {
         let holders = split.guests.iter().filter(|(_, guest)| guest.may_lead && guest.shard == self.owner.name());
-        let members: Vec<String> = holders.map(|(name, _)| name.clone()).collect();
-        // Each of them has every write, as if every commit had waited for all.
-        self.record.quorums = vec![Quorum { epoch: 1, leader: None, acks: members.len(), members, sync: true }];
-        let cause = format!("{shard} was split");
-        self.record.leadership = Leadership::Electing { previous: None, cause, planned: Some(self.pass.now) };
-        self.record.parent = None;
+        let holders: Vec<String> = holders.map(|(name, _)| name.clone()).collect();
+        let (acks, cause) = (holders.len(), format!("{shard} was split"));
+        self.record.begin(NewData::Replicated { holders, acks, cause }, self.pass.now);
 
         let (sharding, range) = (split.order.sharding.clone(), split.order.range.clone());
         let branch = parent.backups.branch.as_ref().map(|branch| branch.name.clone());
@@ -142,12 +128,12 @@ impl Planner<'_, '_> {
 
     fn order_trim(&mut self, within: KeyRange) {
         let sharding = self.stored.heritage.sharding.clone();
-        self.record.trim = Some(Box::new(Trim { sharding, keep: self.spec.key_range.clone(), within }));
+        *self.record.edit().trim = Some(Box::new(Trim { sharding, keep: self.spec.key_range.clone(), within }));
         self.stored.heritage.trimmed_at = None;
     }
 
     /// For data that was restored as it stood at `time`.
-    pub(in crate::plan::shard) fn trim_if_from_before(&mut self, time: Timestamp) {
+    pub fn trim_if_from_before(&mut self, time: Timestamp) {
         let heritage = &self.stored.heritage;
         // Any ancestor may still have been trimming at that time.
         let ancestor = heritage.ancestors.first();
@@ -158,15 +144,15 @@ impl Planner<'_, '_> {
 
     /// The advice for a trim that is held may be to change `sharding`. Only PostgreSQL can tell that no key has changed.
     fn trim_by_present_sharding(&mut self) -> Option<()> {
-        let cluster = self.cluster().filter(|_| self.engine.definition.is_none())?;
+        let cluster = self.cluster().filter(|_| self.engine.has(Feature::SplitByColumn))?;
         let spec: ClusterSpec = observe::spec(self.pass.look_up(&cluster)?).ok()?;
         self.stored.heritage.sharding = spec.sharding(self.group())?.clone();
-        self.record.trim.as_mut()?.sharding = self.stored.heritage.sharding.clone();
+        self.record.edit().trim.as_mut()?.sharding = self.stored.heritage.sharding.clone();
         Some(())
     }
 
     /// Ends the trim once the leader says so. Returns its component until then.
-    pub(in crate::plan::shard) fn advance_trim(&mut self) -> Option<Component> {
+    pub fn advance_trim(&mut self) -> Option<Component> {
         self.record.trim.as_ref()?;
         let duty = digest(&self.record.duty()?);
         let report = self.known_leader().and_then(|leader| leader.report.as_ref());
@@ -174,7 +160,7 @@ impl Planner<'_, '_> {
         let consequence = "until that is done, scans across shards see duplicates";
         let component = match result.map(|it| &it.result) {
             Some(Ok(_)) => {
-                (self.record.trim, self.stored.heritage.trimmed_at) = (None, Some(self.pass.now));
+                (*self.record.edit().trim, self.stored.heritage.trimmed_at) = (None, Some(self.pass.now));
                 return None;
             }
             Some(Err(why)) => {

@@ -6,11 +6,11 @@ mod parent;
 use protocol::split::Stage;
 
 pub use self::child::{Heritage, comes_from_split, has_taken_over};
-use super::Planner;
+use crate::plan::shard::Planner;
 
 impl Planner<'_, '_> {
     /// The shards whose tablets call this one's. A child's parent stays, so that the cut-over changes no certificate.
-    pub(super) fn relatives(&self) -> Vec<String> {
+    pub fn relatives(&self) -> Vec<String> {
         let split = self.record.split.iter().filter(|split| split.stage != Stage::Withdrawn);
         let parent = self.record.parent.as_ref().map(|parent| &parent.shard).or(self.stored.heritage.parent());
         split.flat_map(|split| split.order.children.keys()).chain(parent).cloned().collect()

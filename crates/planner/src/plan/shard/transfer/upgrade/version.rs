@@ -2,7 +2,13 @@
 
 use std::cmp::Ordering;
 
-use api::{engine::release::Release, keys, reason::Reason, shard::ShardSpec, validate::Path};
+use api::{
+    engine::{Feature, release::Release},
+    keys,
+    reason::Reason,
+    shard::ShardSpec,
+    validate::Path,
+};
 use protocol::{report::Capability, upgrade::Stage};
 use serde::{Deserialize, Serialize};
 
@@ -75,9 +81,9 @@ fn refusal_of_image(spec: &ShardSpec, running: &Version) -> Option<String> {
 }
 
 impl Planner<'_, '_> {
-    pub(in crate::plan::shard) fn note_version(&mut self) {
+    pub fn note_version(&mut self) {
         let leader = self.record.leader().and_then(|leader| self.tablet(leader));
-        let is_guarded = self.spec.tablets.engine == "postgres"
+        let is_guarded = self.engine.has(Feature::MajorUpgrade)
             || self.stored.version.is_some()
             || Release::of_image(&self.spec.tablets.image).is_some();
         let Some(leader) = leader.filter(|_| is_guarded) else { return };
@@ -87,7 +93,7 @@ impl Planner<'_, '_> {
             && self.record.upgrade_stage() != Some(&Stage::Regrowing)
         {
             // A new agent has no version to report until its engine has been let at the data.
-            let is_older = !leader.can(Capability::Upgrade);
+            let is_older = !leader.can(Capability::BASELINE);
             if report.vitals.major.is_some() || is_older {
                 self.stored.version =
                     Some(Version { major: report.vitals.major, image: self.spec.tablets.image.clone() });

@@ -5,14 +5,20 @@ use api::{
     names::{self, MAIN_POOL},
     reason::Reason,
 };
-use protocol::{member::Member, record::Source};
+use protocol::member::Member;
 
-use super::Planner;
-use crate::{observe::PersistentVolumeClaim, plan::status::Stall, render::patch};
+use crate::{
+    observe::PersistentVolumeClaim,
+    plan::{
+        shard::{Planner, leadership::NewData},
+        status::Stall,
+    },
+    render::patch,
+};
 
 impl<'w> Planner<'_, 'w> {
     /// Fails while a new shard must not make its tablets.
-    pub(super) fn adopt_volume(&mut self) -> Result<(), Stall> {
+    pub fn adopt_volume(&mut self) -> Result<(), Stall> {
         if !self.record.is_bootstrapping() || !self.record.tablets.is_empty() || self.spec.tablets.storage.ephemeral {
             self.finish_adoption();
             return Ok(());
@@ -53,7 +59,7 @@ impl<'w> Planner<'_, 'w> {
             self.pass.patch(claim, patch::adoption(&self.owner));
             return Err(Stall::of(Reason::UnadoptedVolume, format!("adopting volume claim {}", claim.name())));
         }
-        self.record.source = Some(Source { tablet: claim.name().into(), serial: self.record.serial + 1 });
+        self.record.begin(NewData::Adopted(claim.name().into()), self.pass.now);
         self.stored.written = Some(true);
         self.insert_tablet(claim.name(), Member { pool: MAIN_POOL.into(), ..Member::default() });
         Ok(())

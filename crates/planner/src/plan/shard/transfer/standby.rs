@@ -8,15 +8,15 @@ use api::{
 };
 use protocol::{
     import::{Reception, Standby},
-    leadership::{Fork, Leadership, Quorum, TermHistory},
     report::Lag,
     values::bytes,
 };
 
-use super::{Planner, leadership_status::NAME, tablets::Tablet};
-
-/// Stands for the server among the shard's leaders. Tablets' names end in a number.
-const SERVER: &str = "importFrom";
+use crate::plan::shard::{
+    Planner,
+    leadership::{NAME, NewData},
+    tablets::Tablet,
+};
 
 enum StandbyState {
     /// `importFrom` was taken away, and the copy may lack writes.
@@ -43,7 +43,7 @@ fn how_far<'t>(tablets: impl IntoIterator<Item = &'t Tablet<'t>>) -> String {
 
 impl Planner<'_, '_> {
     /// A standby's tablets have no leader of their own, so their lag is measured against the server.
-    pub(super) fn lag_behind_server(&self, tablet: &Tablet) -> Option<Lag> {
+    pub fn lag_behind_server(&self, tablet: &Tablet) -> Option<Lag> {
         self.record.follows_server().then(|| match reception(tablet) {
             Reception::Detached => Lag::Detached,
             Reception::Behind => Lag::Lagging,
@@ -51,18 +51,11 @@ impl Planner<'_, '_> {
         })
     }
 
-    pub(super) fn describe_standby_tablet(&self, tablet: &Tablet) -> Explanation {
+    pub fn describe_standby_tablet(&self, tablet: &Tablet) -> Explanation {
         match reception(tablet) {
             Reception::Detached => Reason::Detached.because("it does not receive from the server"),
             _ => Reason::Standby.because(format!("it follows the server{}", how_far([tablet]))),
         }
-    }
-
-    /// The bootstrap member has a copy. The server counts as the leader of the first term.
-    pub(super) fn begin_following_server(&mut self) {
-        self.record.term = self.record.term.max(self.highest_reported_term()) + 1;
-        self.record.lineage = TermHistory(vec![Fork { term: self.record.term, leader: SERVER.into(), offset: 0 }]);
-        self.record.standby = Some(Standby::Following);
     }
 
     fn standby_state(&self) -> StandbyState {
@@ -93,30 +86,24 @@ impl Planner<'_, '_> {
         }
     }
 
-    pub(super) fn follow_server(&mut self) {
-        match self.standby_state() {
-            StandbyState::Abandoned | StandbyState::Following(..) => self.record.standby = Some(Standby::Following),
-            StandbyState::AwaitingQuiet(_) => {
-                if self.record.standby.replace(Standby::CuttingOver) != Some(Standby::CuttingOver) {
-                    self.record.roll_call += 1;
-                }
+    pub fn advance_standby(&mut self) {
+        let (acks, holders) = match self.standby_state() {
+            StandbyState::Abandoned | StandbyState::Following(..) => {
+                return *self.record.edit().standby = Some(Standby::Following);
             }
-            // Any one of them will do.
-            StandbyState::Complete(members) => self.leave_server(members.len(), members),
-            // All have to answer, so that the furthest wins.
-            StandbyState::Forced(members) => self.leave_server(1, members),
-        }
+            StandbyState::AwaitingQuiet(_) => {
+                if self.record.edit().standby.replace(Standby::CuttingOver) != Some(Standby::CuttingOver) {
+                    *self.record.edit().roll_call += 1;
+                }
+                return;
+            }
+            StandbyState::Complete(holders) => (holders.len(), holders),
+            StandbyState::Forced(holders) => (1, holders),
+        };
+        self.record.begin(NewData::Replicated { holders, acks, cause: "the import is cut over".into() }, self.pass.now);
     }
 
-    fn leave_server(&mut self, acks: usize, members: Vec<String>) {
-        self.record.standby = None;
-        self.record.quorums = vec![Quorum { epoch: 1, leader: None, members, acks, sync: true }];
-        self.record.term += 1;
-        let cause = "the import is cut over".into();
-        self.record.leadership = Leadership::Electing { previous: None, cause, planned: Some(self.pass.now) };
-    }
-
-    pub(super) fn describe_standby(&self) -> Component {
+    pub fn describe_standby(&self) -> Component {
         let pending = |reason, message: String| Component::of(NAME, State::Pending, reason, message);
         let held = self.tablets.iter().find_map(|tablet| tablet.vitals()?.import_held.as_ref());
         match self.standby_state() {

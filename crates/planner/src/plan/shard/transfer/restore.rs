@@ -5,41 +5,37 @@
 
 use api::{
     backup::{
-        self, RestoredStatus,
+        RestoredStatus,
         requests::{RequestStatus, RestoreSpec},
     },
+    engine::Feature,
     keys,
     object::Kind,
     reason::{Explanation, Reason},
     status::State,
 };
 use protocol::{
-    backup::{Check, Source, Target},
+    backup::{Check, Orders, Source, Target},
     branch::Branch,
     digest,
     leadership::Leadership,
     location::Location,
     problem::{Cause, Finding},
     record::ShardRecord,
+    report::Capability,
+    transfer::{Admission, Phase, TransferKind},
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Planner, Tablet};
 use crate::{
     observe::{self, PersistentVolumeClaim, Request},
     plan::{
         requests::{self, Standing},
+        shard::{Planner, backups::RESTORE_ENTRY, leadership::NewData, tablets::Tablet},
         status,
     },
     render::patch,
 };
-
-/// Begins a Restore's entry among the completions. No job's name has a slash.
-const ENTRY: &str = "restore/";
-
-pub fn is_entry(name: &str) -> bool {
-    name.starts_with(ENTRY)
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Replacement {
@@ -84,20 +80,23 @@ impl Planner<'_, '_> {
         if let Some(begun) = self.replacement().filter(|begun| begun.uid == request.uid()) {
             return RestoreState::Begun(begun.stage);
         }
-        if self.record.backups.completed.get(&format!("{ENTRY}{}", request.given_name())) == Some(&digest(spec)) {
+        if self.record.backups.completed.get(&format!("{RESTORE_ENTRY}{}", request.given_name())) == Some(&digest(spec))
+        {
             return RestoreState::AlreadyRestored;
         }
-        if self.record.was_split() {
-            let why = "the shard has been split; restore its Cluster, or the shards that have taken its place";
-            return RestoreState::Impossible(Reason::CutOver.because(why));
-        }
-        if self.record.upgrade.is_some() {
-            let why = "waiting for the major upgrade to end, or to be taken out of the spec";
-            return RestoreState::Waiting(Reason::Upgrading.because(why));
-        }
-        let is_first_start = self.record.is_bootstrapping() && self.source_of_restore().is_none();
-        if is_first_start || self.is_stopping_for_restore() {
-            return RestoreState::Waiting(Reason::Founding.because("waiting for the shard to have its data"));
+        match (self.admission(TransferKind::Restore), self.record.upgrade.is_some()) {
+            (Admission::Granted, _) => {}
+            (Admission::Refused, _) => {
+                let why = "the shard has been split; restore its Cluster, or the shards that have taken its place";
+                return RestoreState::Impossible(Reason::CutOver.because(why));
+            }
+            (Admission::Postponed, true) => {
+                let why = "waiting for the major upgrade to end, or to be taken out of the spec";
+                return RestoreState::Waiting(Reason::Upgrading.because(why));
+            }
+            (Admission::Postponed, false) => {
+                return RestoreState::Waiting(Reason::Founding.because("waiting for the shard to have its data"));
+            }
         }
         if self.spec.paused {
             return RestoreState::Waiting(status::paused());
@@ -140,7 +139,7 @@ impl Planner<'_, '_> {
         let Some(tablet) = able.max_by_key(|it| (is_at_it(it), it.healthy, self.record.leader() != Some(&it.name)))
         else {
             let starting = || Reason::Starting.because("waiting for a tablet to start, which has to check the backup");
-            return RestoreState::Waiting(self.older_agent().unwrap_or_else(starting));
+            return RestoreState::Waiting(self.older_agent(Capability::BASELINE).unwrap_or_else(starting));
         };
         let tried = order.and_then(|order| sources.iter().position(|source| source.shard == order.source.shard));
         let mut refusal = Cause::NoBackup.because("the store has no backup");
@@ -163,7 +162,7 @@ impl Planner<'_, '_> {
         let status = self.backups_status().filter(|status| !status.before_split.is_empty());
         match status.filter(|_| matches!(refusal.cause, Cause::NoBackup | Cause::OutsideWindow)) {
             Some(status) => {
-                let restorable = status.describe(backup::has_log(&self.spec.tablets.engine));
+                let restorable = status.describe(self.engine.has(Feature::PointInTime));
                 refusal.cause.because(format!("{refusal}; across the shard's splits, {restorable}"))
             }
             None => refusal,
@@ -171,8 +170,8 @@ impl Planner<'_, '_> {
     }
 
     /// Returns how many are open.
-    pub(super) fn serve_restores(&mut self) -> usize {
-        let order = self.record.backups.check.take();
+    pub fn serve_restores(&mut self) -> usize {
+        let order = self.record.edit().backups.check.take();
         let queue = requests::queue(self.pass, Kind::Restore, self.replacement().map(|begun| begun.uid.as_str()));
         let Some((first, others)) = queue.split_first() else {
             (self.stored.backups.checked, self.stored.backups.checked_in) = (None, None);
@@ -213,7 +212,7 @@ impl Planner<'_, '_> {
             }
             RestoreState::Waiting(why) => (Standing::pending(why), false),
             RestoreState::Checking(order, message) => {
-                self.record.backups.check = Some(order);
+                self.record.edit().backups.check = Some(order);
                 (checking(message), false)
             }
             RestoreState::Checked(found, shard) => {
@@ -297,22 +296,31 @@ impl Planner<'_, '_> {
         self.stored.backups.replacement.as_deref()
     }
 
-    pub(in crate::plan::shard) fn forget_replacement(&mut self) {
+    pub fn forget_replacement(&mut self) {
         self.stored.backups.replacement = None;
     }
 
-    pub(super) fn is_stopping_for_restore(&self) -> bool {
-        self.replacement().is_some_and(|begun| begun.stage == Stage::Stopping)
+    /// That of the last Restore that went ahead.
+    pub fn restore_phase(&self) -> Option<Phase> {
+        self.replacement().map(|begun| match begun.stage {
+            Stage::Stopping => Phase::Fence,
+            Stage::Restoring => Phase::Copy,
+            Stage::Restored => Phase::Finalize,
+        })
+    }
+
+    pub fn is_stopping_for_restore(&self) -> bool {
+        self.restore_phase() == Some(Phase::Fence)
     }
 
     /// What the bootstrap member is to restore. The way to the store follows the spec, so that it can be corrected.
-    pub(super) fn source_of_restore(&self) -> Option<Source> {
+    pub fn source_of_restore(&self) -> Option<Source> {
         let source = self.replacement().filter(|begun| begun.stage == Stage::Restoring)?.source.clone()?;
         Some(Source { location: self.policy().map_or(source.location, |policy| policy.location.clone()), ..source })
     }
 
     /// While a Restore has tablets to stop, returns what to say in place of leadership.
-    pub(in crate::plan::shard) fn stop_for_restore(&mut self) -> Option<(State, Explanation)> {
+    pub fn stop_for_restore(&mut self) -> Option<(State, Explanation)> {
         if !self.is_stopping_for_restore() {
             self.take_back_volumes();
             return None;
@@ -337,26 +345,12 @@ impl Planner<'_, '_> {
     fn replace_record(&mut self) {
         let Some(mut begun) = self.stored.backups.replacement.take() else { return };
         let old = self.record.clone();
-        let next = match begun.source {
-            Some(_) => ShardRecord { identity: begun.uid.clone(), ..ShardRecord::default() },
-            None => begun.replaced.take().unwrap_or_else(|| old.clone()),
-        };
-        let jobs = next.backups.completed.clone();
-        let earlier_branch = next.backups.branch.clone();
-        self.record = ShardRecord {
-            serial: old.serial,
-            ordinals: old.ordinals.clone(),
-            failover: old.failover,
-            roll_call: old.roll_call,
-            backups: old.backups.clone(),
-            split: old.split.clone(),
-            turn: None,
-            hand_over_to: None,
-            // Restored data has a name of its own, and still belongs to the version that an upgrade has led to.
-            first_identity: next.first_identity.or(old.first_identity.as_ref().map(|_| next.identity.clone())),
-            ..next
-        };
-        self.record.forget_addresses();
+        let earlier = begun.source.is_none().then(|| begun.replaced.take().unwrap_or_else(|| old.clone()));
+        let Orders { completed: jobs, branch: earlier_branch, .. } =
+            earlier.clone().map(|it| *it.backups).unwrap_or_default();
+        let data =
+            earlier.map_or_else(|| NewData::Stored { identity: begun.uid.clone() }, |it| NewData::Retained(it.into()));
+        self.record.begin(data, self.pass.now);
         // After a Restore that failed, what there is to go back to stays the same.
         if !old.is_bootstrapping() {
             begun.replaced = (!self.spec.tablets.storage.ephemeral).then_some(old.clone());
@@ -393,7 +387,7 @@ impl Planner<'_, '_> {
 
     /// etcd's clients have seen the revisions of the restored data, and only a rebuild raises the old data's above those.
     fn is_rebuilt_by_undo(&self) -> bool {
-        self.is_consensus() && self.engine.definition.is_none()
+        self.engine.has(Feature::Revisions)
     }
 
     fn rebuild_from_last_leader(&mut self) {
@@ -403,10 +397,10 @@ impl Planner<'_, '_> {
         }
     }
 
-    pub(super) fn finish_replacement(&mut self) {
+    pub fn finish_replacement(&mut self) {
         if let Some(begun) = &mut self.stored.backups.replacement {
             begun.stage = Stage::Restored;
-            self.record.backups.completed.insert(format!("{ENTRY}{}", begun.name), begun.inputs.clone());
+            self.record.edit().backups.completed.insert(format!("{RESTORE_ENTRY}{}", begun.name), begun.inputs.clone());
         }
     }
 

@@ -1,0 +1,185 @@
+//! The record while it is being planned. Anybody reads it, and only the leadership module writes the term, the leader,
+//! the quorums and the data's identity.
+
+use std::{collections::BTreeMap, ops::Deref};
+
+use jiff::Timestamp;
+use protocol::{
+    backup::Orders,
+    import::Standby,
+    leadership::{Fork, Leadership, Quorum, TermHistory},
+    lock::DisruptionLock,
+    member::Member,
+    record::{ShardRecord, Source, Trial},
+    split::{Parent, Split, Trim},
+    upgrade::Upgrade,
+};
+
+pub struct Record(pub(super) ShardRecord);
+
+impl Deref for Record {
+    type Target = ShardRecord;
+
+    fn deref(&self) -> &ShardRecord {
+        &self.0
+    }
+}
+
+/// The fields of the record that other state machines write.
+pub struct Fields<'r> {
+    pub tablets: &'r mut BTreeMap<String, Member>,
+    pub ordinals: &'r mut BTreeMap<String, u32>,
+    pub turn: &'r mut Option<DisruptionLock>,
+    pub roll_call: &'r mut u64,
+    pub hand_over_to: &'r mut Option<String>,
+    pub trial: &'r mut Option<Trial>,
+    pub backups: &'r mut Orders,
+    pub imports: &'r mut bool,
+    pub locale: &'r mut Option<String>,
+    pub standby: &'r mut Option<Standby>,
+    pub split: &'r mut Option<Box<Split>>,
+    pub parent: &'r mut Option<Box<Parent>>,
+    pub trim: &'r mut Option<Box<Trim>>,
+    pub upgrade: &'r mut Option<Box<Upgrade>>,
+}
+
+/// Where the data is that a shard goes on with.
+pub enum NewData {
+    /// Nowhere: every copy is lost. A consensus engine's terms then begin anew.
+    Lost { is_consensus: bool },
+    /// On this tablet's volume.
+    Adopted(String),
+    /// On this member of a consensus engine, whose others are lost.
+    Survivor(String),
+    /// On an upgrade replica. Under the new identity, the old tablets leave their own data alone.
+    Converted { identity: String, tablet: String, followers: Option<Quorum> },
+    /// On the tablets that have followed another shard or a server. Any one of `holders` has every write if `acks` is
+    /// their number, and otherwise the furthest has.
+    Replicated { holders: Vec<String>, acks: usize, cause: String },
+    /// In the store, for new tablets to restore.
+    Stored { identity: String },
+    /// On the volumes of an earlier record.
+    Retained(Box<ShardRecord>),
+}
+
+impl Record {
+    pub fn new(record: ShardRecord) -> Self {
+        Self(record)
+    }
+
+    pub fn edit(&mut self) -> Fields<'_> {
+        let ShardRecord {
+            tablets,
+            ordinals,
+            turn,
+            roll_call,
+            hand_over_to,
+            trial,
+            backups,
+            imports,
+            locale,
+            standby,
+            split,
+            parent,
+            trim,
+            upgrade,
+            ..
+        } = &mut self.0;
+        Fields {
+            tablets,
+            ordinals,
+            turn,
+            roll_call,
+            hand_over_to,
+            trial,
+            backups,
+            imports,
+            locale,
+            standby,
+            split,
+            parent,
+            trim,
+            upgrade,
+        }
+    }
+
+    /// The record to store, which has a new serial if it differs from `before`.
+    pub fn seal(&mut self, before: &ShardRecord) -> &ShardRecord {
+        self.0.serial += u64::from(self.0 != *before);
+        &self.0
+    }
+
+    /// The one way to begin a data set.
+    pub fn begin(&mut self, data: NewData, now: Timestamp) {
+        let (serial, record) = (self.serial + 1, &mut self.0);
+        match data {
+            NewData::Lost { is_consensus } => {
+                bootstrap(record, None);
+                record.refounded += 1;
+                record.term = if is_consensus { 0 } else { record.term };
+            }
+            NewData::Adopted(tablet) => record.source = Some(Source { tablet, serial }),
+            NewData::Survivor(tablet) => {
+                let cause = format!("rebuilding from {tablet}");
+                record.leadership = Leadership::Electing { previous: Some(tablet.clone()), cause, planned: None };
+                (record.source, record.term) = (Some(Source { tablet, serial }), 0);
+            }
+            NewData::Converted { identity, tablet, followers } => {
+                record.first_identity.get_or_insert(std::mem::replace(&mut record.identity, identity));
+                bootstrap(record, Some(Source { tablet, serial }));
+                record.quorums.extend(followers);
+            }
+            NewData::Replicated { holders, acks, cause } => {
+                // A parent has fenced its term already, and a server outside has none.
+                record.term += u64::from(record.standby.take().is_some());
+                record.parent = None;
+                record.quorums = vec![Quorum { epoch: 1, leader: None, members: holders, acks, sync: true }];
+                record.leadership = Leadership::Electing { previous: None, cause, planned: Some(now) };
+            }
+            NewData::Stored { identity } => {
+                *record = succeed(record, ShardRecord { identity, ..ShardRecord::default() })
+            }
+            NewData::Retained(earlier) => *record = succeed(record, *earlier),
+        }
+    }
+
+    /// A child in a split is in its parent's term, so that its agents follow the parent's leader.
+    pub fn mirror(&mut self, parent: &ShardRecord) {
+        (self.0.term, self.0.lineage) = (parent.term, parent.lineage.clone());
+    }
+
+    /// Names the tablet that makes the first data.
+    pub fn bootstrap_by(&mut self, tablet: Option<String>) {
+        self.0.leadership = Leadership::Founding { founder: tablet };
+    }
+
+    /// A server outside counts as the leader of `term`. Tablets' names end in a number, and this one does not.
+    pub fn follow_server(&mut self, term: u64) {
+        self.0.lineage = TermHistory(vec![Fork { term, leader: "importFrom".into(), offset: 0 }]);
+        (self.0.term, self.0.standby) = (term, Some(Standby::Following));
+    }
+}
+
+fn bootstrap(record: &mut ShardRecord, source: Option<Source>) {
+    (record.leadership, record.lineage, record.quorums) = Default::default();
+    record.source = source;
+}
+
+/// `next`, with what belongs to the shard and not to its data.
+fn succeed(old: &ShardRecord, next: ShardRecord) -> ShardRecord {
+    let mut record = ShardRecord {
+        serial: old.serial,
+        ordinals: old.ordinals.clone(),
+        failover: old.failover,
+        roll_call: old.roll_call,
+        backups: old.backups.clone(),
+        split: old.split.clone(),
+        turn: None,
+        hand_over_to: None,
+        // Restored data has a name of its own, and still belongs to the version that an upgrade has led to.
+        first_identity: next.first_identity.or(old.first_identity.as_ref().map(|_| next.identity.clone())),
+        ..next
+    };
+    record.forget_addresses();
+    record
+}

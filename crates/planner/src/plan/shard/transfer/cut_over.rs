@@ -1,0 +1,68 @@
+//! The cut-over of a split or an upgrade: a handover whose election is not held. If the successors do not turn out to
+//! have every write, it is held after all, and the shard serves on.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use protocol::leadership::{Leadership, Position};
+
+use crate::plan::shard::Planner;
+
+/// How long writes wait for the successors' answers.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Fence {
+    /// When the leader was asked to stop.
+    pub since: Timestamp,
+    /// How long it may take to write out its buffers and see its successors catch up. It serves meanwhile.
+    pub preparation: Duration,
+    /// The lowest position of any successor in the fenced term, once all have answered.
+    pub successors_position: Option<Position>,
+}
+
+#[derive(PartialEq)]
+pub enum CutOver {
+    Waiting,
+    /// No leader can add a write, and every successor has all that were acknowledged.
+    Complete,
+    Aborted,
+}
+
+impl<'w> Planner<'_, 'w> {
+    pub fn cut_over_state(&mut self, fence: &Fence) -> CutOver {
+        let (previous, stopped) = match &self.record.leadership {
+            Leadership::Led { .. }
+                if self.record.hand_over_to.is_some() && !self.pass.elapsed(fence.since, fence.preparation) =>
+            {
+                return CutOver::Waiting;
+            }
+            Leadership::Electing { previous, planned: Some(stopped), .. } => (previous, *stopped),
+            // The leader is too slow, or has failed.
+            _ => return CutOver::Aborted,
+        };
+        match self.last_write(previous.as_deref()).zip(fence.successors_position) {
+            Some((last, least)) if least >= last => CutOver::Complete,
+            // They have stopped following, so waiting would not help.
+            Some(_) => CutOver::Aborted,
+            None if self.pass.elapsed(stopped, ANSWER_PATIENCE) => CutOver::Aborted,
+            None => CutOver::Waiting,
+        }
+    }
+
+    /// Whether the leader may be asked to stop.
+    pub fn may_cut_over(&self) -> bool {
+        self.record.turn.is_none() && !self.spec.paused
+    }
+
+    /// Asks the leader to stop, or takes that back, if a change of stage calls for it.
+    pub fn update_handover(&mut self, was_stopping: bool) {
+        match (was_stopping, self.record.is_stopping_for_cut_over()) {
+            (false, true) => {
+                *self.record.edit().roll_call += 1;
+                *self.record.edit().hand_over_to = self.record.successors().first().map(ToString::to_string);
+            }
+            (true, false) => *self.record.edit().hand_over_to = None,
+            _ => {}
+        }
+    }
+}
