@@ -14,80 +14,27 @@ use api::{
 };
 use protocol::access::TlsMode;
 
-use super::Planner;
+use super::ClusterState;
 use crate::{
     observe::{Secret, Shard},
-    plan::access::{self, authority, users},
+    plan::{
+        Pass,
+        access::{self, authority, users},
+    },
     render::{
         connections::ca_file,
         secret::{CA_KEY, Connection},
     },
 };
 
-impl Planner<'_, '_> {
-    pub(super) fn ensure_authority(&mut self) {
-        let generates = |tablets: &Tablets, engine| {
-            tablets.tls_when_new(engine) != TlsMode::Off
-                && tablets.tls.as_ref().is_none_or(|tls| tls.secret_name.is_none())
-        };
-        if self
-            .parts
-            .iter()
-            .any(|(_, part)| matches!(part, Part::Shards { tablets, engine, .. } if generates(tablets, engine)))
-        {
-            authority::ensure(self.pass, &self.owner, self.subject, Retention::Retain);
-        }
-    }
-
-    /// Every authority that some shard of a group may show a certificate of. They change over one by one.
-    pub(super) fn group_authorities(&mut self, group: &str) -> Option<String> {
-        let secrets =
-            self.shards.of_group(group).filter_map(|shard| self.pass.get::<Secret>(&shard.connection_secret()));
-        let bundles: BTreeSet<String> = secrets.filter_map(|secret| secret.value(CA_KEY)).collect();
-        let all: BTreeSet<String> =
-            bundles.iter().filter_map(|bundle| certificate::split(bundle).ok()).flatten().collect();
-        (!all.is_empty()).then(|| all.into_iter().collect())
-    }
-
+impl ClusterState<'_, '_> {
     /// The mode that every shard of a group serves.
-    pub(super) fn group_tls(&self, group: &str) -> TlsMode {
+    pub fn group_tls(&self, group: &str) -> TlsMode {
         let started = self.shards.of_group(group).filter(|shard| shard.data_set().is_some());
         started
             .map(|shard| shard.status.tls.as_ref().map_or(TlsMode::Off, |tls| tls.mode))
             .min()
             .unwrap_or(TlsMode::Off)
-    }
-
-    /// Their connection details are those of the first shard.
-    pub(super) fn ensure_users(&mut self, group: &str, engine: &Description, tablets: &Tablets) {
-        let first = self.shard_name(group, &self.serving_ranges(group).into_iter().min().unwrap_or_default());
-        let connection = Connection {
-            engine,
-            shard: &first,
-            namespace: self.subject.namespace(),
-            tls: self.group_tls(group),
-            authorities: if tablets.users.is_empty() { None } else { self.group_authorities(group) },
-            ca_file: ca_file(group),
-            has_pooler: tablets.pooler.is_some(),
-        };
-        let (owner, stem) = (self.owner.part(group), format!("{}-{group}", self.owner.name()));
-        let problems = users::ensure_secrets(self.pass, &owner, &stem, tablets, &connection, Retention::Retain);
-        self.user_problems.extend(problems.iter().map(|why| why.about(group)));
-
-        let mut copies = BTreeSet::new();
-        for user in
-            tablets.users.iter().filter(|user| self.needs_login_on_each_shard(group, &user.name)).collect::<Vec<_>>()
-        {
-            for shard in self.shards.of_group(group) {
-                let connection = Connection { shard: shard.name(), ..connection.clone() };
-                copies.insert(users::ensure_secret_on_shard(self.pass, &owner, &stem, tablets, user, &connection));
-            }
-        }
-        for secret in self.pass.related_with_label::<Secret>(keys::USER, users::ON_SHARD) {
-            if secret.label(keys::COMPONENT) == Some(group) && !copies.contains(secret.name()) {
-                self.pass.delete(&secret);
-            }
-        }
     }
 
     /// Whether any shard has a condition, and why the worst has it false.
@@ -101,14 +48,67 @@ impl Planner<'_, '_> {
         (!all.is_empty()).then(|| all.into_iter().flatten().min_by_key(|why| !access::is_failure(why)))
     }
 
-    pub(super) fn access_failure(&self) -> Option<Explanation> {
+    pub fn access_failure(&self) -> Option<Explanation> {
         let of_shards = || self.of_shards(ConditionType::AccessApplied).flatten().filter(access::is_failure);
         self.user_problems.first().cloned().or_else(of_shards)
     }
 
-    pub(super) fn access_conditions(&self) -> impl Iterator<Item = Condition> {
+    pub fn access_conditions(&self) -> impl Iterator<Item = Condition> {
         let applied = self.of_shards(ConditionType::AccessApplied).map(|obstacle| self.access_failure().or(obstacle));
         let certificates = self.of_shards(ConditionType::CertificateValid);
         applied.map(access::applied).into_iter().chain(certificates.map(access::certificate_valid))
+    }
+}
+
+pub fn ensure_authority(cluster: &ClusterState, pass: &mut Pass) {
+    let generates = |tablets: &Tablets, engine| {
+        tablets.tls_when_new(engine) != TlsMode::Off && tablets.tls.as_ref().is_none_or(|tls| tls.secret_name.is_none())
+    };
+    if cluster
+        .parts
+        .iter()
+        .any(|(_, part)| matches!(part, Part::Shards { tablets, engine, .. } if generates(tablets, engine)))
+    {
+        authority::ensure(pass, &cluster.owner, cluster.subject, Retention::Retain);
+    }
+}
+
+/// Every authority that some shard of a group may show a certificate of. They change over one by one.
+pub fn group_authorities(cluster: &ClusterState, pass: &mut Pass, group: &str) -> Option<String> {
+    let secrets = cluster.shards.of_group(group).filter_map(|shard| pass.get::<Secret>(&shard.connection_secret()));
+    let bundles: BTreeSet<String> = secrets.filter_map(|secret| secret.value(CA_KEY)).collect();
+    let all: BTreeSet<String> = bundles.iter().filter_map(|bundle| certificate::split(bundle).ok()).flatten().collect();
+    (!all.is_empty()).then(|| all.into_iter().collect())
+}
+
+/// Their connection details are those of the first shard.
+pub fn ensure_users(cluster: &mut ClusterState, pass: &mut Pass, group: &str, engine: &Description, tablets: &Tablets) {
+    let first = cluster.shard_name(group, &cluster.serving_ranges(group).into_iter().min().unwrap_or_default());
+    let connection = Connection {
+        engine,
+        shard: &first,
+        namespace: cluster.subject.namespace(),
+        tls: cluster.group_tls(group),
+        authorities: if tablets.users.is_empty() { None } else { group_authorities(cluster, pass, group) },
+        ca_file: ca_file(group),
+        has_pooler: tablets.pooler.is_some(),
+    };
+    let (owner, stem) = (cluster.owner.part(group), format!("{}-{group}", cluster.owner.name()));
+    let problems = users::ensure_secrets(pass, &owner, &stem, tablets, &connection, Retention::Retain);
+    cluster.user_problems.extend(problems.iter().map(|why| why.about(group)));
+
+    let mut copies = BTreeSet::new();
+    for user in
+        tablets.users.iter().filter(|user| cluster.needs_login_on_each_shard(group, &user.name)).collect::<Vec<_>>()
+    {
+        for shard in cluster.shards.of_group(group) {
+            let connection = Connection { shard: shard.name(), ..connection.clone() };
+            copies.insert(users::ensure_secret_on_shard(pass, &owner, &stem, tablets, user, &connection));
+        }
+    }
+    for secret in pass.related_with_label::<Secret>(keys::USER, users::ON_SHARD) {
+        if secret.label(keys::COMPONENT) == Some(group) && !copies.contains(secret.name()) {
+            pass.delete(&secret);
+        }
     }
 }

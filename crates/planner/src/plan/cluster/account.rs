@@ -2,16 +2,14 @@
 
 use api::{backup::workload_identity, names, object::Kind};
 
-use super::Planner;
-use crate::render::account::service_account;
+use super::ClusterState;
+use crate::{plan::Pass, render::account::service_account};
 
-impl Planner<'_, '_> {
-    /// Once made, it lasts as long as the Cluster: pods go on running under it.
-    pub(super) fn ensure_store_account(&mut self) {
-        let name = names::store_account(self.owner.name());
-        let annotations = workload_identity(self.spec.backup.as_deref(), self.spec.restore_from.as_deref());
-        if annotations.is_some() || self.pass.related_of_kind(Kind::ServiceAccount).any(|it| it.name() == name) {
-            self.pass.ensure(service_account(&self.owner, &name, annotations.unwrap_or_default()));
-        }
+/// Once made, it lasts as long as the Cluster: pods go on running under it.
+pub fn ensure_store_account(cluster: &ClusterState, pass: &mut Pass) {
+    let name = names::store_account(cluster.owner.name());
+    let annotations = workload_identity(cluster.spec.backup.as_deref(), cluster.spec.restore_from.as_deref());
+    if annotations.is_some() || pass.related_of_kind(Kind::ServiceAccount).any(|it| it.name() == name) {
+        pass.ensure(service_account(&cluster.owner, &name, annotations.unwrap_or_default()));
     }
 }

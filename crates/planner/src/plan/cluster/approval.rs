@@ -1,8 +1,10 @@
-//! Whether a user has approved what an update would do.
+//! Whether a user has approved what an update would do, and whether its window is open.
 
 use api::{keys, parts::Policy};
+use jiff::Timestamp;
 
-use super::{Planner, record::Pin, release};
+use super::{ClusterState, record::Pin, release};
+use crate::plan::Pass;
 
 pub struct Approval {
     /// What would be applied. It is recorded once approved, so that the approval outlasts an edit that takes it away.
@@ -12,10 +14,10 @@ pub struct Approval {
     pub is_given: bool,
 }
 
-impl Planner<'_, '_> {
+impl ClusterState<'_, '_> {
     /// An approval covers outside inputs, such as `restartOn` Secrets, as they stood when it was used. If they change
     /// later, the revision gains a suffix and needs approval again.
-    pub(super) fn approval(&self) -> Approval {
+    pub fn approval(&self) -> Approval {
         let pin = Pin { revision: release::revision(self.spec, self.parts), inputs: self.target_inputs() };
         let earlier = || self.record.approved.iter().chain(&self.record.settled);
         let is_known = earlier().any(|other| *other == pin);
@@ -26,7 +28,7 @@ impl Planner<'_, '_> {
     }
 
     /// A split's cut-over changes no release, so its revision counts as known at once, and that must not approve it.
-    pub(super) fn is_approved_by_name(&self) -> bool {
+    pub fn is_approved_by_name(&self) -> bool {
         let Approval { pin, revision, .. } = self.approval();
         self.is_named(&pin.revision) || self.is_named(&revision)
     }
@@ -35,4 +37,11 @@ impl Planner<'_, '_> {
         [self.spec.update.approved_revision.as_deref(), self.subject.annotation(keys::APPROVE)]
             .contains(&Some(revision))
     }
+}
+
+/// Nothing while it is open, or if there is none.
+pub fn window_opens_at(cluster: &ClusterState, pass: &mut Pass) -> Option<Timestamp> {
+    let time = cluster.spec.update.window.as_ref()?.closed_until(pass.now)?;
+    pass.wake_by(time);
+    Some(time)
 }

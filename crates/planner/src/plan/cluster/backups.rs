@@ -15,11 +15,11 @@ use api::{
 use protocol::{branch::backup_name, digest, key_range::KeyRange, values::Time};
 use serde::Serialize;
 
-use super::Planner;
+use super::ClusterState;
 use crate::{
     observe::{self, Request, Shard},
     plan::{
-        Step,
+        Pass, Step,
         requests::{self, Standing},
         status,
     },
@@ -68,8 +68,8 @@ pub fn standing_of(parts: &[RequestPart], done: &str) -> Standing {
     }
 }
 
-impl<'w> Planner<'_, 'w> {
-    pub(super) fn backed_up_groups(&self) -> impl Iterator<Item = &str> {
+impl<'w> ClusterState<'_, 'w> {
+    pub fn backed_up_groups(&self) -> impl Iterator<Item = &str> {
         let groups = self.parts.iter().filter(|(_, part)| matches!(part, Part::Shards { .. }));
         groups.map(|(name, _)| name).filter(|group| self.spec.backs_up(group))
     }
@@ -86,77 +86,13 @@ impl<'w> Planner<'_, 'w> {
         })
     }
 
-    /// The groups that a request is for: `only`, or else all that are backed up.
-    pub(super) fn groups_of_request(&self, only: Option<&str>) -> Result<Vec<String>, Standing> {
-        if self.spec.backup.is_none() {
-            return Err(Standing::failed(requests::not_configured(self.pass)));
-        }
-        let all: Vec<String> = self.backed_up_groups().map(Into::into).collect();
-        let Some(group) = only else { return Ok(all) };
-        let fix = format!("no group {group} is backed up; choose from {}", all.join(", "));
-        Path::spec().field("group").require(all.iter().any(|other| other == group), fix)?;
-        Ok(vec![group.into()])
-    }
-
-    pub(super) fn parts_of(&mut self, whole: &Request, groups: &[String]) -> Result<Vec<RequestPart<'w>>, Standing> {
-        let mut shards = Vec::new();
-        for (name, shard) in groups.iter().flat_map(|group| self.backed_up_shards_of(group)) {
-            if shard.is_none() {
-                return Err(Standing::pending(Reason::Starting.because(format!("waiting for Shard {name}"))));
-            }
-            shards.push(name);
-        }
-        let parts = shards.into_iter().map(|shard| {
-            let name = names::run(&shard, &digest(&whole.uid()));
-            RequestPart { request: self.pass.look_up(&whole.kind.key(&name)).map(Request::of), shard, name }
-        });
-        Ok(parts.collect())
-    }
-
-    pub(super) fn serve_backups(&mut self) {
-        for request in requests::queue(self.pass, Kind::Backup, None) {
-            let name = backup_name(request.created(), request.name());
-            let standing = self.back_up(&request, &name).unwrap_or_else(|standing| standing);
-            let backup = (standing.phase == Phase::Succeeded).then_some(name);
-            requests::publish(self.pass, &request, &standing, RequestStatus { backup, ..RequestStatus::default() });
-        }
-    }
-
-    fn back_up(&mut self, request: &Request, name: &str) -> Result<Standing, Standing> {
-        let BackupSpec { verify, .. } = observe::spec(request)?;
-        let parts = self.parts_of(request, &self.groups_of_request(None)?)?;
-        for part in parts.iter().filter(|part| part.request.is_none()) {
-            let mut new = part.render(request, &BackupSpec { cluster: None, shard: Some(part.shard.clone()), verify });
-            render::annotate(&mut new, keys::BACKUP_NAME, Some(name));
-            self.pass.push(Step::Create(new));
-        }
-        let standing = standing_of(&parts, "backed up");
-        Ok(match self.secret_backup_trouble().filter(|_| standing.phase == Phase::Succeeded) {
-            Some(why) if why.reason == Reason::FirstBackup => Standing::running(why),
-            Some(why) => Standing::failed(why),
-            None => standing,
-        })
-    }
-
-    /// `restoreFrom` is for the shards that a group had when it was set. Those from a later split have no backups there.
-    pub(super) fn note_shards_to_restore(&mut self) {
-        let Some(from) = &self.spec.restore_from else { return self.record.to_restore.clear() };
-        for group in &self.record.ranges.keys().cloned().collect::<Vec<_>>() {
-            let has_data = self.shards.of_group(group).any(|shard| shard.data_set().is_some());
-            if !has_data || self.record.to_restore.get(group).is_none_or(|(asked, _)| *asked != digest(from)) {
-                let ranges = self.serving_ranges(group);
-                self.record.to_restore.insert(group.clone(), (digest(from), ranges));
-            }
-        }
-    }
-
-    pub(super) fn restore_from(&self, group: &str, range: &KeyRange) -> Option<Box<RestoreFrom>> {
+    pub fn restore_from(&self, group: &str, range: &KeyRange) -> Option<Box<RestoreFrom>> {
         let (_, ranges) = self.record.to_restore.get(group)?;
         self.spec.restore_from_of(group, range).filter(|_| ranges.contains(range))
     }
 
     /// Why the data is not as safe as the spec asks. A failure explains more than a wait for the first backup does.
-    pub(super) fn backup_trouble(&self) -> Option<Explanation> {
+    pub fn backup_trouble(&self) -> Option<Explanation> {
         let of_shards = self.backed_up_shards().filter_map(|(name, shard)| {
             match shard.and_then(|shard| shard.condition(ConditionType::BackedUp)) {
                 Some(backed_up) if backed_up.is_true => None,
@@ -167,12 +103,12 @@ impl<'w> Planner<'_, 'w> {
         of_shards.chain(self.secret_backup_trouble()).min_by_key(|why| why.reason == Reason::FirstBackup)
     }
 
-    pub(super) fn backed_up(&self) -> Option<Condition> {
+    pub fn backed_up(&self) -> Option<Condition> {
         self.spec.backup.as_ref()?;
         Some(status::backed_up(self.backup_trouble()))
     }
 
-    pub(super) fn backups_status(&self) -> Option<BackupsStatus> {
+    pub fn backups_status(&self) -> Option<BackupsStatus> {
         let of_shard =
             |(_, shard): (_, Option<&Shard>)| shard.and_then(|it| it.status.backup.clone()).unwrap_or_default();
         let all: Vec<BackupsStatus> = self.backed_up_shards().map(of_shard).collect();
@@ -187,5 +123,74 @@ impl<'w> Planner<'_, 'w> {
             continuous: all.iter().all(|status| status.continuous),
             ..BackupsStatus::default()
         })
+    }
+}
+
+/// The groups that a request is for: `only`, or else all that are backed up.
+pub fn groups_of_request(cluster: &ClusterState, pass: &Pass, only: Option<&str>) -> Result<Vec<String>, Standing> {
+    if cluster.spec.backup.is_none() {
+        return Err(Standing::failed(requests::not_configured(pass)));
+    }
+    let all: Vec<String> = cluster.backed_up_groups().map(Into::into).collect();
+    let Some(group) = only else { return Ok(all) };
+    let fix = format!("no group {group} is backed up; choose from {}", all.join(", "));
+    Path::spec().field("group").require(all.iter().any(|other| other == group), fix)?;
+    Ok(vec![group.into()])
+}
+
+pub fn parts_of<'w>(
+    cluster: &ClusterState,
+    pass: &mut Pass<'w>,
+    whole: &Request,
+    groups: &[String],
+) -> Result<Vec<RequestPart<'w>>, Standing> {
+    let mut shards = Vec::new();
+    for (name, shard) in groups.iter().flat_map(|group| cluster.backed_up_shards_of(group)) {
+        if shard.is_none() {
+            return Err(Standing::pending(Reason::Starting.because(format!("waiting for Shard {name}"))));
+        }
+        shards.push(name);
+    }
+    let parts = shards.into_iter().map(|shard| {
+        let name = names::run(&shard, &digest(&whole.uid()));
+        RequestPart { request: pass.look_up(&whole.kind.key(&name)).map(Request::of), shard, name }
+    });
+    Ok(parts.collect())
+}
+
+pub fn serve_backups(cluster: &ClusterState, pass: &mut Pass) {
+    for request in requests::queue(pass, Kind::Backup, None) {
+        let name = backup_name(request.created(), request.name());
+        let standing = back_up(cluster, pass, &request, &name).unwrap_or_else(|standing| standing);
+        let backup = (standing.phase == Phase::Succeeded).then_some(name);
+        requests::publish(pass, &request, &standing, RequestStatus { backup, ..RequestStatus::default() });
+    }
+}
+
+fn back_up(cluster: &ClusterState, pass: &mut Pass, request: &Request, name: &str) -> Result<Standing, Standing> {
+    let BackupSpec { verify, .. } = observe::spec(request)?;
+    let parts = parts_of(cluster, pass, request, &groups_of_request(cluster, pass, None)?)?;
+    for part in parts.iter().filter(|part| part.request.is_none()) {
+        let mut new = part.render(request, &BackupSpec { cluster: None, shard: Some(part.shard.clone()), verify });
+        render::annotate(&mut new, keys::BACKUP_NAME, Some(name));
+        pass.push(Step::Create(new));
+    }
+    let standing = standing_of(&parts, "backed up");
+    Ok(match cluster.secret_backup_trouble().filter(|_| standing.phase == Phase::Succeeded) {
+        Some(why) if why.reason == Reason::FirstBackup => Standing::running(why),
+        Some(why) => Standing::failed(why),
+        None => standing,
+    })
+}
+
+/// `restoreFrom` is for the shards that a group had when it was set. Those from a later split have no backups there.
+pub fn note_shards_to_restore(cluster: &mut ClusterState) {
+    let Some(from) = &cluster.spec.restore_from else { return cluster.record.to_restore.clear() };
+    for group in &cluster.record.ranges.keys().cloned().collect::<Vec<_>>() {
+        let has_data = cluster.shards.of_group(group).any(|shard| shard.data_set().is_some());
+        if !has_data || cluster.record.to_restore.get(group).is_none_or(|(asked, _)| *asked != digest(from)) {
+            let ranges = cluster.serving_ranges(group);
+            cluster.record.to_restore.insert(group.clone(), (digest(from), ranges));
+        }
     }
 }

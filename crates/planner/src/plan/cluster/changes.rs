@@ -6,7 +6,7 @@ use api::object::entries;
 use serde_json::Value;
 
 use super::{
-    Planner,
+    ClusterState,
     release::{Content, Release},
 };
 
@@ -14,9 +14,9 @@ const SHOWN: usize = 3;
 /// A longer value, such as a script, is only named.
 const LONGEST_VALUE: usize = 60;
 
-impl Planner<'_, '_> {
+impl ClusterState<'_, '_> {
     /// Such as `db (image: postgres:18.1 -> postgres:18.2), web (restart)`.
-    pub(super) fn describe_changes(&self, parts: &[&str]) -> String {
+    pub fn describe_changes(&self, parts: &[&str]) -> String {
         let describe = |name: &&str| {
             let mut changes = differences(self.record.released.get(*name)?, self.targets.get(name)?);
             if changes.len() > SHOWN {

@@ -7,14 +7,14 @@ use api::{
     status::Condition,
 };
 
-use super::Planner;
+use super::ClusterState;
 use crate::{
     observe,
     plan::{scheduler::archive::ArchiveState, status},
 };
 
-impl Planner<'_, '_> {
-    pub(super) fn conditions(&self, retained_shards: &[String]) -> Vec<Condition> {
+impl ClusterState<'_, '_> {
+    pub fn conditions(&self, retained_shards: &[String]) -> Vec<Condition> {
         let others =
             [self.skipped_jobs(), retained(retained_shards), self.writable(), self.backed_up(), self.warning()];
         self.archive_conditions()

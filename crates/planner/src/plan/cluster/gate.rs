@@ -1,6 +1,6 @@
 //! The dependency gate state machine: when a part may start.
 //!
-//! The same [`Planner::blockers`] also keep a started part from updating, and a job from running.
+//! The same [`ClusterState::blockers`] also keep a started part from updating, and a job from running.
 
 use api::{
     cluster::Part,
@@ -8,7 +8,7 @@ use api::{
     status::{Component, State},
 };
 
-use super::{Planner, secrets};
+use super::{ClusterState, release::release, secrets};
 
 enum GateState {
     /// Something that it depends on does not meet its [`Requirement`].
@@ -32,49 +32,17 @@ enum Requirement {
     Settled,
 }
 
-impl Planner<'_, '_> {
-    fn gate_state(&self, name: &str, part: &Part, is_applying: bool) -> GateState {
-        if self.is_started(name) {
-            GateState::Started
-        } else if part.is_hook() {
-            // It runs only in its phase of an update, and waits for its dependencies then.
-            GateState::Open
-        } else if !is_applying && self.belongs_to_update(name) {
-            GateState::AwaitingUpdate
-        } else if self.blockers(name).is_empty() {
-            GateState::Open
-        } else {
-            GateState::Blocked
-        }
-    }
-
-    /// Records a release for each part that may start. The next pass makes its objects.
-    pub(super) fn start_parts(&mut self, changed: &[&str]) {
-        let is_applying = self.is_applying(changed);
-        for (name, part) in self.parts.iter() {
-            match self.gate_state(name, part, is_applying) {
-                GateState::Open => self.release(name),
-                GateState::Blocked | GateState::AwaitingUpdate | GateState::Started => {}
-            }
-        }
-    }
-
-    fn belongs_to_update(&self, name: &str) -> bool {
-        let mut changed = self.parts.iter().filter(|(other, _)| self.is_changed(other) && self.is_in_scope(other));
-        matches!(self.parts.get(name), Some(Part::Job(..) | Part::SchedulerJob(_)))
-            && changed.any(|(other, _)| self.parts.graph.ancestors(other).contains(name))
-    }
-
-    pub(super) fn is_started(&self, name: &str) -> bool {
+impl ClusterState<'_, '_> {
+    pub fn is_started(&self, name: &str) -> bool {
         self.record.released.contains_key(name)
     }
 
     /// The component of a part that has not started.
-    pub(super) fn unstarted(&self, name: &str) -> Component {
+    pub fn unstarted(&self, name: &str) -> Component {
         let blockers = self.blockers(name);
         if !blockers.is_empty() {
             Component::blocked(name, blockers)
-        } else if self.belongs_to_update(name) {
+        } else if belongs_to_update(self, name) {
             Component::of(name, State::Pending, Reason::Starting, "runs when the update applies its changes")
         } else {
             Component::of(name, State::Pending, Reason::Starting, "about to start")
@@ -82,7 +50,7 @@ impl Planner<'_, '_> {
     }
 
     /// The parts and secrets that keep a part from starting, updating or running its job.
-    pub(super) fn blockers(&self, name: &str) -> Vec<String> {
+    pub fn blockers(&self, name: &str) -> Vec<String> {
         let blocks = |other: &&Component| match self.requirement(name, &other.name) {
             Requirement::Nothing => false,
             Requirement::Healthy => !other.healthy,
@@ -120,4 +88,36 @@ impl Planner<'_, '_> {
             Requirement::Nothing
         }
     }
+}
+
+fn gate_state(cluster: &ClusterState, name: &str, part: &Part, is_applying: bool) -> GateState {
+    if cluster.is_started(name) {
+        GateState::Started
+    } else if part.is_hook() {
+        // It runs only in its phase of an update, and waits for its dependencies then.
+        GateState::Open
+    } else if !is_applying && belongs_to_update(cluster, name) {
+        GateState::AwaitingUpdate
+    } else if cluster.blockers(name).is_empty() {
+        GateState::Open
+    } else {
+        GateState::Blocked
+    }
+}
+
+/// Records a release for each part that may start. The next pass makes its objects.
+pub fn start_parts(cluster: &mut ClusterState, changed: &[&str]) {
+    let is_applying = cluster.is_applying(changed);
+    for (name, part) in cluster.parts.iter() {
+        match gate_state(cluster, name, part, is_applying) {
+            GateState::Open => release(cluster, name),
+            GateState::Blocked | GateState::AwaitingUpdate | GateState::Started => {}
+        }
+    }
+}
+
+fn belongs_to_update(cluster: &ClusterState, name: &str) -> bool {
+    let mut changed = cluster.parts.iter().filter(|(other, _)| cluster.is_changed(other) && cluster.is_in_scope(other));
+    matches!(cluster.parts.get(name), Some(Part::Job(..) | Part::SchedulerJob(_)))
+        && changed.any(|(other, _)| cluster.parts.graph.ancestors(other).contains(name))
 }

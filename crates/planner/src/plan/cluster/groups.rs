@@ -14,10 +14,15 @@ use api::{
 };
 use protocol::access::TlsMode;
 
-use super::{Planner, ranges::with_serving};
+use super::{ClusterState, ranges::with_serving};
 use crate::{
     observe::{self, Shard, View},
-    plan::{Pass, diff, status::root_cause},
+    plan::{
+        Pass,
+        cluster::{access, logins},
+        diff,
+        status::root_cause,
+    },
     render::{self, patch},
 };
 
@@ -55,115 +60,111 @@ impl<'w> Shards<'w> {
     }
 }
 
-impl Planner<'_, '_> {
-    pub(super) fn run_group(
-        &mut self,
-        group: &str,
-        engine: &Description,
-        spec: &ShardSpec,
-        restart: &str,
-    ) -> Component {
-        let owner = self.owner.part(group);
-        let ranges = self.ranges(group).to_vec();
-        self.ensure_users(group, engine, &spec.tablets);
-        let mut rolling = self.updatable_shards(group).filter(|shard| is_rolling(shard)).count();
-        let is_resting = self.is_resting(group);
-        let mut components = Vec::new();
-        let mut entries = with_serving(&ranges);
-        for (range, is_serving) in &entries {
-            let name = self.shard_name(group, range);
-            let observed = self.shards.owned_named(&name);
-            let wanted = ShardSpec {
-                key_range: range.clone(),
-                restart_token: restart.into(),
-                restore_from: self.restore_from(group, range),
-                stopped: self.record.halted.contains(group),
-                ..spec.clone()
-            };
-            let mut queued = None;
-            if is_resting {
-                // Nothing shows which shards are rolling, so the queue stands still.
-                queued = observed.and_then(|shard| without_rollout(shard, &wanted, engine));
-            } else if let Some(live_part) =
-                observed.filter(|shard| can_wait(shard)).and_then(|shard| without_rollout(shard, &wanted, engine))
-            {
-                rolling += 1;
-                // A major upgrade takes twice the room, and has no way back.
-                let is_major = live_part.tablets.major_version != wanted.tablets.major_version;
-                let update = &self.spec.update;
-                let at_once = if is_major && update.max_shards.is_none() { 1 } else { update.max_shards() };
-                queued = (rolling > at_once).then_some(live_part);
-            }
-
-            let mut desired = render::resources::shard(&owner, &name, queued.as_ref().unwrap_or(&wanted));
-            render::annotate(&mut desired, keys::RELEASE, self.record.release_count(&[group]).as_deref());
-            render::annotate(
-                &mut desired,
-                keys::STARTS_EMPTY,
-                (spec.backup.is_some() && !is_serving).then_some("true"),
-            );
-            self.add_split_order(&mut desired);
-            let is_current = self.pass.ensure(desired).is_some_and(Object::observed);
-            components.push(match (queued, observed) {
-                (Some(_), Some(shard)) if shard.is_healthy => {
-                    let message = "waiting for other shards to finish their rollouts";
-                    Component::of(&name, State::NeedsUpdate, Reason::Queued, message)
-                }
-                (_, Some(shard)) => shard_component(shard, is_current),
-                (_, None) => Component::of(&name, State::Pending, Reason::Creating, "being created"),
-            });
-        }
-        self.ensure_group_credentials(group, &ranges, spec.tablets.stated_tls());
-
-        entries.sort();
-        let is_required = self.group_tls(group) == TlsMode::Required;
-        let port = if is_required { engine.tls_port() } else { engine.port };
-        let key_function = self.spec.sharding(group).map(|_| engine.key_function);
-        let has_pooler = spec.tablets.pooler.is_some();
-        if group != MASTER
-            && let Some(map) =
-                self.pass.ensure(render::shard::map_with(&owner, group, port, &entries, key_function, has_pooler))
-        {
-            self.published.insert(group.into(), map.version().into());
-        }
-        let has_map = group == MASTER || self.published.contains_key(group);
-        let summary = summarise(group, &components, self.rollout_progress(group));
-        if summary.is_ready() && !has_map {
-            return Component::of(group, State::Pending, Reason::Publishing, "writing the shard map").healthy(true);
-        }
-        summary
-    }
-
+impl ClusterState<'_, '_> {
     /// A shard that follows its parent is not updated until the cut-over, which waits for the update.
     fn updatable_shards(&self, group: &str) -> impl Iterator<Item = &Shard<'_>> {
         self.shards.of_group(group).filter(|shard| shard.annotation(keys::PARENT).is_none())
     }
+}
 
-    /// Tells a routine rollout from an outage.
-    fn rollout_progress(&self, group: &str) -> Option<String> {
-        let shards = || self.updatable_shards(group);
-        let updating = shards().filter(|shard| shard.is_updating).count();
-        let serving = shards().filter(|shard| observe::true_condition(shard, ConditionType::Writable).is_some());
-        let left = shards().flat_map(|shard| &shard.status.tablets).filter(|tablet| tablet.pending.is_some());
-        (updating > 0).then(|| {
-            let (serving, all, left) = (serving.count(), shards().count(), left.count());
-            format!("{serving} of {all} shards serving, {updating} updating; tablets to go: {left}")
-        })
-    }
-
-    /// Shards stay when their group leaves the spec: a slip in a manifest must not take a database down.
-    pub(super) fn keep_shards_without_group(&mut self) -> Vec<String> {
-        let mut kept = Vec::new();
-        for shard in self.shards.owned() {
-            if !matches!(shard.group.and_then(|group| self.parts.get(group)), Some(Part::Shards { .. })) {
-                // Each patch names the version that was seen, so there can be only one.
-                let patch = if shard.is_paused { patch::paused(false) } else { patch::stopped(self.spec.stopped) };
-                self.pass.patch(shard, patch);
-                kept.push(shard.name().into());
-            }
+pub fn run_group(
+    cluster: &mut ClusterState,
+    pass: &mut Pass,
+    group: &str,
+    engine: &Description,
+    spec: &ShardSpec,
+    restart: &str,
+) -> Component {
+    let owner = cluster.owner.part(group);
+    let ranges = cluster.ranges(group).to_vec();
+    access::ensure_users(cluster, pass, group, engine, &spec.tablets);
+    let mut rolling = cluster.updatable_shards(group).filter(|shard| is_rolling(shard)).count();
+    let is_resting = cluster.is_resting(group);
+    let mut components = Vec::new();
+    let mut entries = with_serving(&ranges);
+    for (range, is_serving) in &entries {
+        let name = cluster.shard_name(group, range);
+        let observed = cluster.shards.owned_named(&name);
+        let wanted = ShardSpec {
+            key_range: range.clone(),
+            restart_token: restart.into(),
+            restore_from: cluster.restore_from(group, range),
+            stopped: cluster.record.halted.contains(group),
+            ..spec.clone()
+        };
+        let mut queued = None;
+        if is_resting {
+            // Nothing shows which shards are rolling, so the queue stands still.
+            queued = observed.and_then(|shard| without_rollout(shard, &wanted, engine));
+        } else if let Some(live_part) =
+            observed.filter(|shard| can_wait(shard)).and_then(|shard| without_rollout(shard, &wanted, engine))
+        {
+            rolling += 1;
+            // A major upgrade takes twice the room, and has no way back.
+            let is_major = live_part.tablets.major_version != wanted.tablets.major_version;
+            let update = &cluster.spec.update;
+            let at_once = if is_major && update.max_shards.is_none() { 1 } else { update.max_shards() };
+            queued = (rolling > at_once).then_some(live_part);
         }
-        kept
+
+        let mut desired = render::resources::shard(&owner, &name, queued.as_ref().unwrap_or(&wanted));
+        render::annotate(&mut desired, keys::RELEASE, cluster.record.release_count(&[group]).as_deref());
+        render::annotate(&mut desired, keys::STARTS_EMPTY, (spec.backup.is_some() && !is_serving).then_some("true"));
+        cluster.add_split_order(&mut desired);
+        let is_current = pass.ensure(desired).is_some_and(Object::observed);
+        components.push(match (queued, observed) {
+            (Some(_), Some(shard)) if shard.is_healthy => {
+                let message = "waiting for other shards to finish their rollouts";
+                Component::of(&name, State::NeedsUpdate, Reason::Queued, message)
+            }
+            (_, Some(shard)) => shard_component(shard, is_current),
+            (_, None) => Component::of(&name, State::Pending, Reason::Creating, "being created"),
+        });
     }
+    logins::ensure_group_credentials(cluster, pass, group, &ranges, spec.tablets.stated_tls());
+
+    entries.sort();
+    let is_required = cluster.group_tls(group) == TlsMode::Required;
+    let port = if is_required { engine.tls_port() } else { engine.port };
+    let key_function = cluster.spec.sharding(group).map(|_| engine.key_function);
+    let has_pooler = spec.tablets.pooler.is_some();
+    if group != MASTER
+        && let Some(map) = pass.ensure(render::shard::map_with(&owner, group, port, &entries, key_function, has_pooler))
+    {
+        cluster.published.insert(group.into(), map.version().into());
+    }
+    let has_map = group == MASTER || cluster.published.contains_key(group);
+    let summary = summarise(group, &components, rollout_progress(cluster, group));
+    if summary.is_ready() && !has_map {
+        return Component::of(group, State::Pending, Reason::Publishing, "writing the shard map").healthy(true);
+    }
+    summary
+}
+
+/// Tells a routine rollout from an outage.
+fn rollout_progress(cluster: &ClusterState, group: &str) -> Option<String> {
+    let shards = || cluster.updatable_shards(group);
+    let updating = shards().filter(|shard| shard.is_updating).count();
+    let serving = shards().filter(|shard| observe::true_condition(shard, ConditionType::Writable).is_some());
+    let left = shards().flat_map(|shard| &shard.status.tablets).filter(|tablet| tablet.pending.is_some());
+    (updating > 0).then(|| {
+        let (serving, all, left) = (serving.count(), shards().count(), left.count());
+        format!("{serving} of {all} shards serving, {updating} updating; tablets to go: {left}")
+    })
+}
+
+/// Shards stay when their group leaves the spec: a slip in a manifest must not take a database down.
+pub fn keep_shards_without_group(cluster: &ClusterState, pass: &mut Pass) -> Vec<String> {
+    let mut kept = Vec::new();
+    for shard in cluster.shards.owned() {
+        if !matches!(shard.group.and_then(|group| cluster.parts.get(group)), Some(Part::Shards { .. })) {
+            // Each patch names the version that was seen, so there can be only one.
+            let patch = if shard.is_paused { patch::paused(false) } else { patch::stopped(cluster.spec.stopped) };
+            pass.patch(shard, patch);
+            kept.push(shard.name().into());
+        }
+    }
+    kept
 }
 
 fn is_rolling(shard: &Shard) -> bool {

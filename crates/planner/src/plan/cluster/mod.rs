@@ -40,7 +40,7 @@ use api::{
     reason::{Explanation, Reason},
     status::{Component, State},
 };
-use protocol::{digest, record::RECORD_KEY};
+use protocol::{digest, key_range::KeyRange, record::RECORD_KEY};
 use serde_json::Value;
 
 pub use self::release::revision;
@@ -56,12 +56,11 @@ use super::{
     status::{self, PartStatus, Stall, Summary, root_cause},
 };
 use crate::{
-    observe::{self, Activity, Secret},
+    observe::{self, Activity, Secret, Shard},
     render::{Owner, patch},
 };
 
-struct Planner<'a, 'w> {
-    pass: &'a mut Pass<'w>,
+pub struct ClusterState<'a, 'w> {
     subject: &'w Object,
     owner: Owner,
     spec: &'a ClusterSpec,
@@ -92,10 +91,9 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
     }
     let parts = spec.validate(&mut |name, path| pass.engine(name, path))?;
     pass.platform().memory.iter().try_for_each(|memory| Size::of(&parts)?.check_against(*memory))?;
-    let planner = Planner {
+    let mut cluster = ClusterState {
         record: ClusterRecord::load(pass, subject, &parts)?,
         shards: &Shards::of(pass),
-        pass,
         subject,
         owner: Owner::of(subject),
         spec: &spec,
@@ -107,188 +105,220 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
         published: BTreeMap::new(),
         refused_ranges: BTreeMap::new(),
     };
-    Ok(planner.run())
+    Ok(run(&mut cluster, pass))
 }
 
-impl<'a> Planner<'a, '_> {
-    fn run(mut self) -> Summary {
-        match self.recover_secrets() {
-            Some(waiting) => self.components.push(waiting),
-            None => self.ensure_secrets(),
-        }
-        self.ensure_authority();
-        self.ensure_store_account();
-        let held_cut_overs = self.track_ranges();
-        self.note_shards_to_restore();
-        self.find_targets();
-        self.note_logins();
-        self.run_parts();
-        let mut retained_shards = self.superseded_shards();
-        let mut update = self.advance_update();
-        let unapproved = self.advance_splits();
-        update.status = update.status.or(unapproved);
-
-        self.pass_on_completions();
-        self.store_secrets();
-        self.serve_backups();
-        let restore = self.serve_restores();
-        let stop = self.advance_stop();
-        self.resume_halted_parts();
-
-        self.remove_leftovers();
-        self.remove_unstarted_shards();
-        retained_shards.extend(self.delete_retired_shards());
-        retained_shards.extend(self.keep_shards_without_group());
-        let is_steady = self.record.update.is_none() && !self.spec.stopped;
-        if self.spec.balance.leaders == Some(Policy::Automatic) && is_steady {
-            balance::request_if_uneven(self.pass, &self.owner, self.shards.owned(), self.spec.balance.cool_down);
-        }
-
-        let on_shards = self.record.shard_jobs.values().flat_map(BTreeMap::values).map(|run| &run.history);
-        let running = self.record.jobs.values().chain(on_shards).filter_map(|history| history.running());
-        let running: Vec<&str> = running.chain(self.record.secret_backup.job()).collect();
-        jobs::clean_up_except(self.pass, |job| running.contains(&job));
-        self.pass.commit(&self.owner, Retention::Retain, &[(RECORD_KEY, protocol::json(&self.record))]);
-
-        let conditions = self.conditions(&retained_shards);
-        let unprotected = self.backup_trouble().filter(|_| root_cause(&self.components).is_none());
-        let wait = restore.or(stop).or(update.wait()).or(ranges::cut_over_wait(&held_cut_overs)).or(unprotected);
-        let stall = self.access_failure().map(|why| Stall::of(why.reason, why.message));
-        let stall = self.refused_ranges.values().next().cloned().or(stall);
-        let ready = self.components.iter().filter(|component| component.is_ready()).count();
-        let status = ClusterStatus {
-            backup: self.backups_status(),
-            held_cut_overs,
-            ready_components: format!("{ready}/{}", self.components.len()),
-            revision: update.revision,
-            update: update.status,
-            retained_shards,
-            ..ClusterStatus::default()
-        };
-        let stall = stall.filter(|_| !self.spec.stopped);
-        Summary { conditions, stall, ..Summary::new(self.components, &status) }.waiting_for(wait)
-    }
-
-    fn component(&self, name: &str) -> Option<&Component> {
+impl<'a> ClusterState<'a, '_> {
+    pub fn component(&self, name: &str) -> Option<&Component> {
         self.components.iter().find(|component| component.name == name)
     }
 
-    fn activity(&self, name: &str) -> Activity {
+    pub fn activity(&self, name: &str) -> Activity {
         self.activities.get(name).copied().unwrap_or(Activity::Other)
     }
 
-    fn running_job(&self) -> Option<&'a str> {
+    pub fn running_job(&self) -> Option<&'a str> {
         self.activities.iter().find(|(_, activity)| **activity == Activity::RunningJob).map(|(name, _)| *name)
     }
+}
 
-    /// In dependency order, so that each part can look at those that it depends on.
-    fn run_parts(&mut self) {
-        let scheduler = self.ensure_scheduler();
-        for (name, part) in self.parts.iter() {
-            let PartStatus { mut component, activity } = self.run_part(name, part, &scheduler);
-            if self.is_changed(name) {
-                component = match component.state {
-                    State::Ready => {
-                        Component::of(name, State::NeedsUpdate, Reason::SpecChanged, "differs from the spec")
-                    }
-                    _ => Component { needs_update: true, ..component },
-                };
-            }
-            if let Some(why) = self.reason_for_halt(name).filter(|_| component.state != State::Failed) {
-                component.message = why.into();
-            }
-            if self.spec.stopped && component.state == State::Failed {
-                // Nobody can mend it meanwhile, and a stall would hide how the stop stands.
-                component.state = State::Pending;
-            }
-            self.components.push(Component { depends_on: self.parts.graph.dependencies(name).to_vec(), ..component });
-            self.activities.insert(name, activity);
-        }
-        self.components.extend(scheduler.own_components());
-        self.expect_placement();
+fn run(cluster: &mut ClusterState, pass: &mut Pass) -> Summary {
+    match secret_backup::recover_secrets(cluster, pass) {
+        Some(waiting) => cluster.components.push(waiting),
+        None => secrets::ensure_secrets(cluster, pass),
+    }
+    access::ensure_authority(cluster, pass);
+    account::ensure_store_account(cluster, pass);
+    let held_cut_overs = ranges::track_ranges(cluster, pass);
+    backups::note_shards_to_restore(cluster);
+    release::find_targets(cluster, pass);
+    logins::note_logins(cluster, pass);
+    run_parts(cluster, pass);
+    let mut retained_shards = cluster.superseded_shards();
+    let mut update = update::advance_update(cluster, pass);
+    let unapproved = split::advance_splits(cluster, pass);
+    update.status = update.status.or(unapproved);
+
+    completions::pass_on_completions(cluster, pass);
+    secret_backup::store_secrets(cluster, pass);
+    backups::serve_backups(cluster, pass);
+    let restore = restore::serve_restores(cluster, pass);
+    let stop = stop::advance_stop(cluster);
+    stop::resume_halted_parts(cluster, pass);
+
+    remove_leftovers(cluster, pass);
+    stored_ranges::remove_unstarted_shards(cluster, pass);
+    retained_shards.extend(ranges::delete_retired_shards(cluster, pass));
+    retained_shards.extend(groups::keep_shards_without_group(cluster, pass));
+    let is_steady = cluster.record.update.is_none() && !cluster.spec.stopped;
+    if cluster.spec.balance.leaders == Some(Policy::Automatic) && is_steady {
+        balance::request_if_uneven(pass, &cluster.owner, cluster.shards.owned(), cluster.spec.balance.cool_down);
     }
 
-    fn run_part(&mut self, name: &'a str, part: &'a Part, scheduler: &SchedulerReport) -> PartStatus {
-        if matches!(part, Part::Skipped) {
-            let message = "skipped: there are no tablets, and it has no dependsOn";
-            return Component::of(name, State::Ready, Reason::Skipped, message).into();
-        }
-        if let Some(idle) = self.idle_hook(name, part) {
-            self.record.jobs.remove(name);
-            self.record.shard_jobs.remove(name);
-            return idle.into();
-        }
-        self.check_data_sets(name, part);
-        let Some(release) = self.record.released.get(name).cloned() else { return self.unstarted(name).into() };
-        match (part, &release.content) {
-            (Part::Shards { engine, .. }, Content::Shards(spec)) => {
-                PartStatus::reported(self.run_group(name, engine, spec, &release.restart))
-            }
-            (Part::Exec(process), Content::Pods(template)) => self.run_exec(name, process, template, &release.restart),
-            (Part::Job(run, task), Content::Pods(template)) => self.run_job(name, *run, task, template, &release),
-            _ => PartStatus::reported(scheduler.component(name)),
-        }
-    }
+    let on_shards = cluster.record.shard_jobs.values().flat_map(BTreeMap::values).map(|run| &run.history);
+    let running = cluster.record.jobs.values().chain(on_shards).filter_map(|history| history.running());
+    let running: Vec<&str> = running.chain(cluster.record.secret_backup.job()).collect();
+    jobs::clean_up_except(pass, |job| running.contains(&job));
+    pass.commit(&cluster.owner, Retention::Retain, &[(RECORD_KEY, protocol::json(&cluster.record))]);
 
-    fn run_exec(&mut self, name: &str, process: &Process, template: &Value, restart: &str) -> PartStatus {
-        let mut restart = restart.to_owned() + &self.login_changes(name);
-        if self.follows_token(name) {
-            // These pods hold the token, and read it once.
-            restart += &digest(&self.pass.get::<Secret>(&names::token(self.owner.name())).map(|token| token.data()));
-        }
-        let mut process = process.clone();
-        let placement = self.spec.scheduler.as_ref().and_then(|scheduler| scheduler.placement.as_ref());
-        if let Some(placement) = placement.filter(|placement| placement.exec.as_deref() == Some(name))
-            && let Some(range) = &placement.autoscale
-        {
-            // The spec gives the first size; from then on it is the Scheduler's.
-            let exists = self.pass.exists(Kind::StatefulSet, &names::set(self.owner.name(), name));
-            process.replicas = if exists { None } else { process.replicas.or(Some(range.min)) };
-        }
-        let release_count = self.record.release_count(&[name]);
-        let wanted = process::Wanted {
-            name,
-            process: &process,
-            template: template.clone(),
-            restart: &restart,
-            stopped: self.record.is_stopped(name),
-            release_count: release_count.as_deref(),
-        };
-        process::run(self.pass, &self.owner, &wanted)
-    }
+    let conditions = cluster.conditions(&retained_shards);
+    let unprotected = cluster.backup_trouble().filter(|_| root_cause(&cluster.components).is_none());
+    let wait = restore.or(stop).or(update.wait()).or(ranges::cut_over_wait(&held_cut_overs)).or(unprotected);
+    let stall = cluster.access_failure().map(|why| Stall::of(why.reason, why.message));
+    let stall = cluster.refused_ranges.values().next().cloned().or(stall);
+    let ready = cluster.components.iter().filter(|component| component.is_ready()).count();
+    let status = ClusterStatus {
+        backup: cluster.backups_status(),
+        held_cut_overs,
+        ready_components: format!("{ready}/{}", cluster.components.len()),
+        revision: update.revision,
+        update: update.status,
+        retained_shards,
+        ..ClusterStatus::default()
+    };
+    let stall = stall.filter(|_| !cluster.spec.stopped);
+    Summary { conditions, stall, ..Summary::new(std::mem::take(&mut cluster.components), &status) }.waiting_for(wait)
+}
 
-    fn run_job(&mut self, name: &str, run: Run, task: &Task, template: &Value, release: &Release) -> PartStatus {
-        let inputs = match run {
-            // Backups note a plain job's run on every shard, although it has met only the first.
-            Run::Once if release.per_shard.is_some() => "once-per-shard".into(),
-            Run::Once => "once".into(),
-            Run::OnChange => digest(&(template, &release.version)),
-            Run::BeforeUpdate | Run::AfterUpdate => format!("update-{}", self.record.updates),
-        };
-        let blocked_on =
-            if self.spec.stopped { vec!["spec.stopped to be cleared".into()] } else { self.blockers(name) };
-        let wanted = jobs::Wanted { name, task, template, inputs, blocked_on };
-        match &release.per_shard {
-            Some(group) => self.run_on_each_shard(group, &wanted),
-            None => jobs::run(self.pass, self.subject, self.record.jobs.entry(name.into()).or_default(), wanted),
+/// In dependency order, so that each part can look at those that it depends on.
+fn run_parts(cluster: &mut ClusterState, pass: &mut Pass) {
+    let scheduler = scheduling::ensure_scheduler(cluster, pass);
+    for (name, part) in cluster.parts.iter() {
+        let PartStatus { mut component, activity } = run_part(cluster, pass, name, part, &scheduler);
+        if cluster.is_changed(name) {
+            component = match component.state {
+                State::Ready => Component::of(name, State::NeedsUpdate, Reason::SpecChanged, "differs from the spec"),
+                _ => Component { needs_update: true, ..component },
+            };
         }
+        if let Some(why) = cluster.reason_for_halt(name).filter(|_| component.state != State::Failed) {
+            component.message = why.into();
+        }
+        if cluster.spec.stopped && component.state == State::Failed {
+            // Nobody can mend it meanwhile, and a stall would hide how the stop stands.
+            component.state = State::Pending;
+        }
+        cluster.components.push(Component { depends_on: cluster.parts.graph.dependencies(name).to_vec(), ..component });
+        cluster.activities.insert(name, activity);
     }
+    cluster.components.extend(scheduler.own_components());
+    scheduling::expect_placement(cluster);
+}
 
-    /// Exec pools and jobs go when they leave the spec.
-    fn remove_leftovers(&mut self) {
-        for name in self.pass.related_of_kind(Kind::StatefulSet).filter_map(|set| set.label(keys::COMPONENT)) {
-            if !matches!(self.parts.get(name), Some(Part::Exec(_))) {
-                process::remove(self.pass, &self.owner, name);
-            }
+fn run_part<'a>(
+    cluster: &mut ClusterState<'a, '_>,
+    pass: &mut Pass,
+    name: &'a str,
+    part: &'a Part,
+    scheduler: &SchedulerReport,
+) -> PartStatus {
+    if matches!(part, Part::Skipped) {
+        let message = "skipped: there are no tablets, and it has no dependsOn";
+        return Component::of(name, State::Ready, Reason::Skipped, message).into();
+    }
+    if let Some(idle) = cluster.idle_hook(name, part) {
+        cluster.record.jobs.remove(name);
+        cluster.record.shard_jobs.remove(name);
+        return idle.into();
+    }
+    data_sets::check_data_sets(cluster, pass, name, part);
+    let Some(release) = cluster.record.released.get(name).cloned() else { return cluster.unstarted(name).into() };
+    match (part, &release.content) {
+        (Part::Shards { engine, .. }, Content::Shards(spec)) => {
+            PartStatus::reported(groups::run_group(cluster, pass, name, engine, spec, &release.restart))
         }
-        let per_shard: Vec<&str> = self.parts.iter().map(|(name, _)| name).filter(|it| self.is_per_shard(it)).collect();
-        for (name, history) in &mut self.record.jobs {
-            if self.parts.get(name).is_none() || per_shard.contains(&name.as_str()) {
-                history.abandon();
-            }
+        (Part::Exec(process), Content::Pods(template)) => {
+            run_exec(cluster, pass, name, process, template, &release.restart)
         }
-        for (_, runs) in self.record.shard_jobs.iter_mut().filter(|(name, _)| !per_shard.contains(&name.as_str())) {
-            runs.values_mut().for_each(|run| run.history.abandon());
+        (Part::Job(run, task), Content::Pods(template)) => run_job(cluster, pass, name, *run, task, template, &release),
+        _ => PartStatus::reported(scheduler.component(name)),
+    }
+}
+
+fn run_exec(
+    cluster: &ClusterState,
+    pass: &mut Pass,
+    name: &str,
+    process: &Process,
+    template: &Value,
+    restart: &str,
+) -> PartStatus {
+    let mut restart = restart.to_owned() + &cluster.login_changes(name);
+    if cluster.follows_token(name) {
+        // These pods hold the token, and read it once.
+        restart += &digest(&pass.get::<Secret>(&names::token(cluster.owner.name())).map(|token| token.data()));
+    }
+    let mut process = process.clone();
+    let placement = cluster.spec.scheduler.as_ref().and_then(|scheduler| scheduler.placement.as_ref());
+    if let Some(placement) = placement.filter(|placement| placement.exec.as_deref() == Some(name))
+        && let Some(range) = &placement.autoscale
+    {
+        // The spec gives the first size; from then on it is the Scheduler's.
+        let exists = pass.exists(Kind::StatefulSet, &names::set(cluster.owner.name(), name));
+        process.replicas = if exists { None } else { process.replicas.or(Some(range.min)) };
+    }
+    let release_count = cluster.record.release_count(&[name]);
+    let wanted = process::Wanted {
+        name,
+        process: &process,
+        template: template.clone(),
+        restart: &restart,
+        stopped: cluster.record.is_stopped(name),
+        release_count: release_count.as_deref(),
+    };
+    process::run(pass, &cluster.owner, &wanted)
+}
+
+fn run_job(
+    cluster: &mut ClusterState,
+    pass: &mut Pass,
+    name: &str,
+    run: Run,
+    task: &Task,
+    template: &Value,
+    release: &Release,
+) -> PartStatus {
+    let inputs = match run {
+        // Backups note a plain job's run on every shard, although it has met only the first.
+        Run::Once if release.per_shard.is_some() => "once-per-shard".into(),
+        Run::Once => "once".into(),
+        Run::OnChange => digest(&(template, &release.version)),
+        Run::BeforeUpdate | Run::AfterUpdate => format!("update-{}", cluster.record.updates),
+    };
+    let blocked_on =
+        if cluster.spec.stopped { vec!["spec.stopped to be cleared".into()] } else { cluster.blockers(name) };
+    let wanted = jobs::Wanted { name, task, template, inputs, blocked_on };
+    match &release.per_shard {
+        Some(group) => per_shard::run_on_each_shard(cluster, pass, group, &wanted),
+        None => jobs::run(pass, cluster.subject, cluster.record.jobs.entry(name.into()).or_default(), wanted),
+    }
+}
+
+/// Exec pools and jobs go when they leave the spec.
+fn remove_leftovers(cluster: &mut ClusterState, pass: &mut Pass) {
+    for name in pass.related_of_kind(Kind::StatefulSet).filter_map(|set| set.label(keys::COMPONENT)) {
+        if !matches!(cluster.parts.get(name), Some(Part::Exec(_))) {
+            process::remove(pass, &cluster.owner, name);
         }
     }
+    let per_shard: Vec<&str> =
+        cluster.parts.iter().map(|(name, _)| name).filter(|it| cluster.is_per_shard(it)).collect();
+    for (name, history) in &mut cluster.record.jobs {
+        if cluster.parts.get(name).is_none() || per_shard.contains(&name.as_str()) {
+            history.abandon();
+        }
+    }
+    for (_, runs) in cluster.record.shard_jobs.iter_mut().filter(|(name, _)| !per_shard.contains(&name.as_str())) {
+        runs.values_mut().for_each(|run| run.history.abandon());
+    }
+}
+
+pub fn shard_of<'a, 'w>(
+    cluster: &ClusterState<'a, 'w>,
+    pass: &mut Pass,
+    group: &str,
+    range: &KeyRange,
+) -> Option<&'a Shard<'w>> {
+    let name = cluster.shard_name(group, range);
+    cluster.shards.get(pass, &name)
 }

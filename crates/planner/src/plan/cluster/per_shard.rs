@@ -9,10 +9,11 @@ use api::{
 use protocol::key_range::KeyRange;
 use serde::{Deserialize, Serialize};
 
-use super::Planner;
+use super::ClusterState;
 use crate::{
     observe::{Activity, Shard},
     plan::{
+        Pass,
         jobs::{History, JobState, Wanted},
         status::{PartStatus, root_cause},
     },
@@ -39,59 +40,60 @@ impl ShardJob {
     }
 }
 
-impl Planner<'_, '_> {
-    /// At most `update.maxShards` run or have failed at a time, so a bad migration does not reach every shard.
-    pub(super) fn run_on_each_shard(&mut self, group: &str, wanted: &Wanted) -> PartStatus {
-        let mut before = self.record.shard_jobs.remove(wanted.name).unwrap_or_default();
-        let ranges = self.ranges(group).iter();
-        let shards: Vec<(String, KeyRange)> =
-            ranges.map(|range| (self.shard_name(group, range), range.clone())).collect();
-        let is_busy = |name: &String| before.get(name).is_some_and(|run| run.history.is_busy());
-        let mut busy = shards.iter().filter(|(name, _)| is_busy(name)).count();
-
-        let (mut runs, mut parts) = (BTreeMap::new(), Vec::new());
-        for (name, range) in shards {
-            let (mut run, shard) = (before.remove(&name).unwrap_or_default(), self.shards.owned_named(&name));
-            busy -= usize::from(run.history.is_busy());
-            shard.into_iter().for_each(|shard| run.follow_data(wanted.name, shard));
-            let has_room = busy < self.spec.update.max_shards();
-            let part = match shard {
-                _ if run.history.is_done_with(&wanted.inputs) => Component::ready(&name, "").into(),
-                Some(shard) => self.run_on_shard(group, shard, &range, &mut run.history, wanted, has_room),
-                None => Component::blocked(&name, vec![group.into()]).into(),
-            };
-            busy += usize::from(run.history.is_busy());
-            parts.push(PartStatus { component: Component { name: name.clone(), ..part.component }, ..part });
-            runs.insert(name, run);
-        }
-        self.record.shard_jobs.insert(wanted.name.into(), runs);
-        summarise(wanted.name, parts)
-    }
-
-    fn run_on_shard(
-        &mut self,
-        group: &str,
-        shard: &Shard,
-        range: &KeyRange,
-        history: &mut History,
-        wanted: &Wanted,
-        has_room: bool,
-    ) -> PartStatus {
-        let user = self.spec.connect_as(wanted.name).and_then(|users| users.get(group));
-        let template = &connections::on_shard(wanted.template, shard.name(), range, &shard.connection_secret(), user);
-        let wanted = Wanted { template, ..wanted.clone() };
-        match JobState::observe(self.pass, self.subject, history, &wanted) {
-            JobState::Due if !history.is_busy() && !has_room => {
-                Component::of(shard.name(), State::Blocked, Reason::Queued, "waiting for other shards").into()
-            }
-            state => state.act(self.pass, self.subject, history, wanted),
-        }
-    }
-
+impl ClusterState<'_, '_> {
     /// Whether a job is to log in as `user` on each shard of a group.
-    pub(super) fn needs_login_on_each_shard(&self, group: &str, user: &str) -> bool {
+    pub fn needs_login_on_each_shard(&self, group: &str, user: &str) -> bool {
         let mut jobs = self.spec.jobs.iter().filter(|job| job.per_shard.as_deref() == Some(group));
         jobs.any(|job| job.connect_as.get(group).is_some_and(|other| other == user))
+    }
+}
+
+/// At most `update.maxShards` run or have failed at a time, so a bad migration does not reach every shard.
+pub fn run_on_each_shard(cluster: &mut ClusterState, pass: &mut Pass, group: &str, wanted: &Wanted) -> PartStatus {
+    let mut before = cluster.record.shard_jobs.remove(wanted.name).unwrap_or_default();
+    let ranges = cluster.ranges(group).iter();
+    let shards: Vec<(String, KeyRange)> =
+        ranges.map(|range| (cluster.shard_name(group, range), range.clone())).collect();
+    let is_busy = |name: &String| before.get(name).is_some_and(|run| run.history.is_busy());
+    let mut busy = shards.iter().filter(|(name, _)| is_busy(name)).count();
+
+    let (mut runs, mut parts) = (BTreeMap::new(), Vec::new());
+    for (name, range) in shards {
+        let (mut run, shard) = (before.remove(&name).unwrap_or_default(), cluster.shards.owned_named(&name));
+        busy -= usize::from(run.history.is_busy());
+        shard.into_iter().for_each(|shard| run.follow_data(wanted.name, shard));
+        let has_room = busy < cluster.spec.update.max_shards();
+        let part = match shard {
+            _ if run.history.is_done_with(&wanted.inputs) => Component::ready(&name, "").into(),
+            Some(shard) => run_on_shard(cluster, pass, group, shard, &range, &mut run.history, wanted, has_room),
+            None => Component::blocked(&name, vec![group.into()]).into(),
+        };
+        busy += usize::from(run.history.is_busy());
+        parts.push(PartStatus { component: Component { name: name.clone(), ..part.component }, ..part });
+        runs.insert(name, run);
+    }
+    cluster.record.shard_jobs.insert(wanted.name.into(), runs);
+    summarise(wanted.name, parts)
+}
+
+fn run_on_shard(
+    cluster: &ClusterState,
+    pass: &mut Pass,
+    group: &str,
+    shard: &Shard,
+    range: &KeyRange,
+    history: &mut History,
+    wanted: &Wanted,
+    has_room: bool,
+) -> PartStatus {
+    let user = cluster.spec.connect_as(wanted.name).and_then(|users| users.get(group));
+    let template = &connections::on_shard(wanted.template, shard.name(), range, &shard.connection_secret(), user);
+    let wanted = Wanted { template, ..wanted.clone() };
+    match JobState::observe(pass, cluster.subject, history, &wanted) {
+        JobState::Due if !history.is_busy() && !has_room => {
+            Component::of(shard.name(), State::Blocked, Reason::Queued, "waiting for other shards").into()
+        }
+        state => state.act(pass, cluster.subject, history, wanted),
     }
 }
 

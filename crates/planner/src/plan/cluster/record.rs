@@ -8,10 +8,10 @@ use api::{
     object::{Kind, Object},
 };
 use jiff::Timestamp;
-use protocol::{backup::RestoredJob, is_default, key_range::KeyRange, record::RECORD_KEY};
+use protocol::{backup::RestoredJob, is_default, key_range::KeyRange, record::RECORD_KEY, split::Order};
 use serde::{Deserialize, Serialize};
 
-use super::{per_shard::ShardJob, release::Release, secret_backup::SecretBackup, split::Split};
+use super::{per_shard::ShardJob, release::Release, secret_backup::SecretBackup};
 use crate::plan::{Pass, jobs::History, status::Stall};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -158,4 +158,15 @@ impl ClusterRecord {
         let counts = parts.iter().filter_map(|part| self.release_counts.get(*part)).copied();
         counts.reduce(u64::saturating_add).map(|count| count.to_string())
     }
+}
+
+/// In the Cluster's record, under the name of the parent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Split {
+    pub group: String,
+    pub order: Order,
+    /// When a cut-over last came to nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failed_at: Option<Timestamp>,
 }

@@ -16,9 +16,9 @@ use protocol::{access::TlsMode, digest, values::Time};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Planner;
+use super::ClusterState;
 use crate::{
-    plan::diff,
+    plan::{Pass, diff},
     render::{
         self,
         connections::{Access, Connections},
@@ -120,59 +120,14 @@ pub fn revision(spec: &ClusterSpec, parts: &Parts) -> String {
     digest(&with_users.collect::<BTreeMap<_, _>>())
 }
 
-impl Planner<'_, '_> {
-    /// Works out each part's target, and passes on to its release whatever disrupts nothing.
-    pub(super) fn find_targets(&mut self) {
-        if let Some(request) = self.subject.annotation(keys::RESTART) {
-            self.record.restart = Some(request.into());
-        }
-        for (name, part) in self.parts.iter() {
-            let restart = self.pass.restart_inputs(part.restart_on(), self.record.restart.as_ref());
-            let content = match part {
-                Part::Skipped => continue,
-                Part::Shards { tablets, engine, .. } => Content::Shards(Box::new(ShardSpec {
-                    tablets: Tablets { restart_on: Vec::new(), ..(*tablets).clone() },
-                    pod_defaults: self.spec.pod_defaults.clone(),
-                    engine_definition: engine.definition.clone(),
-                    backup: self.spec.backup_of(name),
-                    resize_restart: self.resize_restart(name),
-                    ..ShardSpec::default()
-                })),
-                Part::Exec(process) | Part::Scheduler(process) => {
-                    self.render_process(name, part, &process.template.clone().unwrap_or_default(), &restart)
-                }
-                Part::SchedulerJob(task) | Part::Job(_, task) => self.render(name, part, &task.template, Files::Basic),
-            };
-            let target = match part {
-                Part::SchedulerJob(task) | Part::Job(_, task) => {
-                    let per_shard = self.spec.per_shard(name).map(Into::into);
-                    Release { content, restart: String::new(), version: task.version.clone(), per_shard }
-                }
-                _ => Release { content, restart, version: None, per_shard: None },
-            };
-            if let Some(release) = self.record.released.remove(name) {
-                self.record.released.insert(name.into(), release.following(&target, name, part));
-            }
-            self.targets.insert(name, target);
-        }
-    }
-
-    /// It stays once it is released, since taking it back would be another update.
-    fn resize_restart(&self, group: &str) -> Option<Time> {
-        let released = self.record.released.get(group).and_then(|release| match &release.content {
-            Content::Shards(spec) => spec.resize_restart,
-            Content::Pods(_) => None,
-        });
-        self.shards.of_group(group).filter_map(|shard| shard.status.resize_restart).chain(released).max()
-    }
-
+impl ClusterState<'_, '_> {
     /// Whether a job runs on each shard. A change of that waits for its update, as the template's does.
-    pub(super) fn is_per_shard(&self, job: &str) -> bool {
+    pub fn is_per_shard(&self, job: &str) -> bool {
         self.record.released.get(job).or(self.targets.get(job)).is_some_and(|release| release.per_shard.is_some())
     }
 
     /// Digest of everything disruptive in the targets, outside inputs included.
-    pub(super) fn target_inputs(&self) -> String {
+    pub fn target_inputs(&self) -> String {
         let updated = self.parts.iter().filter(|(name, part)| follows_updates(name, part));
         let inputs = updated.filter_map(|(name, _)| self.targets.get(name)).map(|target| match &target.content {
             Content::Shards(spec) if spec.resize_restart.is_some() => {
@@ -184,101 +139,157 @@ impl Planner<'_, '_> {
         digest(&inputs.collect::<Value>())
     }
 
-    /// Pods that run without the group's credentials get them with their next update, and cause none for it.
-    fn render_process(&self, name: &str, part: &Part, template: &PodTemplate, restart: &str) -> Content {
-        let basic = self.render(name, part, template, Files::Basic);
-        let unchanged = self
-            .record
-            .released
-            .get(name)
-            .is_some_and(|release| release.content == basic && release.restart == restart);
-        if unchanged { basic } else { self.render(name, part, template, Files::WithGroupCredentials) }
-    }
-
-    fn render(&self, name: &str, part: &Part, template: &PodTemplate, files: Files) -> Content {
-        let mut template = template.0.clone();
-        let is_job = matches!(part, Part::Job(..) | Part::SchedulerJob(_));
-        if is_job && let Some((source, desired)) = self.parts.image_source(name) {
-            // A job that is no part of an update runs the version that is running.
-            let running = self.record.released.get(source).and_then(Release::image);
-            let image = if follows_updates(name, part) { desired } else { running.unwrap_or(desired) };
-            pod::inherit_image(&mut template, Some(image));
-        }
-        pod::apply_defaults(&mut template, &self.spec.pod_defaults);
-        self.connections(name, part, if is_job { Access::Admin } else { Access::Application }, files)
-            .add_to(&mut template);
-        Content::Pods(template)
-    }
-
-    fn connections(&self, name: &str, part: &Part, access: Access, files: Files) -> Connections {
-        let (cluster, mut connections) = (self.owner.name(), Connections::default());
-        let ancestors = self.parts.graph.ancestors(name);
-        for &other in ancestors.iter().filter(|other| !part.is_hook() || self.is_started(other)) {
-            match self.parts.get(other) {
-                Some(Part::Shards { tablets, .. }) => {
-                    connections.extend(self.group_connections(name, other, tablets, access, files))
-                }
-                Some(Part::Exec(process) | Part::Scheduler(process)) => {
-                    let port =
-                        render::process::service_ports(process).first().and_then(|port| port.port.try_into().ok());
-                    connections.process(cluster, &self.owner.namespace, other, port);
-                }
-                _ => {}
-            }
-        }
-        for shard in self.shards.owned() {
-            if let Some(secret) = &shard.status.connection_secret {
-                connections.redirect(&names::credentials(shard.name()), secret);
-            }
-        }
-        let follows_token = self.follows_token(name);
-        // The Scheduler gives its own pods the token.
-        if !self.has_token(name) && (follows_token || (matches!(part, Part::Job(..)) && self.spec.scheduler.is_some()))
-        {
-            connections.token(cluster, follows_token);
-        }
-        connections
-    }
-
-    fn group_connections(
-        &self,
-        name: &str,
-        group: &str,
-        tablets: &Tablets,
-        access: Access,
-        files: Files,
-    ) -> Connections {
-        let (cluster, mut connections) = (self.owner.name(), Connections::default());
-        let user = self.spec.connect_as(name).and_then(|users| users.get(group));
-        if self.spec.per_shard(name) == Some(group) {
-            connections.each_shard(cluster, group, user.is_some());
-        } else if let Some(user) = user {
-            connections.user(cluster, group, user);
-        } else {
-            let first = self.serving_ranges(group).into_iter().min().unwrap_or_default();
-            connections.shards(cluster, group, &first, self.ranges(group), access);
-            if files == Files::WithGroupCredentials && group != MASTER {
-                connections.group_credentials(cluster, group);
-            }
-        }
-        // A job that runs before an update meets the group as it was.
-        let verifies = match self.parts.get(name) {
-            Some(Part::Job(Run::BeforeUpdate, _)) => self.group_tls(group) != TlsMode::Off,
-            _ => true,
-        };
-        if verifies && tablets.stated_tls() != TlsMode::Off {
-            connections.verify(cluster, group);
-        }
-        connections
-    }
-
-    fn has_token(&self, name: &str) -> bool {
-        [SCHEDULER, INIT_USER, ARCHIVE].contains(&name)
-            && self.parts.get(name).is_some_and(|part| !matches!(part, Part::Skipped))
-    }
-
     /// Whether the token is sure to exist by the time that a part starts.
-    pub(super) fn follows_token(&self, name: &str) -> bool {
-        self.parts.graph.ancestors(name).iter().any(|other| self.has_token(other))
+    pub fn follows_token(&self, name: &str) -> bool {
+        self.parts.graph.ancestors(name).iter().any(|other| has_token(self, other))
+    }
+}
+
+/// Works out each part's target, and passes on to its release whatever disrupts nothing.
+pub fn find_targets(cluster: &mut ClusterState, pass: &mut Pass) {
+    if let Some(request) = cluster.subject.annotation(keys::RESTART) {
+        cluster.record.restart = Some(request.into());
+    }
+    for (name, part) in cluster.parts.iter() {
+        let restart = pass.restart_inputs(part.restart_on(), cluster.record.restart.as_ref());
+        let content = match part {
+            Part::Skipped => continue,
+            Part::Shards { tablets, engine, .. } => Content::Shards(Box::new(ShardSpec {
+                tablets: Tablets { restart_on: Vec::new(), ..(*tablets).clone() },
+                pod_defaults: cluster.spec.pod_defaults.clone(),
+                engine_definition: engine.definition.clone(),
+                backup: cluster.spec.backup_of(name),
+                resize_restart: resize_restart(cluster, name),
+                ..ShardSpec::default()
+            })),
+            Part::Exec(process) | Part::Scheduler(process) => {
+                render_process(cluster, name, part, &process.template.clone().unwrap_or_default(), &restart)
+            }
+            Part::SchedulerJob(task) | Part::Job(_, task) => render(cluster, name, part, &task.template, Files::Basic),
+        };
+        let target = match part {
+            Part::SchedulerJob(task) | Part::Job(_, task) => {
+                let per_shard = cluster.spec.per_shard(name).map(Into::into);
+                Release { content, restart: String::new(), version: task.version.clone(), per_shard }
+            }
+            _ => Release { content, restart, version: None, per_shard: None },
+        };
+        if let Some(release) = cluster.record.released.remove(name) {
+            cluster.record.released.insert(name.into(), release.following(&target, name, part));
+        }
+        cluster.targets.insert(name, target);
+    }
+}
+
+/// It stays once it is released, since taking it back would be another update.
+fn resize_restart(cluster: &ClusterState, group: &str) -> Option<Time> {
+    let released = cluster.record.released.get(group).and_then(|release| match &release.content {
+        Content::Shards(spec) => spec.resize_restart,
+        Content::Pods(_) => None,
+    });
+    cluster.shards.of_group(group).filter_map(|shard| shard.status.resize_restart).chain(released).max()
+}
+
+/// Pods that run without the group's credentials get them with their next update, and cause none for it.
+fn render_process(cluster: &ClusterState, name: &str, part: &Part, template: &PodTemplate, restart: &str) -> Content {
+    let basic = render(cluster, name, part, template, Files::Basic);
+    let unchanged =
+        cluster.record.released.get(name).is_some_and(|release| release.content == basic && release.restart == restart);
+    if unchanged { basic } else { render(cluster, name, part, template, Files::WithGroupCredentials) }
+}
+
+fn render(cluster: &ClusterState, name: &str, part: &Part, template: &PodTemplate, files: Files) -> Content {
+    let mut template = template.0.clone();
+    let is_job = matches!(part, Part::Job(..) | Part::SchedulerJob(_));
+    if is_job && let Some((source, desired)) = cluster.parts.image_source(name) {
+        // A job that is no part of an update runs the version that is running.
+        let running = cluster.record.released.get(source).and_then(Release::image);
+        let image = if follows_updates(name, part) { desired } else { running.unwrap_or(desired) };
+        pod::inherit_image(&mut template, Some(image));
+    }
+    pod::apply_defaults(&mut template, &cluster.spec.pod_defaults);
+    connections(cluster, name, part, if is_job { Access::Admin } else { Access::Application }, files)
+        .add_to(&mut template);
+    Content::Pods(template)
+}
+
+fn connections(cluster: &ClusterState, name: &str, part: &Part, access: Access, files: Files) -> Connections {
+    let (cluster_name, mut connections) = (cluster.owner.name(), Connections::default());
+    let ancestors = cluster.parts.graph.ancestors(name);
+    for &other in ancestors.iter().filter(|other| !part.is_hook() || cluster.is_started(other)) {
+        match cluster.parts.get(other) {
+            Some(Part::Shards { tablets, .. }) => {
+                connections.extend(group_connections(cluster, name, other, tablets, access, files))
+            }
+            Some(Part::Exec(process) | Part::Scheduler(process)) => {
+                let port = render::process::service_ports(process).first().and_then(|port| port.port.try_into().ok());
+                connections.process(cluster_name, &cluster.owner.namespace, other, port);
+            }
+            _ => {}
+        }
+    }
+    for shard in cluster.shards.owned() {
+        if let Some(secret) = &shard.status.connection_secret {
+            connections.redirect(&names::credentials(shard.name()), secret);
+        }
+    }
+    let follows_token = cluster.follows_token(name);
+    // The Scheduler gives its own pods the token.
+    if !has_token(cluster, name)
+        && (follows_token || (matches!(part, Part::Job(..)) && cluster.spec.scheduler.is_some()))
+    {
+        connections.token(cluster_name, follows_token);
+    }
+    connections
+}
+
+fn group_connections(
+    cluster: &ClusterState,
+    name: &str,
+    group: &str,
+    tablets: &Tablets,
+    access: Access,
+    files: Files,
+) -> Connections {
+    let (cluster_name, mut connections) = (cluster.owner.name(), Connections::default());
+    let user = cluster.spec.connect_as(name).and_then(|users| users.get(group));
+    if cluster.spec.per_shard(name) == Some(group) {
+        connections.each_shard(cluster_name, group, user.is_some());
+    } else if let Some(user) = user {
+        connections.user(cluster_name, group, user);
+    } else {
+        let first = cluster.serving_ranges(group).into_iter().min().unwrap_or_default();
+        connections.shards(cluster_name, group, &first, cluster.ranges(group), access);
+        if files == Files::WithGroupCredentials && group != MASTER {
+            connections.group_credentials(cluster_name, group);
+        }
+    }
+    // A job that runs before an update meets the group as it was.
+    let verifies = match cluster.parts.get(name) {
+        Some(Part::Job(Run::BeforeUpdate, _)) => cluster.group_tls(group) != TlsMode::Off,
+        _ => true,
+    };
+    if verifies && tablets.stated_tls() != TlsMode::Off {
+        connections.verify(cluster_name, group);
+    }
+    connections
+}
+
+fn has_token(cluster: &ClusterState, name: &str) -> bool {
+    [SCHEDULER, INIT_USER, ARCHIVE].contains(&name)
+        && cluster.parts.get(name).is_some_and(|part| !matches!(part, Part::Skipped))
+}
+
+/// Has a part run its target from the next pass on.
+pub fn release(cluster: &mut ClusterState, name: &str) {
+    let Some(target) = cluster.targets.get(name) else { return };
+    let was_started = cluster.record.released.insert(name.into(), target.clone()).is_some();
+    cluster.record.stopped.remove(name);
+    cluster.record.starting.remove(name);
+    if was_started {
+        cluster.record.count_release(name);
+        if let Some(update) = &mut cluster.record.update {
+            update.touched.insert(name.into());
+        }
     }
 }

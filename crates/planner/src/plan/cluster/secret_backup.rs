@@ -21,10 +21,10 @@ use protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Planner, secrets::PREFIX};
+use super::{ClusterState, secrets::PREFIX};
 use crate::{
     observe::{ConfigMap, Job, Pod, Secret, SecretData, View},
-    plan::{Step, jobs},
+    plan::{Pass, Step, jobs},
     render::{self, account::StoreAccess, patch},
 };
 
@@ -74,227 +74,18 @@ impl SecretBackup {
     }
 }
 
-/// Coming back.
-impl Planner<'_, '_> {
-    fn own_directory(&self) -> Option<Source> {
-        let policy = self.spec.backup.as_ref().filter(|policy| policy.location.is_encrypted())?;
-        Some(Source::latest(&policy.location, &self.owner.namespace, &cluster_directory(self.owner.name())))
-    }
-
-    fn origin_of_secrets(&self) -> Origin {
-        let policy = self.spec.backup.as_deref();
-        let requested = self.spec.restore_from.as_deref().and_then(|from| {
-            Some(from.source(policy, &self.owner.namespace, &cluster_directory(from.cluster.as_ref()?)))
-        });
-        Origin {
-            recovery: self.own_directory().filter(|_| policy.is_some_and(|policy| policy.recovers())),
-            requested: requested.filter(|source| source.location.is_encrypted()),
-            ..Origin::default()
-        }
-    }
-
-    /// Until the Secrets are back, returns the component that keeps everything from starting.
-    pub(super) fn recover_secrets(&mut self) -> Option<Component> {
-        let origin = self.origin_of_secrets();
-        if self.record.secret_backup.recovered || origin.sources().next().is_none() {
-            return None;
-        }
-        if self.record.secret_backup.run.is_none() && self.has_data() {
-            self.record.secret_backup.recovered = true;
-            return None;
-        }
-        let name = format!("{PREFIX}*");
-        let order = self.order(SecretsTask::Fetch(Box::new(origin.clone())));
-        let exchange = self.ensure_exchange(Some(&origin), SecretData::new());
-        match exchange.and_then(|exchange| exchange.value(&order.answer_key())) {
-            Some(answer) => {
-                let Ok(fetched) = serde_json::from_str::<Secrets>(&answer) else {
-                    let exchange = names::secret_backup(self.owner.name());
-                    let why = format!(
-                        "the Secrets that were fetched cannot be read; delete Secret {exchange} to fetch them again"
-                    );
-                    return Some(Component::of(&name, State::Failed, Reason::RestoreFailed, why));
-                };
-                if self.put_back(&fetched) {
-                    let absent = self.generated_declarations().filter(|name| !fetched.declared.contains_key(*name));
-                    let not_found =
-                        Some((absent.cloned().collect(), self.subject.annotation(keys::RETRY).map(Into::into)));
-                    self.record.secret_backup =
-                        SecretBackup { recovered: true, served: fetched.served, not_found, ..SecretBackup::default() };
-                    return None;
-                }
-            }
-            None if exchange.is_some() => _ = self.carry(&order, digest(&order)),
-            None => {}
-        }
-        Some(match self.record.secret_backup.failure() {
-            Some(failure) => Component::explained(&name, State::Failed, failure),
-            None => Component::of(&name, State::Pending, Reason::Restoring, "looking for Secrets in the store"),
-        })
-    }
-
-    /// On running Shards, or on volumes that were retained.
-    fn has_data(&mut self) -> bool {
-        let mut is_retained = |shard: String| {
-            let map = self.pass.get::<ConfigMap>(&names::record(Kind::Shard.name(), &shard));
-            let record = map.and_then(|map| map.decode::<ShardRecord>(RECORD_KEY).ok()?);
-            record.is_some_and(|record| !record.is_bootstrapping())
-        };
-        let mut first_shards = self.parts.iter().filter_map(|(group, part)| match part {
-            Part::Shards { ranges, .. } => Some(names::shard(self.owner.name(), group, ranges.first()?)),
-            _ => None,
-        });
-        self.shards.owned().any(|shard| shard.data_set().is_some()) || first_shards.any(&mut is_retained)
-    }
-
-    /// The Secrets with passwords and tokens that the spec has us generate, each with its owner. `fetched` may add
-    /// shards of other ranges, which the group restores before it gets to the spec's.
-    fn logins(&self, fetched: &Secrets) -> BTreeMap<String, Key> {
-        let (cluster, mut logins) = (self.owner.name(), BTreeMap::new());
-        for (group, part) in self.parts.iter() {
-            match part {
-                Part::Shards { tablets, ranges, .. } => {
-                    let admins = fetched.logins.keys().filter_map(|secret| secret.strip_suffix(&names::admin("")));
-                    let stored = admins.filter_map(|shard| api::names::range_of(shard, cluster, group));
-                    for shard in ranges.iter().cloned().chain(stored).map(|it| names::shard(cluster, group, &it)) {
-                        let application = tablets.credentials.is_none().then(|| names::credentials(&shard));
-                        let secrets = application.into_iter().chain([names::admin(&shard)]);
-                        logins.extend(secrets.map(|secret| (secret, Kind::Shard.key(&shard))));
-                    }
-                    let generated = tablets.users.iter().filter(|user| user.secret_name.is_none());
-                    let secrets = generated.map(|user| names::user(&format!("{cluster}-{group}"), &user.name));
-                    logins.extend(secrets.map(|secret| (secret, self.owner.key.clone())));
-                }
-                Part::Scheduler(_) | Part::SchedulerJob(_) => {
-                    if self.spec.scheduler.as_ref().is_some_and(|scheduler| scheduler.token.is_none()) {
-                        logins.insert(names::token(cluster), Kind::Scheduler.key(cluster));
-                    }
-                }
-                Part::Exec(_) | Part::Job(..) | Part::Skipped => {}
-            }
-        }
-        logins
-    }
-
+impl ClusterState<'_, '_> {
     fn generated_declarations(&self) -> impl Iterator<Item = &String> + use<'_> {
         self.spec.secrets.iter().filter(|declared| declared.secret_name.is_none()).map(|declared| &declared.name)
     }
 
-    /// Returns whether all are there. No data depends on a declared value that exists already, so the store's wins.
-    fn put_back(&mut self, fetched: &Secrets) -> bool {
-        let mut is_done = true;
-        for declared in self.generated_declarations().cloned().collect::<Vec<_>>() {
-            let Some(data) = fetched.declared.get(&declared) else { continue };
-            let name = names::secret(self.owner.name(), &declared);
-            let stored =
-                self.pass.create_or_patch(render::secret::secret(&self.owner, &name, Retention::Retain, data.clone()));
-            let stored = stored.map(|secret| Secret::of(secret).data()).unwrap_or_default();
-            is_done &= data.iter().all(|(key, value)| stored.get(key) == Some(value));
-        }
-        for (name, owner) in self.logins(fetched) {
-            if let Some(data) = fetched.logins.get(&name)
-                && !self.pass.exists(Kind::Secret, &name)
-            {
-                let secret = render::secret::secret(&self.owner.child(owner), &name, Retention::Retain, data.clone());
-                self.pass.push(Step::Create(secret));
-                is_done = false;
-            }
-        }
-        is_done
-    }
-}
-
-/// Going to the store.
-impl Planner<'_, '_> {
-    pub(super) fn store_secrets(&mut self) {
-        self.remove_finished_jobs();
-        let is_recovering = !self.record.secret_backup.recovered && self.origin_of_secrets().sources().next().is_some();
-        if is_recovering {
-            return;
-        }
-        if self.components.iter().all(Component::is_ready) {
-            self.forget_what_was_not_found();
-        }
-        let Some(destination) = self.own_directory() else { return self.remove_carrier() };
-        let Some(current) = self.current_secrets() else { return };
-        let last_backup = self.backups_status().and_then(|status| status.last_backup);
-        let inputs = digest(&(&current, &destination, self.subject.uid()));
-        let data = [(CURRENT_KEY.into(), ByteString(protocol::json(&current).to_string().into_bytes()))];
-        let exchange = self.ensure_exchange(None, data.clone().into());
-        let is_handed_over = exchange.is_some_and(|exchange| exchange.data() == data.into());
-        let is_due = |state: &SecretBackup| state.stored.as_ref() != Some(&inputs) || state.stored_with != last_backup;
-        if is_due(&self.record.secret_backup) && is_handed_over {
-            let order = self.order(SecretsTask::Store(Box::new(destination)));
-            if self.carry(&order, digest(&(&inputs, &last_backup))) {
-                self.record.secret_backup.stored = Some(inputs.clone());
-                self.record.secret_backup.stored_with = last_backup.clone();
-            }
-        } else if let Some(exchange) = exchange {
-            let data = exchange.data();
-            let fetched: Vec<&str> = data.keys().map(String::as_str).filter(|key| *key != CURRENT_KEY).collect();
-            self.pass.patch(&exchange, patch::without_data(&fetched));
-        }
-        let state = &mut self.record.secret_backup;
-        if !is_due(state) {
-            state.run = None;
-        }
-        state.is_current = state.stored == Some(inputs) && state.failure().is_none();
-    }
-
-    /// At a first start that restored nothing, there was nothing to find.
-    fn forget_what_was_not_found(&mut self) {
-        let has_restored = self.shards.owned().any(|shard| shard.status.restored.is_some());
-        let retry = self.subject.annotation(keys::RETRY);
-        let is_moot = |(names, retry_then): &mut (Vec<String>, Option<String>)| {
-            names.is_empty() || !has_restored || retry_then.as_deref() != retry
-        };
-        self.record.secret_backup.not_found.take_if(is_moot);
-    }
-
-    /// `None` while any that data depends on is missing: the store's latest must never lack a value that it once had.
-    fn current_secrets(&mut self) -> Option<Secrets> {
-        let is_settled = |part: &Component| !part.name.starts_with(PREFIX) || part.is_ready();
-        if !self.components.iter().all(is_settled) {
-            return None;
-        }
-        let mut current = Secrets { served: self.record.secret_backup.served.clone(), ..Secrets::default() };
-        for declared in self.generated_declarations().cloned().collect::<Vec<_>>() {
-            let data = self.pass.owned::<Secret>(&names::secret(self.owner.name(), &declared))?.data();
-            current.declared.insert(declared, data);
-        }
-        for (name, owner) in self.logins(&Secrets::default()) {
-            if owner.kind == Kind::Shard {
-                self.shards.owned_named(&owner.name)?.data_set()?;
-            }
-            match self.pass.get::<Secret>(&name) {
-                Some(secret) if secret.owner().as_ref() == Some(&owner) => {
-                    let mut data = secret.data();
-                    data.retain(|key, _| LOGIN_KEYS.contains(&key.as_str()));
-                    current.logins.insert(name, data);
-                }
-                None if owner.kind == Kind::Shard => return None,
-                _ => {}
-            }
-        }
-        Some(current)
-    }
-
-    fn remove_carrier(&mut self) {
-        let name = names::secret_backup(self.owner.name());
-        for kind in [Kind::Secret, Kind::RoleBinding, Kind::Role, Kind::ServiceAccount] {
-            self.pass.related_of_kind(kind).filter(|it| it.name() == name).for_each(|it| self.pass.delete(it));
-        }
-        let state = &mut self.record.secret_backup;
-        (state.run, state.stored, state.is_current) = (None, None, false);
-    }
-
-    pub(super) fn secret_backup_trouble(&self) -> Option<Explanation> {
-        self.own_directory().filter(|_| !self.record.secret_backup.is_current)?;
+    pub fn secret_backup_trouble(&self) -> Option<Explanation> {
+        own_directory(self).filter(|_| !self.record.secret_backup.is_current)?;
         let failure = self.record.secret_backup.failure().map(|failure| failure.about("Secrets"));
         Some(failure.unwrap_or_else(|| Reason::FirstBackup.because("waiting for the generated Secrets to be stored")))
     }
 
-    pub(super) fn unstored_secrets(&self) -> Option<Explanation> {
+    pub fn unstored_secrets(&self) -> Option<Explanation> {
         let not_found = self.record.secret_backup.not_found.as_ref().filter(|(names, _)| !names.is_empty());
         if let Some((names, _)) = not_found.filter(|_| self.shards.owned().any(|it| it.status.restored.is_some())) {
             return Some(Reason::SecretsNotBackedUp.because(format!(
@@ -305,7 +96,7 @@ impl Planner<'_, '_> {
             )));
         }
         let first = self.generated_declarations().next()?;
-        (self.spec.backup.is_some() && self.own_directory().is_none()).then(|| {
+        (self.spec.backup.is_some() && own_directory(self).is_none()).then(|| {
             Reason::SecretsNotBackedUp.because(format!(
                 "data may depend on generated Secrets such as {}, which are not backed up; set backup.encryptionSecret",
                 names::secret(self.owner.name(), first)
@@ -314,72 +105,278 @@ impl Planner<'_, '_> {
     }
 }
 
-/// The Job.
-impl<'w> Planner<'_, 'w> {
-    fn order(&self, task: SecretsTask) -> SecretsOrder {
-        SecretsOrder {
-            namespace: self.owner.namespace.clone(),
-            exchange: names::secret_backup(self.owner.name()),
-            task,
-        }
-    }
+fn own_directory(cluster: &ClusterState) -> Option<Source> {
+    let policy = cluster.spec.backup.as_ref().filter(|policy| policy.location.is_encrypted())?;
+    Some(Source::latest(&policy.location, &cluster.owner.namespace, &cluster_directory(cluster.owner.name())))
+}
 
-    /// Returns the Secret once it and the Job's permissions exist.
-    fn ensure_exchange(&mut self, origin: Option<&Origin>, data: SecretData) -> Option<Secret<'w>> {
-        let access = StoreAccess::new(self.spec.backup.as_deref(), self.spec.restore_from.as_deref(), origin);
-        let permissions = render::backup::secrets_permissions(&self.owner, &access).map(|it| self.pass.ensure(it));
-        let name = names::secret_backup(self.owner.name());
-        let exchange = self.pass.create_or_patch(render::secret::secret(&self.owner, &name, Retention::Delete, data));
-        exchange.filter(|_| permissions.iter().all(Option::is_some)).map(Secret::of)
+fn origin_of_secrets(cluster: &ClusterState) -> Origin {
+    let policy = cluster.spec.backup.as_deref();
+    let requested = cluster.spec.restore_from.as_deref().and_then(|from| {
+        Some(from.source(policy, &cluster.owner.namespace, &cluster_directory(from.cluster.as_ref()?)))
+    });
+    Origin {
+        recovery: own_directory(cluster).filter(|_| policy.is_some_and(|policy| policy.recovers())),
+        requested: requested.filter(|source| source.location.is_encrypted()),
+        ..Origin::default()
     }
+}
 
-    /// A Cluster's other Jobs belong to its parts. One that has failed stays until the next is made, for its log.
-    fn remove_finished_jobs(&mut self) {
-        let current = self.record.secret_backup.run.as_ref().map(|run| run.job.as_str());
-        for job in self.pass.related::<Job>() {
-            let is_over = job.end.is_some() && job.finalizers().is_empty() && current != Some(job.name());
-            if is_over && job.label(keys::COMPONENT).is_none() {
-                self.pass.delete(&job);
+/// Until the Secrets are back, returns the component that keeps everything from starting.
+pub fn recover_secrets(cluster: &mut ClusterState, pass: &mut Pass) -> Option<Component> {
+    let origin = origin_of_secrets(cluster);
+    if cluster.record.secret_backup.recovered || origin.sources().next().is_none() {
+        return None;
+    }
+    if cluster.record.secret_backup.run.is_none() && has_data(cluster, pass) {
+        cluster.record.secret_backup.recovered = true;
+        return None;
+    }
+    let name = format!("{PREFIX}*");
+    let order = order(cluster, SecretsTask::Fetch(Box::new(origin.clone())));
+    let exchange = ensure_exchange(cluster, pass, Some(&origin), SecretData::new());
+    match exchange.and_then(|exchange| exchange.value(&order.answer_key())) {
+        Some(answer) => {
+            let Ok(fetched) = serde_json::from_str::<Secrets>(&answer) else {
+                let exchange = names::secret_backup(cluster.owner.name());
+                let why = format!(
+                    "the Secrets that were fetched cannot be read; delete Secret {exchange} to fetch them again"
+                );
+                return Some(Component::of(&name, State::Failed, Reason::RestoreFailed, why));
+            };
+            if put_back(cluster, pass, &fetched) {
+                let absent = cluster.generated_declarations().filter(|name| !fetched.declared.contains_key(*name));
+                let not_found =
+                    Some((absent.cloned().collect(), cluster.subject.annotation(keys::RETRY).map(Into::into)));
+                cluster.record.secret_backup =
+                    SecretBackup { recovered: true, served: fetched.served, not_found, ..SecretBackup::default() };
+                return None;
             }
         }
+        None if exchange.is_some() => _ = carry(cluster, pass, &order, digest(&order)),
+        None => {}
     }
+    Some(match cluster.record.secret_backup.failure() {
+        Some(failure) => Component::explained(&name, State::Failed, failure),
+        None => Component::of(&name, State::Pending, Reason::Restoring, "looking for Secrets in the store"),
+    })
+}
 
-    /// Runs the Job until it succeeds, and returns whether it has.
-    fn carry(&mut self, order: &SecretsOrder, inputs: String) -> bool {
-        let (stem, serial) =
-            (format!("{}-secrets", self.owner.name()), self.pass.record_map().map(|it| it.object.version()));
-        let unique = names::run(&stem, &digest(&(&inputs, self.subject.uid(), serial)));
-        let begun = self.record.secret_backup.run.take().filter(|run| run.inputs == inputs);
-        let mut run = begun.unwrap_or(Run { inputs, job: unique.clone(), failures: 0, failed_at: None, failure: None });
-        let wait = FIRST_RETRY.saturating_mul(run.failures).min(LAST_RETRY);
-        if run.failed_at.take_if(|at| self.pass.elapsed(*at, wait)).is_some() {
-            run.job = unique;
-        }
-        let has_succeeded = run.failed_at.is_none() && self.follow_job(order, &mut run);
-        self.record.secret_backup.run = Some(run);
-        has_succeeded
-    }
+/// On running Shards, or on volumes that were retained.
+fn has_data(cluster: &ClusterState, pass: &mut Pass) -> bool {
+    let mut is_retained = |shard: String| {
+        let map = pass.get::<ConfigMap>(&names::record(Kind::Shard.name(), &shard));
+        let record = map.and_then(|map| map.decode::<ShardRecord>(RECORD_KEY).ok()?);
+        record.is_some_and(|record| !record.is_bootstrapping())
+    };
+    let mut first_shards = cluster.parts.iter().filter_map(|(group, part)| match part {
+        Part::Shards { ranges, .. } => Some(names::shard(cluster.owner.name(), group, ranges.first()?)),
+        _ => None,
+    });
+    cluster.shards.owned().any(|shard| shard.data_set().is_some()) || first_shards.any(&mut is_retained)
+}
 
-    fn follow_job(&mut self, order: &SecretsOrder, run: &mut Run) -> bool {
-        let Some(job) = self.pass.owned::<Job>(&run.job) else {
-            let (image, defaults) = (&self.pass.world.agent_image, &self.spec.pod_defaults);
-            let job = render::backup::secrets_job(&self.owner, &run.job, image, order, defaults);
-            self.pass.push(Step::Create(self.pass.platform().fit_own(job)));
-            return false;
-        };
-        let pods = jobs::job_pods(self.pass, &run.job);
-        match jobs::outcome(self.pass, &job) {
-            Some(Ok(())) => return true,
-            Some(Err(why)) => {
-                let finding = pods.iter().flat_map(Pod::failed_containers).find_map(|exit| exit.finding());
-                run.failure = Some(finding.map_or(why, |finding| Explanation::from(&finding)));
-                (run.failures, run.failed_at) = (run.failures + 1, Some(self.pass.now));
+/// The Secrets with passwords and tokens that the spec has us generate, each with its owner. `fetched` may add
+/// shards of other ranges, which the group restores before it gets to the spec's.
+fn logins(cluster: &ClusterState, fetched: &Secrets) -> BTreeMap<String, Key> {
+    let (cluster_name, mut logins) = (cluster.owner.name(), BTreeMap::new());
+    for (group, part) in cluster.parts.iter() {
+        match part {
+            Part::Shards { tablets, ranges, .. } => {
+                let admins = fetched.logins.keys().filter_map(|secret| secret.strip_suffix(&names::admin("")));
+                let stored = admins.filter_map(|shard| api::names::range_of(shard, cluster_name, group));
+                for shard in ranges.iter().cloned().chain(stored).map(|it| names::shard(cluster_name, group, &it)) {
+                    let application = tablets.credentials.is_none().then(|| names::credentials(&shard));
+                    let secrets = application.into_iter().chain([names::admin(&shard)]);
+                    logins.extend(secrets.map(|secret| (secret, Kind::Shard.key(&shard))));
+                }
+                let generated = tablets.users.iter().filter(|user| user.secret_name.is_none());
+                let secrets = generated.map(|user| names::user(&format!("{cluster_name}-{group}"), &user.name));
+                logins.extend(secrets.map(|secret| (secret, cluster.owner.key.clone())));
             }
-            None => {
-                run.failure =
-                    jobs::trouble(self.pass, &job).filter(|it| it.is_lasting).map(|it| it.why).or(run.failure.take())
+            Part::Scheduler(_) | Part::SchedulerJob(_) => {
+                if cluster.spec.scheduler.as_ref().is_some_and(|scheduler| scheduler.token.is_none()) {
+                    logins.insert(names::token(cluster_name), Kind::Scheduler.key(cluster_name));
+                }
             }
+            Part::Exec(_) | Part::Job(..) | Part::Skipped => {}
         }
-        false
     }
+    logins
+}
+
+/// Returns whether all are there. No data depends on a declared value that exists already, so the store's wins.
+fn put_back(cluster: &ClusterState, pass: &mut Pass, fetched: &Secrets) -> bool {
+    let mut is_done = true;
+    for declared in cluster.generated_declarations().cloned().collect::<Vec<_>>() {
+        let Some(data) = fetched.declared.get(&declared) else { continue };
+        let name = names::secret(cluster.owner.name(), &declared);
+        let stored =
+            pass.create_or_patch(render::secret::secret(&cluster.owner, &name, Retention::Retain, data.clone()));
+        let stored = stored.map(|secret| Secret::of(secret).data()).unwrap_or_default();
+        is_done &= data.iter().all(|(key, value)| stored.get(key) == Some(value));
+    }
+    for (name, owner) in logins(cluster, fetched) {
+        if let Some(data) = fetched.logins.get(&name)
+            && !pass.exists(Kind::Secret, &name)
+        {
+            let secret = render::secret::secret(&cluster.owner.child(owner), &name, Retention::Retain, data.clone());
+            pass.push(Step::Create(secret));
+            is_done = false;
+        }
+    }
+    is_done
+}
+
+pub fn store_secrets(cluster: &mut ClusterState, pass: &mut Pass) {
+    remove_finished_jobs(cluster, pass);
+    let is_recovering =
+        !cluster.record.secret_backup.recovered && origin_of_secrets(cluster).sources().next().is_some();
+    if is_recovering {
+        return;
+    }
+    if cluster.components.iter().all(Component::is_ready) {
+        forget_what_was_not_found(cluster);
+    }
+    let Some(destination) = own_directory(cluster) else { return remove_carrier(cluster, pass) };
+    let Some(current) = current_secrets(cluster, pass) else { return };
+    let last_backup = cluster.backups_status().and_then(|status| status.last_backup);
+    let inputs = digest(&(&current, &destination, cluster.subject.uid()));
+    let data = [(CURRENT_KEY.into(), ByteString(protocol::json(&current).to_string().into_bytes()))];
+    let exchange = ensure_exchange(cluster, pass, None, data.clone().into());
+    let is_handed_over = exchange.is_some_and(|exchange| exchange.data() == data.into());
+    let is_due = |state: &SecretBackup| state.stored.as_ref() != Some(&inputs) || state.stored_with != last_backup;
+    if is_due(&cluster.record.secret_backup) && is_handed_over {
+        let order = order(cluster, SecretsTask::Store(Box::new(destination)));
+        if carry(cluster, pass, &order, digest(&(&inputs, &last_backup))) {
+            cluster.record.secret_backup.stored = Some(inputs.clone());
+            cluster.record.secret_backup.stored_with = last_backup.clone();
+        }
+    } else if let Some(exchange) = exchange {
+        let data = exchange.data();
+        let fetched: Vec<&str> = data.keys().map(String::as_str).filter(|key| *key != CURRENT_KEY).collect();
+        pass.patch(&exchange, patch::without_data(&fetched));
+    }
+    let state = &mut cluster.record.secret_backup;
+    if !is_due(state) {
+        state.run = None;
+    }
+    state.is_current = state.stored == Some(inputs) && state.failure().is_none();
+}
+
+/// At a first start that restored nothing, there was nothing to find.
+fn forget_what_was_not_found(cluster: &mut ClusterState) {
+    let has_restored = cluster.shards.owned().any(|shard| shard.status.restored.is_some());
+    let retry = cluster.subject.annotation(keys::RETRY);
+    let is_moot = |(names, retry_then): &mut (Vec<String>, Option<String>)| {
+        names.is_empty() || !has_restored || retry_then.as_deref() != retry
+    };
+    cluster.record.secret_backup.not_found.take_if(is_moot);
+}
+
+/// `None` while any that data depends on is missing: the store's latest must never lack a value that it once had.
+fn current_secrets(cluster: &ClusterState, pass: &mut Pass) -> Option<Secrets> {
+    let is_settled = |part: &Component| !part.name.starts_with(PREFIX) || part.is_ready();
+    if !cluster.components.iter().all(is_settled) {
+        return None;
+    }
+    let mut current = Secrets { served: cluster.record.secret_backup.served.clone(), ..Secrets::default() };
+    for declared in cluster.generated_declarations().cloned().collect::<Vec<_>>() {
+        let data = pass.owned::<Secret>(&names::secret(cluster.owner.name(), &declared))?.data();
+        current.declared.insert(declared, data);
+    }
+    for (name, owner) in logins(cluster, &Secrets::default()) {
+        if owner.kind == Kind::Shard {
+            cluster.shards.owned_named(&owner.name)?.data_set()?;
+        }
+        match pass.get::<Secret>(&name) {
+            Some(secret) if secret.owner().as_ref() == Some(&owner) => {
+                let mut data = secret.data();
+                data.retain(|key, _| LOGIN_KEYS.contains(&key.as_str()));
+                current.logins.insert(name, data);
+            }
+            None if owner.kind == Kind::Shard => return None,
+            _ => {}
+        }
+    }
+    Some(current)
+}
+
+fn remove_carrier(cluster: &mut ClusterState, pass: &mut Pass) {
+    let name = names::secret_backup(cluster.owner.name());
+    for kind in [Kind::Secret, Kind::RoleBinding, Kind::Role, Kind::ServiceAccount] {
+        pass.related_of_kind(kind).filter(|it| it.name() == name).for_each(|it| pass.delete(it));
+    }
+    let state = &mut cluster.record.secret_backup;
+    (state.run, state.stored, state.is_current) = (None, None, false);
+}
+
+fn order(cluster: &ClusterState, task: SecretsTask) -> SecretsOrder {
+    SecretsOrder {
+        namespace: cluster.owner.namespace.clone(),
+        exchange: names::secret_backup(cluster.owner.name()),
+        task,
+    }
+}
+
+/// Returns the Secret once it and the Job's permissions exist.
+fn ensure_exchange<'w>(
+    cluster: &ClusterState,
+    pass: &mut Pass<'w>,
+    origin: Option<&Origin>,
+    data: SecretData,
+) -> Option<Secret<'w>> {
+    let access = StoreAccess::new(cluster.spec.backup.as_deref(), cluster.spec.restore_from.as_deref(), origin);
+    let permissions = render::backup::secrets_permissions(&cluster.owner, &access).map(|it| pass.ensure(it));
+    let name = names::secret_backup(cluster.owner.name());
+    let exchange = pass.create_or_patch(render::secret::secret(&cluster.owner, &name, Retention::Delete, data));
+    exchange.filter(|_| permissions.iter().all(Option::is_some)).map(Secret::of)
+}
+
+/// A Cluster's other Jobs belong to its parts. One that has failed stays until the next is made, for its log.
+fn remove_finished_jobs(cluster: &ClusterState, pass: &mut Pass) {
+    let current = cluster.record.secret_backup.run.as_ref().map(|run| run.job.as_str());
+    for job in pass.related::<Job>() {
+        let is_over = job.end.is_some() && job.finalizers().is_empty() && current != Some(job.name());
+        if is_over && job.label(keys::COMPONENT).is_none() {
+            pass.delete(&job);
+        }
+    }
+}
+
+/// Runs the Job until it succeeds, and returns whether it has.
+fn carry(cluster: &mut ClusterState, pass: &mut Pass, order: &SecretsOrder, inputs: String) -> bool {
+    let (stem, serial) = (format!("{}-secrets", cluster.owner.name()), pass.record_map().map(|it| it.object.version()));
+    let unique = names::run(&stem, &digest(&(&inputs, cluster.subject.uid(), serial)));
+    let begun = cluster.record.secret_backup.run.take().filter(|run| run.inputs == inputs);
+    let mut run = begun.unwrap_or(Run { inputs, job: unique.clone(), failures: 0, failed_at: None, failure: None });
+    let wait = FIRST_RETRY.saturating_mul(run.failures).min(LAST_RETRY);
+    if run.failed_at.take_if(|at| pass.elapsed(*at, wait)).is_some() {
+        run.job = unique;
+    }
+    let has_succeeded = run.failed_at.is_none() && follow_job(cluster, pass, order, &mut run);
+    cluster.record.secret_backup.run = Some(run);
+    has_succeeded
+}
+
+fn follow_job(cluster: &ClusterState, pass: &mut Pass, order: &SecretsOrder, run: &mut Run) -> bool {
+    let Some(job) = pass.owned::<Job>(&run.job) else {
+        let (image, defaults) = (&pass.world.agent_image, &cluster.spec.pod_defaults);
+        let job = render::backup::secrets_job(&cluster.owner, &run.job, image, order, defaults);
+        pass.push(Step::Create(pass.platform().fit_own(job)));
+        return false;
+    };
+    let pods = jobs::job_pods(pass, &run.job);
+    match jobs::outcome(pass, &job) {
+        Some(Ok(())) => return true,
+        Some(Err(why)) => {
+            let finding = pods.iter().flat_map(Pod::failed_containers).find_map(|exit| exit.finding());
+            run.failure = Some(finding.map_or(why, |finding| Explanation::from(&finding)));
+            (run.failures, run.failed_at) = (run.failures + 1, Some(pass.now));
+        }
+        None => {
+            run.failure = jobs::trouble(pass, &job).filter(|it| it.is_lasting).map(|it| it.why).or(run.failure.take())
+        }
+    }
+    false
 }

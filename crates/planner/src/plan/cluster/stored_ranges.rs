@@ -3,48 +3,49 @@
 
 use protocol::key_range::KeyRange;
 
-use super::Planner;
-use crate::plan::shard::{record_of, stored_ranges};
+use super::ClusterState;
+use crate::plan::{
+    Pass,
+    cluster::split,
+    shard::{record_of, stored_ranges},
+};
 
-impl Planner<'_, '_> {
-    /// Puts the store's ranges in the place of `ranges`, once a new shard has found its keys under those.
-    pub(super) fn take_in_stored_ranges(&mut self, group: &str, ranges: &mut Vec<KeyRange>) {
-        let new = self.shards.of_group(group).filter(|shard| shard.data_set().is_none());
-        let mut new = new.filter(|shard| shard.key_range().is_some_and(|range| ranges.contains(&range)));
-        let Some(stored) = new.find_map(|it| Some(stored_ranges(self.pass, it.name())).filter(|it| !it.is_empty()))
-        else {
-            return;
-        };
-        let replaced: Vec<KeyRange> = ranges.iter().filter(|range| !stored.contains(range)).cloned().collect();
-        let is_taken_in = ranges.starts_with(&stored);
-        if is_taken_in
-            || KeyRange::check_partition(&stored).is_err()
-            || replaced.iter().any(|it| self.has_data_in(group, it))
-        {
-            return;
-        }
-        if let Some((_, to_restore)) = self.record.to_restore.get_mut(group) {
-            to_restore.clone_from(&stored);
-        }
-        self.record.unstarted.entry(group.into()).or_default().extend(replaced);
-        *ranges = stored;
+/// Puts the store's ranges in the place of `ranges`, once a new shard has found its keys under those.
+pub fn take_in_stored_ranges(cluster: &mut ClusterState, pass: &mut Pass, group: &str, ranges: &mut Vec<KeyRange>) {
+    let new = cluster.shards.of_group(group).filter(|shard| shard.data_set().is_none());
+    let mut new = new.filter(|shard| shard.key_range().is_some_and(|range| ranges.contains(&range)));
+    let Some(stored) = new.find_map(|it| Some(stored_ranges(pass, it.name())).filter(|it| !it.is_empty())) else {
+        return;
+    };
+    let replaced: Vec<KeyRange> = ranges.iter().filter(|range| !stored.contains(range)).cloned().collect();
+    let is_taken_in = ranges.starts_with(&stored);
+    if is_taken_in
+        || KeyRange::check_partition(&stored).is_err()
+        || replaced.iter().any(|it| has_data_in(cluster, pass, group, it))
+    {
+        return;
     }
+    if let Some((_, to_restore)) = cluster.record.to_restore.get_mut(group) {
+        to_restore.clone_from(&stored);
+    }
+    cluster.record.unstarted.entry(group.into()).or_default().extend(replaced);
+    *ranges = stored;
+}
 
-    /// The record is asked, since a Shard's status may lag.
-    fn has_data_in(&mut self, group: &str, range: &KeyRange) -> bool {
-        let shard = self.shard_name(group, range);
-        record_of(self.pass, &shard).is_some_and(|record| !record.is_bootstrapping())
-    }
+/// The record is asked, since a Shard's status may lag.
+fn has_data_in(cluster: &ClusterState, pass: &mut Pass, group: &str, range: &KeyRange) -> bool {
+    let shard = cluster.shard_name(group, range);
+    record_of(pass, &shard).is_some_and(|record| !record.is_bootstrapping())
+}
 
-    /// Deletes the shards that have made way, with their empty volumes, so that a split can use their names.
-    pub(super) fn remove_unstarted_shards(&mut self) {
-        for (group, mut ranges) in self.record.unstarted.clone() {
-            ranges.retain(|range| {
-                let is_wanted = self.ranges(&group).contains(range) || self.has_data_in(&group, range);
-                !is_wanted && self.discard_shard(&group, range, None)
-            });
-            self.record.unstarted.insert(group, ranges);
-        }
-        self.record.unstarted.retain(|_, ranges| !ranges.is_empty());
+/// Deletes the shards that have made way, with their empty volumes, so that a split can use their names.
+pub fn remove_unstarted_shards(cluster: &mut ClusterState, pass: &mut Pass) {
+    for (group, mut ranges) in cluster.record.unstarted.clone() {
+        ranges.retain(|range| {
+            let is_wanted = cluster.ranges(&group).contains(range) || has_data_in(cluster, pass, &group, range);
+            !is_wanted && split::discard_shard(cluster, pass, &group, range, None)
+        });
+        cluster.record.unstarted.insert(group, ranges);
     }
+    cluster.record.unstarted.retain(|_, ranges| !ranges.is_empty());
 }

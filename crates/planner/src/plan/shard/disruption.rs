@@ -4,37 +4,45 @@ use api::{engine::Feature, shard::OrphanReason};
 use protocol::lock::LockHolder;
 
 use super::{
-    Planner,
+    ShardState,
     lock::{Ticket, Wait},
     tablets::Tablet,
 };
+use crate::plan::{
+    Pass,
+    shard::{lock, switchover},
+};
 
-impl<'w> Planner<'_, 'w> {
-    /// The checks that every voluntary disruption of a tablet passes: it is known not to lead, the others are
-    /// available, and it has the lock. If it leads, this asks for a Switchover named after `cause`.
-    pub fn permit_disruption(&mut self, tablet: &Tablet, holder: LockHolder, cause: &str) -> Result<Ticket, Wait> {
-        let Some(leader) = self.known_leader() else {
-            return Err(Wait::new(OrphanReason::LeaderUnknown, "waiting until it is known who leads"));
-        };
-        let is_alone = self.tablets.iter().all(|other| other.name == tablet.name || !other.member.may_lead());
-        let restarts_in_place = tablet.is_desired() && (is_alone || !self.engine.has(Feature::Switchover));
-        let unavailable = self.first_unavailable(&tablet.name);
-        if leader.name == tablet.name && !restarts_in_place {
-            let wait = unavailable.unwrap_or_else(|| self.ask_for_switchover(cause));
-            return Err(Wait::new(OrphanReason::Leader, wait));
-        }
-        if let Some(wait) = unavailable {
-            return Err(Wait::new(OrphanReason::ShardNotHealthy, wait));
-        }
-        // A leaving etcd voter gives up the lock only so that an unhealthy member can be removed first.
-        let still_votes = |other: &&Tablet| leader.report.iter().any(|report| report.members.contains(&other.name));
-        if !tablet.is_unhealthy_orphan()
-            && let Some(leaving) = self.tablets.iter().filter(|other| !other.member.belongs()).find(still_votes)
-        {
-            return Err(Wait::draining(format!("waiting for the turndown of {} to end", leaving.name), None));
-        }
-        let others = self.tablets.iter().filter(|other| other.name != tablet.name && other.is_desired());
-        let others: Vec<String> = others.map(|other| other.name.clone()).collect();
-        self.acquire_lock(holder, &others)
+/// The checks that every voluntary disruption of a tablet passes: it is known not to lead, the others are
+/// available, and it has the lock. If it leads, this asks for a Switchover named after `cause`.
+pub fn permit_disruption(
+    shard: &mut ShardState,
+    pass: &mut Pass,
+    tablet: &Tablet,
+    holder: LockHolder,
+    cause: &str,
+) -> Result<Ticket, Wait> {
+    let Some(leader) = shard.known_leader() else {
+        return Err(Wait::new(OrphanReason::LeaderUnknown, "waiting until it is known who leads"));
+    };
+    let is_alone = shard.tablets.iter().all(|other| other.name == tablet.name || !other.member.may_lead());
+    let restarts_in_place = tablet.is_desired() && (is_alone || !shard.engine.has(Feature::Switchover));
+    let unavailable = shard.first_unavailable(&tablet.name);
+    if leader.name == tablet.name && !restarts_in_place {
+        let wait = unavailable.unwrap_or_else(|| switchover::ask_for_switchover(shard, pass, cause));
+        return Err(Wait::new(OrphanReason::Leader, wait));
     }
+    if let Some(wait) = unavailable {
+        return Err(Wait::new(OrphanReason::ShardNotHealthy, wait));
+    }
+    // A leaving etcd voter gives up the lock only so that an unhealthy member can be removed first.
+    let still_votes = |other: &&Tablet| leader.report.iter().any(|report| report.members.contains(&other.name));
+    if !tablet.is_unhealthy_orphan()
+        && let Some(leaving) = shard.tablets.iter().filter(|other| !other.member.belongs()).find(still_votes)
+    {
+        return Err(Wait::draining(format!("waiting for the turndown of {} to end", leaving.name), None));
+    }
+    let others = shard.tablets.iter().filter(|other| other.name != tablet.name && other.is_desired());
+    let others: Vec<String> = others.map(|other| other.name.clone()).collect();
+    lock::acquire_lock(shard, holder, &others)
 }

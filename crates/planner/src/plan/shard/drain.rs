@@ -6,35 +6,36 @@ use protocol::{
     member::Membership,
 };
 
-use super::{Planner, Waits, lock::Ticket, tablets::Tablet};
+use super::{ShardState, Waits, lock::Ticket, tablets::Tablet};
+use crate::plan::{Pass, shard::disruption};
 
-impl Planner<'_, '_> {
-    pub fn serve_drains(&mut self) -> (Option<Ticket>, Waits) {
-        let (mut ticket, mut waits) = (None, Waits::new());
-        for tablet in self.tablets.clone() {
-            let Some(pod) = tablet.pod.filter(|pod| !pod.terminating()) else { continue };
-            if !tablet.is_desired() || pod.annotation(keys::DRAIN).is_none() {
-                continue;
-            }
-            // The tool may be acting on a granted drain already, so it is not taken back if the shard becomes unhealthy.
-            let granted = self.keep_lock(|lock| grants_drain(lock, &tablet));
-            let holder = LockHolder::Drain { tablet: tablet.name.clone(), pod_uid: pod.uid().into() };
-            match granted.map_or_else(|| self.permit_disruption(&tablet, holder, "drain"), Ok) {
-                Ok(granted) => ticket = Some(granted),
-                Err(wait) => {
-                    ticket = ticket.or(wait.ticket);
-                    waits.insert(tablet.name, wait.message);
-                }
-            }
-        }
-        (ticket, waits)
-    }
-
+impl ShardState<'_, '_> {
     /// Whether its pod may be taken away now.
     pub fn is_drained(&self, tablet: &Tablet) -> bool {
         tablet.member.standing == Membership::Leaving
             || self.record.turn.as_ref().is_some_and(|lock| grants_drain(lock, tablet))
     }
+}
+
+pub fn serve_drains(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Waits) {
+    let (mut ticket, mut waits) = (None, Waits::new());
+    for tablet in shard.tablets.clone() {
+        let Some(pod) = tablet.pod.filter(|pod| !pod.terminating()) else { continue };
+        if !tablet.is_desired() || pod.annotation(keys::DRAIN).is_none() {
+            continue;
+        }
+        // The tool may be acting on a granted drain already, so it is not taken back if the shard becomes unhealthy.
+        let granted = shard.keep_lock(|lock| grants_drain(lock, &tablet));
+        let holder = LockHolder::Drain { tablet: tablet.name.clone(), pod_uid: pod.uid().into() };
+        match granted.map_or_else(|| disruption::permit_disruption(shard, pass, &tablet, holder, "drain"), Ok) {
+            Ok(granted) => ticket = Some(granted),
+            Err(wait) => {
+                ticket = ticket.or(wait.ticket);
+                waits.insert(tablet.name, wait.message);
+            }
+        }
+    }
+    (ticket, waits)
 }
 
 fn grants_drain(lock: &DisruptionLock, tablet: &Tablet) -> bool {

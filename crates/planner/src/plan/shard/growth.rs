@@ -9,36 +9,34 @@ use api::{
     quantity::{Quantity, amount},
 };
 
-use super::{Planner, record_of};
-use crate::observe::PersistentVolumeClaim;
+use super::{ShardState, record_of};
+use crate::{observe::PersistentVolumeClaim, plan::Pass};
 
-impl Planner<'_, '_> {
-    /// A pool's storage, with the size that its volumes should have now.
-    pub fn grown_storage(&mut self, pool: &str) -> Storage {
-        let storage = self.blueprint(pool).pool.storage;
-        let Some(limit) = &storage.grow_to else { return storage.clone() };
-        // From the file system's size and not the claim's, so that a report from before it has grown asks for no more.
-        let outgrown = self.tablets.iter().filter(|it| it.member.pool == pool).filter_map(|it| it.vitals()?.outgrown);
-        let larger = outgrown.max().map(|bytes| Quantity::at_least(bytes.saturating_add(bytes / 2)));
-        let larger = larger.map(|size| if size.amount() < limit.amount() { size } else { limit.clone() });
+/// A pool's storage, with the size that its volumes should have now.
+pub fn grown_storage(shard: &ShardState, pass: &mut Pass, pool: &str) -> Storage {
+    let storage = shard.blueprint(pool).pool.storage;
+    let Some(limit) = &storage.grow_to else { return storage.clone() };
+    // From the file system's size and not the claim's, so that a report from before it has grown asks for no more.
+    let outgrown = shard.tablets.iter().filter(|it| it.member.pool == pool).filter_map(|it| it.vitals()?.outgrown);
+    let larger = outgrown.max().map(|bytes| Quantity::at_least(bytes.saturating_add(bytes / 2)));
+    let larger = larger.map(|size| if size.amount() < limit.amount() { size } else { limit.clone() });
 
-        let claims = self.claims_of_pool(pool);
-        // A request beyond the limit that the driver has not met is one that the spec has taken back.
-        let reached = claims.iter().filter_map(|claim| {
-            let is_met = |size: &Quantity| claim.capacity.and_then(amount).is_none_or(|has| has >= size.amount());
-            Quantity::parse(claim.requested_size?).filter(|size| size.amount() <= limit.amount() || is_met(size))
-        });
-        let sizes = reached.chain(larger).chain(storage.size.clone());
-        Storage { size: sizes.max_by(|a, b| a.amount().total_cmp(&b.amount())), ..storage.clone() }
+    let claims = claims_of_pool(shard, pass, pool);
+    // A request beyond the limit that the driver has not met is one that the spec has taken back.
+    let reached = claims.iter().filter_map(|claim| {
+        let is_met = |size: &Quantity| claim.capacity.and_then(amount).is_none_or(|has| has >= size.amount());
+        Quantity::parse(claim.requested_size?).filter(|size| size.amount() <= limit.amount() || is_met(size))
+    });
+    let sizes = reached.chain(larger).chain(storage.size.clone());
+    Storage { size: sizes.max_by(|a, b| a.amount().total_cmp(&b.amount())), ..storage.clone() }
+}
+
+/// With the parent's, since the child of a split begins with all of that one's data.
+fn claims_of_pool<'w>(shard: &ShardState, pass: &mut Pass<'w>, pool: &str) -> Vec<PersistentVolumeClaim<'w>> {
+    let mut claims: Vec<PersistentVolumeClaim> = pass.related_with_label(keys::POOL, pool);
+    let parent = shard.record.parent.as_ref().and_then(|parent| record_of(pass, &parent.shard));
+    for (name, _) in parent.iter().flat_map(|parent| &parent.tablets).filter(|(_, member)| member.pool == pool) {
+        claims.extend(pass.get::<PersistentVolumeClaim>(name));
     }
-
-    /// With the parent's, since the child of a split begins with all of that one's data.
-    fn claims_of_pool(&mut self, pool: &str) -> Vec<PersistentVolumeClaim<'_>> {
-        let mut claims: Vec<PersistentVolumeClaim> = self.pass.related_with_label(keys::POOL, pool);
-        let parent = self.record.parent.as_ref().and_then(|parent| record_of(self.pass, &parent.shard));
-        for (name, _) in parent.iter().flat_map(|parent| &parent.tablets).filter(|(_, member)| member.pool == pool) {
-            claims.extend(self.pass.get::<PersistentVolumeClaim>(name));
-        }
-        claims
-    }
+    claims
 }

@@ -8,7 +8,8 @@ use std::time::Duration;
 use api::shard::OrphanReason;
 use protocol::lock::{DisruptionLock, LockHolder};
 
-use super::Planner;
+use super::ShardState;
+use crate::plan::Pass;
 
 /// A freshness check that took longer than this says little about the present, and is made again.
 const CHECK_VALIDITY: Duration = Duration::from_secs(10);
@@ -17,7 +18,7 @@ const RESTART_DEADLINE: Duration = Duration::from_secs(300);
 /// How long tablets may take to find their places after a switchover.
 const REGROUPING: Duration = Duration::from_secs(30);
 
-/// Shows that the lock's holder still wants it. Unless a pass hands one to [`Planner::settle_lock`], the lock is freed.
+/// Shows that the lock's holder still wants it. Unless a pass hands one to [`ShardState::settle_lock`], the lock is freed.
 #[must_use]
 pub struct Ticket(());
 
@@ -39,73 +40,73 @@ impl Wait {
     }
 }
 
-impl Planner<'_, '_> {
-    /// Takes or keeps the lock. It succeeds once every one of `witnesses` has answered the freshness check.
-    pub fn acquire_lock(&mut self, holder: LockHolder, witnesses: &[String]) -> Result<Ticket, Wait> {
-        if self.record.is_cutting_over() {
-            return Err(Wait::draining("waiting for the cut-over to end", None));
-        }
-        let Some(lock) = self.record.turn.clone() else { return Err(self.begin_freshness_check(holder)) };
-        if lock.purpose != holder {
-            return Err(Wait::draining(format!("waiting for {} to end", describe(&lock.purpose)), None));
-        }
-        if !lock.begun {
-            if let Some(silent) = witnesses.iter().find(|name| !self.has_answered(name)) {
-                return Err(Wait::draining(format!("waiting for {silent} to answer the roll call"), Some(Ticket(()))));
-            }
-            if self.pass.now.duration_since(lock.since).unsigned_abs() >= CHECK_VALIDITY {
-                return Err(self.begin_freshness_check(holder));
-            }
-            *self.record.edit().turn = Some(DisruptionLock { begun: true, ..lock });
-        }
-        Ok(Ticket(()))
-    }
-
-    fn begin_freshness_check(&mut self, holder: LockHolder) -> Wait {
-        *self.record.edit().roll_call += 1;
-        *self.record.edit().turn = Some(DisruptionLock { purpose: holder, since: self.pass.now, begun: false });
-        Wait::draining("calling the roll", Some(Ticket(())))
-    }
-
-    fn has_answered(&self, tablet: &str) -> bool {
-        let report = self.tablet(tablet).and_then(|tablet| tablet.report.as_ref());
-        report.is_some_and(|report| report.roll_call == self.record.roll_call)
-    }
-
+impl ShardState<'_, '_> {
     /// A ticket for a holder that has the lock already.
     pub fn keep_lock(&self, is_held: impl FnOnce(&DisruptionLock) -> bool) -> Option<Ticket> {
         self.record.turn.as_ref().is_some_and(is_held).then_some(Ticket(()))
     }
+}
 
-    /// Frees a lock for which there is no ticket, unless a pod that it took down is still on its way back.
-    pub fn settle_lock(&mut self, ticket: Option<Ticket>) {
-        let (None, Some(lock)) = (ticket, self.record.turn.clone()) else { return };
-        if self.is_switching() {
-            self.stored.switched = Some(self.pass.now);
+/// Takes or keeps the lock. It succeeds once every one of `witnesses` has answered the freshness check.
+pub fn acquire_lock(shard: &mut ShardState, holder: LockHolder, witnesses: &[String]) -> Result<Ticket, Wait> {
+    if shard.record.is_cutting_over() {
+        return Err(Wait::draining("waiting for the cut-over to end", None));
+    }
+    let Some(lock) = shard.record.turn.clone() else { return Err(begin_freshness_check(shard, holder)) };
+    if lock.purpose != holder {
+        return Err(Wait::draining(format!("waiting for {} to end", describe(&lock.purpose)), None));
+    }
+    if !lock.begun {
+        if let Some(silent) = witnesses.iter().find(|name| !has_answered(shard, name)) {
+            return Err(Wait::draining(format!("waiting for {silent} to answer the roll call"), Some(Ticket(()))));
         }
-        if !self.awaits_return(&lock) || self.pass.elapsed(lock.since, RESTART_DEADLINE) {
-            *self.record.edit().turn = None;
-            *self.record.edit().hand_over_to = None;
+        if shard.now.duration_since(lock.since).unsigned_abs() >= CHECK_VALIDITY {
+            return Err(begin_freshness_check(shard, holder));
         }
+        *shard.record.edit().turn = Some(DisruptionLock { begun: true, ..lock });
     }
+    Ok(Ticket(()))
+}
 
-    fn awaits_return(&self, lock: &DisruptionLock) -> bool {
-        let (LockHolder::Restart { tablet, pod_uid } | LockHolder::Drain { tablet, pod_uid }) = &lock.purpose else {
-            return false;
-        };
-        let Some(tablet) = self.tablet(tablet) else { return false };
-        let has_old_pod = tablet.pod.is_some_and(|pod| pod.uid() == pod_uid && !pod.terminating());
-        lock.begun && !has_old_pod && !tablet.healthy && tablet.failure.is_none()
-    }
+fn begin_freshness_check(shard: &mut ShardState, holder: LockHolder) -> Wait {
+    *shard.record.edit().roll_call += 1;
+    *shard.record.edit().turn = Some(DisruptionLock { purpose: holder, since: shard.now, begun: false });
+    Wait::draining("calling the roll", Some(Ticket(())))
+}
 
-    fn is_switching(&self) -> bool {
-        self.record.turn.as_ref().is_some_and(|lock| lock.begun && matches!(lock.purpose, LockHolder::Switchover(_)))
-    }
+fn has_answered(shard: &ShardState, tablet: &str) -> bool {
+    let report = shard.tablet(tablet).and_then(|tablet| tablet.report.as_ref());
+    report.is_some_and(|report| report.roll_call == shard.record.roll_call)
+}
 
-    /// Whether a switchover is under way or just over, so that a tablet can be unready with nothing wrong.
-    pub fn is_regrouping(&mut self) -> bool {
-        self.is_switching() || self.stored.switched.is_some_and(|ended| !self.pass.elapsed(ended, REGROUPING))
+/// Frees a lock for which there is no ticket, unless a pod that it took down is still on its way back.
+pub fn settle_lock(shard: &mut ShardState, pass: &mut Pass, ticket: Option<Ticket>) {
+    let (None, Some(lock)) = (ticket, shard.record.turn.clone()) else { return };
+    if is_switching(shard) {
+        shard.stored.switched = Some(pass.now);
     }
+    if !awaits_return(shard, &lock) || pass.elapsed(lock.since, RESTART_DEADLINE) {
+        *shard.record.edit().turn = None;
+        *shard.record.edit().hand_over_to = None;
+    }
+}
+
+fn awaits_return(shard: &ShardState, lock: &DisruptionLock) -> bool {
+    let (LockHolder::Restart { tablet, pod_uid } | LockHolder::Drain { tablet, pod_uid }) = &lock.purpose else {
+        return false;
+    };
+    let Some(tablet) = shard.tablet(tablet) else { return false };
+    let has_old_pod = tablet.pod.is_some_and(|pod| pod.uid() == pod_uid && !pod.terminating());
+    lock.begun && !has_old_pod && !tablet.healthy && tablet.failure.is_none()
+}
+
+fn is_switching(shard: &ShardState) -> bool {
+    shard.record.turn.as_ref().is_some_and(|lock| lock.begun && matches!(lock.purpose, LockHolder::Switchover(_)))
+}
+
+/// Whether a switchover is under way or just over, so that a tablet can be unready with nothing wrong.
+pub fn is_regrouping(shard: &ShardState, pass: &mut Pass) -> bool {
+    is_switching(shard) || shard.stored.switched.is_some_and(|ended| !pass.elapsed(ended, REGROUPING))
 }
 
 fn describe(holder: &LockHolder) -> String {

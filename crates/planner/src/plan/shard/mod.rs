@@ -6,11 +6,13 @@ mod credentials;
 mod disruption;
 mod drain;
 mod growth;
+mod homes;
 mod leadership;
 mod lock;
 mod members;
 mod moves;
 mod objects;
+mod observation;
 mod pod_metadata;
 mod pooler;
 mod reconcile;
@@ -56,11 +58,11 @@ use self::{
     transfer::Replacement,
     turndown::Turndowns,
 };
-use super::{Pass, status::Stall};
+use super::status::Stall;
 use crate::render::{Owner, tablet::Blueprint};
 
-pub struct Planner<'a, 'w> {
-    pass: &'a mut Pass<'w>,
+pub struct ShardState<'a, 'w> {
+    now: jiff::Timestamp,
     subject: &'w Object,
     owner: Owner,
     /// The last spec that was valid.
@@ -93,19 +95,19 @@ pub struct Changes {
     stall: Option<Stall>,
 }
 
-impl<'a> Planner<'a, '_> {
-    fn is_consensus(&self) -> bool {
+impl<'a> ShardState<'a, '_> {
+    pub fn is_consensus(&self) -> bool {
         self.engine.coordination == Coordination::Consensus
     }
 
     /// Credentials and the record last as long as any volume does.
-    fn retention(&self) -> Retention {
+    pub fn retention(&self) -> Retention {
         let retained = self.spec.tablets.all_pools().iter().any(|pool| pool.storage.when_deleted == Retention::Retain);
         if retained { Retention::Retain } else { Retention::Delete }
     }
 
     /// A pool that has left the spec falls back on the main pool's settings while its tablets are turned down.
-    fn blueprint(&self, pool: &'_ str) -> Blueprint<'a> {
+    pub fn blueprint(&self, pool: &'_ str) -> Blueprint<'a> {
         let tablets = &self.spec.tablets;
         let pool =
             tablets.all_pools().into_iter().find(|other| other.name == pool).unwrap_or_else(|| tablets.main_pool());

@@ -4,8 +4,8 @@ use api::{keys, names, object::Kind};
 use protocol::digest;
 use serde::{Deserialize, Serialize};
 
-use super::{Planner, tablets::Tablet};
-use crate::{observe::Pod, render::patch::Metadata};
+use super::{ShardState, tablets::Tablet};
+use crate::{observe::Pod, plan::Pass, render::patch::Metadata};
 
 /// The keys that a pod has from the spec, so that those which the spec drops can be removed. It is kept in the pod's
 /// [`keys::APPLIED`] annotation.
@@ -16,68 +16,65 @@ struct FromSpec {
     annotations: Vec<String>,
 }
 
-impl Planner<'_, '_> {
-    /// `pod` is the one that exists, if the metadata is not for a new one.
-    pub fn live_metadata(&self, tablet: &Tablet, pod: Option<&Pod>) -> Metadata {
-        let mut metadata = self.users_metadata(tablet, pod);
-        let leads = self.record.leader() == Some(&tablet.name);
-        metadata.label(keys::TABLET, Some(&tablet.name));
-        metadata.label(keys::POOL, Some(&tablet.member.pool));
-        metadata.label(keys::ROLE, Some(if leads { "leader" } else { "follower" }));
-        metadata.annotate(keys::IDENTITY, Some(&self.record.identity));
-        metadata.annotate(keys::CREDENTIALS, Some(&self.credentials_version()));
-        if let Some(revision) = self.access.stored_revision() {
-            metadata.annotate(keys::ACCESS, Some(revision).filter(|revision| !revision.is_empty()));
-        }
-        let Some(pod) = pod else { return metadata };
-        if let Some(image) = self.admitted_image(tablet, pod) {
-            metadata.annotate(keys::ADMITTED, Some(image));
-        }
-        let drain_state = if self.is_drained(tablet) { "Finished" } else { "Acknowledged" };
-        metadata.annotate(keys::DRAIN_STATE, tablet.is_draining().then_some(drain_state));
-        // While the leader changes, followers go on serving reads as they were. Taking them out of their Service would
-        // also use up the one change a second that kube-proxy takes in, just before the leader Service needs it.
-        if self.known_leader().is_some_and(|leader| leader.healthy) && self.record.hand_over_to.is_none() {
-            metadata.label(keys::SERVING, self.serves_reads(tablet).then_some("true"));
-        } else if self.record.follows_server() {
-            metadata.label(keys::SERVING, Some("true"));
-        }
-        metadata
+/// `pod` is the one that exists, if the metadata is not for a new one.
+pub fn live_metadata(shard: &ShardState, pass: &Pass, tablet: &Tablet, pod: Option<&Pod>) -> Metadata {
+    let mut metadata = users_metadata(shard, tablet, pod);
+    let leads = shard.record.leader() == Some(&tablet.name);
+    metadata.label(keys::TABLET, Some(&tablet.name));
+    metadata.label(keys::POOL, Some(&tablet.member.pool));
+    metadata.label(keys::ROLE, Some(if leads { "leader" } else { "follower" }));
+    metadata.annotate(keys::IDENTITY, Some(&shard.record.identity));
+    metadata.annotate(keys::CREDENTIALS, Some(&credentials_version(shard, pass)));
+    if let Some(revision) = shard.access.stored_revision() {
+        metadata.annotate(keys::ACCESS, Some(revision).filter(|revision| !revision.is_empty()));
     }
-
-    fn users_metadata(&self, tablet: &Tablet, pod: Option<&Pod>) -> Metadata {
-        let before = pod.and_then(|pod| serde_json::from_str(pod.annotation(keys::APPLIED)?).ok());
-        let before: FromSpec = before.unwrap_or_default();
-        let (labels, annotations) = self.blueprint(&tablet.member.pool).user_labels_and_annotations();
-        let now =
-            FromSpec { labels: labels.keys().cloned().collect(), annotations: annotations.keys().cloned().collect() };
-
-        let mut metadata = Metadata::default();
-        for key in before.labels.iter().chain(&now.labels) {
-            metadata.label(key, labels.get(key).map(String::as_str));
-        }
-        for key in before.annotations.iter().chain(&now.annotations) {
-            metadata.annotate(key, annotations.get(key).map(String::as_str));
-        }
-        metadata.annotate(keys::APPLIED, Some(&protocol::json(&now).to_string()));
-        metadata
+    let Some(pod) = pod else { return metadata };
+    if let Some(image) = shard.admitted_image(tablet, pod) {
+        metadata.annotate(keys::ADMITTED, Some(image));
     }
-
-    fn credentials_version(&self) -> String {
-        let secrets = [names::admin(self.owner.name()), names::credentials(self.owner.name())];
-        digest(&secrets.map(|name| Some(self.pass.world.objects.get(&Kind::Secret.key(name))?.as_ref()?.version())))
+    let drain_state = if shard.is_drained(tablet) { "Finished" } else { "Acknowledged" };
+    metadata.annotate(keys::DRAIN_STATE, tablet.is_draining().then_some(drain_state));
+    // While the leader changes, followers go on serving reads as they were. Taking them out of their Service would
+    // also use up the one change a second that kube-proxy takes in, just before the leader Service needs it.
+    if shard.known_leader().is_some_and(|leader| leader.healthy) && shard.record.hand_over_to.is_none() {
+        metadata.label(keys::SERVING, serves_reads(shard, tablet).then_some("true"));
+    } else if shard.record.follows_server() {
+        metadata.label(keys::SERVING, Some("true"));
     }
+    metadata
+}
 
-    /// Whether the replicas Service should lead to a tablet: followers that are in sync, or else the leader.
-    fn serves_reads(&self, tablet: &Tablet) -> bool {
-        let leads = |tablet: &Tablet| self.record.leader() == Some(&tablet.name);
-        let is_fit = |tablet: &Tablet| {
-            !leads(tablet) && tablet.healthy && !self.is_drained(tablet) && !tablet.member.is_understudy()
-        };
-        let any_follower = self.tablets.iter().any(is_fit);
-        let should = |tablet: &Tablet| if any_follower { is_fit(tablet) } else { leads(tablet) };
-        let does = |tablet: &Tablet| tablet.pod.is_some_and(|pod| pod.label(keys::SERVING).is_some());
-        // The last one that serves keeps its label until another has it.
-        should(tablet) || (does(tablet) && !self.tablets.iter().any(|other| should(other) && does(other)))
+fn users_metadata(shard: &ShardState, tablet: &Tablet, pod: Option<&Pod>) -> Metadata {
+    let before = pod.and_then(|pod| serde_json::from_str(pod.annotation(keys::APPLIED)?).ok());
+    let before: FromSpec = before.unwrap_or_default();
+    let (labels, annotations) = shard.blueprint(&tablet.member.pool).user_labels_and_annotations();
+    let now = FromSpec { labels: labels.keys().cloned().collect(), annotations: annotations.keys().cloned().collect() };
+
+    let mut metadata = Metadata::default();
+    for key in before.labels.iter().chain(&now.labels) {
+        metadata.label(key, labels.get(key).map(String::as_str));
     }
+    for key in before.annotations.iter().chain(&now.annotations) {
+        metadata.annotate(key, annotations.get(key).map(String::as_str));
+    }
+    metadata.annotate(keys::APPLIED, Some(&protocol::json(&now).to_string()));
+    metadata
+}
+
+fn credentials_version(shard: &ShardState, pass: &Pass) -> String {
+    let secrets = [names::admin(shard.owner.name()), names::credentials(shard.owner.name())];
+    digest(&secrets.map(|name| Some(pass.world.objects.get(&Kind::Secret.key(name))?.as_ref()?.version())))
+}
+
+/// Whether the replicas Service should lead to a tablet: followers that are in sync, or else the leader.
+fn serves_reads(shard: &ShardState, tablet: &Tablet) -> bool {
+    let leads = |tablet: &Tablet| shard.record.leader() == Some(&tablet.name);
+    let is_fit = |tablet: &Tablet| {
+        !leads(tablet) && tablet.healthy && !shard.is_drained(tablet) && !tablet.member.is_understudy()
+    };
+    let any_follower = shard.tablets.iter().any(is_fit);
+    let should = |tablet: &Tablet| if any_follower { is_fit(tablet) } else { leads(tablet) };
+    let does = |tablet: &Tablet| tablet.pod.is_some_and(|pod| pod.label(keys::SERVING).is_some());
+    // The last one that serves keeps its label until another has it.
+    should(tablet) || (does(tablet) && !shard.tablets.iter().any(|other| should(other) && does(other)))
 }

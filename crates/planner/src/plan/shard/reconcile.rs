@@ -13,18 +13,12 @@ use protocol::{
 };
 
 use super::{
-    Changes, OPERATOR_KEY, Planner,
+    Changes, OPERATOR_KEY, ShardState,
     leadership::{self, Record},
     stored,
     switchover::fail_requests,
 };
-use crate::{
-    plan::{
-        Pass,
-        status::{Stall, Summary},
-    },
-    render::Owner,
-};
+use crate::{plan::{Pass, shard::{backups, credentials, drain, lock, members, moves, objects, observation, pooler, reload, rollout, services, status, stop, stranded, switchover, transfer, turndown}, status::{Stall, Summary}}, render::Owner};
 
 pub fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Stall> {
     let stored::Loaded { spec, engine, record, stored, invalid, target } =
@@ -37,8 +31,8 @@ pub fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Sta
     let has_restart_request = !spec.restart_token.is_empty() || stored.restart.is_some();
     let request = has_restart_request.then_some((&spec.restart_token, &stored.restart));
     let restart = pass.restart_inputs(&spec.tablets.restart_on, request.as_ref());
-    let planner = Planner {
-        pass,
+    let mut shard = ShardState {
+        now: pass.now,
         subject,
         owner: Owner::of(subject),
         spec: &spec,
@@ -51,122 +45,125 @@ pub fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Sta
         splitting: None,
         target,
     };
-    let summary = planner.run();
+    let summary = run(&mut shard, pass);
     Ok(Summary { stall: invalid.or(summary.stall), ..summary })
 }
 
-impl<'a> Planner<'a, '_> {
-    fn run(mut self) -> Summary {
-        let before = ShardRecord::clone(&self.record);
-        self.observe_tablets();
-        if self.spec.stopped && !self.spec.paused {
-            let (why, credentials) = (self.stop(), self.ensure_credentials());
-            self.commit(&before);
-            return self.summarise_stop(credentials, why);
-        }
-        self.start_again();
-        if let Some((state, why)) = self.stop_for_restore() {
-            let credentials = self.ensure_credentials();
-            self.order_stores();
-            self.commit(&before);
-            let leadership = Component::explained(leadership::NAME, state, why);
-            return self.summarise(credentials, leadership, &Changes::default());
-        }
-        let leadership = self.lead();
-        // First of all writes: kube-proxy takes in one change a second, and this one must not wait behind another.
-        self.point_leader_service();
-        let credentials = self.ensure_credentials();
-
-        let switchover = self.serve_switchovers(&credentials);
-        // In the pass that ends a conversion, new tablets would still get the old image.
-        let has_old_image = self.target.is_some() && self.is_regrowing() && self.record.is_bootstrapping();
-        let is_left_alone = self.spec.paused || self.record.was_split() || has_old_image;
-        let mut changes = if is_left_alone { Changes::default() } else { self.make_changes() };
-        changes.trim = self.advance_trim();
-        changes.shared_node = self.shared_node();
-        self.settle_lock(switchover.or(changes.ticket.take()));
-        self.order_stores();
-
-        self.ensure_supporting_objects();
-        let cannot_shrink = self.ensure_tablets(credentials.component.is_ready(), &changes.turndowns.still_voting);
-        changes.pooler = self.ensure_pooler();
-        self.commit(&before);
-
-        let summary = self.summarise(credentials, leadership, &changes);
-        Summary { stall: changes.stall.or(cannot_shrink).or(summary.stall), deferred: self.defers_status(), ..summary }
+fn run<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Summary {
+    let before = ShardRecord::clone(&shard.record);
+    observation::observe_tablets(shard, pass);
+    if shard.spec.stopped && !shard.spec.paused {
+        let (why, credentials) = (stop::stop(shard, pass), credentials::ensure_credentials(shard, pass));
+        commit(shard, pass, &before);
+        return status::summarise_stop(shard, pass, credentials, why);
     }
+    leadership::start_again(shard);
+    if let Some((state, why)) = transfer::stop_for_restore(shard, pass) {
+        let credentials = credentials::ensure_credentials(shard, pass);
+        order_stores(shard, pass);
+        commit(shard, pass, &before);
+        let leadership = Component::explained(leadership::NAME, state, why);
+        return status::summarise(shard, pass, credentials, leadership, &Changes::default());
+    }
+    let leadership = lead(shard, pass);
+    // First of all writes: kube-proxy takes in one change a second, and this one must not wait behind another.
+    services::point_leader_service(shard, pass);
+    let credentials = credentials::ensure_credentials(shard, pass);
 
-    fn lead(&mut self) -> Component {
-        self.note_override();
-        self.splitting = self.advance_transfers();
-        if self.is_consensus() {
-            self.rebuild_if_forced();
+    let switchover = switchover::serve_switchovers(shard, pass, &credentials);
+    // In the pass that ends a conversion, new tablets would still get the old image.
+    let has_old_image = shard.target.is_some() && shard.is_regrowing() && shard.record.is_bootstrapping();
+    let is_left_alone = shard.spec.paused || shard.record.was_split() || has_old_image;
+    let mut changes = if is_left_alone { Changes::default() } else { make_changes(shard, pass) };
+    changes.trim = transfer::advance_trim(shard, pass);
+    changes.shared_node = moves::shared_node(shard, pass);
+    lock::settle_lock(shard, pass, switchover.or(changes.ticket.take()));
+    order_stores(shard, pass);
+
+    objects::ensure_supporting_objects(shard, pass);
+    let cannot_shrink =
+        objects::ensure_tablets(shard, pass, credentials.component.is_ready(), &changes.turndowns.still_voting);
+    changes.pooler = pooler::ensure_pooler(shard, pass);
+    commit(shard, pass, &before);
+
+    let summary = status::summarise(shard, pass, credentials, leadership, &changes);
+    Summary {
+        stall: changes.stall.or(cannot_shrink).or(summary.stall),
+        deferred: defers_status(shard, pass),
+        ..summary
+    }
+}
+
+fn lead<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Component {
+    leadership::note_override(shard);
+    shard.splitting = transfer::advance_transfers(shard, pass);
+    if shard.is_consensus() {
+        leadership::rebuild_if_forced(shard);
+    }
+    let obstacle = match shard.record.leadership.clone() {
+        _ if shard.record.is_led_from_outside() => None,
+        Leadership::Electing { .. } if shard.record.is_cutting_over() => None,
+        Leadership::Founding { founder } => {
+            transfer::advance_bootstrap(shard, pass, founder);
+            None
         }
-        let obstacle = match self.record.leadership.clone() {
-            _ if self.record.is_led_from_outside() => None,
-            Leadership::Electing { .. } if self.record.is_cutting_over() => None,
-            Leadership::Founding { founder } => {
-                self.advance_bootstrap(founder);
-                None
-            }
-            _ if self.is_consensus() => self.follow_engine(),
-            Leadership::Led { leader, incarnation } => self.watch_leader(&leader, &incarnation),
-            Leadership::Electing { previous, planned, .. }
-                if self.outbid_reported_terms(previous.as_deref(), planned) =>
-            {
-                None
-            }
-            Leadership::Electing { previous, planned, .. } => match self.preferred_candidate() {
-                Ok(preferred) => self.elect(previous.as_deref(), planned, preferred),
-                Err(wait) => Some(wait),
-            },
-        };
-        self.note_leader();
-        self.note_version();
-        self.assess_health();
-        self.describe_leadership(obstacle)
-    }
-
-    fn order_stores(&mut self) {
-        self.describe_store();
-        self.record.edit().backups.origin = self.origin();
-        self.note_other_shards();
-        let restores = self.serve_restores();
-        self.order_backups(restores);
-    }
-
-    /// Where several want the disruption lock in one pass, the first here gets it.
-    fn make_changes(&mut self) -> Changes {
-        self.serve_move();
-        let stall = self.adopt_volume().err();
-        if stall.is_none() {
-            self.replace_stranded_tablets();
-            self.resize_pools();
+        _ if shard.is_consensus() => leadership::follow_engine(shard),
+        Leadership::Led { leader, incarnation } => leadership::watch_leader(shard, &leader, &incarnation),
+        Leadership::Electing { previous, planned, .. }
+            if leadership::outbid_reported_terms(shard, pass, previous.as_deref(), planned) =>
+        {
+            None
         }
-        self.leave_cordoned_node();
-        let (drain, drain_waits) = self.serve_drains();
-        let (turndown, turndowns) = self.turn_down();
-        let reload_waits = self.reload_settings();
-        let (rollout, mut waits) = self.roll_out();
-        waits.extend(drain_waits);
-        waits.extend(reload_waits);
-        Changes { ticket: drain.or(turndown).or(rollout), waits, turndowns, stall, ..Changes::default() }
-    }
+        Leadership::Electing { previous, planned, .. } => match switchover::preferred_candidate(shard, pass) {
+            Ok(preferred) => leadership::elect(shard, previous.as_deref(), planned, preferred),
+            Err(wait) => Some(wait),
+        },
+    };
+    leadership::note_leader(shard);
+    transfer::note_version(shard);
+    observation::assess_health(shard);
+    leadership::describe_leadership(shard, pass, obstacle)
+}
 
-    fn commit(&mut self, before: &ShardRecord) {
-        let mut entries =
-            vec![(RECORD_KEY, protocol::json(self.record.seal(before))), (OPERATOR_KEY, protocol::json(&self.stored))];
-        entries.extend(self.pass.record_map().map(|map| (ORIGIN_KEY, map.uid().into())));
-        self.pass.commit(&self.owner, self.retention(), &entries);
-    }
+fn order_stores(shard: &mut ShardState, pass: &mut Pass) {
+    backups::describe_store(shard);
+    shard.record.edit().backups.origin = shard.origin();
+    transfer::note_other_shards(shard, pass);
+    let restores = transfer::serve_restores(shard, pass);
+    backups::order_backups(shard, pass, restores);
+}
 
-    /// Whether another pass will follow in a moment, so that writing status now would only delay it: during a planned
-    /// change of leader, and while a new shard makes its objects.
-    fn defers_status(&mut self) -> bool {
-        match self.record.leadership {
-            Leadership::Electing { planned: Some(since), .. } => !self.pass.elapsed(since, Duration::from_secs(1)),
-            Leadership::Founding { .. } => self.pass.created_kinds().any(|kind| kind != Kind::Event),
-            Leadership::Electing { planned: None, .. } | Leadership::Led { .. } => false,
-        }
+/// Where several want the disruption lock in one pass, the first here gets it.
+fn make_changes<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Changes {
+    moves::serve_move(shard, pass);
+    let stall = transfer::adopt_volume(shard, pass).err();
+    if stall.is_none() {
+        stranded::replace_stranded_tablets(shard, pass);
+        members::resize_pools(shard, pass);
+    }
+    switchover::leave_cordoned_node(shard, pass);
+    let (drain, drain_waits) = drain::serve_drains(shard, pass);
+    let (turndown, turndowns) = turndown::turn_down(shard, pass);
+    let reload_waits = reload::reload_settings(shard, pass);
+    let (rollout, mut waits) = rollout::roll_out(shard, pass);
+    waits.extend(drain_waits);
+    waits.extend(reload_waits);
+    Changes { ticket: drain.or(turndown).or(rollout), waits, turndowns, stall, ..Changes::default() }
+}
+
+fn commit(shard: &mut ShardState, pass: &mut Pass, before: &ShardRecord) {
+    let mut entries =
+        vec![(RECORD_KEY, protocol::json(shard.record.seal(before))), (OPERATOR_KEY, protocol::json(&shard.stored))];
+    entries.extend(pass.record_map().map(|map| (ORIGIN_KEY, map.uid().into())));
+    pass.commit(&shard.owner, shard.retention(), &entries);
+}
+
+/// Whether another pass will follow in a moment, so that writing status now would only delay it: during a planned
+/// change of leader, and while a new shard makes its objects.
+fn defers_status(shard: &ShardState, pass: &mut Pass) -> bool {
+    match shard.record.leadership {
+        Leadership::Electing { planned: Some(since), .. } => !pass.elapsed(since, Duration::from_secs(1)),
+        Leadership::Founding { .. } => pass.created_kinds().any(|kind| kind != Kind::Event),
+        Leadership::Electing { planned: None, .. } | Leadership::Led { .. } => false,
     }
 }

@@ -2,36 +2,33 @@
 
 use api::{keys, shard::Impact};
 
-use super::{Planner, Waits, tablets::Tablet};
-use crate::render::patch;
+use super::{ShardState, Waits, tablets::Tablet};
+use crate::{plan::Pass, render::patch};
 
-impl Planner<'_, '_> {
-    pub fn reload_settings(&mut self) -> Waits {
-        let tablets = self.in_update_order();
-        let has_settings = |tablet: &Tablet| {
-            tablet.annotation(keys::SETTINGS) == Some(&self.blueprint(&tablet.member.pool).settings())
-        };
-        let pending = tablets.iter().filter(|tablet| self.pending(tablet) == Some(Impact::Live));
-        let (trying, waiting): (Vec<&Tablet>, Vec<&Tablet>) = pending.partition(|tablet| has_settings(tablet));
-        let failing = tablets.iter().find(|tablet| has_settings(tablet) && tablet.failure.is_some());
-        let mut ahead = trying.first().copied().or(failing);
+pub fn reload_settings(shard: &ShardState, pass: &mut Pass) -> Waits {
+    let tablets = shard.in_update_order();
+    let has_settings =
+        |tablet: &Tablet| tablet.annotation(keys::SETTINGS) == Some(&shard.blueprint(&tablet.member.pool).settings());
+    let pending = tablets.iter().filter(|tablet| shard.pending(tablet) == Some(Impact::Live));
+    let (trying, waiting): (Vec<&Tablet>, Vec<&Tablet>) = pending.partition(|tablet| has_settings(tablet));
+    let failing = tablets.iter().find(|tablet| has_settings(tablet) && tablet.failure.is_some());
+    let mut ahead = trying.first().copied().or(failing);
 
-        let mut waits = Waits::new();
-        for tablet in waiting {
-            // The new settings may be the fix for a tablet that refuses its present ones.
-            let is_refusing =
-                tablet.failure.is_some() || tablet.report.as_ref().is_some_and(|report| report.rejected.is_some());
-            if !is_refusing && let Some(ahead) = ahead {
-                waits.insert(tablet.name.clone(), format!("waiting for {} to accept the settings first", ahead.name));
-            } else if let Some(pod) = tablet.pod {
-                let settings = self.blueprint(&tablet.member.pool).settings();
-                self.pass.patch(&pod, patch::annotation(keys::SETTINGS, Some(&settings)));
-                // A tablet that is down cannot try them for the others.
-                if pod.is_ready {
-                    ahead = ahead.or(Some(tablet));
-                }
+    let mut waits = Waits::new();
+    for tablet in waiting {
+        // The new settings may be the fix for a tablet that refuses its present ones.
+        let is_refusing =
+            tablet.failure.is_some() || tablet.report.as_ref().is_some_and(|report| report.rejected.is_some());
+        if !is_refusing && let Some(ahead) = ahead {
+            waits.insert(tablet.name.clone(), format!("waiting for {} to accept the settings first", ahead.name));
+        } else if let Some(pod) = tablet.pod {
+            let settings = shard.blueprint(&tablet.member.pool).settings();
+            pass.patch(&pod, patch::annotation(keys::SETTINGS, Some(&settings)));
+            // A tablet that is down cannot try them for the others.
+            if pod.is_ready {
+                ahead = ahead.or(Some(tablet));
             }
         }
-        waits
     }
+    waits
 }

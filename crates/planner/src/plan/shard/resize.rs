@@ -8,7 +8,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use protocol::{problem::Cause, values::Time};
 
-use super::{Planner, tablets::Tablet};
+use super::{ShardState, tablets::Tablet};
+use crate::plan::Pass;
 
 /// The kubelet looks at each pod about once a minute.
 const ONLINE_RESIZE: Duration = Duration::from_secs(300);
@@ -22,15 +23,9 @@ impl Tablet<'_> {
     }
 }
 
-impl Planner<'_, '_> {
-    pub fn wake_for_resizes(&mut self) {
-        for since in self.tablets.iter().filter_map(Tablet::awaits_resize) {
-            self.pass.elapsed(since, ONLINE_RESIZE);
-        }
-    }
-
+impl ShardState<'_, '_> {
     fn has_lasted(&self, since: Timestamp) -> bool {
-        self.pass.now.duration_since(since).try_into().is_ok_and(|wait: Duration| wait >= ONLINE_RESIZE)
+        self.now.duration_since(since).try_into().is_ok_and(|wait: Duration| wait >= ONLINE_RESIZE)
     }
 
     /// What a Cluster has to allow, once any wait has lasted. It covers later waits too, so that one update does for all.
@@ -45,5 +40,11 @@ impl Planner<'_, '_> {
         let is_full = tablet.fault().is_some_and(|fault| fault.cause == Cause::DiskFull);
         let is_allowed = self.subject.owner().is_none() || self.spec.resize_restart >= Some(Time(since));
         is_full || (is_allowed && self.has_lasted(since))
+    }
+}
+
+pub fn wake_for_resizes(shard: &ShardState, pass: &mut Pass) {
+    for since in shard.tablets.iter().filter_map(Tablet::awaits_resize) {
+        pass.elapsed(since, ONLINE_RESIZE);
     }
 }

@@ -10,10 +10,13 @@ use protocol::{
     report::{Capability, Verdict},
 };
 
-use super::{Planner, Waits, lock::Ticket, tablets::Tablet};
+use super::{ShardState, Waits, lock::Ticket, tablets::Tablet};
 use crate::{
     observe::{Pod, View},
-    plan::{Step, drift},
+    plan::{
+        Pass, Step, drift,
+        shard::{disruption, lock, objects},
+    },
 };
 
 /// Of a tablet that needs a new pod.
@@ -30,100 +33,12 @@ enum RolloutState<'t> {
     Due(Option<Trial>),
 }
 
-impl<'w> Planner<'_, 'w> {
-    /// `awaits_updated` says that a tablet has been given the change and is not ready yet.
-    fn rollout_state<'t>(
-        &mut self,
-        tablet: &Tablet,
-        pod: &Pod,
-        ahead: Option<&'t str>,
-        awaits_updated: bool,
-    ) -> RolloutState<'t> {
-        if pod.terminating() {
-            return RolloutState::Terminating;
-        }
-        // Where the fault may pass by itself, the change is tried on one tablet only.
-        if self.is_failing(tablet) || (!awaits_updated && self.is_unready_or_lagging(tablet) && !self.is_regrouping()) {
-            return RolloutState::Broken;
-        }
-        if let Some(behind) = ahead {
-            return RolloutState::Queued { behind };
-        }
-        match self.trial(tablet, pod) {
-            Some(trial) if verdict(tablet, &trial).is_none_or(|verdict| verdict.error.is_some()) => {
-                RolloutState::CheckingSettings(trial)
-            }
-            trial => RolloutState::Due(trial),
-        }
-    }
-
-    pub fn roll_out(&mut self) -> (Option<Ticket>, Waits) {
-        let tablets = self.in_update_order();
-        let (outdated, current): (Vec<&Tablet>, Vec<&Tablet>) =
-            tablets.iter().partition(|tablet| self.needs_new_pod(tablet));
-        let mut awaits_updated = current.iter().any(|tablet| !tablet.is_ready());
-        let (mut ahead, mut ticket, mut waits) = (None, None, Waits::new());
-        *self.record.edit().trial = None;
-        for tablet in outdated {
-            let Some(pod) = tablet.pod else { continue };
-            let wait = match self.rollout_state(tablet, &pod, ahead, awaits_updated) {
-                RolloutState::Terminating => {
-                    awaits_updated = true;
-                    "its pod is shutting down".into()
-                }
-                RolloutState::Broken => {
-                    self.pass.delete(&pod);
-                    awaits_updated = true;
-                    "replacing its pod, which is broken".into()
-                }
-                RolloutState::Queued { behind } => format!("waiting for {behind} to go first"),
-                RolloutState::CheckingSettings(trial) => {
-                    *self.record.edit().trial = Some(trial);
-                    "checking the new settings".into()
-                }
-                RolloutState::Due(trial) => {
-                    *self.record.edit().trial = trial;
-                    let wait;
-                    (ticket, wait) = self.evict(tablet, &pod);
-                    wait
-                }
-            };
-            ahead = ahead.or(Some(tablet.name.as_str()));
-            waits.insert(tablet.name.clone(), wait);
-        }
-        (ticket, waits)
-    }
-
-    fn evict(&mut self, tablet: &Tablet, pod: &Pod) -> (Option<Ticket>, String) {
-        let holder = LockHolder::Restart { tablet: tablet.name.clone(), pod_uid: pod.uid().into() };
-        match self.permit_disruption(tablet, holder, "rollout") {
-            Ok(ticket) => {
-                let successor = Some(self.new_pod(tablet));
-                self.pass.push(Step::Evict { pod: pod.name().into(), uid: pod.uid().into(), successor });
-                (Some(ticket), "evicting its pod".into())
-            }
-            Err(wait) => (wait.ticket, wait.message),
-        }
-    }
-
+impl<'w> ShardState<'_, 'w> {
     /// The desired tablets: the unhealthy first, and the leader last.
     pub fn in_update_order(&self) -> Vec<Tablet<'w>> {
         let mut tablets: Vec<Tablet> = self.tablets.iter().filter(|tablet| tablet.is_desired()).cloned().collect();
         tablets.sort_by_key(|tablet| (tablet.healthy, self.record.last_leader() == Some(&tablet.name)));
         tablets
-    }
-
-    fn is_failing(&self, tablet: &Tablet) -> bool {
-        // Some volumes grow only with a new pod, and no leader may be had before they do.
-        let is_full = tablet.fault().is_some_and(|fault| fault.cause == Cause::DiskFull);
-        (is_full && self.known_leader().is_none()) || (tablet.failure.is_some() && !tablet.is_ready())
-    }
-
-    /// Whether it is unready, or lags while the shard does well without it.
-    fn is_unready_or_lagging(&self, tablet: &Tablet) -> bool {
-        let mut others = self.tablets.iter().filter(|other| other.is_desired() && other.name != tablet.name);
-        let lags = !tablet.healthy && self.known_leader().is_some_and(|leader| leader.name != tablet.name);
-        !tablet.is_ready() || (lags && others.all(Tablet::is_ready))
     }
 
     /// The costliest change that a tablet has yet to take on.
@@ -133,7 +48,7 @@ impl<'w> Planner<'_, 'w> {
             return None;
         }
         let blueprint = self.blueprint(&tablet.member.pool);
-        if self.was_edited(&pod) || !self.has_revision(tablet, &pod) {
+        if self.was_edited(&pod) || !has_revision(self, tablet, &pod) {
             return Some(Impact::Recreate);
         }
         let settings = blueprint.settings();
@@ -160,29 +75,119 @@ impl<'w> Planner<'_, 'w> {
     /// The engine's image, if it differs from the spec's in a pod that nobody has edited: a webhook has rewritten it.
     pub fn admitted_image<'p>(&self, tablet: &Tablet, pod: &Pod<'p>) -> Option<&'p str> {
         let image = pod.engine_image().filter(|image| *image != self.spec.tablets.image)?;
-        (pod.generation() <= 1 && self.has_revision(tablet, pod)).then_some(image)
-    }
-
-    fn has_revision(&self, tablet: &Tablet, pod: &Pod) -> bool {
-        pod.annotation(keys::REVISION) == Some(&self.blueprint(&tablet.member.pool).revision())
+        (pod.generation() <= 1 && has_revision(self, tablet, pod)).then_some(image)
     }
 
     pub fn needs_new_pod(&self, tablet: &Tablet) -> bool {
         self.pending(tablet) > Some(Impact::Live)
     }
+}
 
-    /// New settings that the running engine can check, because the next pod has the same programs and files.
-    fn trial(&self, tablet: &Tablet, pod: &Pod) -> Option<Trial> {
-        let running: Settings = serde_json::from_str(pod.annotation(keys::SETTINGS)?).ok()?;
-        let config = self.blueprint(&tablet.member.pool).config();
-        if !tablet.can(Capability::BASELINE) || config == running.config || running.definition != self.engine.definition
-        {
-            return None;
-        }
-        let is_alike =
-            self.has_revision(tablet, pod) || drift::has_same_engine_files(&Pod::of(&self.new_pod(tablet)), pod);
-        is_alike.then(|| Trial { tablet: tablet.name.clone(), config })
+/// `awaits_updated` says that a tablet has been given the change and is not ready yet.
+fn rollout_state<'t>(
+    shard: &ShardState,
+    pass: &mut Pass,
+    tablet: &Tablet,
+    pod: &Pod,
+    ahead: Option<&'t str>,
+    awaits_updated: bool,
+) -> RolloutState<'t> {
+    if pod.terminating() {
+        return RolloutState::Terminating;
     }
+    // Where the fault may pass by itself, the change is tried on one tablet only.
+    if is_failing(shard, tablet)
+        || (!awaits_updated && is_unready_or_lagging(shard, tablet) && !lock::is_regrouping(shard, pass))
+    {
+        return RolloutState::Broken;
+    }
+    if let Some(behind) = ahead {
+        return RolloutState::Queued { behind };
+    }
+    match trial(shard, pass, tablet, pod) {
+        Some(trial) if verdict(tablet, &trial).is_none_or(|verdict| verdict.error.is_some()) => {
+            RolloutState::CheckingSettings(trial)
+        }
+        trial => RolloutState::Due(trial),
+    }
+}
+
+pub fn roll_out(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Waits) {
+    let tablets = shard.in_update_order();
+    let (outdated, current): (Vec<&Tablet>, Vec<&Tablet>) =
+        tablets.iter().partition(|tablet| shard.needs_new_pod(tablet));
+    let mut awaits_updated = current.iter().any(|tablet| !tablet.is_ready());
+    let (mut ahead, mut ticket, mut waits) = (None, None, Waits::new());
+    *shard.record.edit().trial = None;
+    for tablet in outdated {
+        let Some(pod) = tablet.pod else { continue };
+        let wait = match rollout_state(shard, pass, tablet, &pod, ahead, awaits_updated) {
+            RolloutState::Terminating => {
+                awaits_updated = true;
+                "its pod is shutting down".into()
+            }
+            RolloutState::Broken => {
+                pass.delete(&pod);
+                awaits_updated = true;
+                "replacing its pod, which is broken".into()
+            }
+            RolloutState::Queued { behind } => format!("waiting for {behind} to go first"),
+            RolloutState::CheckingSettings(trial) => {
+                *shard.record.edit().trial = Some(trial);
+                "checking the new settings".into()
+            }
+            RolloutState::Due(trial) => {
+                *shard.record.edit().trial = trial;
+                let wait;
+                (ticket, wait) = evict(shard, pass, tablet, &pod);
+                wait
+            }
+        };
+        ahead = ahead.or(Some(tablet.name.as_str()));
+        waits.insert(tablet.name.clone(), wait);
+    }
+    (ticket, waits)
+}
+
+fn evict(shard: &mut ShardState, pass: &mut Pass, tablet: &Tablet, pod: &Pod) -> (Option<Ticket>, String) {
+    let holder = LockHolder::Restart { tablet: tablet.name.clone(), pod_uid: pod.uid().into() };
+    match disruption::permit_disruption(shard, pass, tablet, holder, "rollout") {
+        Ok(ticket) => {
+            let successor = Some(objects::new_pod(shard, pass, tablet));
+            pass.push(Step::Evict { pod: pod.name().into(), uid: pod.uid().into(), successor });
+            (Some(ticket), "evicting its pod".into())
+        }
+        Err(wait) => (wait.ticket, wait.message),
+    }
+}
+
+fn is_failing(shard: &ShardState, tablet: &Tablet) -> bool {
+    // Some volumes grow only with a new pod, and no leader may be had before they do.
+    let is_full = tablet.fault().is_some_and(|fault| fault.cause == Cause::DiskFull);
+    (is_full && shard.known_leader().is_none()) || (tablet.failure.is_some() && !tablet.is_ready())
+}
+
+/// Whether it is unready, or lags while the shard does well without it.
+fn is_unready_or_lagging(shard: &ShardState, tablet: &Tablet) -> bool {
+    let mut others = shard.tablets.iter().filter(|other| other.is_desired() && other.name != tablet.name);
+    let lags = !tablet.healthy && shard.known_leader().is_some_and(|leader| leader.name != tablet.name);
+    !tablet.is_ready() || (lags && others.all(Tablet::is_ready))
+}
+
+fn has_revision(shard: &ShardState, tablet: &Tablet, pod: &Pod) -> bool {
+    pod.annotation(keys::REVISION) == Some(&shard.blueprint(&tablet.member.pool).revision())
+}
+
+/// New settings that the running engine can check, because the next pod has the same programs and files.
+fn trial(shard: &ShardState, pass: &Pass, tablet: &Tablet, pod: &Pod) -> Option<Trial> {
+    let running: Settings = serde_json::from_str(pod.annotation(keys::SETTINGS)?).ok()?;
+    let config = shard.blueprint(&tablet.member.pool).config();
+    if !tablet.can(Capability::BASELINE) || config == running.config || running.definition != shard.engine.definition {
+        return None;
+    }
+    let is_alike = has_revision(shard, tablet, pod)
+        || drift::has_same_engine_files(&Pod::of(&objects::new_pod(shard, pass, tablet)), pod);
+    is_alike.then(|| Trial { tablet: tablet.name.clone(), config })
 }
 
 /// A tablet's answer to a trial.

@@ -8,27 +8,14 @@ use api::{
     object::{Kind, Object},
 };
 
-use super::{Planner, tablets::Tablet};
+use super::{ShardState, tablets::Tablet};
 use crate::{
     observe::Service,
+    plan::Pass,
     render::{self, patch, shard::NOBODY},
 };
 
-impl Planner<'_, '_> {
-    /// During an election the Service stays where it was, so that moving it takes one write.
-    pub fn point_leader_service(&mut self) {
-        let leader = &self.record.last_leader().or(self.heir()).unwrap_or(NOBODY).to_owned();
-        let desired = render::shard::leader_service(&self.owner, self.engine, leader);
-        let is_exposed = self.spec.tablets.service != Exposure::default();
-        match self.pass.owned::<Service>(desired.name()) {
-            // A quota or a policy may refuse what `service` asks for, and that must not keep clients from the leader.
-            Some(service) if is_exposed && service.tablet != Some(leader.as_str()) => {
-                self.pass.patch(&service, patch::selected_tablet(leader))
-            }
-            service => self.ensure_service(desired, service.is_some()),
-        }
-    }
-
+impl ShardState<'_, '_> {
     /// Of a shard whose data comes from elsewhere: the tablet that its first election will choose, if nothing changes.
     fn heir(&self) -> Option<&str> {
         let record = &self.record;
@@ -42,22 +29,36 @@ impl Planner<'_, '_> {
             |it: &&Tablet| (record.follows_server() && it.is_ready(), self.fitness(it), Reverse(it.name.clone()));
         able.max_by_key(rank).map(|tablet| tablet.name.as_str())
     }
+}
 
-    pub fn ensure_other_services(&mut self) {
-        let [replicas, tablets] = render::shard::other_services(&self.owner, self.engine);
-        let exists = self.pass.exists(Kind::Service, &names::replicas_service(self.owner.name()));
-        self.ensure_service(replicas, exists && !self.spec.tablets.service.leader_only);
-        self.ensure_service(tablets, false);
+/// During an election the Service stays where it was, so that moving it takes one write.
+pub fn point_leader_service(shard: &ShardState, pass: &mut Pass) {
+    let leader = &shard.record.last_leader().or(shard.heir()).unwrap_or(NOBODY).to_owned();
+    let desired = render::shard::leader_service(&shard.owner, shard.engine, leader);
+    let is_exposed = shard.spec.tablets.service != Exposure::default();
+    match pass.owned::<Service>(desired.name()) {
+        // A quota or a policy may refuse what `service` asks for, and that must not keep clients from the leader.
+        Some(service) if is_exposed && service.tablet != Some(leader.as_str()) => {
+            pass.patch(&service, patch::selected_tablet(leader))
+        }
+        service => ensure_service(shard, pass, desired, service.is_some()),
     }
+}
 
-    /// A Service is made plain and exposed later, so that it exists even if its `service` is refused.
-    fn ensure_service(&mut self, mut service: Object, is_exposed: bool) {
-        if self.accepts_tls() {
-            render::shard::add_tls_port(&mut service, self.engine);
-        }
-        if is_exposed {
-            render::shard::expose(&mut service, &self.spec.tablets.service);
-        }
-        self.pass.ensure(service);
+pub fn ensure_other_services(shard: &ShardState, pass: &mut Pass) {
+    let [replicas, tablets] = render::shard::other_services(&shard.owner, shard.engine);
+    let exists = pass.exists(Kind::Service, &names::replicas_service(shard.owner.name()));
+    ensure_service(shard, pass, replicas, exists && !shard.spec.tablets.service.leader_only);
+    ensure_service(shard, pass, tablets, false);
+}
+
+/// A Service is made plain and exposed later, so that it exists even if its `service` is refused.
+fn ensure_service(shard: &ShardState, pass: &mut Pass, mut service: Object, is_exposed: bool) {
+    if shard.accepts_tls() {
+        render::shard::add_tls_port(&mut service, shard.engine);
     }
+    if is_exposed {
+        render::shard::expose(&mut service, &shard.spec.tablets.service);
+    }
+    pass.ensure(service);
 }

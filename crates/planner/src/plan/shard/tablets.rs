@@ -1,24 +1,10 @@
 //! What is known of each tablet, from its pod, claim, node and agent.
 
-use api::{
-    keys, names,
-    reason::{Explanation, Reason},
-};
-use protocol::{
-    leadership::Leadership,
-    member::{Member, Membership},
-    problem::Finding,
-    report::{Capability, Lag, Report, Role, Vitals},
-};
+use api::{keys, reason::{Explanation, Reason}};
+use protocol::{leadership::Leadership, member::{Member, Membership}, problem::Finding, report::{Capability, Report, Role, Vitals}};
 
-use super::Planner;
-use crate::{
-    observe::{self, ConfigMap, Node, PersistentVolumeClaim, Pod},
-    plan::pods::{self, Trouble},
-};
-
-/// More elections than any shard will see, and far too few to run out of terms.
-const MAX_TERM_STEP: u64 = 1 << 32;
+use super::ShardState;
+use crate::observe::{Node, PersistentVolumeClaim, Pod};
 
 #[derive(Clone)]
 pub struct Tablet<'w> {
@@ -108,67 +94,7 @@ impl Tablet<'_> {
     }
 }
 
-impl<'w> Planner<'_, 'w> {
-    pub fn observe_tablets(&mut self) {
-        let reports = self.pass.get::<ConfigMap>(&names::reports(self.owner.name()));
-        let reports = reports.filter(|map| map.owner().as_ref() == Some(&self.owner.key));
-        let mut reports = reports.map(|map| observe::reports(&map)).unwrap_or_default();
-        let is_importing = self.is_importing() && !self.record.follows_server();
-        for (name, member) in self.record.tablets.clone() {
-            let mut tablet = self.observe_tablet(&name, member);
-            tablet.report = reports.remove(&name).zip(tablet.pod).and_then(|(report, pod)| self.vet(report, &pod));
-            if let (Some(report), Some(member)) = (&tablet.report, self.record.edit().tablets.get_mut(&name)) {
-                member.address = Some(report.address.clone());
-                let reason = if is_importing { Reason::ImportHeld } else { Reason::EngineFailing };
-                let problem = report.problem.as_ref().map(|problem| reason.because(problem));
-                let fault = tablet.fault().map(Explanation::from);
-                tablet.failure = tablet.failure.take().or(fault).or(problem);
-            }
-            self.tablets.push(tablet);
-        }
-        self.note_homes();
-        self.wake_for_resizes();
-        self.assess_health();
-    }
-
-    /// Any tablet of the shard can write any report, so none is believed where it could do lasting harm.
-    fn vet(&self, report: Report, pod: &Pod) -> Option<Report> {
-        let term = report.term.max(report.lineage.0.iter().map(|fork| fork.term).max().unwrap_or(0));
-        let is_plausible = report.pod_uid == pod.uid() && term <= self.record.term.saturating_add(MAX_TERM_STEP);
-        is_plausible.then(|| Report { address: pod.address.map_or(report.address, Into::into), ..report })
-    }
-
-    /// All but what its agent reports.
-    pub fn observe_tablet(&mut self, name: &str, member: Member) -> Tablet<'w> {
-        let pod = self.pass.owned::<Pod>(name);
-        let is_ephemeral = self.blueprint(&member.pool).pool.storage.ephemeral;
-        let claim = if is_ephemeral { None } else { self.pass.owned(name) };
-        let node = pod.and_then(|pod| self.pass.get(pod.node?));
-        let trouble = pod.filter(|pod| !pod.terminating()).and_then(|pod| pods::trouble(self.pass, &pod));
-        let (failure, delay) = match trouble.map(|trouble| self.blame_home(name, trouble)) {
-            Some(Trouble { why, is_lasting: true }) => (Some(why), None),
-            Some(Trouble { why, .. }) => (pod.and_then(|pod| pod.unschedulable()).map(|_| why.clone()), Some(why)),
-            None => (None, None),
-        };
-        let ready_since = pod.filter(|pod| pod.is_ready).and_then(|pod| pod.readiness_changed);
-        let available = ready_since.is_some_and(|since| self.pass.elapsed(since, self.spec.tablets.min_ready()));
-        Tablet { name: name.into(), member, pod, claim, node, report: None, failure, delay, healthy: false, available }
-    }
-
-    /// Health depends on who leads, so this runs again after an election. While nobody is known to, nobody is healthy.
-    pub fn assess_health(&mut self) {
-        let leader = self.known_leader().map(|leader| leader.name.clone());
-        let is_healthy = |tablet: &Tablet| {
-            let (Some(leader), Some(report)) = (&leader, &tablet.report) else { return false };
-            let follows = report.lag == Lag::InSync && report.term == self.record.term && !self.is_unreachable(tablet);
-            tablet.is_ready() && !report.terminating && (tablet.name == *leader || follows)
-        };
-        let health: Vec<bool> = self.tablets.iter().map(is_healthy).collect();
-        for (tablet, healthy) in self.tablets.iter_mut().zip(health) {
-            tablet.healthy = healthy;
-        }
-    }
-
+impl<'w> ShardState<'_, 'w> {
     /// Whether the leader says that the tablet does not answer it.
     pub fn is_unreachable(&self, tablet: &Tablet) -> bool {
         let leader = self.known_leader().and_then(|leader| leader.report.as_ref());

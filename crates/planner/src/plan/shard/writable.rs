@@ -10,7 +10,7 @@ use protocol::{
     report::{Lag, Role},
 };
 
-use super::{Changes, Planner, tablets::Tablet};
+use super::{Changes, ShardState, tablets::Tablet};
 use crate::plan::status;
 
 pub struct Refusal {
@@ -32,7 +32,7 @@ pub fn condition(refusal: Option<&Refusal>) -> Condition {
     }
 }
 
-impl Planner<'_, '_> {
+impl ShardState<'_, '_> {
     pub fn write_refusal(&self, leadership: &Component) -> Option<Refusal> {
         let Some(leader) = self.known_leader() else {
             return Refusal::secondary(Reason::NoLeader, leadership.message.clone());

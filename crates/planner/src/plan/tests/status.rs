@@ -1,11 +1,7 @@
 //! `Ready` means that it takes writes, and status gives the cause when it does not.
 
 use api::keys;
-use protocol::{
-    leadership::Position,
-    problem::Cause,
-    report::{Capability, Lag, Role, Verdict},
-};
+use protocol::{leadership::Position, problem::Cause, report::{Lag, Role, Verdict}};
 
 use super::*;
 

@@ -17,29 +17,14 @@ use api::{
     sharding::name_in_use,
     status::{Component, State},
 };
-use jiff::Timestamp;
-use protocol::{
-    is_default,
-    split::{Order, Stage, Step},
-};
-use serde::{Deserialize, Serialize};
+use protocol::split::{Order, Stage, Step};
 
-use super::Planner;
-use crate::{observe, plan::shard::record_of};
+pub use self::{objects::discard_shard, ranges::take_in_cut_overs};
+use super::{ClusterState, approval::window_opens_at, record::Split};
+use crate::{observe, plan::{Pass, shard::record_of}};
 
 /// The parent serves for this long between two attempts to cut over.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
-
-/// In the Cluster's record, under the name of the parent.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Split {
-    group: String,
-    order: Order,
-    /// When a cut-over last came to nothing.
-    #[serde(default, skip_serializing_if = "is_default")]
-    failed_at: Option<Timestamp>,
-}
 
 enum SplitState {
     /// The next order is due.
@@ -57,168 +42,164 @@ enum SplitState {
     CutOver,
 }
 
-impl Planner<'_, '_> {
-    fn split_state(&mut self, parent: &str, split: &Split) -> SplitState {
-        use SplitState::*;
-        let order = &split.order;
-        let taken = record_of(self.pass, parent).and_then(|record| record.split);
-        let stage = taken.filter(|taken| taken.order.serial >= order.serial).map(|taken| taken.stage);
-        match (order.step, stage) {
-            (Step::Retire, _) => CutOver,
-            (Step::Withdraw, Some(Stage::Withdrawn)) => Withdrawn,
-            (Step::Withdraw, _) => Waiting(Reason::Withdrawing.because("calling the split off")),
-            (_, Some(Stage::Withdrawn)) => Order(Step::Withdraw),
-            _ if !self.is_wanted(split) => Order(Step::Withdraw),
-            (step, _) if self.spec.sharding(&split.group) != Some(&order.sharding) => {
-                Order(if step == Step::Check { Step::Check } else { Step::Follow })
+fn split_state(cluster: &ClusterState, pass: &mut Pass, parent: &str, split: &Split) -> SplitState {
+    use SplitState::*;
+    let order = &split.order;
+    let taken = record_of(pass, parent).and_then(|record| record.split);
+    let stage = taken.filter(|taken| taken.order.serial >= order.serial).map(|taken| taken.stage);
+    match (order.step, stage) {
+        (Step::Retire, _) => CutOver,
+        (Step::Withdraw, Some(Stage::Withdrawn)) => Withdrawn,
+        (Step::Withdraw, _) => Waiting(Reason::Withdrawing.because("calling the split off")),
+        (_, Some(Stage::Withdrawn)) => Order(Step::Withdraw),
+        _ if !cluster.is_wanted(split) => Order(Step::Withdraw),
+        (step, _) if cluster.spec.sharding(&split.group) != Some(&order.sharding) => {
+            Order(if step == Step::Check { Step::Check } else { Step::Follow })
+        }
+        (Step::CutOver, Some(Stage::Held(_) | Stage::Copying | Stage::CaughtUp)) => CutOverFailed,
+        (_, Some(Stage::Held(why))) => Stuck(Reason::SplitHeld.because(why)),
+        (Step::Check, Some(Stage::Copying)) => state_before_copying(cluster, pass, split),
+        (Step::Follow, Some(Stage::CaughtUp)) => state_before_cut_over(cluster, pass, split),
+        _ => failure_of_child(cluster, order).map_or_else(|| Waiting(progress_of(cluster, parent)), Stuck),
+    }
+}
+
+fn state_before_copying(cluster: &ClusterState, pass: &mut Pass, split: &Split) -> SplitState {
+    for (child, range) in &split.order.children {
+        let record = names::record(Kind::Shard.name(), child);
+        if pass.exists(Kind::Shard, child) || pass.exists(Kind::ConfigMap, &record) {
+            return SplitState::Stuck(Reason::SplitHeld.because(name_in_use(child, range)));
+        }
+    }
+    // A child's tablets are not updated while they follow.
+    if cluster.is_changed(&split.group) && cluster.is_in_scope(&split.group) {
+        return SplitState::Waiting(Reason::Queued.because(format!("waiting for the update of {}", split.group)));
+    }
+    SplitState::Order(Step::Follow)
+}
+
+fn state_before_cut_over(cluster: &ClusterState, pass: &mut Pass, split: &Split) -> SplitState {
+    let wait = |what: &str| SplitState::Waiting(Reason::CaughtUp.because(format!("the cut-over waits {what}")));
+    let job = cluster.running_job();
+    if cluster.record.update.is_some() {
+        wait("for the update to end")
+    } else if cluster.record.restore.is_some() {
+        wait("for the Restore to end")
+    } else if let Some(job) = job {
+        wait(&format!("for job {job} to end"))
+    } else if cluster.spec.update.policy == Policy::Manual && !cluster.is_approved_by_name() {
+        SplitState::AwaitingApproval
+    } else if let Some(time) = window_opens_at(cluster, pass) {
+        let message = format!("the cut-over waits until update.window opens, at {time}");
+        SplitState::Waiting(Reason::WaitingForWindow.because(message))
+    } else if split.failed_at.is_some_and(|at| !pass.elapsed(at, RETRY_AFTER)) {
+        wait("a moment, since the last attempt came to nothing")
+    } else {
+        SplitState::Order(Step::CutOver)
+    }
+}
+
+fn progress_of(cluster: &ClusterState, parent: &str) -> Explanation {
+    let condition = cluster.shards.owned_named(parent).and_then(|shard| shard.condition(ConditionType::Splitting));
+    condition.map_or_else(|| Reason::Checking.because("about to begin"), observe::Condition::explanation)
+}
+
+fn failure_of_child(cluster: &ClusterState, order: &Order) -> Option<Explanation> {
+    let mut children = order.children.keys().filter_map(|name| cluster.shards.owned_named(name));
+    children.find_map(|it| Some(observe::true_condition(it, ConditionType::Stalled)?.explanation().about(it.name())))
+}
+
+/// Adds a component for each split. Returns what to say of the update, if a cut-over waits for approval.
+pub fn advance_splits(cluster: &mut ClusterState, pass: &mut Pass) -> Option<UpdateStatus> {
+    let queued = begin_splits(cluster, pass);
+    let mut unapproved = None;
+    for (parent, mut split) in active_splits(cluster) {
+        let mut state = State::Pending;
+        let why = match split_state(cluster, pass, &parent, &split) {
+            SplitState::Order(step) => Some(give_order(cluster, &parent, &mut split, step)),
+            SplitState::Waiting(why) => Some(why),
+            SplitState::Stuck(why) => {
+                state = State::Failed;
+                Some(why)
             }
-            (Step::CutOver, Some(Stage::Held(_) | Stage::Copying | Stage::CaughtUp)) => CutOverFailed,
-            (_, Some(Stage::Held(why))) => Stuck(Reason::SplitHeld.because(why)),
-            (Step::Check, Some(Stage::Copying)) => self.state_before_copying(split),
-            (Step::Follow, Some(Stage::CaughtUp)) => self.state_before_cut_over(split),
-            _ => self.failure_of_child(order).map_or_else(|| Waiting(self.progress_of(parent)), Stuck),
-        }
-    }
-
-    fn state_before_copying(&mut self, split: &Split) -> SplitState {
-        for (child, range) in &split.order.children {
-            let record = names::record(Kind::Shard.name(), child);
-            if self.pass.exists(Kind::Shard, child) || self.pass.exists(Kind::ConfigMap, &record) {
-                return SplitState::Stuck(Reason::SplitHeld.because(name_in_use(child, range)));
+            SplitState::AwaitingApproval => {
+                let how = format!("to go ahead, set spec.update.approvedRevision to {}", cluster.approval().revision);
+                let message = format!("{parent} is ready to cut over; {how}");
+                let parts = vec![split.group.clone()];
+                unapproved = Some(UpdateStatus {
+                    phase: UpdatePhase::Held,
+                    parts,
+                    message: message.clone(),
+                    awaits_approval: true,
+                });
+                Some(Reason::UpdateHeld.because(message))
             }
-        }
-        // A child's tablets are not updated while they follow.
-        if self.is_changed(&split.group) && self.is_in_scope(&split.group) {
-            return SplitState::Waiting(Reason::Queued.because(format!("waiting for the update of {}", split.group)));
-        }
-        SplitState::Order(Step::Follow)
-    }
-
-    fn state_before_cut_over(&mut self, split: &Split) -> SplitState {
-        let wait = |what: &str| SplitState::Waiting(Reason::CaughtUp.because(format!("the cut-over waits {what}")));
-        let job = self.running_job();
-        if self.record.update.is_some() {
-            wait("for the update to end")
-        } else if self.record.restore.is_some() {
-            wait("for the Restore to end")
-        } else if let Some(job) = job {
-            wait(&format!("for job {job} to end"))
-        } else if self.spec.update.policy == Policy::Manual && !self.is_approved_by_name() {
-            SplitState::AwaitingApproval
-        } else if let Some(time) = self.window_opens_at() {
-            let message = format!("the cut-over waits until update.window opens, at {time}");
-            SplitState::Waiting(Reason::WaitingForWindow.because(message))
-        } else if split.failed_at.is_some_and(|at| !self.pass.elapsed(at, RETRY_AFTER)) {
-            wait("a moment, since the last attempt came to nothing")
-        } else {
-            SplitState::Order(Step::CutOver)
-        }
-    }
-
-    fn progress_of(&self, parent: &str) -> Explanation {
-        let condition = self.shards.owned_named(parent).and_then(|shard| shard.condition(ConditionType::Splitting));
-        condition.map_or_else(|| Reason::Checking.because("about to begin"), observe::Condition::explanation)
-    }
-
-    fn failure_of_child(&self, order: &Order) -> Option<Explanation> {
-        let mut children = order.children.keys().filter_map(|name| self.shards.owned_named(name));
-        children
-            .find_map(|it| Some(observe::true_condition(it, ConditionType::Stalled)?.explanation().about(it.name())))
-    }
-
-    /// Adds a component for each split. Returns what to say of the update, if a cut-over waits for approval.
-    pub(super) fn advance_splits(&mut self) -> Option<UpdateStatus> {
-        let queued = self.begin_splits();
-        let mut unapproved = None;
-        for (parent, mut split) in self.active_splits() {
-            let mut state = State::Pending;
-            let why = match self.split_state(&parent, &split) {
-                SplitState::Order(step) => Some(self.give_order(&parent, &mut split, step)),
-                SplitState::Waiting(why) => Some(why),
-                SplitState::Stuck(why) => {
-                    state = State::Failed;
-                    Some(why)
-                }
-                SplitState::AwaitingApproval => {
-                    let how = format!("to go ahead, set spec.update.approvedRevision to {}", self.approval().revision);
-                    let message = format!("{parent} is ready to cut over; {how}");
-                    let parts = vec![split.group.clone()];
-                    unapproved = Some(UpdateStatus {
-                        phase: UpdatePhase::Held,
-                        parts,
-                        message: message.clone(),
-                        awaits_approval: true,
-                    });
-                    Some(Reason::UpdateHeld.because(message))
-                }
-                SplitState::CutOverFailed => {
-                    split.failed_at = Some(self.pass.now);
-                    Some(self.give_order(&parent, &mut split, Step::Follow))
-                }
-                SplitState::Withdrawn => self.remove_children(&parent, &split),
-                SplitState::CutOver => self.remove_parent(&parent, &split),
-            };
-            let Some(why) = why else {
-                self.record.splits.remove(&parent);
-                continue;
-            };
-            if matches!(split.order.step, Step::Follow | Step::CutOver) {
-                self.ensure_children(&parent, &split);
+            SplitState::CutOverFailed => {
+                split.failed_at = Some(pass.now);
+                Some(give_order(cluster, &parent, &mut split, Step::Follow))
             }
-            self.components.push(Component::explained(&names::split(&parent), state, why).healthy(true));
-            self.record.splits.insert(parent, split);
+            SplitState::Withdrawn => objects::remove_children(cluster, pass, &parent, &split),
+            SplitState::CutOver => objects::remove_parent(cluster, pass, &parent, &split),
+        };
+        let Some(why) = why else {
+            cluster.record.splits.remove(&parent);
+            continue;
+        };
+        if matches!(split.order.step, Step::Follow | Step::CutOver) {
+            objects::ensure_children(cluster, pass, &parent, &split);
         }
-        if let Some(parent) = queued {
-            let name = names::split(&parent);
-            self.components
-                .push(Component::of(&name, State::Pending, Reason::Queued, "waiting its turn").healthy(true));
-        }
-        unapproved
+        cluster.components.push(Component::explained(&names::split(&parent), state, why).healthy(true));
+        cluster.record.splits.insert(parent, split);
     }
+    if let Some(parent) = queued {
+        let name = names::split(&parent);
+        cluster.components.push(Component::of(&name, State::Pending, Reason::Queued, "waiting its turn").healthy(true));
+    }
+    unapproved
+}
 
-    /// The shards of a group that has left the spec stay as they are, and their split goes on if it comes back.
-    fn active_splits(&self) -> Vec<(String, Split)> {
-        let active = self.record.splits.iter().filter(|(_, split)| self.is_started(&split.group));
-        active.map(|(parent, split)| (parent.clone(), split.clone())).collect()
-    }
+/// The shards of a group that has left the spec stay as they are, and their split goes on if it comes back.
+fn active_splits(cluster: &ClusterState) -> Vec<(String, Split)> {
+    let active = cluster.record.splits.iter().filter(|(_, split)| cluster.is_started(&split.group));
+    active.map(|(parent, split)| (parent.clone(), split.clone())).collect()
+}
 
-    fn give_order(&mut self, parent: &str, split: &mut Split, step: Step) -> Explanation {
-        split.order.serial += 1;
-        split.order.step = step;
-        if let Some(sharding) = self.spec.sharding(&split.group) {
-            split.order.sharding = sharding.clone();
-        }
-        self.progress_of(parent)
+fn give_order(cluster: &ClusterState, parent: &str, split: &mut Split, step: Step) -> Explanation {
+    split.order.serial += 1;
+    split.order.step = step;
+    if let Some(sharding) = cluster.spec.sharding(&split.group) {
+        split.order.sharding = sharding.clone();
     }
+    progress_of(cluster, parent)
+}
 
-    /// Returns the first shard that has to wait.
-    fn begin_splits(&mut self) -> Option<String> {
-        let mut queued = None;
-        for (group, range, children) in self.wanted_splits() {
-            let parent = self.shard_name(group, &range);
-            if self.record.splits.contains_key(&parent) || self.refused_ranges.contains_key(group) {
-                continue;
-            }
-            // A major upgrade would call it off again.
-            let is_settled = self.is_started(group) && self.record.update.is_none();
-            let has_room = self.active_splits().len() < self.spec.update.max_shards() && is_settled;
-            let record = if has_room { record_of(self.pass, &parent) } else { None };
-            let (Some(data_set), Some(sharding)) =
-                (record.as_ref().and_then(|it| it.data_set()), self.spec.sharding(group))
-            else {
-                queued.get_or_insert(parent);
-                continue;
-            };
-            let order = Order {
-                serial: record.and_then(|record| record.split).map_or(0, |last| last.order.serial) + 1,
-                step: Step::Check,
-                data_set,
-                sharding: sharding.clone(),
-                range,
-                children: children.into_iter().map(|child| (self.shard_name(group, &child), child)).collect(),
-            };
-            self.record.splits.insert(parent, Split { group: group.into(), order, failed_at: None });
+/// Returns the first shard that has to wait.
+fn begin_splits(cluster: &mut ClusterState, pass: &mut Pass) -> Option<String> {
+    let mut queued = None;
+    for (group, range, children) in cluster.wanted_splits() {
+        let parent = cluster.shard_name(group, &range);
+        if cluster.record.splits.contains_key(&parent) || cluster.refused_ranges.contains_key(group) {
+            continue;
         }
-        queued
+        // A major upgrade would call it off again.
+        let is_settled = cluster.is_started(group) && cluster.record.update.is_none();
+        let has_room = active_splits(cluster).len() < cluster.spec.update.max_shards() && is_settled;
+        let record = if has_room { record_of(pass, &parent) } else { None };
+        let (Some(data_set), Some(sharding)) =
+            (record.as_ref().and_then(|it| it.data_set()), cluster.spec.sharding(group))
+        else {
+            queued.get_or_insert(parent);
+            continue;
+        };
+        let order = Order {
+            serial: record.and_then(|record| record.split).map_or(0, |last| last.order.serial) + 1,
+            step: Step::Check,
+            data_set,
+            sharding: sharding.clone(),
+            range,
+            children: children.into_iter().map(|child| (cluster.shard_name(group, &child), child)).collect(),
+        };
+        cluster.record.splits.insert(parent, Split { group: group.into(), order, failed_at: None });
     }
+    queued
 }

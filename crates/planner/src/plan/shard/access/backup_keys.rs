@@ -5,33 +5,33 @@ use std::collections::BTreeMap;
 use api::backup::key;
 use protocol::{backup::Origin, report::Capability};
 
-use crate::plan::{secrets, shard::Planner};
+use crate::plan::{Pass, secrets, shard::ShardState};
 
 const FIELD: &str = "encryptionSecret";
 const KEY: &str = "key";
 
-impl Planner<'_, '_> {
+impl ShardState<'_, '_> {
     /// An older agent reads the Secret itself.
     pub fn hands_over_backup_keys(&self) -> bool {
         self.tablets.iter().all(|tablet| tablet.report.is_none() || tablet.can(Capability::BackupKeys))
     }
+}
 
-    pub fn backup_keys(&mut self) -> BTreeMap<String, Result<String, String>> {
-        if !self.hands_over_backup_keys() {
-            return BTreeMap::new();
-        }
-        let (origin, check) = (self.origin(), self.record.backups.check.clone());
-        let sources = origin.iter().flat_map(Origin::sources).chain(check.iter().map(|check| &check.source));
-        let read: Vec<&String> = sources.filter_map(|source| source.location.encryption_secret.as_ref()).collect();
-        let written = self.spec.backup.as_ref().and_then(|policy| policy.location.encryption_secret.as_ref());
-        let names = read.iter().copied().chain(written);
-        names.map(|name| (name.clone(), self.keys_in(name, read.contains(&name)))).collect()
+pub fn backup_keys(shard: &ShardState, pass: &mut Pass) -> BTreeMap<String, Result<String, String>> {
+    if !shard.hands_over_backup_keys() {
+        return BTreeMap::new();
     }
+    let (origin, check) = (shard.origin(), shard.record.backups.check.clone());
+    let sources = origin.iter().flat_map(Origin::sources).chain(check.iter().map(|check| &check.source));
+    let read: Vec<&String> = sources.filter_map(|source| source.location.encryption_secret.as_ref()).collect();
+    let written = shard.spec.backup.as_ref().and_then(|policy| policy.location.encryption_secret.as_ref());
+    let names = read.iter().copied().chain(written);
+    names.map(|name| (name.clone(), keys_in(pass, name, read.contains(&name)))).collect()
+}
 
-    fn keys_in(&mut self, name: &str, is_restoring: bool) -> Result<String, String> {
-        let secret = secrets::user_secret(self.pass, FIELD, name, [KEY]).map_err(|why| why.message)?;
-        let file = secret.value(KEY).unwrap_or_default();
-        let public = key::public_halves(&file).ok_or_else(|| format!("{FIELD}: {}", key::UNUSABLE))?;
-        Ok(if is_restoring { file } else { public })
-    }
+fn keys_in(pass: &mut Pass, name: &str, is_restoring: bool) -> Result<String, String> {
+    let secret = secrets::user_secret(pass, FIELD, name, [KEY]).map_err(|why| why.message)?;
+    let file = secret.value(KEY).unwrap_or_default();
+    let public = key::public_halves(&file).ok_or_else(|| format!("{FIELD}: {}", key::UNUSABLE))?;
+    Ok(if is_restoring { file } else { public })
 }

@@ -16,9 +16,10 @@ use protocol::{access::Certificates, digest};
 use crate::{
     observe::Secret,
     plan::{
+        Pass,
         access::authority::{self, Authorities, SEED_BYTES},
         secrets,
-        shard::Planner,
+        shard::ShardState,
     },
     render::{
         certificate::{Authority, DAY},
@@ -56,204 +57,209 @@ enum CertificateState {
     Current,
 }
 
-impl Planner<'_, '_> {
-    /// The next certificates after `current`, which every tablet has if `is_applied`. Nothing, while the Cluster has yet
-    /// to make its authority.
-    pub fn advance_certificates(
-        &mut self,
-        current: Option<&Certificates>,
-        is_applied: bool,
-    ) -> Result<Option<Certificates>, Explanation> {
-        let Some(source) = self.certificate_source(current)? else { return Ok(None) };
-        let authorities = match &source {
-            Source::Generated(generated) => generated.trusted(),
-            Source::User(files) => files.authorities.clone(),
-        };
-        let state = self.certificate_state(current, &source, &authorities, is_applied);
-        let current = current.cloned().unwrap_or_default();
-        Ok(Some(match state {
-            CertificateState::Unused => Certificates { authorities, ..self.certificate_from(source)? },
-            CertificateState::Untrusted(new) => Certificates {
-                authorities: [current.authorities, new].concat(),
-                introduced_at: Some(self.pass.now),
-                ..current
-            },
-            CertificateState::Unpublished => Certificates { introduced_at: Some(self.pass.now), ..current },
-            CertificateState::Introducing | CertificateState::Retiring => current,
-            CertificateState::Outdated => {
-                Certificates { authorities: current.authorities, ..self.certificate_from(source)? }
-            }
-            CertificateState::Current => Certificates { authorities, ..current },
-        }))
-    }
-
-    fn certificate_state(
-        &mut self,
-        current: Option<&Certificates>,
-        source: &Source,
-        authorities: &[String],
-        is_applied: bool,
-    ) -> CertificateState {
-        let Some(current) = current.filter(|current| self.pass.now < current.expires_at) else {
-            return CertificateState::Unused;
-        };
-        let new: Vec<String> = authorities.iter().filter(|it| !current.authorities.contains(it)).cloned().collect();
-        if !new.is_empty() {
-            return CertificateState::Untrusted(new);
+/// The next certificates after `current`, which every tablet has if `is_applied`. Nothing, while the Cluster has yet
+/// to make its authority.
+pub fn advance_certificates(
+    shard: &mut ShardState,
+    pass: &mut Pass,
+    current: Option<&Certificates>,
+    is_applied: bool,
+) -> Result<Option<Certificates>, Explanation> {
+    let Some(source) = certificate_source(shard, pass, current)? else { return Ok(None) };
+    let authorities = match &source {
+        Source::Generated(generated) => generated.trusted(),
+        Source::User(files) => files.authorities.clone(),
+    };
+    let state = certificate_state(shard, pass, current, &source, &authorities, is_applied);
+    let current = current.cloned().unwrap_or_default();
+    Ok(Some(match state {
+        CertificateState::Unused => Certificates { authorities, ..certificate_from(shard, pass, source)? },
+        CertificateState::Untrusted(new) => {
+            Certificates { authorities: [current.authorities, new].concat(), introduced_at: Some(pass.now), ..current }
         }
-        if let Some(since) = current.introduced_at {
-            if self.pass.elapsed(since, NOTICE_RENEWAL) && !self.is_published(authorities) {
-                return CertificateState::Unpublished;
-            }
-            let is_known = self.pass.elapsed(since, CLIENTS_NOTICE) && is_applied;
-            return if is_known { CertificateState::Outdated } else { CertificateState::Introducing };
+        CertificateState::Unpublished => Certificates { introduced_at: Some(pass.now), ..current },
+        CertificateState::Introducing | CertificateState::Retiring => current,
+        CertificateState::Outdated => {
+            Certificates { authorities: current.authorities, ..certificate_from(shard, pass, source)? }
         }
-        let is_outdated = match source {
-            Source::Generated(generated) => {
-                current.source != self.recipe(generated)
-                    || self.pass.elapsed(current.starts_at, lifetime(current) / 3 * 2)
-            }
-            Source::User(files) => current.source != files.source,
-        };
-        if is_outdated {
-            CertificateState::Outdated
-        } else if current.authorities != authorities && !is_applied {
-            CertificateState::Retiring
-        } else {
-            CertificateState::Current
+        CertificateState::Current => Certificates { authorities, ..current },
+    }))
+}
+
+fn certificate_state(
+    shard: &ShardState,
+    pass: &mut Pass,
+    current: Option<&Certificates>,
+    source: &Source,
+    authorities: &[String],
+    is_applied: bool,
+) -> CertificateState {
+    let Some(current) = current.filter(|current| pass.now < current.expires_at) else {
+        return CertificateState::Unused;
+    };
+    let new: Vec<String> = authorities.iter().filter(|it| !current.authorities.contains(it)).cloned().collect();
+    if !new.is_empty() {
+        return CertificateState::Untrusted(new);
+    }
+    if let Some(since) = current.introduced_at {
+        if pass.elapsed(since, NOTICE_RENEWAL) && !is_published(shard, pass, authorities) {
+            return CertificateState::Unpublished;
         }
+        let is_known = pass.elapsed(since, CLIENTS_NOTICE) && is_applied;
+        return if is_known { CertificateState::Outdated } else { CertificateState::Introducing };
     }
-
-    fn is_published(&mut self, authorities: &[String]) -> bool {
-        let Some(cluster) = self.cluster() else { return true };
-        let secret = self.pass.get::<Secret>(&names::group_credentials(&cluster.name, self.group()));
-        let bundle = secret.and_then(|secret| secret.value(CA_KEY));
-        bundle.is_none_or(|bundle| authorities.iter().all(|authority| bundle.contains(authority)))
-    }
-
-    fn certificate_source(&mut self, current: Option<&Certificates>) -> Result<Option<Source>, Explanation> {
-        let Some(name) = self.spec.tablets.tls.as_ref().and_then(|tls| tls.secret_name.as_ref()) else {
-            return Ok(self.authorities().map(Box::new).map(Source::Generated));
-        };
-        let secret = secrets::user_secret(self.pass, FIELD, name, USERS_KEYS)?;
-        let [chain, key, bundle] = USERS_KEYS.map(|key| secret.value(key).unwrap_or_default());
-        let unusable = |fix: String| Reason::CertificateUnusable.because(format!("{FIELD}: in Secret {name}, {fix}"));
-        let needed = self.needed_names();
-        let source = digest(&(&chain, &key, &bundle, &needed));
-        let files = match current.filter(|current| current.source == source && self.pass.now < current.expires_at) {
-            // They were checked when they were taken.
-            Some(current) => {
-                Certificates { authorities: certificate::split(&bundle).map_err(unusable)?, ..current.clone() }
-            }
-            None => certificate::adopt(&chain, &key, &bundle, &needed, self.pass.now).map_err(unusable)?,
-        };
-        Ok(Some(Source::User(Certificates { source, introduced_at: None, ..files })))
-    }
-
-    /// The Cluster's, or else the shard's own. A new shard uses its own at once, which saves it a pass.
-    fn authorities(&mut self) -> Option<Authorities> {
-        if let Some(cluster) = self.cluster() {
-            return Authorities::read(self.pass, &cluster);
+    let is_outdated = match source {
+        Source::Generated(generated) => {
+            current.source != recipe(shard, generated) || pass.elapsed(current.starts_at, lifetime(current) / 3 * 2)
         }
-        let (stored, retention) = (Authorities::read(self.pass, &self.owner.key), self.retention());
-        let next = authority::ensure(self.pass, &self.owner, self.subject, retention);
-        if stored.is_some() || self.access.stored.is_some() {
-            return stored;
+        Source::User(files) => current.source != files.source,
+    };
+    if is_outdated {
+        CertificateState::Outdated
+    } else if current.authorities != authorities && !is_applied {
+        CertificateState::Retiring
+    } else {
+        CertificateState::Current
+    }
+}
+
+fn is_published(shard: &ShardState, pass: &mut Pass, authorities: &[String]) -> bool {
+    let Some(cluster) = shard.cluster() else { return true };
+    let secret = pass.get::<Secret>(&names::group_credentials(&cluster.name, shard.group()));
+    let bundle = secret.and_then(|secret| secret.value(CA_KEY));
+    bundle.is_none_or(|bundle| authorities.iter().all(|authority| bundle.contains(authority)))
+}
+
+fn certificate_source(
+    shard: &mut ShardState,
+    pass: &mut Pass,
+    current: Option<&Certificates>,
+) -> Result<Option<Source>, Explanation> {
+    let Some(name) = shard.spec.tablets.tls.as_ref().and_then(|tls| tls.secret_name.as_ref()) else {
+        return Ok(authorities(shard, pass).map(Box::new).map(Source::Generated));
+    };
+    let secret = secrets::user_secret(pass, FIELD, name, USERS_KEYS)?;
+    let [chain, key, bundle] = USERS_KEYS.map(|key| secret.value(key).unwrap_or_default());
+    let unusable = |fix: String| Reason::CertificateUnusable.because(format!("{FIELD}: in Secret {name}, {fix}"));
+    let needed = needed_names(shard);
+    let source = digest(&(&chain, &key, &bundle, &needed));
+    let files = match current.filter(|current| current.source == source && pass.now < current.expires_at) {
+        // They were checked when they were taken.
+        Some(current) => {
+            Certificates { authorities: certificate::split(&bundle).map_err(unusable)?, ..current.clone() }
         }
-        self.access.new_authority = Some(Kind::Secret.key(names::authority(Kind::Shard.name(), self.owner.name())));
-        next
-    }
+        None => certificate::adopt(&chain, &key, &bundle, &needed, pass.now).map_err(unusable)?,
+    };
+    Ok(Some(Source::User(Certificates { source, introduced_at: None, ..files })))
+}
 
-    fn certificate_from(&self, source: Source) -> Result<Certificates, Explanation> {
-        let generated = match source {
-            Source::User(files) => return Ok(files),
-            Source::Generated(generated) => generated,
-        };
-        let seed = (self.pass.world.random)(SEED_BYTES).ok_or_else(secrets::no_randomness)?;
-        let issued = generated.signing.issue(self.owner.name(), self.generated_names(), &seed, self.pass.now);
-        let damaged = || Reason::CertificateUnusable.because("the generated authority is damaged; delete its Secret");
-        Ok(Certificates { source: self.recipe(&generated), ..issued.ok_or_else(damaged)? })
+/// The Cluster's, or else the shard's own. A new shard uses its own at once, which saves it a pass.
+fn authorities(shard: &mut ShardState, pass: &mut Pass) -> Option<Authorities> {
+    if let Some(cluster) = shard.cluster() {
+        return Authorities::read(pass, &cluster);
     }
+    let (stored, retention) = (Authorities::read(pass, &shard.owner.key), shard.retention());
+    let next = authority::ensure(pass, &shard.owner, shard.subject, retention);
+    if stored.is_some() || shard.access.stored.is_some() {
+        return stored;
+    }
+    shard.access.new_authority = Some(Kind::Secret.key(names::authority(Kind::Shard.name(), shard.owner.name())));
+    next
+}
 
-    /// For a shard that has lost its certificates, and needs some only while it turns TLS off.
-    pub fn stopgap_certificates(&self) -> Option<Certificates> {
-        let (random, now) = (self.pass.world.random, self.pass.now);
-        let authority = Authority::new(&random(SEED_BYTES)?, now)?;
-        let issued = authority.issue(self.owner.name(), self.generated_names(), &random(SEED_BYTES)?, now)?;
-        Some(Certificates { authorities: vec![authority.certificate], ..issued })
-    }
+fn certificate_from(shard: &ShardState, pass: &Pass, source: Source) -> Result<Certificates, Explanation> {
+    let generated = match source {
+        Source::User(files) => return Ok(files),
+        Source::Generated(generated) => generated,
+    };
+    let seed = (pass.world.random)(SEED_BYTES).ok_or_else(secrets::no_randomness)?;
+    let issued = generated.signing.issue(shard.owner.name(), generated_names(shard), &seed, pass.now);
+    let damaged = || Reason::CertificateUnusable.because("the generated authority is damaged; delete its Secret");
+    Ok(Certificates { source: recipe(shard, &generated), ..issued.ok_or_else(damaged)? })
+}
 
-    /// A generated certificate is the pooler's own, so that its key passes for no tablet's. It is issued whenever theirs
-    /// is, and so follows a change of authority at the same safe moment.
-    pub fn pooler_certificates(&mut self, current: Option<Certificates>) -> Option<Certificates> {
-        let tablets = self.access.next.certificates.clone()?;
-        if self.spec.tablets.tls.as_ref().is_some_and(|tls| tls.secret_name.is_some()) {
-            return Some(tablets);
-        }
-        let source = digest(&tablets.chain);
-        let issued = current.clone().filter(|current| current.source == source).or_else(|| {
-            let cluster = self.cluster().unwrap_or_else(|| self.owner.key.clone());
-            let (authorities, name) = (Authorities::read(self.pass, &cluster)?, names::pooler(self.owner.name()));
-            let names = self.spellings(&name).into_iter().chain(self.further_names()).collect();
-            let issued =
-                authorities.signing.issue(&name, names, &(self.pass.world.random)(SEED_BYTES)?, self.pass.now)?;
-            Some(Certificates { source, ..issued })
-        });
-        Some(Certificates { authorities: tablets.authorities, ..issued.or(current)? })
-    }
+/// For a shard that has lost its certificates, and needs some only while it turns TLS off.
+pub fn stopgap_certificates(shard: &ShardState, pass: &Pass) -> Option<Certificates> {
+    let (random, now) = (pass.world.random, pass.now);
+    let authority = Authority::new(&random(SEED_BYTES)?, now)?;
+    let issued = authority.issue(shard.owner.name(), generated_names(shard), &random(SEED_BYTES)?, now)?;
+    Some(Certificates { authorities: vec![authority.certificate], ..issued })
+}
 
-    fn recipe(&self, generated: &Authorities) -> String {
-        digest(&(&generated.signing.certificate, &generated.renew_certificates, self.generated_names()))
+/// A generated certificate is the pooler's own, so that its key passes for no tablet's. It is issued whenever theirs
+/// is, and so follows a change of authority at the same safe moment.
+pub fn pooler_certificates(shard: &ShardState, pass: &mut Pass, current: Option<Certificates>) -> Option<Certificates> {
+    let tablets = shard.access.next.certificates.clone()?;
+    if shard.spec.tablets.tls.as_ref().is_some_and(|tls| tls.secret_name.is_some()) {
+        return Some(tablets);
     }
+    let source = digest(&tablets.chain);
+    let issued = current.clone().filter(|current| current.source == source).or_else(|| {
+        let cluster = shard.cluster().unwrap_or_else(|| shard.owner.key.clone());
+        let (authorities, name) = (Authorities::read(pass, &cluster)?, names::pooler(shard.owner.name()));
+        let names = spellings(shard, &name).into_iter().chain(further_names(shard)).collect();
+        let issued = authorities.signing.issue(&name, names, &(pass.world.random)(SEED_BYTES)?, pass.now)?;
+        Some(Certificates { source, ..issued })
+    });
+    Some(Certificates { authorities: tablets.authorities, ..issued.or(current)? })
+}
 
-    fn further_names(&self) -> impl Iterator<Item = String> {
-        self.spec.tablets.tls.iter().flat_map(|tls| tls.dns_names.clone())
-    }
+fn recipe(shard: &ShardState, generated: &Authorities) -> String {
+    digest(&(&generated.signing.certificate, &generated.renew_certificates, generated_names(shard)))
+}
 
-    /// Tablets verify each other by the leader Service's name, except that a consensus engine dials its members by theirs.
-    fn needed_names(&self) -> Vec<String> {
-        let (shard, namespace) = (self.owner.name(), &self.owner.namespace);
-        let services =
-            [names::leader_service(shard), names::replicas_service(shard)].map(|name| names::host(&name, namespace));
-        let members =
-            (self.engine.coordination == Coordination::Consensus).then(|| names::tablet_host("*", shard, namespace));
-        let pooler = self.spec.tablets.pooler.as_ref().map(|_| names::host(&names::pooler(shard), namespace));
-        services.into_iter().chain(members).chain(pooler).chain(self.further_names()).collect()
-    }
+fn further_names(shard: &ShardState) -> impl Iterator<Item = String> {
+    shard.spec.tablets.tls.iter().flat_map(|tls| tls.dns_names.clone())
+}
 
-    /// Every way in which a pod may spell a host.
-    fn spellings(&self, host: &str) -> [String; 4] {
-        let namespace = &self.owner.namespace;
-        [
-            host.into(),
-            format!("{host}.{namespace}"),
-            format!("{host}.{namespace}.svc"),
-            format!("{host}.{namespace}.svc.cluster.local"),
-        ]
-    }
+/// Tablets verify each other by the leader Service's name, except that a consensus engine dials its members by theirs.
+fn needed_names(shard: &ShardState) -> Vec<String> {
+    let (shard_name, namespace) = (shard.owner.name(), &shard.owner.namespace);
+    let services = [names::leader_service(shard_name), names::replicas_service(shard_name)]
+        .map(|name| names::host(&name, namespace));
+    let members =
+        (shard.engine.coordination == Coordination::Consensus).then(|| names::tablet_host("*", shard_name, namespace));
+    let pooler = shard.spec.tablets.pooler.as_ref().map(|_| names::host(&names::pooler(shard_name), namespace));
+    services.into_iter().chain(members).chain(pooler).chain(further_names(shard)).collect()
+}
 
-    /// The Services and the tablets.
-    fn generated_names(&self) -> Vec<String> {
-        let (shard, namespace) = (self.owner.name(), &self.owner.namespace);
-        let hosts = [names::leader_service(shard), names::replicas_service(shard), shard.into(), format!("*.{shard}")];
-        let spelt = hosts.iter().flat_map(|host| self.spellings(host));
-        // Some clients refuse a whole certificate for a wildcard that is this short.
-        let own = spelt.filter(|name| *name != format!("*.{shard}"));
-        // In a split, each side verifies the other by its own name.
-        let relatives =
-            self.relatives().into_iter().map(|shard| names::host(&names::leader_service(&shard), namespace));
-        own.chain(self.further_names()).chain(relatives).collect()
-    }
+/// Every way in which a pod may spell a host.
+fn spellings(shard: &ShardState, host: &str) -> [String; 4] {
+    let namespace = &shard.owner.namespace;
+    [
+        host.into(),
+        format!("{host}.{namespace}"),
+        format!("{host}.{namespace}.svc"),
+        format!("{host}.{namespace}.svc.cluster.local"),
+    ]
+}
 
-    /// Warns in the last sixth of a certificate's life, and for at most 30 days.
-    pub fn expiry(&mut self, certificates: &Certificates) -> Option<Explanation> {
-        let (lifetime, end) = (lifetime(certificates), certificates.expires_at);
-        if !self.pass.elapsed(certificates.starts_at, lifetime - (lifetime / 6).min(DAY * 30)) {
-            return None;
-        }
-        let verb = if self.pass.elapsed(end, Duration::ZERO) { "expired" } else { "expires" };
-        Some(Reason::CertificateExpiring.because(format!("the certificate {verb} at {}; renew it", stamp(end))))
+/// The Services and the tablets.
+fn generated_names(shard: &ShardState) -> Vec<String> {
+    let (shard_name, namespace) = (shard.owner.name(), &shard.owner.namespace);
+    let hosts = [
+        names::leader_service(shard_name),
+        names::replicas_service(shard_name),
+        shard_name.into(),
+        format!("*.{shard_name}"),
+    ];
+    let spelt = hosts.iter().flat_map(|host| spellings(shard, host));
+    // Some clients refuse a whole certificate for a wildcard that is this short.
+    let own = spelt.filter(|name| *name != format!("*.{shard_name}"));
+    // In a split, each side verifies the other by its own name.
+    let relatives =
+        shard.relatives().into_iter().map(|shard_name| names::host(&names::leader_service(&shard_name), namespace));
+    own.chain(further_names(shard)).chain(relatives).collect()
+}
+
+/// Warns in the last sixth of a certificate's life, and for at most 30 days.
+pub fn expiry(pass: &mut Pass, certificates: &Certificates) -> Option<Explanation> {
+    let (lifetime, end) = (lifetime(certificates), certificates.expires_at);
+    if !pass.elapsed(certificates.starts_at, lifetime - (lifetime / 6).min(DAY * 30)) {
+        return None;
     }
+    let verb = if pass.elapsed(end, Duration::ZERO) { "expired" } else { "expires" };
+    Some(Reason::CertificateExpiring.because(format!("the certificate {verb} at {}; renew it", stamp(end))))
 }
 
 fn lifetime(certificates: &Certificates) -> Duration {

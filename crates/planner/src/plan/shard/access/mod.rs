@@ -20,9 +20,14 @@ use protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Planner, tablets::Tablet};
+pub use self::{
+    certificates::pooler_certificates,
+    network_policy::{closes_poolers, ensure_network_policy},
+};
+use super::{ShardState, tablets::Tablet};
 use crate::{
     observe::Secret,
+    plan::{Pass, shard::transfer},
     render::{self, connections::ca_file, secret::Connection},
 };
 
@@ -79,7 +84,7 @@ impl Delivery {
     }
 }
 
-impl<'a, 'w> Planner<'a, 'w> {
+impl<'a, 'w: 'a> ShardState<'a, 'w> {
     pub fn cluster(&self) -> Option<Key> {
         self.subject.owner().filter(|owner| owner.kind == Kind::Cluster)
     }
@@ -113,82 +118,82 @@ impl<'a, 'w> Planner<'a, 'w> {
         }
     }
 
-    pub fn ensure_access(&mut self) {
-        let name = names::access(self.owner.name());
-        self.access.stored = self.pass.owned::<Secret>(&name).and_then(|secret| secret.decode(ACCESS_KEY));
-        let stage = self.stored.tls.stage;
-        let current = self.access.stored.clone().unwrap_or(Access { stage, settled: stage, ..Access::default() });
-        if !self.advance_tls(&current) {
-            return;
-        }
-        self.stored.tls.stage = self.access.next.stage;
-        (self.access.next.users, self.access.next.users_without_databases) = self.logins(&current);
-        self.access.next.databases = self.spec.tablets.databases.clone();
-        self.access.next.pooler_token = self.pooler_token(current.pooler_token.clone());
-        self.access.next.backup_keys = self.backup_keys();
-        // What is wrong with its Secret is told with the credentials.
-        self.access.next.import_from = self.upstream().unwrap_or_default();
-        // An older agent replicates as the superuser, whom a rule could lock out.
-        if self.older_agent(Capability::BASELINE).is_none() {
-            self.access.next.hba = self.spec.tablets.hba.iter().map(|rule| rule.trim().into()).collect();
-        }
-
-        self.access.next.revision = revision(&self.access.next, current, self.pass.now);
-        let data = [(ACCESS_KEY.into(), ByteString(protocol::json(&self.access.next).to_string().into_bytes()))];
-        let secret = render::secret::secret(&self.owner, &name, self.retention(), data.into());
-        self.pass.after(Vec::from_iter(self.access.new_authority.clone()), |pass| _ = pass.create_or_patch(secret));
-    }
-
-    /// Sets the next stage and certificates. Returns false if tablets would need certificates that cannot be had.
-    fn advance_tls(&mut self, current: &Access) -> bool {
-        let wanted = self.wanted_tls();
-        let is_applied = self.access.stored.is_some() && self.is_in_force(current);
-        let mut certificates = current.certificates.clone();
-        if wanted != TlsMode::Off {
-            match self.advance_certificates(certificates.as_ref(), is_applied) {
-                Ok(next) => certificates = next.or(certificates),
-                Err(why) => self.access.certificate_problem = Some(why),
-            }
-        } else if certificates.is_none() && current.stage.accepts_tls() {
-            certificates = self.stopgap_certificates();
-        }
-        let (stage, settled) = if self.has_yet_to_start() {
-            (wanted.into(), wanted.into())
-        } else if certificates.is_none() && current.stage == Stage::Off {
-            (Stage::Off, Stage::Off)
-        } else if is_applied {
-            (current.stage.towards(wanted), current.stage)
-        } else if current.settled.towards(wanted) == current.stage {
-            (current.stage, current.settled)
-        } else {
-            // The step under way is no longer wanted, and may be one that a tablet cannot take.
-            (current.settled, current.settled)
-        };
-        certificates = certificates.filter(|_| stage.accepts_tls());
-        self.access.expiry = certificates.as_ref().and_then(|certificates| self.expiry(certificates));
-        self.access.next = Access { stage, settled, certificates, ..Access::default() };
-        self.access.next.certificates.is_some() == stage.accepts_tls()
-    }
-
-    fn has_yet_to_start(&self) -> bool {
+    pub fn has_yet_to_start(&self) -> bool {
         self.record.is_bootstrapping() && self.tablets.iter().all(|tablet| tablet.pod.is_none())
     }
 
-    fn members(&self) -> impl Iterator<Item = &Tablet<'w>> {
+    pub fn members(&self) -> impl Iterator<Item = &Tablet<'w>> {
         self.tablets.iter().filter(|tablet| tablet.member.belongs())
     }
 
-    fn is_in_force(&self, access: &Access) -> bool {
-        // At these stages a consensus engine's leader changes the addresses in its membership.
-        let needs_leader = self.is_consensus() && matches!(access.stage, Stage::Accepting | Stage::Dialing);
-        let was_led = self.members().any(|tablet| tablet.vitals().is_some_and(|vitals| vitals.access.led));
-        self.first_behind(&access.revision).is_none() && (was_led || !needs_leader)
-    }
-
     /// The first tablet that has not said that a revision is in force.
-    fn first_behind(&self, revision: &str) -> Option<&Tablet<'w>> {
+    pub fn first_behind(&self, revision: &str) -> Option<&Tablet<'w>> {
         self.members().find(|tablet| tablet.vitals().map_or("", |vitals| &vitals.access.revision) != revision)
     }
+}
+
+pub fn ensure_access(shard: &mut ShardState, pass: &mut Pass) {
+    let name = names::access(shard.owner.name());
+    shard.access.stored = pass.owned::<Secret>(&name).and_then(|secret| secret.decode(ACCESS_KEY));
+    let stage = shard.stored.tls.stage;
+    let current = shard.access.stored.clone().unwrap_or(Access { stage, settled: stage, ..Access::default() });
+    if !advance_tls(shard, pass, &current) {
+        return;
+    }
+    shard.stored.tls.stage = shard.access.next.stage;
+    (shard.access.next.users, shard.access.next.users_without_databases) = logins::logins(shard, pass, &current);
+    shard.access.next.databases = shard.spec.tablets.databases.clone();
+    shard.access.next.pooler_token = pooler_token::pooler_token(shard, pass, current.pooler_token.clone());
+    shard.access.next.backup_keys = backup_keys::backup_keys(shard, pass);
+    // What is wrong with its Secret is told with the credentials.
+    shard.access.next.import_from = transfer::upstream(shard, pass).unwrap_or_default();
+    // An older agent replicates as the superuser, whom a rule could lock out.
+    if shard.older_agent(Capability::BASELINE).is_none() {
+        shard.access.next.hba = shard.spec.tablets.hba.iter().map(|rule| rule.trim().into()).collect();
+    }
+
+    shard.access.next.revision = revision(&shard.access.next, current, pass.now);
+    let data = [(ACCESS_KEY.into(), ByteString(protocol::json(&shard.access.next).to_string().into_bytes()))];
+    let secret = render::secret::secret(&shard.owner, &name, shard.retention(), data.into());
+    pass.after(Vec::from_iter(shard.access.new_authority.clone()), |pass| _ = pass.create_or_patch(secret));
+}
+
+/// Sets the next stage and certificates. Returns false if tablets would need certificates that cannot be had.
+fn advance_tls(shard: &mut ShardState, pass: &mut Pass, current: &Access) -> bool {
+    let wanted = shard.wanted_tls();
+    let is_applied = shard.access.stored.is_some() && is_in_force(shard, current);
+    let mut certificates = current.certificates.clone();
+    if wanted != TlsMode::Off {
+        match certificates::advance_certificates(shard, pass, certificates.as_ref(), is_applied) {
+            Ok(next) => certificates = next.or(certificates),
+            Err(why) => shard.access.certificate_problem = Some(why),
+        }
+    } else if certificates.is_none() && current.stage.accepts_tls() {
+        certificates = certificates::stopgap_certificates(shard, pass);
+    }
+    let (stage, settled) = if shard.has_yet_to_start() {
+        (wanted.into(), wanted.into())
+    } else if certificates.is_none() && current.stage == Stage::Off {
+        (Stage::Off, Stage::Off)
+    } else if is_applied {
+        (current.stage.towards(wanted), current.stage)
+    } else if current.settled.towards(wanted) == current.stage {
+        (current.stage, current.settled)
+    } else {
+        // The step under way is no longer wanted, and may be one that a tablet cannot take.
+        (current.settled, current.settled)
+    };
+    certificates = certificates.filter(|_| stage.accepts_tls());
+    shard.access.expiry = certificates.as_ref().and_then(|certificates| certificates::expiry(pass, certificates));
+    shard.access.next = Access { stage, settled, certificates, ..Access::default() };
+    shard.access.next.certificates.is_some() == stage.accepts_tls()
+}
+
+fn is_in_force(shard: &ShardState, access: &Access) -> bool {
+    // At these stages a consensus engine's leader changes the addresses in its membership.
+    let needs_leader = shard.is_consensus() && matches!(access.stage, Stage::Accepting | Stage::Dialing);
+    let was_led = shard.members().any(|tablet| tablet.vitals().is_some_and(|vitals| vitals.access.led));
+    shard.first_behind(&access.revision).is_none() && (was_led || !needs_leader)
 }
 
 /// Names a version of the Secret. Pods carry it, so it is not made from the content, which has passwords.

@@ -7,11 +7,11 @@ use api::{
 };
 
 use crate::{
-    plan::{access, shard::Planner},
+    plan::{access, shard::ShardState},
     render::status::stamp,
 };
 
-impl Planner<'_, '_> {
+impl ShardState<'_, '_> {
     pub fn tls_status(&self) -> Option<TlsStatus> {
         let expires_at = stamp(self.access.next.certificates.as_ref()?.expires_at);
         Some(TlsStatus { mode: self.access.client_mode(self.wanted_tls()), expires_at })

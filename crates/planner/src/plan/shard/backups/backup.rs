@@ -15,10 +15,14 @@ use api::{
 use protocol::{backup::Take, branch::backup_name, digest, problem::Finding, report::Capability};
 use serde::{Deserialize, Serialize};
 
-use super::{Planner, Tablet};
+use super::{ShardState, Tablet};
 use crate::{
     observe::{self, Request, Shard},
-    plan::requests::{self, Standing},
+    plan::{
+        Pass,
+        requests::{self, Standing},
+        shard::{backups::schedule, growth},
+    },
     render,
 };
 
@@ -53,153 +57,157 @@ enum BackupState {
     Ended(Result<Explanation, Explanation>),
 }
 
-impl Planner<'_, '_> {
-    fn backup_state(&self, progress: &Progress, order: Option<Take>) -> BackupState {
-        if let Some(result) = &progress.result {
-            return BackupState::Ended(result.clone());
-        }
-        if let Some(taken) = &progress.taken {
-            return BackupState::Verifying(taken.clone());
-        }
-        if let Some(order) = order.filter(|order| order.backup == progress.name)
-            && let Some(tablet) = self.tablet(&order.tablet).filter(|it| it.takes_orders() && it.is_ready())
-        {
-            return match tablet.backup_report().and_then(|report| report.answer_to(&order)) {
-                None => BackupState::Taking(order, tablet.progress("taking it")),
-                Some(Ok(taken)) => BackupState::Taken(taken.clone()),
-                Some(Err(failure)) => BackupState::TryFailed(failure.clone()),
-            };
-        }
-        if let Some(why) = self.older_agent(Capability::BASELINE) {
-            return BackupState::Waiting(why);
-        }
-        let mut able: Vec<&Tablet> = self.tablets.iter().filter(|it| it.takes_orders() && it.healthy).collect();
-        able.sort_by_key(|tablet| self.record.leader() == Some(&tablet.name));
-        match able.iter().cycle().nth(progress.failures as usize) {
-            Some(tablet) if !self.is_stopping_for_restore() => BackupState::Due(tablet.name.clone()),
-            _ => BackupState::Waiting(Reason::NoLeader.because("waiting for the shard to be up")),
-        }
+fn backup_state(shard: &ShardState, progress: &Progress, order: Option<Take>) -> BackupState {
+    if let Some(result) = &progress.result {
+        return BackupState::Ended(result.clone());
     }
-
-    /// Returns how many are open.
-    pub fn serve_backups(&mut self) -> usize {
-        let (order, begun) = (self.record.edit().backups.take.take(), self.stored.backups.backup.take());
-        let queue = requests::queue(self.pass, Kind::Backup, begun.as_ref().map(|begun| begun.uid.as_str()));
-        if let Some((first, others)) = queue.split_first() {
-            let mut progress = begun.filter(|begun| begun.uid == first.uid()).unwrap_or_else(|| begin(first));
-            let standing = match observe::spec::<BackupSpec>(first) {
-                Err(invalid) => invalid.into(),
-                Ok(_) if self.policy().is_none() => Standing::failed(requests::not_configured(self.pass)),
-                Ok(spec) => self.advance_backup(&spec, &mut progress, order),
-            };
-            let backup = progress.taken.is_some().then(|| progress.name.clone());
-            requests::publish(self.pass, first, &standing, RequestStatus { backup, ..RequestStatus::default() });
-            for other in others {
-                requests::publish(self.pass, other, &Standing::behind(first), RequestStatus::default());
-            }
-            self.stored.backups.backup = Some(progress);
-        }
-        self.remove_unused_scratch_shards();
-        queue.len()
+    if let Some(taken) = &progress.taken {
+        return BackupState::Verifying(taken.clone());
     }
-
-    fn advance_backup(&mut self, spec: &BackupSpec, progress: &mut Progress, order: Option<Take>) -> Standing {
-        let backing_up = |message: String| Standing::running(Reason::BackingUp.because(message));
-        match self.backup_state(progress, order) {
-            BackupState::Waiting(why) if progress.orders == 0 => Standing::pending(why),
-            BackupState::Waiting(why) => Standing::running(why),
-            BackupState::Due(tablet) => {
-                progress.orders += 1;
-                self.stored.backups.began_at = Some(self.pass.now);
-                let standing = backing_up(format!("{tablet} is taking it"));
-                self.record.edit().backups.take =
-                    Some(Take { tablet, backup: progress.name.clone(), attempt: progress.orders });
-                standing
-            }
-            BackupState::Taking(order, message) => {
-                self.record.edit().backups.take = Some(order);
-                backing_up(message)
-            }
-            BackupState::Taken(taken) => {
-                progress.taken = Some(taken.clone());
-                if !spec.verify {
-                    return self.end_backup(progress, Ok(Reason::Stored.because(taken)));
-                }
-                self.record.edit().backups.ended += 1;
-                backing_up(taken)
-            }
-            BackupState::TryFailed(failure) => {
-                progress.failures += 1;
-                if progress.failures >= TRIES {
-                    return self.end_backup(progress, Err(Explanation::from(&failure)));
-                }
-                backing_up(format!("trying again after: {failure}"))
-            }
-            BackupState::Verifying(taken) => match self.verify(&progress.name) {
-                Standing { phase: Phase::Succeeded, why } => {
-                    self.end_backup(progress, Ok(why.reason.because(format!("{taken}; {}", why.message))))
-                }
-                Standing { phase: Phase::Failed, why } => self.end_backup(progress, Err(why)),
-                unfinished => unfinished,
-            },
-            BackupState::Ended(result) => result.map_or_else(Standing::failed, Standing::succeeded),
-        }
-    }
-
-    fn end_backup(&mut self, progress: &mut Progress, result: Result<Explanation, Explanation>) -> Standing {
-        self.record.edit().backups.ended += 1;
-        self.note_result(result.as_ref().err());
-        progress.result = Some(result.clone());
-        result.map_or_else(Standing::failed, Standing::succeeded)
-    }
-
-    fn scratch_name(&self, backup: &str) -> String {
-        names::run(self.owner.name(), &format!("verify-{}", digest(&backup)))
-    }
-
-    fn verify(&mut self, backup: &str) -> Standing {
-        let (name, orders) = (self.scratch_name(backup), &self.record.backups);
-        let source = RestoreFrom {
-            shard: Some(self.owner.name().into()),
-            backup: Some(backup.into()),
-            branches: orders.branch.iter().map(|branch| branch.name.clone()).collect(),
-            location: orders.location.clone().unwrap_or_default(),
-            ..RestoreFrom::default()
+    if let Some(order) = order.filter(|order| order.backup == progress.name)
+        && let Some(tablet) = shard.tablet(&order.tablet).filter(|it| it.takes_orders() && it.is_ready())
+    {
+        return match tablet.backup_report().and_then(|report| report.answer_to(&order)) {
+            None => BackupState::Taking(order, tablet.progress("taking it")),
+            Some(Ok(taken)) => BackupState::Taken(taken.clone()),
+            Some(Err(failure)) => BackupState::TryFailed(failure.clone()),
         };
-        let mut original = self.spec.clone();
-        original.tablets.storage = self.grown_storage(names::MAIN_POOL);
-        let account = self.shared_account().unwrap_or_else(|| names::agent_account(self.owner.name()));
-        self.pass.ensure(render::backup::scratch_shard(&self.owner, &name, &account, &original, source));
-        let verifying = |message: String| Standing::running(Reason::Verifying.because(message));
-        let scratch = self.pass.owned::<Shard>(&name);
-        let Some((scratch, ready)) = scratch.and_then(|it| it.condition(ConditionType::Ready).map(|ready| (it, ready)))
-        else {
-            return verifying(format!("starting Shard {name}"));
-        };
-        if scratch.has_verified() {
-            self.stored.backups.verification_failed = false;
-            return Standing::succeeded(Reason::Verified.because("it restores"));
-        }
-        let why = ready.explanation();
-        if matches!(why.reason, Reason::BackupDamaged | Reason::RestoreFailed) {
-            self.stored.backups.verification_failed = true;
-            let message = format!("backup {backup} does not restore: {}", why.message);
-            return Standing::failed(Reason::VerificationFailed.because(message));
-        }
-        let stalled = observe::true_condition(&scratch, ConditionType::Stalled).and_then(|stalled| stalled.since);
-        if stalled.is_some_and(|since| self.pass.elapsed(since, SCRATCH_PATIENCE)) {
-            return Standing::failed(why.reason.because(format!("cannot verify backup {backup}: {}", why.message)));
-        }
-        verifying(why.about(&name).message)
     }
+    if let Some(why) = shard.older_agent(Capability::BASELINE) {
+        return BackupState::Waiting(why);
+    }
+    let mut able: Vec<&Tablet> = shard.tablets.iter().filter(|it| it.takes_orders() && it.healthy).collect();
+    able.sort_by_key(|tablet| shard.record.leader() == Some(&tablet.name));
+    match able.iter().cycle().nth(progress.failures as usize) {
+        Some(tablet) if !shard.is_stopping_for_restore() => BackupState::Due(tablet.name.clone()),
+        _ => BackupState::Waiting(Reason::NoLeader.because("waiting for the shard to be up")),
+    }
+}
 
-    fn remove_unused_scratch_shards(&mut self) {
-        let verifying = self.stored.backups.backup.as_ref().filter(|it| it.taken.is_some() && it.result.is_none());
-        let in_use = verifying.map(|progress| self.scratch_name(&progress.name));
-        for shard in self.pass.related_of_kind(Kind::Shard) {
-            if shard.annotation(keys::VERIFIES) == Some(self.owner.name()) && in_use.as_deref() != Some(shard.name()) {
-                self.pass.delete(shard);
+/// Returns how many are open.
+pub fn serve_backups(shard: &mut ShardState, pass: &mut Pass) -> usize {
+    let (order, begun) = (shard.record.edit().backups.take.take(), shard.stored.backups.backup.take());
+    let queue = requests::queue(pass, Kind::Backup, begun.as_ref().map(|begun| begun.uid.as_str()));
+    if let Some((first, others)) = queue.split_first() {
+        let mut progress = begun.filter(|begun| begun.uid == first.uid()).unwrap_or_else(|| begin(first));
+        let standing = match observe::spec::<BackupSpec>(first) {
+            Err(invalid) => invalid.into(),
+            Ok(_) if shard.policy().is_none() => Standing::failed(requests::not_configured(pass)),
+            Ok(spec) => advance_backup(shard, pass, &spec, &mut progress, order),
+        };
+        let backup = progress.taken.is_some().then(|| progress.name.clone());
+        requests::publish(pass, first, &standing, RequestStatus { backup, ..RequestStatus::default() });
+        for other in others {
+            requests::publish(pass, other, &Standing::behind(first), RequestStatus::default());
+        }
+        shard.stored.backups.backup = Some(progress);
+    }
+    remove_unused_scratch_shards(shard, pass);
+    queue.len()
+}
+
+fn advance_backup(
+    shard: &mut ShardState,
+    pass: &mut Pass,
+    spec: &BackupSpec,
+    progress: &mut Progress,
+    order: Option<Take>,
+) -> Standing {
+    let backing_up = |message: String| Standing::running(Reason::BackingUp.because(message));
+    match backup_state(shard, progress, order) {
+        BackupState::Waiting(why) if progress.orders == 0 => Standing::pending(why),
+        BackupState::Waiting(why) => Standing::running(why),
+        BackupState::Due(tablet) => {
+            progress.orders += 1;
+            shard.stored.backups.began_at = Some(pass.now);
+            let standing = backing_up(format!("{tablet} is taking it"));
+            shard.record.edit().backups.take =
+                Some(Take { tablet, backup: progress.name.clone(), attempt: progress.orders });
+            standing
+        }
+        BackupState::Taking(order, message) => {
+            shard.record.edit().backups.take = Some(order);
+            backing_up(message)
+        }
+        BackupState::Taken(taken) => {
+            progress.taken = Some(taken.clone());
+            if !spec.verify {
+                return end_backup(shard, progress, Ok(Reason::Stored.because(taken)));
             }
+            shard.record.edit().backups.ended += 1;
+            backing_up(taken)
+        }
+        BackupState::TryFailed(failure) => {
+            progress.failures += 1;
+            if progress.failures >= TRIES {
+                return end_backup(shard, progress, Err(Explanation::from(&failure)));
+            }
+            backing_up(format!("trying again after: {failure}"))
+        }
+        BackupState::Verifying(taken) => match verify(shard, pass, &progress.name) {
+            Standing { phase: Phase::Succeeded, why } => {
+                end_backup(shard, progress, Ok(why.reason.because(format!("{taken}; {}", why.message))))
+            }
+            Standing { phase: Phase::Failed, why } => end_backup(shard, progress, Err(why)),
+            unfinished => unfinished,
+        },
+        BackupState::Ended(result) => result.map_or_else(Standing::failed, Standing::succeeded),
+    }
+}
+
+fn end_backup(shard: &mut ShardState, progress: &mut Progress, result: Result<Explanation, Explanation>) -> Standing {
+    shard.record.edit().backups.ended += 1;
+    schedule::note_result(shard, result.as_ref().err());
+    progress.result = Some(result.clone());
+    result.map_or_else(Standing::failed, Standing::succeeded)
+}
+
+fn scratch_name(shard: &ShardState, backup: &str) -> String {
+    names::run(shard.owner.name(), &format!("verify-{}", digest(&backup)))
+}
+
+fn verify(shard: &mut ShardState, pass: &mut Pass, backup: &str) -> Standing {
+    let (name, orders) = (scratch_name(shard, backup), &shard.record.backups);
+    let source = RestoreFrom {
+        shard: Some(shard.owner.name().into()),
+        backup: Some(backup.into()),
+        branches: orders.branch.iter().map(|branch| branch.name.clone()).collect(),
+        location: orders.location.clone().unwrap_or_default(),
+        ..RestoreFrom::default()
+    };
+    let mut original = shard.spec.clone();
+    original.tablets.storage = growth::grown_storage(shard, pass, names::MAIN_POOL);
+    let account = shard.shared_account().unwrap_or_else(|| names::agent_account(shard.owner.name()));
+    pass.ensure(render::backup::scratch_shard(&shard.owner, &name, &account, &original, source));
+    let verifying = |message: String| Standing::running(Reason::Verifying.because(message));
+    let scratch = pass.owned::<Shard>(&name);
+    let Some((scratch, ready)) = scratch.and_then(|it| it.condition(ConditionType::Ready).map(|ready| (it, ready)))
+    else {
+        return verifying(format!("starting Shard {name}"));
+    };
+    if scratch.has_verified() {
+        shard.stored.backups.verification_failed = false;
+        return Standing::succeeded(Reason::Verified.because("it restores"));
+    }
+    let why = ready.explanation();
+    if matches!(why.reason, Reason::BackupDamaged | Reason::RestoreFailed) {
+        shard.stored.backups.verification_failed = true;
+        let message = format!("backup {backup} does not restore: {}", why.message);
+        return Standing::failed(Reason::VerificationFailed.because(message));
+    }
+    let stalled = observe::true_condition(&scratch, ConditionType::Stalled).and_then(|stalled| stalled.since);
+    if stalled.is_some_and(|since| pass.elapsed(since, SCRATCH_PATIENCE)) {
+        return Standing::failed(why.reason.because(format!("cannot verify backup {backup}: {}", why.message)));
+    }
+    verifying(why.about(&name).message)
+}
+
+fn remove_unused_scratch_shards(shard: &ShardState, pass: &mut Pass) {
+    let verifying = shard.stored.backups.backup.as_ref().filter(|it| it.taken.is_some() && it.result.is_none());
+    let in_use = verifying.map(|progress| scratch_name(shard, &progress.name));
+    for scratch in pass.related_of_kind(Kind::Shard) {
+        if scratch.annotation(keys::VERIFIES) == Some(shard.owner.name()) && in_use.as_deref() != Some(scratch.name()) {
+            pass.delete(scratch);
         }
     }
 }

@@ -19,7 +19,7 @@ use protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Planner, record_of, tablets::Tablet};
+use super::{ShardState, record_of, tablets::Tablet};
 use crate::{
     observe::{self, ConfigMap, Node, Pod},
     plan::Pass,
@@ -103,105 +103,105 @@ impl Tablet<'_> {
     }
 }
 
-impl<'a> Planner<'a, '_> {
+impl<'a> ShardState<'a, '_> {
     pub fn policy(&self) -> Option<&'a BackupPolicy> {
         self.spec.backup.as_deref()
     }
 
-    /// Tells the agents where the store is, and which jobs the data has seen.
-    pub fn describe_store(&mut self) {
-        self.point_at_store();
-        self.note_completions();
-    }
-
-    /// `restores` is the number of Restores that are open.
-    pub fn order_backups(&mut self, restores: usize) {
-        let backups = self.serve_backups();
-        let is_taking = self.record.backups.take.is_some();
-        self.record.edit().backups.image = is_taking.then(|| self.spec.tablets.image.clone());
-        self.record.edit().backups.dataset = is_taking.then(|| Dataset {
-            id: self.record.name_of_data(),
-            range: self.spec.key_range.clone(),
-            ancestors: self.stored.heritage.ancestors.clone(),
-        });
-        // While verifications fail, an old backup may be the last that restores.
-        let is_needed = restores + backups > 0 || self.stored.backups.verification_failed;
-        self.record.edit().backups.in_use = self.policy().is_some() && is_needed;
-        self.note_inventory();
-        if restores + backups == 0 {
-            self.ask_for_backup_if_due();
-        }
-        self.prune_own_backups();
-    }
-
-    fn point_at_store(&mut self) {
-        let (policy, orders) = (self.policy(), self.record.edit().backups);
-        let location = policy.map(|policy| policy.location.clone());
-        if location != orders.location {
-            // The change may be the fix.
-            self.stored.backups.setback = None;
-        }
-        if location.as_ref().map(|new| &new.url) != orders.location.as_ref().map(|old| &old.url) {
-            self.stored.backups.inventory = None;
-            self.stored.backups.verification_failed = false;
-        }
-        orders.location = location;
-        orders.keep_days = policy.map_or(0, BackupPolicy::keep_days);
-        if policy.is_some() && orders.branch.is_none() && !self.record.is_bootstrapping() {
-            self.begin_branch(Branch::default());
-        }
-        let until_cut_over = self.record.backups.branch.as_ref().filter(|branch| branch.before_cut_over);
-        if let Some(parent) = until_cut_over.map(|branch| branch.name.clone())
-            && self.subject.annotation(keys::STARTS_EMPTY).is_none()
-        {
-            self.begin_branch(Branch { parent: Some(parent), starts_over: true, ..Branch::default() });
-        }
-    }
-
-    /// `links` says how the new branch relates to others.
-    pub fn begin_branch(&mut self, links: Branch) {
-        let unique = digest(&(&self.record.identity, self.record.serial, self.subject.uid()));
-        let name = format!("{}-{unique}", compact(self.pass.now));
-        let (identity, before_cut_over) =
-            (self.record.identity.clone(), self.subject.annotation(keys::STARTS_EMPTY).is_some());
-        let branch = Branch { name, created_at: self.pass.now, identity, before_cut_over, ..links };
-        self.record.edit().backups.branch = Some(branch);
-        self.record.edit().backups.ended = 0;
-        let state = &mut self.stored.backups;
-        (state.inventory, state.backup, state.setback, state.verification_failed) = (None, None, None, false);
-    }
-
-    /// The Cluster's note may still be about the data from before a restore, and is ignored until it is not.
-    fn note_completions(&mut self) {
-        if let Some(CompletedJobs { data_set, jobs }) = observe::completed(self.subject)
-            && self.record.data_set() == Some(data_set)
-        {
-            self.set_completed_jobs(jobs);
-        }
-        match self.record.trim.as_ref().filter(|_| self.policy().is_some()).map(protocol::json) {
-            Some(trim) => self.record.edit().backups.completed.insert(PENDING_TRIM.into(), trim.to_string()),
-            None => self.record.edit().backups.completed.remove(PENDING_TRIM),
-        };
-    }
-
-    /// Restores that have run stay noted, whatever the data has seen.
-    pub fn set_completed_jobs(&mut self, jobs: Completions) {
-        self.record.edit().backups.completed.retain(|entry, _| entry.starts_with(RESTORE_ENTRY));
-        self.record.edit().backups.completed.extend(jobs);
-    }
-
-    fn note_inventory(&mut self) {
-        if let Some(inventory) = self.fresh_inventory() {
-            self.stored.backups.inventory = Some(Inventory { revision: String::new(), ..inventory.clone() });
-        }
-    }
-
-    fn fresh_inventory(&self) -> Option<&Inventory> {
+    pub fn fresh_inventory(&self) -> Option<&Inventory> {
         let inventory = self.known_leader()?.backup_report()?.inventory.as_ref()?;
         (inventory.revision == self.record.backups.revision()).then_some(inventory)
     }
 
     pub fn is_backed_up(&self) -> bool {
         self.stored.backups.inventory.as_ref().is_some_and(|inventory| inventory.last.is_some())
+    }
+}
+
+/// Tells the agents where the store is, and which jobs the data has seen.
+pub fn describe_store(shard: &mut ShardState) {
+    point_at_store(shard);
+    note_completions(shard);
+}
+
+/// `restores` is the number of Restores that are open.
+pub fn order_backups(shard: &mut ShardState, pass: &mut Pass, restores: usize) {
+    let backups = backup::serve_backups(shard, pass);
+    let is_taking = shard.record.backups.take.is_some();
+    shard.record.edit().backups.image = is_taking.then(|| shard.spec.tablets.image.clone());
+    shard.record.edit().backups.dataset = is_taking.then(|| Dataset {
+        id: shard.record.name_of_data(),
+        range: shard.spec.key_range.clone(),
+        ancestors: shard.stored.heritage.ancestors.clone(),
+    });
+    // While verifications fail, an old backup may be the last that restores.
+    let is_needed = restores + backups > 0 || shard.stored.backups.verification_failed;
+    shard.record.edit().backups.in_use = shard.policy().is_some() && is_needed;
+    note_inventory(shard);
+    if restores + backups == 0 {
+        schedule::ask_for_backup_if_due(shard, pass);
+    }
+    schedule::prune_own_backups(shard, pass);
+}
+
+fn point_at_store(shard: &mut ShardState) {
+    let (policy, orders) = (shard.policy(), shard.record.edit().backups);
+    let location = policy.map(|policy| policy.location.clone());
+    if location != orders.location {
+        // The change may be the fix.
+        shard.stored.backups.setback = None;
+    }
+    if location.as_ref().map(|new| &new.url) != orders.location.as_ref().map(|old| &old.url) {
+        shard.stored.backups.inventory = None;
+        shard.stored.backups.verification_failed = false;
+    }
+    orders.location = location;
+    orders.keep_days = policy.map_or(0, BackupPolicy::keep_days);
+    if policy.is_some() && orders.branch.is_none() && !shard.record.is_bootstrapping() {
+        begin_branch(shard, Branch::default());
+    }
+    let until_cut_over = shard.record.backups.branch.as_ref().filter(|branch| branch.before_cut_over);
+    if let Some(parent) = until_cut_over.map(|branch| branch.name.clone())
+        && shard.subject.annotation(keys::STARTS_EMPTY).is_none()
+    {
+        begin_branch(shard, Branch { parent: Some(parent), starts_over: true, ..Branch::default() });
+    }
+}
+
+/// `links` says how the new branch relates to others.
+pub fn begin_branch(shard: &mut ShardState, links: Branch) {
+    let unique = digest(&(&shard.record.identity, shard.record.serial, shard.subject.uid()));
+    let name = format!("{}-{unique}", compact(shard.now));
+    let (identity, before_cut_over) =
+        (shard.record.identity.clone(), shard.subject.annotation(keys::STARTS_EMPTY).is_some());
+    let branch = Branch { name, created_at: shard.now, identity, before_cut_over, ..links };
+    shard.record.edit().backups.branch = Some(branch);
+    shard.record.edit().backups.ended = 0;
+    let state = &mut shard.stored.backups;
+    (state.inventory, state.backup, state.setback, state.verification_failed) = (None, None, None, false);
+}
+
+/// The Cluster's note may still be about the data from before a restore, and is ignored until it is not.
+fn note_completions(shard: &mut ShardState) {
+    if let Some(CompletedJobs { data_set, jobs }) = observe::completed(shard.subject)
+        && shard.record.data_set() == Some(data_set)
+    {
+        set_completed_jobs(shard, jobs);
+    }
+    match shard.record.trim.as_ref().filter(|_| shard.policy().is_some()).map(protocol::json) {
+        Some(trim) => shard.record.edit().backups.completed.insert(PENDING_TRIM.into(), trim.to_string()),
+        None => shard.record.edit().backups.completed.remove(PENDING_TRIM),
+    };
+}
+
+/// Restores that have run stay noted, whatever the data has seen.
+pub fn set_completed_jobs(shard: &mut ShardState, jobs: Completions) {
+    shard.record.edit().backups.completed.retain(|entry, _| entry.starts_with(RESTORE_ENTRY));
+    shard.record.edit().backups.completed.extend(jobs);
+}
+
+fn note_inventory(shard: &mut ShardState) {
+    if let Some(inventory) = shard.fresh_inventory() {
+        shard.stored.backups.inventory = Some(Inventory { revision: String::new(), ..inventory.clone() });
     }
 }

@@ -12,9 +12,9 @@ use jiff::Timestamp;
 use protocol::digest;
 use serde::{Deserialize, Serialize};
 
-use super::Planner;
+use super::ShardState;
 use crate::{
-    plan::{Step, requests},
+    plan::{Pass, Step, requests},
     render,
 };
 
@@ -31,57 +31,55 @@ pub struct Setback {
     count: u32,
 }
 
-impl Planner<'_, '_> {
-    pub fn note_result(&mut self, failure: Option<&Explanation>) {
-        let count = self.stored.backups.setback.as_ref().map_or(0, |setback| setback.count) + 1;
-        self.stored.backups.setback = failure.map(|why| Setback { why: why.clone(), at: self.pass.now, count });
-    }
+pub fn note_result(shard: &mut ShardState, failure: Option<&Explanation>) {
+    let count = shard.stored.backups.setback.as_ref().map_or(0, |setback| setback.count) + 1;
+    shard.stored.backups.setback = failure.map(|why| Setback { why: why.clone(), at: shard.now, count });
+}
 
-    pub fn ask_for_backup_if_due(&mut self) {
-        let Some(policy) = self.policy() else { return };
-        // Without an inventory the store is away, and a backup would only fail.
-        if self.fresh_inventory().is_none() {
-            return;
-        }
-        let Some(cause) = self.cause_for_backup(policy) else { return };
-        let (shard, orders) = (self.owner.name(), &self.record.backups);
-        let name =
-            names::run(shard, &format!("{cause}-{}", digest(&(orders.revision(), self.stored.backups.began_at))));
-        // One that was refused before it could begin has left its name behind.
-        if let Some(refused) = self.pass.related_of_kind(Kind::Backup).find(|request| request.name() == name) {
-            return self.pass.delete(refused);
-        }
-        let verify = policy.verify || self.stored.backups.verification_failed;
-        let spec = BackupSpec { cluster: None, shard: Some(shard.into()), verify };
-        self.pass.push(Step::Create(render::backup::request(&self.owner, Kind::Backup, &name, &spec)));
+pub fn ask_for_backup_if_due(shard: &mut ShardState, pass: &mut Pass) {
+    let Some(policy) = shard.policy() else { return };
+    // Without an inventory the store is away, and a backup would only fail.
+    if shard.fresh_inventory().is_none() {
+        return;
     }
-
-    /// The word that goes into the backup's name, if one is due.
-    fn cause_for_backup(&mut self, policy: &BackupPolicy) -> Option<&'static str> {
-        let now = self.pass.now;
-        let last = *self.stored.backups.began_at.get_or_insert(now);
-        let next = policy.schedule_of(self.owner.name()).ok().and_then(|schedule| schedule.next_after(last));
-        if next.is_some_and(|next| next <= now) && self.is_backed_up() {
-            return Some("scheduled");
-        }
-        next.into_iter().for_each(|next| self.pass.wake_by(next));
-        match &self.stored.backups.setback {
-            Some(Setback { at, count, .. }) => {
-                let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(count.saturating_sub(1))).min(LAST_RETRY);
-                self.pass.elapsed(*at, wait).then_some("retry")
-            }
-            // Also after a gap in the log, and when the key has changed.
-            None if !self.is_backed_up() => Some("initial"),
-            // Another Cluster that starts from the first backup would have the rows of this shard's siblings.
-            None => self.stored.heritage.trimmed_at.is_some_and(|trimmed| last < trimmed).then_some("trimmed"),
-        }
+    let Some(cause) = cause_for_backup(shard, pass, policy) else { return };
+    let (shard_name, orders) = (shard.owner.name(), &shard.record.backups);
+    let name =
+        names::run(shard_name, &format!("{cause}-{}", digest(&(orders.revision(), shard.stored.backups.began_at))));
+    // One that was refused before it could begin has left its name behind.
+    if let Some(refused) = pass.related_of_kind(Kind::Backup).find(|request| request.name() == name) {
+        return pass.delete(refused);
     }
+    let verify = policy.verify || shard.stored.backups.verification_failed;
+    let spec = BackupSpec { cluster: None, shard: Some(shard_name.into()), verify };
+    pass.push(Step::Create(render::backup::request(&shard.owner, Kind::Backup, &name, &spec)));
+}
 
-    pub fn prune_own_backups(&mut self) {
-        let mut finished = requests::all(self.pass, Kind::Backup);
-        finished.retain(|request| request.phase.is_finished() && request.owner().as_ref() == Some(&self.owner.key));
-        for request in finished.iter().rev().skip(HISTORY) {
-            self.pass.delete(request);
+/// The word that goes into the backup's name, if one is due.
+fn cause_for_backup(shard: &mut ShardState, pass: &mut Pass, policy: &BackupPolicy) -> Option<&'static str> {
+    let now = pass.now;
+    let last = *shard.stored.backups.began_at.get_or_insert(now);
+    let next = policy.schedule_of(shard.owner.name()).ok().and_then(|schedule| schedule.next_after(last));
+    if next.is_some_and(|next| next <= now) && shard.is_backed_up() {
+        return Some("scheduled");
+    }
+    next.into_iter().for_each(|next| pass.wake_by(next));
+    match &shard.stored.backups.setback {
+        Some(Setback { at, count, .. }) => {
+            let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(count.saturating_sub(1))).min(LAST_RETRY);
+            pass.elapsed(*at, wait).then_some("retry")
         }
+        // Also after a gap in the log, and when the key has changed.
+        None if !shard.is_backed_up() => Some("initial"),
+        // Another Cluster that starts from the first backup would have the rows of this shard's siblings.
+        None => shard.stored.heritage.trimmed_at.is_some_and(|trimmed| last < trimmed).then_some("trimmed"),
+    }
+}
+
+pub fn prune_own_backups(shard: &ShardState, pass: &mut Pass) {
+    let mut finished = requests::all(pass, Kind::Backup);
+    finished.retain(|request| request.phase.is_finished() && request.owner().as_ref() == Some(&shard.owner.key));
+    for request in finished.iter().rev().skip(HISTORY) {
+        pass.delete(request);
     }
 }

@@ -7,10 +7,10 @@ use api::{
 };
 use protocol::{report::Capability, values::Time};
 
-use super::Planner;
+use super::ShardState;
 use crate::plan::status;
 
-impl Planner<'_, '_> {
+impl ShardState<'_, '_> {
     /// Why the data is not as safe as the spec asks.
     pub fn backup_trouble(&self) -> Option<Explanation> {
         self.policy()?;

@@ -8,7 +8,7 @@ use protocol::{
 };
 
 use super::NewData;
-use crate::plan::shard::{Planner, tablets::Tablet};
+use crate::plan::shard::{ShardState, leadership::spend_override, tablets::Tablet};
 
 impl Tablet<'_> {
     fn is_empty(&self) -> bool {
@@ -20,29 +20,7 @@ impl Tablet<'_> {
     }
 }
 
-impl<'w> Planner<'_, 'w> {
-    pub fn follow_engine(&mut self) -> Option<String> {
-        let lowest = self.true_term().unwrap_or(self.record.term);
-        let claims = self.reports().filter(|(_, report)| report.role == Role::Leader && report.term >= lowest);
-        let (tablet, report) = claims.max_by_key(|(_, report)| report.term)?;
-        let (leadership, term) =
-            (Leadership::Led { leader: tablet.name.clone(), incarnation: report.incarnation.clone() }, report.term);
-        if self.record.lineage.is_empty() {
-            self.record.0.lineage = TermHistory(vec![Fork { term, leader: tablet.name.clone(), offset: 0 }]);
-        }
-        (self.record.0.leadership, self.record.0.term) = (leadership, term);
-        self.record.0.quorums.clear();
-        None
-    }
-
-    /// An engine's terms never fall. So if all agree on an earlier one, the recorded leader too, the record's was forged.
-    fn true_term(&self) -> Option<u64> {
-        let term = self.tablet(self.record.leader()?)?.report.as_ref()?.term;
-        let all_agree =
-            self.tablets.iter().all(|tablet| tablet.report.as_ref().is_some_and(|report| report.term == term));
-        (all_agree && (1..self.record.term).contains(&term)).then_some(term)
-    }
-
+impl<'w> ShardState<'_, 'w> {
     /// The voters that can never vote again, if they leave no majority.
     pub fn lost_majority(&self) -> Option<Vec<&str>> {
         if !self.is_consensus()
@@ -82,14 +60,35 @@ impl<'w> Planner<'_, 'w> {
         }
         self.older_agent(Capability::BASELINE).map(|why| why.message)
     }
+}
 
-    pub fn rebuild_if_forced(&mut self) {
-        let Some(tablet) = self.forced().filter(|tablet| self.obstacle_to_rebuilding(tablet).is_none()) else { return };
-        self.rebuild_from(tablet.name.clone());
+pub fn follow_engine(shard: &mut ShardState) -> Option<String> {
+    let lowest = true_term(shard).unwrap_or(shard.record.term);
+    let claims = shard.reports().filter(|(_, report)| report.role == Role::Leader && report.term >= lowest);
+    let (tablet, report) = claims.max_by_key(|(_, report)| report.term)?;
+    let (leadership, term) =
+        (Leadership::Led { leader: tablet.name.clone(), incarnation: report.incarnation.clone() }, report.term);
+    if shard.record.lineage.is_empty() {
+        shard.record.0.lineage = TermHistory(vec![Fork { term, leader: tablet.name.clone(), offset: 0 }]);
     }
+    (shard.record.0.leadership, shard.record.0.term) = (leadership, term);
+    shard.record.0.quorums.clear();
+    None
+}
 
-    pub fn rebuild_from(&mut self, name: String) {
-        self.record.begin(NewData::Survivor(name), self.pass.now);
-        self.spend_override();
-    }
+/// An engine's terms never fall. So if all agree on an earlier one, the recorded leader too, the record's was forged.
+fn true_term(shard: &ShardState) -> Option<u64> {
+    let term = shard.tablet(shard.record.leader()?)?.report.as_ref()?.term;
+    let all_agree = shard.tablets.iter().all(|tablet| tablet.report.as_ref().is_some_and(|report| report.term == term));
+    (all_agree && (1..shard.record.term).contains(&term)).then_some(term)
+}
+
+pub fn rebuild_if_forced(shard: &mut ShardState) {
+    let Some(tablet) = shard.forced().filter(|tablet| shard.obstacle_to_rebuilding(tablet).is_none()) else { return };
+    rebuild_from(shard, tablet.name.clone());
+}
+
+pub fn rebuild_from(shard: &mut ShardState, name: String) {
+    shard.record.begin(NewData::Survivor(name), shard.now);
+    spend_override(shard);
 }

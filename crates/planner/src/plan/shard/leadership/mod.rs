@@ -12,12 +12,15 @@ use api::keys;
 use protocol::{report::Report, values};
 
 pub use self::{
+    consensus::{follow_engine, rebuild_from, rebuild_if_forced},
+    election::{elect, outbid_reported_terms, promote_first},
+    failover::{fence, start_again, watch_leader},
     record::{NewData, Record},
-    status::NAME,
+    status::{NAME, describe_leadership},
 };
-use super::{Planner, tablets::Tablet};
+use super::{ShardState, tablets::Tablet};
 
-impl<'w> Planner<'_, 'w> {
+impl<'w> ShardState<'_, 'w> {
     pub fn reports(&self) -> impl Iterator<Item = (&Tablet<'w>, &Report)> {
         self.tablets.iter().filter_map(|tablet| Some((tablet, tablet.report.as_ref()?)))
     }
@@ -26,40 +29,40 @@ impl<'w> Planner<'_, 'w> {
         self.reports().map(|(_, report)| report.term).max().unwrap_or(0)
     }
 
-    /// Binds the `force-leader` annotation to the term in which it first appears.
-    pub fn note_override(&mut self) {
-        let named = self.subject.annotation(keys::FORCE_LEADER);
-        if self.stored.forced.as_ref().map(|(tablet, _)| tablet.as_str()) != named {
-            self.stored.forced = named.map(|tablet| (tablet.into(), self.record.term));
-        }
-    }
-
-    pub fn spend_override(&mut self) {
-        if let Some((_, good_for)) = &mut self.stored.forced {
-            *good_for = u64::MAX;
-        }
-    }
-
     pub fn forced(&self) -> Option<&Tablet<'w>> {
         let (name, _) = self.stored.forced.as_ref().filter(|(_, term)| *term == self.record.term)?;
         self.tablet(name).filter(|tablet| tablet.member.may_lead())
     }
+}
 
-    /// Notes what the leader has to say, and how long a failover has taken.
-    pub fn note_leader(&mut self) {
-        let is_new = |leader: &&str| self.stored.leader.as_ref().is_none_or(|(known, _)| known != leader);
-        if let Some(leader) = self.record.leader().filter(is_new) {
-            self.stored.leader = Some((leader.into(), self.pass.now));
-        }
-        let Some(written) = self.known_leader().map(|leader| leader.vitals().and_then(|vitals| vitals.written)) else {
-            return;
-        };
-        if self.stored.written != Some(true) {
-            self.stored.written = written;
-        }
-        if let Some(failure) = self.stored.failover.as_mut().filter(|failure| failure.duration.is_none()) {
-            let began = failure.at.parse().unwrap_or(self.pass.now);
-            failure.duration = Some(values::Duration(self.pass.now.duration_since(began).unsigned_abs()));
-        }
+/// Binds the `force-leader` annotation to the term in which it first appears.
+pub fn note_override(shard: &mut ShardState) {
+    let named = shard.subject.annotation(keys::FORCE_LEADER);
+    if shard.stored.forced.as_ref().map(|(tablet, _)| tablet.as_str()) != named {
+        shard.stored.forced = named.map(|tablet| (tablet.into(), shard.record.term));
+    }
+}
+
+pub fn spend_override(shard: &mut ShardState) {
+    if let Some((_, good_for)) = &mut shard.stored.forced {
+        *good_for = u64::MAX;
+    }
+}
+
+/// Notes what the leader has to say, and how long a failover has taken.
+pub fn note_leader(shard: &mut ShardState) {
+    let is_new = |leader: &&str| shard.stored.leader.as_ref().is_none_or(|(known, _)| known != leader);
+    if let Some(leader) = shard.record.leader().filter(is_new) {
+        shard.stored.leader = Some((leader.into(), shard.now));
+    }
+    let Some(written) = shard.known_leader().map(|leader| leader.vitals().and_then(|vitals| vitals.written)) else {
+        return;
+    };
+    if shard.stored.written != Some(true) {
+        shard.stored.written = written;
+    }
+    if let Some(failure) = shard.stored.failover.as_mut().filter(|failure| failure.duration.is_none()) {
+        let began = failure.at.parse().unwrap_or(shard.now);
+        failure.duration = Some(values::Duration(shard.now.duration_since(began).unsigned_abs()));
     }
 }

@@ -3,9 +3,9 @@
 use api::tablets::Durability;
 use protocol::{leadership::Quorum, report::Lag};
 
-use crate::plan::shard::{Planner, tablets::Tablet};
+use crate::plan::shard::{ShardState, tablets::Tablet};
 
-impl<'w> Planner<'_, 'w> {
+impl ShardState<'_, '_> {
     /// The followers that counted before, and those that have caught up since.
     pub fn wanted_quorum(&self, leader: &str) -> Quorum {
         let last = self.record.quorums.last();
@@ -27,25 +27,25 @@ impl<'w> Planner<'_, 'w> {
             sync: self.spec.tablets.durability(self.engine) == Durability::Sync,
         }
     }
+}
 
-    pub fn add_quorum(&mut self, quorum: Quorum) {
-        self.record.0.quorums.retain(|old| Quorum { epoch: quorum.epoch, ..old.clone() } != quorum);
-        self.record.0.quorums.push(Quorum { epoch: quorum.epoch + 1, ..quorum });
+pub fn add_quorum(shard: &mut ShardState, quorum: Quorum) {
+    shard.record.0.quorums.retain(|old| Quorum { epoch: quorum.epoch, ..old.clone() } != quorum);
+    shard.record.0.quorums.push(Quorum { epoch: quorum.epoch + 1, ..quorum });
+}
+
+/// A new quorum enters the record before the engine, and an old one leaves only when the leader says that the new
+/// one holds all that the old one guarded.
+pub fn adjust_quorum(shard: &mut ShardState, leader: &str) {
+    let Some(confirmed) = shard.known_leader().and_then(|leader| leader.report.as_ref()).map(|report| report.quorum)
+    else {
+        return;
+    };
+    if shard.record.quorums.iter().any(|quorum| quorum.epoch == confirmed) {
+        shard.record.0.quorums.retain(|quorum| quorum.epoch >= confirmed);
     }
-
-    /// A new quorum enters the record before the engine, and an old one leaves only when the leader says that the new
-    /// one holds all that the old one guarded.
-    pub fn adjust_quorum(&mut self, leader: &str) {
-        let Some(confirmed) = self.known_leader().and_then(|leader| leader.report.as_ref()).map(|report| report.quorum)
-        else {
-            return;
-        };
-        if self.record.quorums.iter().any(|quorum| quorum.epoch == confirmed) {
-            self.record.0.quorums.retain(|quorum| quorum.epoch >= confirmed);
-        }
-        let wanted = self.wanted_quorum(leader);
-        if self.record.quorums.last() != Some(&wanted) {
-            self.add_quorum(wanted);
-        }
+    let wanted = shard.wanted_quorum(leader);
+    if shard.record.quorums.last() != Some(&wanted) {
+        add_quorum(shard, wanted);
     }
 }

@@ -11,118 +11,17 @@ use protocol::{import::Standby, leadership::Leadership, problem::Cause};
 
 use crate::{
     observe::components,
-    plan::shard::{Planner, tablets::Tablet},
+    plan::{
+        Pass,
+        shard::{ShardState, tablets::Tablet},
+    },
 };
 
 pub const NAME: &str = "leadership";
 /// An ordinary failover is over well within this.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-impl Planner<'_, '_> {
-    pub fn describe_leadership(&mut self, obstacle: Option<String>) -> Component {
-        let offer =
-            format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
-        let pending = |reason, message| Component::of(NAME, State::Pending, reason, message);
-        if self.record.follows_server() {
-            return self.describe_standby();
-        }
-        if let Some(parent) = &self.record.parent {
-            return pending(Reason::Copying, format!("its tablets follow {} until the cut-over", parent.shard));
-        }
-        if let Some(why) = self.splitting.clone().filter(|why| why.reason == Reason::CutOver) {
-            return Component::explained(NAME, State::Pending, why);
-        }
-        let is_waiting = obstacle.is_some() || self.lost_majority().is_some();
-        let hopeless = is_waiting && self.has_waited() && !self.tablets.iter().any(|tablet| self.is_on_its_way(tablet));
-        if hopeless && let Some(lost) = self.lost_majority() {
-            return Component::of(NAME, State::Failed, Reason::MajorityLost, self.describe_loss(&lost));
-        }
-        let fenced_long_enough = self.reports().any(|(_, report)| report.waited);
-        match (&self.record.leadership, self.known_leader(), obstacle) {
-            (Leadership::Founding { founder: None }, ..) => {
-                Component::blocked(NAME, self.record.tablets.keys().cloned().collect())
-            }
-            (Leadership::Founding { founder: Some(founder) }, ..) if self.record.adopted().is_some() => {
-                pending(Reason::Founding, format!("{founder} is opening the adopted data"))
-            }
-            (Leadership::Founding { founder: Some(founder) }, ..) => match self.describe_origin(founder) {
-                Some((state, why)) => Component::explained(NAME, state, why),
-                None if self.is_importing() => pending(Reason::Importing, format!("{founder} is importing the data")),
-                None => pending(Reason::Founding, format!("{founder} is creating the data")),
-            },
-            (Leadership::Led { .. }, leader, Some(obstacle)) => {
-                let component = if hopeless {
-                    Component::of(NAME, State::Blocked, Reason::LeaderSuspected, format!("{obstacle}; {offer}"))
-                } else {
-                    pending(Reason::LeaderSilent, obstacle)
-                };
-                component.healthy(leader.is_some_and(Tablet::is_ready))
-            }
-            (Leadership::Led { .. }, Some(leader), None) if leader.is_ready() => {
-                Component::ready(NAME, format!("{} leads in term {}", leader.name, self.record.term))
-            }
-            (Leadership::Electing { cause, .. }, ..) if self.rebuilding().is_some() => {
-                pending(Reason::Rebuilding, cause.clone())
-            }
-            (Leadership::Electing { .. }, ..) | (Leadership::Led { .. }, None, None) if self.is_consensus() => pending(
-                Reason::LeaderUnknown,
-                "waiting for the engine to elect a leader, which takes a majority of its members".into(),
-            ),
-            (Leadership::Led { leader, .. }, ..) => {
-                pending(Reason::LeaderNotReady, format!("waiting for {leader} to take writes and be ready"))
-            }
-            (Leadership::Electing { cause, .. }, _, Some(obstacle))
-                if hopeless && fenced_long_enough && self.record.turn.is_none() =>
-            {
-                Component::of(NAME, State::Blocked, Reason::NoSafeLeader, format!("{cause}; {obstacle}; {offer}"))
-            }
-            (Leadership::Electing { cause, .. }, _, obstacle) => pending(
-                Reason::Electing,
-                obstacle.map_or_else(|| cause.clone(), |obstacle| format!("{cause}; {obstacle}")),
-            ),
-        }
-    }
-
-    fn has_waited(&mut self) -> bool {
-        let before = components(self.subject).into_iter().find(|component| component.name == NAME);
-        before.is_some_and(|before| match before.state {
-            State::Pending => before.changed_at().is_some_and(|since| self.pass.elapsed(since, PATIENCE)),
-            state => matches!(state, State::Blocked | State::Failed),
-        })
-    }
-
-    /// Whether a tablet is about to answer the election, or will once its volume has grown.
-    fn is_on_its_way(&self, tablet: &Tablet) -> bool {
-        if tablet.fault().is_some_and(|fault| fault.cause == Cause::DiskFull) {
-            return true;
-        }
-        let node_is_up = tablet.node.is_some_and(|node| node.is_ready);
-        let opening = match &tablet.report {
-            None => tablet.pod.is_some_and(|pod| !pod.terminating()),
-            Some(report) => {
-                !self.is_consensus()
-                    && report.term == self.record.term
-                    && report.position.is_none()
-                    && report.activity.is_some()
-            }
-        };
-        tablet.member.may_lead() && tablet.failure.is_none() && node_is_up && opening
-    }
-
-    fn describe_loss(&self, lost: &[&str]) -> String {
-        let survivors: Vec<&str> =
-            self.survivors().filter(|tablet| tablet.member.may_lead()).map(|tablet| tablet.name.as_str()).collect();
-        let way_out = match &survivors[..] {
-            [] => format!("to begin again empty, annotate the Shard with {}=<pod>", keys::FORCE_LEADER),
-            names => format!(
-                "to rebuild from one tablet, and give up writes that it lacks, annotate the Shard with {}={}",
-                keys::FORCE_LEADER,
-                names.join(" or ")
-            ),
-        };
-        format!("the volumes of {} are empty or copies, so the engine has no majority; {way_out}", lost.join(", "))
-    }
-
+impl ShardState<'_, '_> {
     /// Why the `force-leader` annotation has no effect, if it is set and has none.
     pub fn idle_override(&self) -> Option<String> {
         if self.rebuilding().is_some() || self.record.standby == Some(Standby::CuttingOver) {
@@ -142,4 +41,107 @@ impl Planner<'_, '_> {
         };
         Some(format!("{}={name} does nothing: {why}", keys::FORCE_LEADER))
     }
+}
+
+pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option<String>) -> Component {
+    let offer = format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
+    let pending = |reason, message| Component::of(NAME, State::Pending, reason, message);
+    if shard.record.follows_server() {
+        return shard.describe_standby();
+    }
+    if let Some(parent) = &shard.record.parent {
+        return pending(Reason::Copying, format!("its tablets follow {} until the cut-over", parent.shard));
+    }
+    if let Some(why) = shard.splitting.clone().filter(|why| why.reason == Reason::CutOver) {
+        return Component::explained(NAME, State::Pending, why);
+    }
+    let is_waiting = obstacle.is_some() || shard.lost_majority().is_some();
+    let hopeless =
+        is_waiting && has_waited(shard, pass) && !shard.tablets.iter().any(|tablet| is_on_its_way(shard, tablet));
+    if hopeless && let Some(lost) = shard.lost_majority() {
+        return Component::of(NAME, State::Failed, Reason::MajorityLost, describe_loss(shard, &lost));
+    }
+    let fenced_long_enough = shard.reports().any(|(_, report)| report.waited);
+    match (&shard.record.leadership, shard.known_leader(), obstacle) {
+        (Leadership::Founding { founder: None }, ..) => {
+            Component::blocked(NAME, shard.record.tablets.keys().cloned().collect())
+        }
+        (Leadership::Founding { founder: Some(founder) }, ..) if shard.record.adopted().is_some() => {
+            pending(Reason::Founding, format!("{founder} is opening the adopted data"))
+        }
+        (Leadership::Founding { founder: Some(founder) }, ..) => match shard.describe_origin(founder) {
+            Some((state, why)) => Component::explained(NAME, state, why),
+            None if shard.is_importing() => pending(Reason::Importing, format!("{founder} is importing the data")),
+            None => pending(Reason::Founding, format!("{founder} is creating the data")),
+        },
+        (Leadership::Led { .. }, leader, Some(obstacle)) => {
+            let component = if hopeless {
+                Component::of(NAME, State::Blocked, Reason::LeaderSuspected, format!("{obstacle}; {offer}"))
+            } else {
+                pending(Reason::LeaderSilent, obstacle)
+            };
+            component.healthy(leader.is_some_and(Tablet::is_ready))
+        }
+        (Leadership::Led { .. }, Some(leader), None) if leader.is_ready() => {
+            Component::ready(NAME, format!("{} leads in term {}", leader.name, shard.record.term))
+        }
+        (Leadership::Electing { cause, .. }, ..) if shard.rebuilding().is_some() => {
+            pending(Reason::Rebuilding, cause.clone())
+        }
+        (Leadership::Electing { .. }, ..) | (Leadership::Led { .. }, None, None) if shard.is_consensus() => pending(
+            Reason::LeaderUnknown,
+            "waiting for the engine to elect a leader, which takes a majority of its members".into(),
+        ),
+        (Leadership::Led { leader, .. }, ..) => {
+            pending(Reason::LeaderNotReady, format!("waiting for {leader} to take writes and be ready"))
+        }
+        (Leadership::Electing { cause, .. }, _, Some(obstacle))
+            if hopeless && fenced_long_enough && shard.record.turn.is_none() =>
+        {
+            Component::of(NAME, State::Blocked, Reason::NoSafeLeader, format!("{cause}; {obstacle}; {offer}"))
+        }
+        (Leadership::Electing { cause, .. }, _, obstacle) => {
+            pending(Reason::Electing, obstacle.map_or_else(|| cause.clone(), |obstacle| format!("{cause}; {obstacle}")))
+        }
+    }
+}
+
+fn has_waited(shard: &ShardState, pass: &mut Pass) -> bool {
+    let before = components(shard.subject).into_iter().find(|component| component.name == NAME);
+    before.is_some_and(|before| match before.state {
+        State::Pending => before.changed_at().is_some_and(|since| pass.elapsed(since, PATIENCE)),
+        state => matches!(state, State::Blocked | State::Failed),
+    })
+}
+
+/// Whether a tablet is about to answer the election, or will once its volume has grown.
+fn is_on_its_way(shard: &ShardState, tablet: &Tablet) -> bool {
+    if tablet.fault().is_some_and(|fault| fault.cause == Cause::DiskFull) {
+        return true;
+    }
+    let node_is_up = tablet.node.is_some_and(|node| node.is_ready);
+    let opening = match &tablet.report {
+        None => tablet.pod.is_some_and(|pod| !pod.terminating()),
+        Some(report) => {
+            !shard.is_consensus()
+                && report.term == shard.record.term
+                && report.position.is_none()
+                && report.activity.is_some()
+        }
+    };
+    tablet.member.may_lead() && tablet.failure.is_none() && node_is_up && opening
+}
+
+fn describe_loss(shard: &ShardState, lost: &[&str]) -> String {
+    let survivors: Vec<&str> =
+        shard.survivors().filter(|tablet| tablet.member.may_lead()).map(|tablet| tablet.name.as_str()).collect();
+    let way_out = match &survivors[..] {
+        [] => format!("to begin again empty, annotate the Shard with {}=<pod>", keys::FORCE_LEADER),
+        names => format!(
+            "to rebuild from one tablet, and give up writes that it lacks, annotate the Shard with {}={}",
+            keys::FORCE_LEADER,
+            names.join(" or ")
+        ),
+    };
+    format!("the volumes of {} are empty or copies, so the engine has no majority; {way_out}", lost.join(", "))
 }

@@ -20,12 +20,9 @@ use protocol::{
     pooler::{ORDERS_KEY, Orders, POOL_SIZE},
 };
 
-use super::Planner;
-use crate::{
-    observe::{Pod, Secret},
-    plan::access::users::PASSWORD,
-    render::{self, Owner},
-};
+pub use self::status::ready_poolers;
+use super::ShardState;
+use crate::{observe::Secret, plan::{Pass, access::users::PASSWORD, shard::{access, reports::{self, pooler_pods, pooler_reports}}}, render::{self, Owner}};
 
 /// What stays until the last pod has gone.
 const SUPPORTING: [Kind; 7] = [
@@ -45,153 +42,143 @@ pub struct Delivery {
     next: String,
 }
 
-impl<'w> Planner<'_, 'w> {
-    pub fn pooler_pods(&self) -> Vec<Pod<'w>> {
-        self.pass.related_with_label(keys::POOLER, self.owner.name())
-    }
-
-    pub fn ensure_pooler(&mut self) -> Option<Component> {
-        // After a split, clients have to fail in order to look at the shard map again.
-        let Some(pooler) = self.spec.tablets.pooler.as_deref().filter(|_| !self.record.was_split()) else {
-            if !self.spec.paused || self.record.was_split() {
-                self.remove_pooler();
-            }
-            return None;
-        };
-        let owner = render::pooler::owner(&self.owner);
-        let delivery = self.deliver_orders(&owner, pooler);
-        self.ensure_pooler_objects(&owner, pooler, delivery.as_ref().is_some_and(|it| !it.stored.peers.is_empty()));
-        if let Some(delivery) = &delivery {
-            self.ensure_pooler_pods(&owner, pooler, &delivery.stored);
+pub fn ensure_pooler(shard: &mut ShardState, pass: &mut Pass) -> Option<Component> {
+    // After a split, clients have to fail in order to look at the shard map again.
+    let Some(pooler) = shard.spec.tablets.pooler.as_deref().filter(|_| !shard.record.was_split()) else {
+        if !shard.spec.paused || shard.record.was_split() {
+            remove_pooler(shard, pass);
         }
-        // Tablets can be changed and mended however their pooler is doing.
-        Some(self.pooler_component(pooler, delivery.as_ref()).healthy(true))
+        return None;
+    };
+    let owner = render::pooler::owner(&shard.owner);
+    let delivery = deliver_orders(shard, pass, &owner, pooler);
+    ensure_pooler_objects(shard, pass, &owner, pooler, delivery.as_ref().is_some_and(|it| !it.stored.peers.is_empty()));
+    if let Some(delivery) = &delivery {
+        pods::ensure_pooler_pods(shard, pass, &owner, pooler, &delivery.stored);
     }
+    // Tablets can be changed and mended however their pooler is doing.
+    Some(status::pooler_component(shard, pass, pooler, delivery.as_ref()).healthy(true))
+}
 
-    fn remove_pooler(&mut self) {
-        let supporting = if self.pooler_pods().is_empty() { &SUPPORTING[..] } else { &[] };
-        for kind in [Kind::Service, Kind::Pod].iter().chain(supporting) {
-            let labelled = self.pass.world.of_kind(*kind).filter(|object| object.label(keys::POOLER).is_some());
-            for object in labelled.filter(|object| object.owner().as_ref() == Some(&self.owner.key)) {
-                self.pass.delete(object);
-            }
+fn remove_pooler(shard: &ShardState, pass: &mut Pass) {
+    let supporting = if pooler_pods(shard, pass).is_empty() { &SUPPORTING[..] } else { &[] };
+    for kind in [Kind::Service, Kind::Pod].iter().chain(supporting) {
+        let labelled = pass.world.of_kind(*kind).filter(|object| object.label(keys::POOLER).is_some());
+        for object in labelled.filter(|object| object.owner().as_ref() == Some(&shard.owner.key)) {
+            pass.delete(object);
         }
     }
+}
 
-    /// Nothing until the Secret exists.
-    fn deliver_orders(&mut self, owner: &Owner, pooler: &Pooler) -> Option<Delivery> {
-        let name = names::pooler_orders(owner.name());
-        let stored: Option<Orders> = self.pass.owned::<Secret>(&name).and_then(|secret| secret.decode(ORDERS_KEY));
-        let current = stored.clone().unwrap_or_default();
-        let mut next = self.orders(pooler, &current).or_else(|| stored.clone())?;
-        if next != current {
-            // Pods carry it, so it is not made from the content, which has passwords.
-            next.revision = digest(&(&current.revision, self.pass.now));
-        }
-        let data = [(ORDERS_KEY.into(), ByteString(protocol::json(&next).to_string().into_bytes()))];
-        self.pass.create_or_patch(render::secret::secret(owner, &name, Retention::Delete, data.into()));
-        Some(Delivery { stored: stored?, next: next.revision })
+/// Nothing until the Secret exists.
+fn deliver_orders(shard: &ShardState, pass: &mut Pass, owner: &Owner, pooler: &Pooler) -> Option<Delivery> {
+    let name = names::pooler_orders(owner.name());
+    let stored: Option<Orders> = pass.owned::<Secret>(&name).and_then(|secret| secret.decode(ORDERS_KEY));
+    let current = stored.clone().unwrap_or_default();
+    let mut next = orders(shard, pass, pooler, &current).or_else(|| stored.clone())?;
+    if next != current {
+        // Pods carry it, so it is not made from the content, which has passwords.
+        next.revision = digest(&(&current.revision, pass.now));
     }
+    let data = [(ORDERS_KEY.into(), ByteString(protocol::json(&next).to_string().into_bytes()))];
+    pass.create_or_patch(render::secret::secret(owner, &name, Retention::Delete, data.into()));
+    Some(Delivery { stored: stored?, next: next.revision })
+}
 
-    /// Nothing while a password or a certificate cannot be had. Poolers then keep what they have.
-    fn orders(&mut self, pooler: &Pooler, current: &Orders) -> Option<Orders> {
-        let Access { stage, users, pooler_token, .. } = self.access.next()?.clone();
-        let certificates = self.pooler_certificates(current.certificates.clone());
-        if certificates.is_some() != stage.accepts_tls() {
-            return None;
-        }
-        let application = self.pass.get::<Secret>(&names::credentials(self.owner.name()))?;
-        let (username, tablets) = (application.value("username")?, &self.spec.tablets);
-        // The server sees only the pooler's address, so rules that it has rejected must not be in force here.
-        let hba = if current.revision.is_empty() || self.has_accepted_rules() { &tablets.hba } else { &current.hba };
-        let hba = hba.clone();
-        let mut rules = rules::lines(&hba, &username, None);
-        let mut passwords = BTreeMap::from([(username, application.value(PASSWORD)?)]);
-        for user in users {
-            let databases = if user.databases.is_empty() { vec![tablets.database.clone()] } else { user.databases };
-            rules.extend(rules::lines(&hba, &user.name, Some(&databases)));
-            passwords.insert(user.name, user.password);
-        }
-        let mut config = pooler.config.clone();
-        let present_size = current.config.get(POOL_SIZE).and_then(|size| size.parse().ok());
-        let size = self.once_leader_has_room(tablets.pool_size(pooler, &Path::spec()).ok()?, present_size);
-        config.insert(POOL_SIZE.into(), size.to_string());
-        let revision = current.revision.clone();
-        let was_accepted = self.pooler_reports().iter().any(|(_, it)| it.revision == revision && it.rejected.is_none());
-        let fallback = if config != current.config && was_accepted && !revision.is_empty() {
-            Some(current.config.clone())
-        } else {
-            current.fallback.clone()
-        };
-        let token = pooler_token.map(|token| token.secret);
-        let (mut peers, mut connections) = (BTreeMap::new(), None);
-        // Older agents would only reload for these.
-        if token.is_some() || self.has_recent_agent() {
-            peers = self.pooler_peers();
-            connections =
-                tablets.pooler_connections(pooler).map(|it| self.once_leader_has_room(it, current.connections));
-        }
-        let mode = pooler.mode;
-        Some(Orders {
-            revision,
-            mode,
-            config,
-            fallback,
-            passwords,
-            hba,
-            rules,
-            stage,
-            certificates,
-            token,
-            peers,
-            connections,
-        })
+/// Nothing while a password or a certificate cannot be had. Poolers then keep what they have.
+fn orders(shard: &ShardState, pass: &mut Pass, pooler: &Pooler, current: &Orders) -> Option<Orders> {
+    let Access { stage, users, pooler_token, .. } = shard.access.next()?.clone();
+    let certificates = access::pooler_certificates(shard, pass, current.certificates.clone());
+    if certificates.is_some() != stage.accepts_tls() {
+        return None;
     }
+    let application = pass.get::<Secret>(&names::credentials(shard.owner.name()))?;
+    let (username, tablets) = (application.value("username")?, &shard.spec.tablets);
+    // The server sees only the pooler's address, so rules that it has rejected must not be in force here.
+    let hba = if current.revision.is_empty() || shard.has_accepted_rules() { &tablets.hba } else { &current.hba };
+    let hba = hba.clone();
+    let mut rules = rules::lines(&hba, &username, None);
+    let mut passwords = BTreeMap::from([(username, application.value(PASSWORD)?)]);
+    for user in users {
+        let databases = if user.databases.is_empty() { vec![tablets.database.clone()] } else { user.databases };
+        rules.extend(rules::lines(&hba, &user.name, Some(&databases)));
+        passwords.insert(user.name, user.password);
+    }
+    let mut config = pooler.config.clone();
+    let present_size = current.config.get(POOL_SIZE).and_then(|size| size.parse().ok());
+    let size = once_leader_has_room(shard, tablets.pool_size(pooler, &Path::spec()).ok()?, present_size);
+    config.insert(POOL_SIZE.into(), size.to_string());
+    let revision = current.revision.clone();
+    let was_accepted =
+        pooler_reports(shard, pass).iter().any(|(_, it)| it.revision == revision && it.rejected.is_none());
+    let fallback = if config != current.config && was_accepted && !revision.is_empty() {
+        Some(current.config.clone())
+    } else {
+        current.fallback.clone()
+    };
+    let token = pooler_token.map(|token| token.secret);
+    let (mut peers, mut connections) = (BTreeMap::new(), None);
+    // Older agents would only reload for these.
+    if token.is_some() || has_recent_agent(shard, pass) {
+        peers = pooler_peers(shard, pass);
+        connections = tablets.pooler_connections(pooler).map(|it| once_leader_has_room(shard, it, current.connections));
+    }
+    let mode = pooler.mode;
+    Some(Orders {
+        revision,
+        mode,
+        config,
+        fallback,
+        passwords,
+        hba,
+        rules,
+        stage,
+        certificates,
+        token,
+        peers,
+        connections,
+    })
+}
 
-    /// Pools do not grow while the leader has a change pending, which may be the `max_connections` that they need.
-    fn once_leader_has_room(&self, wanted: u64, present: Option<u64>) -> u64 {
-        let has_room = self.known_leader().is_some_and(|leader| self.pending(leader).is_none());
-        present.filter(|_| !has_room).map_or(wanted, |present| wanted.min(present))
-    }
+/// Pools do not grow while the leader has a change pending, which may be the `max_connections` that they need.
+fn once_leader_has_room(shard: &ShardState, wanted: u64, present: Option<u64>) -> u64 {
+    let has_room = shard.known_leader().is_some_and(|leader| shard.pending(leader).is_none());
+    present.filter(|_| !has_room).map_or(wanted, |present| wanted.min(present))
+}
 
-    /// A pod that is shutting down still runs queries, so it counts.
-    fn pooler_peers(&mut self) -> BTreeMap<String, IpAddr> {
-        let pods = if self.cannot_forward_cancels() { Vec::new() } else { self.pooler_pods() };
-        pods.iter().filter_map(|pod| Some((pod.name().into(), pod.address?.parse().ok()?))).collect()
-    }
+/// A pod that is shutting down still runs queries, so it counts.
+fn pooler_peers(shard: &ShardState, pass: &mut Pass) -> BTreeMap<String, IpAddr> {
+    let pods = if cannot_forward_cancels(shard, pass) { Vec::new() } else { pooler_pods(shard, pass) };
+    pods.iter().filter_map(|pod| Some((pod.name().into(), pod.address?.parse().ok()?))).collect()
+}
 
-    /// Poolers from before an upgrade of the operator are left as they are.
-    fn has_recent_agent(&mut self) -> bool {
-        self.pooler_reports().iter().any(|(_, report)| report.forwards_cancels.is_some())
-    }
+/// Poolers from before an upgrade of the operator are left as they are.
+fn has_recent_agent(shard: &ShardState, pass: &mut Pass) -> bool {
+    pooler_reports(shard, pass).iter().any(|(_, report)| report.forwards_cancels.is_some())
+}
 
-    fn cannot_forward_cancels(&mut self) -> bool {
-        self.pooler_reports().iter().any(|(_, report)| report.forwards_cancels == Some(false))
-    }
+fn cannot_forward_cancels(shard: &ShardState, pass: &mut Pass) -> bool {
+    pooler_reports(shard, pass).iter().any(|(_, report)| report.forwards_cancels == Some(false))
+}
 
-    pub fn do_all_poolers_have_token(&mut self) -> bool {
-        self.pooler_reports().iter().filter(|(_, report)| report.has_token).count() == self.pooler_pods().len()
+fn ensure_pooler_objects(shard: &ShardState, pass: &mut Pass, owner: &Owner, pooler: &Pooler, has_peers: bool) {
+    // Peers alone would not do: PgBouncer drops a request to cancel that comes while it is passing on another.
+    let mut service = render::pooler::service(owner, has_recent_agent(shard, pass));
+    // It is made plain and exposed later, so that it exists even if its `service` is refused.
+    if pass.exists(Kind::Service, service.name()) {
+        render::shard::expose(&mut service, &pooler.service);
     }
-
-    fn ensure_pooler_objects(&mut self, owner: &Owner, pooler: &Pooler, has_peers: bool) {
-        // Peers alone would not do: PgBouncer drops a request to cancel that comes while it is passing on another.
-        let mut service = render::pooler::service(owner, self.has_recent_agent());
-        // It is made plain and exposed later, so that it exists even if its `service` is refused.
-        if self.pass.exists(Kind::Service, service.name()) {
-            render::shard::expose(&mut service, &pooler.service);
-        }
-        let budget = render::pooler::budget(owner, pooler.replicas());
-        for object in [service, budget].into_iter().chain(render::pooler::permissions(owner, pooler)) {
-            self.pass.ensure(object);
-        }
-        if self.closes_poolers(owner) {
-            self.pass.ensure(render::pooler::closed_policy(owner, has_peers));
-        } else {
-            let policies = self.pass.related_of_kind(Kind::NetworkPolicy);
-            policies.filter(|it| it.label(keys::POOLER).is_some()).for_each(|policy| self.pass.delete(policy));
-        }
-        let pods: Vec<String> = self.pooler_pods().iter().map(|pod| pod.name().into()).collect();
-        // A user may have had a ConfigMap of this name before there was a pooler.
-        self.ensure_reports(render::pooler::reports(owner), &pods, false);
+    let budget = render::pooler::budget(owner, pooler.replicas());
+    for object in [service, budget].into_iter().chain(render::pooler::permissions(owner, pooler)) {
+        pass.ensure(object);
     }
+    if access::closes_poolers(shard, pass, owner) {
+        pass.ensure(render::pooler::closed_policy(owner, has_peers));
+    } else {
+        let policies = pass.related_of_kind(Kind::NetworkPolicy);
+        policies.filter(|it| it.label(keys::POOLER).is_some()).for_each(|policy| pass.delete(policy));
+    }
+    let pods: Vec<String> = pooler_pods(shard, pass).iter().map(|pod| pod.name().into()).collect();
+    // A user may have had a ConfigMap of this name before there was a pooler.
+    reports::ensure_reports(shard, pass, render::pooler::reports(owner), &pods, false);
 }

@@ -5,7 +5,10 @@ use protocol::pooler::Orders;
 
 use crate::{
     observe::{Node, Pod},
-    plan::{Step, shard::Planner},
+    plan::{
+        Pass, Step,
+        shard::{ShardState, reports::pooler_pods},
+    },
     render::{self, Owner, patch, pooler::Blueprint},
 };
 
@@ -17,57 +20,61 @@ enum PodState {
     Current,
 }
 
-impl<'a, 'w> Planner<'a, 'w> {
+impl<'a> ShardState<'a, '_> {
     pub fn pooler_blueprint(&self, pooler: &'a Pooler, stored: &Orders) -> Blueprint<'a> {
         Blueprint { pooler, defaults: &self.spec.pod_defaults, requires_tls: !stored.stage.accepts_plain_clients() }
     }
+}
 
-    fn pooler_pod_state(&mut self, pod: &Pod, revision: &str) -> PodState {
-        let node = pod.node.and_then(|name| self.pass.get::<Node>(name));
-        if pod.is_finished() || node.is_some_and(|node| !node.is_ready && !pod.is_ready) {
-            PodState::Gone
-        } else if pod.annotation(keys::REVISION) != Some(revision) {
-            PodState::Outdated
-        } else {
-            PodState::Current
+fn pooler_pod_state(pass: &mut Pass, pod: &Pod, revision: &str) -> PodState {
+    let node = pod.node.and_then(|name| pass.get::<Node>(name));
+    if pod.is_finished() || node.is_some_and(|node| !node.is_ready && !pod.is_ready) {
+        PodState::Gone
+    } else if pod.annotation(keys::REVISION) != Some(revision) {
+        PodState::Outdated
+    } else {
+        PodState::Current
+    }
+}
+
+pub fn ensure_pooler_pods<'a>(
+    shard: &ShardState<'a, '_>,
+    pass: &mut Pass,
+    owner: &Owner,
+    pooler: &'a Pooler,
+    stored: &Orders,
+) {
+    let orders = stored.revision.as_str();
+    let pods: Vec<Pod> = pooler_pods(shard, pass).into_iter().filter(|pod| !pod.terminating()).collect();
+    for pod in &pods {
+        // This has the kubelet mount the Secret again at once.
+        pass.patch(pod, patch::annotation(keys::ACCESS, Some(orders)));
+    }
+    if shard.spec.paused {
+        return;
+    }
+    let (blueprint, replicas) = (shard.pooler_blueprint(pooler, stored), pooler.replicas() as usize);
+    let (mut current, mut outdated, revision) = (Vec::new(), Vec::new(), blueprint.revision());
+    for pod in pods {
+        match pooler_pod_state(pass, &pod, &revision) {
+            PodState::Outdated if pod.is_ready => outdated.push(pod),
+            PodState::Gone | PodState::Outdated => pass.delete(&pod),
+            PodState::Current => current.push(pod),
         }
     }
+    current.sort_by_key(|pod| !pod.is_ready);
+    let ready = current.iter().filter(|pod| pod.is_ready).count();
+    for pod in current.iter().skip(replicas).chain(outdated.iter().skip(replicas.saturating_sub(ready))) {
+        pass.delete(pod);
+    }
 
-    pub fn ensure_pooler_pods(&mut self, owner: &Owner, pooler: &'a Pooler, stored: &Orders) {
-        let orders = stored.revision.as_str();
-        let pods: Vec<Pod> = self.pooler_pods().into_iter().filter(|pod| !pod.terminating()).collect();
-        for pod in &pods {
-            // This has the kubelet mount the Secret again at once.
-            self.pass.patch(pod, patch::annotation(keys::ACCESS, Some(orders)));
-        }
-        if self.spec.paused {
-            return;
-        }
-        let (blueprint, replicas) = (self.pooler_blueprint(pooler, stored), pooler.replicas() as usize);
-        let (mut current, mut outdated, revision) = (Vec::new(), Vec::new(), blueprint.revision());
-        for pod in pods {
-            match self.pooler_pod_state(&pod, &revision) {
-                PodState::Outdated if pod.is_ready => outdated.push(pod),
-                PodState::Gone | PodState::Outdated => self.pass.delete(&pod),
-                PodState::Current => current.push(pod),
-            }
-        }
-        current.sort_by_key(|pod| !pod.is_ready);
-        let ready = current.iter().filter(|pod| pod.is_ready).count();
-        for pod in current.iter().skip(replicas).chain(outdated.iter().skip(replicas.saturating_sub(ready))) {
-            self.pass.delete(pod);
-        }
-
-        // During a rollout there is one pod more than asked for.
-        let room = (replicas + 1).saturating_sub(current.len() + outdated.len());
-        let mut names = (0..).map(|ordinal| names::pooler_pod(owner.name(), ordinal));
-        for _ in 0..replicas.saturating_sub(current.len()).min(room) {
-            let name = names.find(|name| !self.pass.exists(Kind::Pod, name)).unwrap_or_default();
-            let mut pod = blueprint.pod(self.pass.platform(), owner, &name, &self.pass.world.agent_image);
-            render::annotate(&mut pod, keys::ACCESS, Some(orders));
-            self.pass.after(vec![Kind::ServiceAccount.key(names::pooler(owner.name()))], |pass| {
-                pass.push(Step::Create(pod))
-            });
-        }
+    // During a rollout there is one pod more than asked for.
+    let room = (replicas + 1).saturating_sub(current.len() + outdated.len());
+    let mut names = (0..).map(|ordinal| names::pooler_pod(owner.name(), ordinal));
+    for _ in 0..replicas.saturating_sub(current.len()).min(room) {
+        let name = names.find(|name| !pass.exists(Kind::Pod, name)).unwrap_or_default();
+        let mut pod = blueprint.pod(pass.platform(), owner, &name, &pass.world.agent_image);
+        render::annotate(&mut pod, keys::ACCESS, Some(orders));
+        pass.after(vec![Kind::ServiceAccount.key(names::pooler(owner.name()))], |pass| pass.push(Step::Create(pod)));
     }
 }

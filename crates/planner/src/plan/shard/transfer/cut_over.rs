@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use protocol::leadership::{Leadership, Position};
 
-use crate::plan::shard::Planner;
+use crate::plan::{Pass, shard::ShardState};
 
 /// How long writes wait for the successors' answers.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
@@ -28,41 +28,41 @@ pub enum CutOver {
     Aborted,
 }
 
-impl<'w> Planner<'_, 'w> {
-    pub fn cut_over_state(&mut self, fence: &Fence) -> CutOver {
-        let (previous, stopped) = match &self.record.leadership {
-            Leadership::Led { .. }
-                if self.record.hand_over_to.is_some() && !self.pass.elapsed(fence.since, fence.preparation) =>
-            {
-                return CutOver::Waiting;
-            }
-            Leadership::Electing { previous, planned: Some(stopped), .. } => (previous, *stopped),
-            // The leader is too slow, or has failed.
-            _ => return CutOver::Aborted,
-        };
-        match self.last_write(previous.as_deref()).zip(fence.successors_position) {
-            Some((last, least)) if least >= last => CutOver::Complete,
-            // They have stopped following, so waiting would not help.
-            Some(_) => CutOver::Aborted,
-            None if self.pass.elapsed(stopped, ANSWER_PATIENCE) => CutOver::Aborted,
-            None => CutOver::Waiting,
-        }
-    }
-
+impl ShardState<'_, '_> {
     /// Whether the leader may be asked to stop.
     pub fn may_cut_over(&self) -> bool {
         self.record.turn.is_none() && !self.spec.paused
     }
+}
 
-    /// Asks the leader to stop, or takes that back, if a change of stage calls for it.
-    pub fn update_handover(&mut self, was_stopping: bool) {
-        match (was_stopping, self.record.is_stopping_for_cut_over()) {
-            (false, true) => {
-                *self.record.edit().roll_call += 1;
-                *self.record.edit().hand_over_to = self.record.successors().first().map(ToString::to_string);
-            }
-            (true, false) => *self.record.edit().hand_over_to = None,
-            _ => {}
+pub fn cut_over_state(shard: &ShardState, pass: &mut Pass, fence: &Fence) -> CutOver {
+    let (previous, stopped) = match &shard.record.leadership {
+        Leadership::Led { .. }
+            if shard.record.hand_over_to.is_some() && !pass.elapsed(fence.since, fence.preparation) =>
+        {
+            return CutOver::Waiting;
         }
+        Leadership::Electing { previous, planned: Some(stopped), .. } => (previous, *stopped),
+        // The leader is too slow, or has failed.
+        _ => return CutOver::Aborted,
+    };
+    match shard.last_write(previous.as_deref()).zip(fence.successors_position) {
+        Some((last, least)) if least >= last => CutOver::Complete,
+        // They have stopped following, so waiting would not help.
+        Some(_) => CutOver::Aborted,
+        None if pass.elapsed(stopped, ANSWER_PATIENCE) => CutOver::Aborted,
+        None => CutOver::Waiting,
+    }
+}
+
+/// Asks the leader to stop, or takes that back, if a change of stage calls for it.
+pub fn update_handover(shard: &mut ShardState, was_stopping: bool) {
+    match (was_stopping, shard.record.is_stopping_for_cut_over()) {
+        (false, true) => {
+            *shard.record.edit().roll_call += 1;
+            *shard.record.edit().hand_over_to = shard.record.successors().first().map(ToString::to_string);
+        }
+        (true, false) => *shard.record.edit().hand_over_to = None,
+        _ => {}
     }
 }

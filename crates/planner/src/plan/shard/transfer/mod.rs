@@ -15,15 +15,19 @@ use api::reason::Explanation;
 use protocol::transfer::{Admission, Phase, Source, Transfer, TransferKind};
 
 pub use self::{
-    origin::stored_ranges,
-    restore::Replacement,
-    split::{Heritage, comes_from_split, has_taken_over},
-    upgrade::{Target, Version, hold_image},
+    adoption::adopt_volume,
+    bootstrap::advance_bootstrap,
+    import::upstream,
+    origin::{note_other_shards, stored_ranges},
+    restore::{Replacement, serve_restores, stop_for_restore},
+    split::{Heritage, advance_trim, comes_from_split, has_taken_over},
+    upgrade::{Target, Version, hold_image, note_version},
 };
-use super::Planner;
+use super::ShardState;
+use crate::plan::Pass;
 
-impl<'w> Planner<'_, 'w> {
-    pub fn current_transfer(&self) -> Option<Transfer> {
+impl ShardState<'_, '_> {
+    fn current_transfer(&self) -> Option<Transfer> {
         match self.restore_phase() {
             Some(phase @ (Phase::Fence | Phase::Copy)) => {
                 Some(Transfer::new(TransferKind::Restore, Source::Backup, phase))
@@ -35,19 +39,19 @@ impl<'w> Planner<'_, 'w> {
     pub fn admission(&self, kind: TransferKind) -> Admission {
         self.current_transfer().map_or(Admission::Granted, |current| current.admits(kind))
     }
+}
 
-    /// All that comes before the election in a pass. Returns how the shard's own split stands.
-    pub fn advance_transfers(&mut self) -> Option<Explanation> {
-        self.follow_parent();
-        self.begin_again_if_all_is_lost();
-        let was_stopping = self.record.is_stopping_for_cut_over();
-        let splitting = self.advance_split();
-        self.advance_upgrade();
-        self.update_handover(was_stopping);
-        self.order_import();
-        if self.record.follows_server() {
-            self.advance_standby();
-        }
-        splitting
+/// All that comes before the election in a pass. Returns how the shard's own split stands.
+pub fn advance_transfers<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Option<Explanation> {
+    split::follow_parent(shard, pass);
+    bootstrap::begin_again_if_all_is_lost(shard);
+    let was_stopping = shard.record.is_stopping_for_cut_over();
+    let splitting = split::advance_split(shard, pass);
+    upgrade::advance_upgrade(shard, pass);
+    cut_over::update_handover(shard, was_stopping);
+    import::order_import(shard);
+    if shard.record.follows_server() {
+        standby::advance_standby(shard);
     }
+    splitting
 }

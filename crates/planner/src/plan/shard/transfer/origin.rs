@@ -21,7 +21,13 @@ use protocol::{
 
 use crate::plan::{
     Pass,
-    shard::{Planner, backups::PENDING_TRIM, state_of, tablets::Tablet},
+    shard::{
+        ShardState,
+        backups::{self, PENDING_TRIM},
+        state_of,
+        tablets::Tablet,
+        transfer::{restore, split},
+    },
 };
 
 /// How long a shard that has started empty warns of the other shards in its store, which is often shared on purpose.
@@ -32,7 +38,7 @@ pub fn stored_ranges(pass: &mut Pass, shard: &str) -> Vec<KeyRange> {
     state_of(pass, shard).unwrap_or_default().backups.stored_ranges
 }
 
-impl Planner<'_, '_> {
+impl ShardState<'_, '_> {
     pub fn origin(&self) -> Option<Origin> {
         if !self.record.is_bootstrapping() || self.record.adopted().is_some() || self.record.parent.is_some() {
             return None;
@@ -43,13 +49,13 @@ impl Planner<'_, '_> {
         let from = self.spec.restore_from.as_deref();
         let requested =
             from.and_then(|from| Some(from.source(self.policy(), &self.owner.namespace, from.shard.as_ref()?)));
-        let recovery = self.policy().filter(|policy| policy.recovers() && !self.starts_over()).map(|policy| {
+        let recovery = self.policy().filter(|policy| policy.recovers() && !starts_over(self)).map(|policy| {
             let own = self.record.backups.branch.iter().filter(|_| self.is_backed_up());
             let branches = own.map(|branch| branch.name.clone()).collect();
             Source { branches, ..Source::latest(&policy.location, &self.owner.namespace, self.owner.name()) }
         });
         let may_start_empty = self.spec.tablets.storage.ephemeral || !self.recovers_by_itself();
-        let group = self.cluster().filter(|_| self.record.refounded == 0 && !self.starts_over()).map(|cluster| Group {
+        let group = self.cluster().filter(|_| self.record.refounded == 0 && !starts_over(self)).map(|cluster| Group {
             cluster: cluster.name,
             name: self.group().into(),
             range: self.spec.key_range.clone(),
@@ -57,11 +63,6 @@ impl Planner<'_, '_> {
         let verifies = self.is_scratch();
         let origin = Origin { recovery, requested, may_start_empty, verifies, is_in_place: false, group };
         Some(origin).filter(|origin| origin.sources().next().is_some())
-    }
-
-    /// A shard that resharding adds may have a retired shard's name, and must not recover that one's data.
-    fn starts_over(&self) -> bool {
-        self.record.refounded == 0 && self.subject.annotation(keys::STARTS_EMPTY).is_some()
     }
 
     /// Whether the store is known to have the data, should every volume turn out empty.
@@ -77,68 +78,6 @@ impl Planner<'_, '_> {
         self.tablet(founder).and_then(Tablet::backup_report).is_some_and(|report| report.restored.is_some())
     }
 
-    /// The data that `founder` has made or restored begins a branch, which nobody else has written to.
-    pub fn take_up_data_of(&mut self, founder: &str) {
-        let mut restored = self.tablet(founder).and_then(|tablet| tablet.backup_report()?.restored.clone());
-        if restored.is_none() && !self.is_importing() {
-            self.note_empty_start(founder);
-        }
-        *self.record.edit().imports &= restored.is_none();
-        let earlier = self.record.edit().backups.branch.take();
-        let served_before = earlier.as_ref().and_then(|branch| branch.served.clone());
-        let is_in_place = self.source_of_restore().is_some();
-        let links = match restored.clone() {
-            Some(restored) => Branch {
-                // Data from before a split comes from another shard's backups, and this shard's stay restorable.
-                parent: restored.parent.or(earlier.map(|branch| branch.name).filter(|_| is_in_place)),
-                supersedes: restored.rivals,
-                served: if is_in_place { served_before } else { restored.served },
-                ..Branch::default()
-            },
-            // A new major version cannot restore the old one's backups.
-            None if self.starts_over() || self.is_regrowing() => Branch { starts_over: true, ..Branch::default() },
-            None => Branch { parent: earlier.map(|branch| branch.name), served: served_before, ..Branch::default() },
-        };
-        if self.policy().is_some() || restored.is_some() {
-            self.begin_branch(links);
-        }
-        if let Some(restored) = &mut restored {
-            // A recovery or a clone has no record of the split that the data was in the midst of.
-            let trim =
-                restored.completed.remove(PENDING_TRIM).and_then(|trim| serde_json::from_str::<Trim>(&trim).ok());
-            *self.record.edit().trim = trim.filter(|trim| trim.keep == self.spec.key_range).map(Box::new);
-            self.trim_if_from_before(restored.time);
-        }
-        if !self.is_regrowing() {
-            self.set_completed_jobs(restored.clone().unwrap_or_default().completed);
-        }
-        self.stored.backups.restored = restored.map(|restored| RestoredStatus {
-            backup: Some(restored.backup),
-            time: Some(Time(restored.time)),
-            completed: restored.completed,
-        });
-        if is_in_place {
-            self.finish_replacement();
-        }
-    }
-
-    /// A shard that exists is not the one whose data somebody has meant to recover.
-    fn note_empty_start(&mut self, founder: &str) {
-        let report = self.tablet(founder).and_then(Tablet::backup_report);
-        let mut others = report.map(|report| report.other_shards.clone()).unwrap_or_default();
-        let here = format!("{}/", self.owner.namespace);
-        others.retain(|other| other.strip_prefix(&here).is_none_or(|name| !self.pass.exists(Kind::Shard, name)));
-        self.stored.backups.started_empty = (!others.is_empty()).then_some((self.pass.now, others));
-    }
-
-    pub fn note_other_shards(&mut self) {
-        let report = self.founder().and_then(Tablet::backup_report).filter(|report| report.restore_failure.is_some());
-        let has_group = self.origin().is_some_and(|origin| origin.group.is_some());
-        let ranges = report.filter(|_| has_group).map(|report| report.stored_ranges.clone());
-        self.stored.backups.stored_ranges = ranges.unwrap_or_default();
-        self.stored.backups.started_empty.take_if(|(since, _)| self.pass.elapsed(*since, EMPTY_START_WARNING));
-    }
-
     fn founder(&self) -> Option<&Tablet<'_>> {
         let Leadership::Founding { founder } = &self.record.leadership else { return None };
         self.tablet(founder.as_ref()?)
@@ -151,13 +90,6 @@ impl Planner<'_, '_> {
             self.owner.name(),
             others.join(", ")
         )))
-    }
-
-    /// For a child of a split, which may have a retired shard's name.
-    pub fn start_history_over(&mut self) {
-        if self.policy().is_some() {
-            self.begin_branch(Branch { starts_over: true, ..Branch::default() });
-        }
     }
 
     pub fn restore_failure(&self, founder: &str) -> Option<&Finding> {
@@ -184,4 +116,70 @@ impl Planner<'_, '_> {
         };
         Some((State::Pending, why))
     }
+}
+
+/// A shard that resharding adds may have a retired shard's name, and must not recover that one's data.
+fn starts_over(shard: &ShardState) -> bool {
+    shard.record.refounded == 0 && shard.subject.annotation(keys::STARTS_EMPTY).is_some()
+}
+
+/// The data that `founder` has made or restored begins a branch, which nobody else has written to.
+pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, founder: &str) {
+    let mut restored = shard.tablet(founder).and_then(|tablet| tablet.backup_report()?.restored.clone());
+    if restored.is_none() && !shard.is_importing() {
+        note_empty_start(shard, pass, founder);
+    }
+    *shard.record.edit().imports &= restored.is_none();
+    let earlier = shard.record.edit().backups.branch.take();
+    let served_before = earlier.as_ref().and_then(|branch| branch.served.clone());
+    let is_in_place = shard.source_of_restore().is_some();
+    let links = match restored.clone() {
+        Some(restored) => Branch {
+            // Data from before a split comes from another shard's backups, and this shard's stay restorable.
+            parent: restored.parent.or(earlier.map(|branch| branch.name).filter(|_| is_in_place)),
+            supersedes: restored.rivals,
+            served: if is_in_place { served_before } else { restored.served },
+            ..Branch::default()
+        },
+        // A new major version cannot restore the old one's backups.
+        None if starts_over(shard) || shard.is_regrowing() => Branch { starts_over: true, ..Branch::default() },
+        None => Branch { parent: earlier.map(|branch| branch.name), served: served_before, ..Branch::default() },
+    };
+    if shard.policy().is_some() || restored.is_some() {
+        backups::begin_branch(shard, links);
+    }
+    if let Some(restored) = &mut restored {
+        // A recovery or a clone has no record of the split that the data was in the midst of.
+        let trim = restored.completed.remove(PENDING_TRIM).and_then(|trim| serde_json::from_str::<Trim>(&trim).ok());
+        *shard.record.edit().trim = trim.filter(|trim| trim.keep == shard.spec.key_range).map(Box::new);
+        split::trim_if_from_before(shard, restored.time);
+    }
+    if !shard.is_regrowing() {
+        backups::set_completed_jobs(shard, restored.clone().unwrap_or_default().completed);
+    }
+    shard.stored.backups.restored = restored.map(|restored| RestoredStatus {
+        backup: Some(restored.backup),
+        time: Some(Time(restored.time)),
+        completed: restored.completed,
+    });
+    if is_in_place {
+        restore::finish_replacement(shard);
+    }
+}
+
+/// A shard that exists is not the one whose data somebody has meant to recover.
+fn note_empty_start(shard: &mut ShardState, pass: &mut Pass, founder: &str) {
+    let report = shard.tablet(founder).and_then(Tablet::backup_report);
+    let mut others = report.map(|report| report.other_shards.clone()).unwrap_or_default();
+    let here = format!("{}/", shard.owner.namespace);
+    others.retain(|other| other.strip_prefix(&here).is_none_or(|name| !pass.exists(Kind::Shard, name)));
+    shard.stored.backups.started_empty = (!others.is_empty()).then_some((pass.now, others));
+}
+
+pub fn note_other_shards(shard: &mut ShardState, pass: &mut Pass) {
+    let report = shard.founder().and_then(Tablet::backup_report).filter(|report| report.restore_failure.is_some());
+    let has_group = shard.origin().is_some_and(|origin| origin.group.is_some());
+    let ranges = report.filter(|_| has_group).map(|report| report.stored_ranges.clone());
+    shard.stored.backups.stored_ranges = ranges.unwrap_or_default();
+    shard.stored.backups.started_empty.take_if(|(since, _)| pass.elapsed(*since, EMPTY_START_WARNING));
 }

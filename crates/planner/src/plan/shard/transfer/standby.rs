@@ -13,7 +13,7 @@ use protocol::{
 };
 
 use crate::plan::shard::{
-    Planner,
+    ShardState,
     leadership::{NAME, NewData},
     tablets::Tablet,
 };
@@ -41,7 +41,7 @@ fn how_far<'t>(tablets: impl IntoIterator<Item = &'t Tablet<'t>>) -> String {
     worst.map(|lag| format!(", less than {} behind", bytes(lag))).unwrap_or_default()
 }
 
-impl Planner<'_, '_> {
+impl ShardState<'_, '_> {
     /// A standby's tablets have no leader of their own, so their lag is measured against the server.
     pub fn lag_behind_server(&self, tablet: &Tablet) -> Option<Lag> {
         self.record.follows_server().then(|| match reception(tablet) {
@@ -58,55 +58,10 @@ impl Planner<'_, '_> {
         }
     }
 
-    fn standby_state(&self) -> StandbyState {
-        let Some(from) = self.spec.tablets.import_from.as_ref().filter(|from| from.method == Method::Stream) else {
-            return StandbyState::Abandoned;
-        };
-        let candidates = || self.tablets.iter().filter(|tablet| tablet.member.may_lead());
-        if !from.cut_over {
-            let last = candidates().min_by_key(|tablet| reception(tablet));
-            let (name, reception) = last.map_or(("", Reception::Detached), |last| (&last.name, reception(last)));
-            return StandbyState::Following(name.into(), reception);
-        }
-        let has_answered = |tablet: &&Tablet| {
-            self.record.standby == Some(Standby::CuttingOver)
-                && tablet.report.as_ref().is_some_and(|report| report.roll_call == self.record.roll_call)
-        };
-        let names = |test: &dyn Fn(&Tablet) -> bool| -> Vec<String> {
-            candidates().filter(has_answered).filter(|tablet| test(tablet)).map(|tablet| tablet.name.clone()).collect()
-        };
-        let complete = names(&|tablet| reception(tablet) == Reception::Complete);
-        let with_data = names(&|tablet| tablet.vitals().is_some_and(|vitals| vitals.reception.is_some()));
-        if !complete.is_empty() {
-            StandbyState::Complete(complete)
-        } else if self.forced().is_some_and(|forced| with_data.contains(&forced.name)) {
-            StandbyState::Forced(with_data)
-        } else {
-            StandbyState::AwaitingQuiet(candidates().map(reception).max().unwrap_or(Reception::Detached))
-        }
-    }
-
-    pub fn advance_standby(&mut self) {
-        let (acks, holders) = match self.standby_state() {
-            StandbyState::Abandoned | StandbyState::Following(..) => {
-                return *self.record.edit().standby = Some(Standby::Following);
-            }
-            StandbyState::AwaitingQuiet(_) => {
-                if self.record.edit().standby.replace(Standby::CuttingOver) != Some(Standby::CuttingOver) {
-                    *self.record.edit().roll_call += 1;
-                }
-                return;
-            }
-            StandbyState::Complete(holders) => (holders.len(), holders),
-            StandbyState::Forced(holders) => (1, holders),
-        };
-        self.record.begin(NewData::Replicated { holders, acks, cause: "the import is cut over".into() }, self.pass.now);
-    }
-
     pub fn describe_standby(&self) -> Component {
         let pending = |reason, message: String| Component::of(NAME, State::Pending, reason, message);
         let held = self.tablets.iter().find_map(|tablet| tablet.vitals()?.import_held.as_ref());
-        match self.standby_state() {
+        match standby_state(self) {
             StandbyState::Following(..) | StandbyState::AwaitingQuiet(_) if let Some(obstacles) = held => {
                 Component::of(
                     NAME,
@@ -151,4 +106,49 @@ impl Planner<'_, '_> {
             }
         }
     }
+}
+
+fn standby_state(shard: &ShardState) -> StandbyState {
+    let Some(from) = shard.spec.tablets.import_from.as_ref().filter(|from| from.method == Method::Stream) else {
+        return StandbyState::Abandoned;
+    };
+    let candidates = || shard.tablets.iter().filter(|tablet| tablet.member.may_lead());
+    if !from.cut_over {
+        let last = candidates().min_by_key(|tablet| reception(tablet));
+        let (name, reception) = last.map_or(("", Reception::Detached), |last| (&last.name, reception(last)));
+        return StandbyState::Following(name.into(), reception);
+    }
+    let has_answered = |tablet: &&Tablet| {
+        shard.record.standby == Some(Standby::CuttingOver)
+            && tablet.report.as_ref().is_some_and(|report| report.roll_call == shard.record.roll_call)
+    };
+    let names = |test: &dyn Fn(&Tablet) -> bool| -> Vec<String> {
+        candidates().filter(has_answered).filter(|tablet| test(tablet)).map(|tablet| tablet.name.clone()).collect()
+    };
+    let complete = names(&|tablet| reception(tablet) == Reception::Complete);
+    let with_data = names(&|tablet| tablet.vitals().is_some_and(|vitals| vitals.reception.is_some()));
+    if !complete.is_empty() {
+        StandbyState::Complete(complete)
+    } else if shard.forced().is_some_and(|forced| with_data.contains(&forced.name)) {
+        StandbyState::Forced(with_data)
+    } else {
+        StandbyState::AwaitingQuiet(candidates().map(reception).max().unwrap_or(Reception::Detached))
+    }
+}
+
+pub fn advance_standby(shard: &mut ShardState) {
+    let (acks, holders) = match standby_state(shard) {
+        StandbyState::Abandoned | StandbyState::Following(..) => {
+            return *shard.record.edit().standby = Some(Standby::Following);
+        }
+        StandbyState::AwaitingQuiet(_) => {
+            if shard.record.edit().standby.replace(Standby::CuttingOver) != Some(Standby::CuttingOver) {
+                *shard.record.edit().roll_call += 1;
+            }
+            return;
+        }
+        StandbyState::Complete(holders) => (holders.len(), holders),
+        StandbyState::Forced(holders) => (1, holders),
+    };
+    shard.record.begin(NewData::Replicated { holders, acks, cause: "the import is cut over".into() }, shard.now);
 }

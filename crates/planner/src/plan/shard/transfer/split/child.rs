@@ -11,6 +11,7 @@ use api::{
 use jiff::Timestamp;
 use protocol::{
     backup::Target,
+    branch::Branch,
     dataset::Ancestor,
     digest, is_default,
     key_range::KeyRange,
@@ -21,13 +22,7 @@ use protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    observe,
-    plan::{
-        Pass,
-        shard::{Planner, leadership::NewData, record_of, state_of},
-    },
-};
+use crate::{observe, plan::{Pass, shard::{ShardState, backups::begin_branch, leadership::NewData, record_of, state_of}}};
 
 const TRIM: &str = "trim";
 
@@ -73,106 +68,113 @@ pub fn comes_from_split(pass: &mut Pass, shard: &str) -> bool {
     state_of(pass, shard).is_some_and(|state| state.heritage.parent().is_some())
 }
 
-impl Planner<'_, '_> {
-    /// Copies the parent's term and leader into the record, and takes over once the parent is done.
-    pub fn follow_parent(&mut self) {
-        let named = self.subject.annotation(keys::PARENT).filter(|_| self.stored.heritage.parent().is_none());
-        if let (None, Some(shard)) = (&self.record.parent, named) {
-            *self.record.edit().parent = Some(Box::new(Parent { shard: shard.into(), ..Parent::default() }));
-            // A record that was rebuilt would hold an election.
-            self.record.bootstrap_by(None);
+/// Copies the parent's term and leader into the record, and takes over once the parent is done.
+pub fn follow_parent(shard: &mut ShardState, pass: &mut Pass) {
+    let named = shard.subject.annotation(keys::PARENT).filter(|_| shard.stored.heritage.parent().is_none());
+    if let (None, Some(parent_name)) = (&shard.record.parent, named) {
+        *shard.record.edit().parent = Some(Box::new(Parent { shard: parent_name.into(), ..Parent::default() }));
+        // A record that was rebuilt would hold an election.
+        shard.record.bootstrap_by(None);
+    }
+    let Some(known) = shard.record.parent.clone() else { return };
+    let Some(parent) = record_of(pass, &known.shard).filter(|parent| parent.serial >= known.serial) else {
+        return;
+    };
+    let is_wanted =
+        |split: &&Split| split.stage != Stage::Withdrawn && split.order.children.contains_key(shard.owner.name());
+    let is_same_data = known.identity.is_empty() || known.identity == parent.identity;
+    let Some(split) = parent.split.as_deref().filter(is_wanted).filter(|_| is_same_data) else { return };
+
+    let state = state_of(pass, &known.shard).unwrap_or_default();
+    shard.stored.tls.is_default = state.tls.is_default;
+    shard.record.mirror(&parent);
+    *shard.record.edit().parent = Some(Box::new(Parent {
+        identity: parent.identity.clone(),
+        serial: parent.serial,
+        leader: parent.leader().map(Into::into),
+        address: parent.leader().and_then(|leader| parent.tablets.get(leader)?.address.clone()),
+        shard: known.shard.clone(),
+    }));
+    if split.stage == Stage::Done {
+        shard.stored.heritage = state.heritage;
+        take_over(shard, known.shard, &parent, split, state.backups.restorable_from());
+    }
+}
+
+fn take_over(
+    shard: &mut ShardState,
+    parent_name: String,
+    parent: &ShardRecord,
+    split: &Split,
+    restorable_from: Option<Timestamp>,
+) {
+    let holders = split.guests.iter().filter(|(_, guest)| guest.may_lead && guest.shard == shard.owner.name());
+    let holders: Vec<String> = holders.map(|(name, _)| name.clone()).collect();
+    let (acks, cause) = (holders.len(), format!("{parent_name} was split"));
+    shard.record.begin(NewData::Replicated { holders, acks, cause }, shard.now);
+
+    let (sharding, range) = (split.order.sharding.clone(), split.order.range.clone());
+    let branch = parent.backups.branch.as_ref().map(|branch| branch.name.clone());
+    let until = match parent.leadership {
+        Leadership::Electing { planned: Some(stopped), .. } => stopped,
+        _ => shard.now,
+    };
+    let heritage = &mut shard.stored.heritage;
+    heritage.ancestors.push(Ancestor { shard: parent_name, branch, range: range.clone(), until, restorable_from });
+    heritage.sharding = sharding;
+    order_trim(shard, range);
+    if shard.policy().is_some() {
+        // It may have a retired shard's name.
+        begin_branch(shard, Branch { starts_over: true, ..Branch::default() });
+    }
+}
+
+fn order_trim(shard: &mut ShardState, within: KeyRange) {
+    let sharding = shard.stored.heritage.sharding.clone();
+    *shard.record.edit().trim = Some(Box::new(Trim { sharding, keep: shard.spec.key_range.clone(), within }));
+    shard.stored.heritage.trimmed_at = None;
+}
+
+/// For data that was restored as it stood at `time`.
+pub fn trim_if_from_before(shard: &mut ShardState, time: Timestamp) {
+    let heritage = &shard.stored.heritage;
+    // Any ancestor may still have been trimming at that time.
+    let ancestor = heritage.ancestors.first();
+    if let Some(ancestor) = ancestor.filter(|_| heritage.trimmed_at.is_none_or(|trimmed| time < trimmed)) {
+        order_trim(shard, ancestor.range.clone());
+    }
+}
+
+/// The advice for a trim that is held may be to change `sharding`. Only PostgreSQL can tell that no key has changed.
+fn trim_by_present_sharding(shard: &mut ShardState, pass: &mut Pass) -> Option<()> {
+    let cluster = shard.cluster().filter(|_| shard.engine.has(Feature::SplitByColumn))?;
+    let spec: ClusterSpec = observe::spec(pass.look_up(&cluster)?).ok()?;
+    shard.stored.heritage.sharding = spec.sharding(shard.group())?.clone();
+    shard.record.edit().trim.as_mut()?.sharding = shard.stored.heritage.sharding.clone();
+    Some(())
+}
+
+/// Ends the trim once the leader says so. Returns its component until then.
+pub fn advance_trim(shard: &mut ShardState, pass: &mut Pass) -> Option<Component> {
+    shard.record.trim.as_ref()?;
+    let duty = digest(&shard.record.duty()?);
+    let report = shard.known_leader().and_then(|leader| leader.report.as_ref());
+    let result = report.and_then(|report| report.vitals.duty.as_ref()).filter(|it| it.duty == duty);
+    let consequence = "until that is done, scans across shards see duplicates";
+    let component = match result.map(|it| &it.result) {
+        Some(Ok(_)) => {
+            (*shard.record.edit().trim, shard.stored.heritage.trimmed_at) = (None, Some(pass.now));
+            return None;
         }
-        let Some(known) = self.record.parent.clone() else { return };
-        let Some(parent) = record_of(self.pass, &known.shard).filter(|parent| parent.serial >= known.serial) else {
-            return;
-        };
-        let is_wanted =
-            |split: &&Split| split.stage != Stage::Withdrawn && split.order.children.contains_key(self.owner.name());
-        let is_same_data = known.identity.is_empty() || known.identity == parent.identity;
-        let Some(split) = parent.split.as_deref().filter(is_wanted).filter(|_| is_same_data) else { return };
-
-        let state = state_of(self.pass, &known.shard).unwrap_or_default();
-        self.stored.tls.is_default = state.tls.is_default;
-        self.record.mirror(&parent);
-        *self.record.edit().parent = Some(Box::new(Parent {
-            identity: parent.identity.clone(),
-            serial: parent.serial,
-            leader: parent.leader().map(Into::into),
-            address: parent.leader().and_then(|leader| parent.tablets.get(leader)?.address.clone()),
-            shard: known.shard.clone(),
-        }));
-        if split.stage == Stage::Done {
-            self.stored.heritage = state.heritage;
-            self.take_over(known.shard, &parent, split, state.backups.restorable_from());
+        Some(Err(why)) => {
+            let message = format!("cannot delete the rows of other shards, and {consequence}: {why}");
+            trim_by_present_sharding(shard, pass);
+            Component::of(TRIM, State::Failed, Reason::TrimFailed, message)
         }
-    }
-
-    fn take_over(&mut self, shard: String, parent: &ShardRecord, split: &Split, restorable_from: Option<Timestamp>) {
-        let holders = split.guests.iter().filter(|(_, guest)| guest.may_lead && guest.shard == self.owner.name());
-        let holders: Vec<String> = holders.map(|(name, _)| name.clone()).collect();
-        let (acks, cause) = (holders.len(), format!("{shard} was split"));
-        self.record.begin(NewData::Replicated { holders, acks, cause }, self.pass.now);
-
-        let (sharding, range) = (split.order.sharding.clone(), split.order.range.clone());
-        let branch = parent.backups.branch.as_ref().map(|branch| branch.name.clone());
-        let until = match parent.leadership {
-            Leadership::Electing { planned: Some(stopped), .. } => stopped,
-            _ => self.pass.now,
-        };
-        let heritage = &mut self.stored.heritage;
-        heritage.ancestors.push(Ancestor { shard, branch, range: range.clone(), until, restorable_from });
-        heritage.sharding = sharding;
-        self.order_trim(range);
-        self.start_history_over();
-    }
-
-    fn order_trim(&mut self, within: KeyRange) {
-        let sharding = self.stored.heritage.sharding.clone();
-        *self.record.edit().trim = Some(Box::new(Trim { sharding, keep: self.spec.key_range.clone(), within }));
-        self.stored.heritage.trimmed_at = None;
-    }
-
-    /// For data that was restored as it stood at `time`.
-    pub fn trim_if_from_before(&mut self, time: Timestamp) {
-        let heritage = &self.stored.heritage;
-        // Any ancestor may still have been trimming at that time.
-        let ancestor = heritage.ancestors.first();
-        if let Some(ancestor) = ancestor.filter(|_| heritage.trimmed_at.is_none_or(|trimmed| time < trimmed)) {
-            self.order_trim(ancestor.range.clone());
+        None => {
+            let doing = report.and_then(|it| it.activity.as_deref()).unwrap_or("deleting the rows of other shards");
+            Component::of(TRIM, State::Pending, Reason::Trimming, format!("{doing}; {consequence}"))
         }
-    }
-
-    /// The advice for a trim that is held may be to change `sharding`. Only PostgreSQL can tell that no key has changed.
-    fn trim_by_present_sharding(&mut self) -> Option<()> {
-        let cluster = self.cluster().filter(|_| self.engine.has(Feature::SplitByColumn))?;
-        let spec: ClusterSpec = observe::spec(self.pass.look_up(&cluster)?).ok()?;
-        self.stored.heritage.sharding = spec.sharding(self.group())?.clone();
-        self.record.edit().trim.as_mut()?.sharding = self.stored.heritage.sharding.clone();
-        Some(())
-    }
-
-    /// Ends the trim once the leader says so. Returns its component until then.
-    pub fn advance_trim(&mut self) -> Option<Component> {
-        self.record.trim.as_ref()?;
-        let duty = digest(&self.record.duty()?);
-        let report = self.known_leader().and_then(|leader| leader.report.as_ref());
-        let result = report.and_then(|report| report.vitals.duty.as_ref()).filter(|it| it.duty == duty);
-        let consequence = "until that is done, scans across shards see duplicates";
-        let component = match result.map(|it| &it.result) {
-            Some(Ok(_)) => {
-                (*self.record.edit().trim, self.stored.heritage.trimmed_at) = (None, Some(self.pass.now));
-                return None;
-            }
-            Some(Err(why)) => {
-                let message = format!("cannot delete the rows of other shards, and {consequence}: {why}");
-                self.trim_by_present_sharding();
-                Component::of(TRIM, State::Failed, Reason::TrimFailed, message)
-            }
-            None => {
-                let doing = report.and_then(|it| it.activity.as_deref()).unwrap_or("deleting the rows of other shards");
-                Component::of(TRIM, State::Pending, Reason::Trimming, format!("{doing}; {consequence}"))
-            }
-        };
-        Some(component.healthy(true))
-    }
+    };
+    Some(component.healthy(true))
 }

@@ -5,10 +5,13 @@ mod parent;
 
 use protocol::split::Stage;
 
-pub use self::child::{Heritage, comes_from_split, has_taken_over};
-use crate::plan::shard::Planner;
+pub use self::{
+    child::{Heritage, advance_trim, comes_from_split, follow_parent, has_taken_over, trim_if_from_before},
+    parent::advance_split,
+};
+use crate::plan::shard::ShardState;
 
-impl Planner<'_, '_> {
+impl ShardState<'_, '_> {
     /// The shards whose tablets call this one's. A child's parent stays, so that the cut-over changes no certificate.
     pub fn relatives(&self) -> Vec<String> {
         let split = self.record.split.iter().filter(|split| split.stage != Stage::Withdrawn);

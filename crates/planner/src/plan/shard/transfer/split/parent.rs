@@ -18,9 +18,12 @@ use protocol::{
 
 use crate::{
     observe::{self, ConfigMap, Node, Pod, Shard, View},
-    plan::shard::{
-        Planner, record_of,
-        transfer::cut_over::{CutOver, Fence},
+    plan::{
+        Pass,
+        shard::{
+            ShardState, record_of,
+            transfer::cut_over::{self, CutOver, Fence},
+        },
     },
 };
 
@@ -29,174 +32,169 @@ const PREPARATION: Duration = Duration::from_secs(30);
 /// The guests' reports.
 type Reports = BTreeMap<String, Report>;
 
-impl Planner<'_, '_> {
-    /// Returns how it stands, while a split is under way.
-    pub fn advance_split(&mut self) -> Option<Explanation> {
-        let mut split = self.take_order()?;
-        let reports = self.observe_guests(&mut split);
-        *self.record.edit().split = Some(split.clone());
+/// Returns how it stands, while a split is under way.
+pub fn advance_split(shard: &mut ShardState, pass: &mut Pass) -> Option<Explanation> {
+    let mut split = take_order(shard)?;
+    let reports = observe_guests(shard, pass, &mut split);
+    *shard.record.edit().split = Some(split.clone());
 
-        split.stage = match split.stage.clone() {
-            Stage::Checking | Stage::Held(_) => self.check_data(&split, &reports),
-            Stage::Copying | Stage::CaughtUp => self.following(&split, &reports),
-            Stage::Stopping(since) => self.stopping(since, &split, &reports),
-            stage @ (Stage::Done | Stage::Withdrawn) => stage,
-        };
-        let progress = self.describe_split(&split, &reports);
-        *self.record.edit().split = Some(split);
-        progress
+    split.stage = match split.stage.clone() {
+        Stage::Checking | Stage::Held(_) => check_data(shard, pass, &split, &reports),
+        Stage::Copying | Stage::CaughtUp => following(shard, &split, &reports),
+        Stage::Stopping(since) => stopping(shard, pass, since, &split, &reports),
+        stage @ (Stage::Done | Stage::Withdrawn) => stage,
+    };
+    let progress = describe_split(shard, &split, &reports);
+    *shard.record.edit().split = Some(split);
+    progress
+}
+
+/// The record's split, after any new order from the Cluster.
+fn take_order(shard: &ShardState) -> Option<Box<Split>> {
+    let known = shard.record.split.clone();
+    if shard.record.was_split() {
+        return known;
     }
-
-    /// The record's split, after any new order from the Cluster.
-    fn take_order(&self) -> Option<Box<Split>> {
-        let known = self.record.split.clone();
-        if self.record.was_split() {
-            return known;
-        }
-        let is_new = |order: &Order| known.as_ref().is_none_or(|known| order.serial > known.order.serial);
-        let mut split = match Shard::of(self.subject).split_order().filter(is_new) {
-            Some(order) => Box::new(after_order(known.as_deref(), order)),
-            None => known?,
-        };
-        let is_excluded = self.target.is_some() || self.admission(TransferKind::Split) == Admission::Refused;
-        let has_other_data = self.record.data_set().as_ref() != Some(&split.order.data_set);
-        if split.stage != Stage::Done && (is_excluded || has_other_data) {
-            split.stage = Stage::Withdrawn;
-        }
-        Some(split)
+    let is_new = |order: &Order| known.as_ref().is_none_or(|known| order.serial > known.order.serial);
+    let mut split = match Shard::of(shard.subject).split_order().filter(is_new) {
+        Some(order) => Box::new(after_order(known.as_deref(), order)),
+        None => known?,
+    };
+    let is_excluded = shard.target.is_some() || shard.admission(TransferKind::Split) == Admission::Refused;
+    let has_other_data = shard.record.data_set().as_ref() != Some(&split.order.data_set);
+    if split.stage != Stage::Done && (is_excluded || has_other_data) {
+        split.stage = Stage::Withdrawn;
     }
+    Some(split)
+}
 
-    fn observe_guests(&mut self, split: &mut Split) -> Reports {
-        let mut reports = Reports::new();
-        if split.stage == Stage::Done {
-            return reports;
+fn observe_guests(shard: &ShardState, pass: &mut Pass, split: &mut Split) -> Reports {
+    let mut reports = Reports::new();
+    if split.stage == Stage::Done {
+        return reports;
+    }
+    split.guests.clear();
+    if split.stage == Stage::Withdrawn || split.order.step == Step::Check {
+        return reports;
+    }
+    for name_of_child in split.order.children.keys() {
+        let Some(child) = record_of(pass, name_of_child) else { continue };
+        if child.parent.as_ref().is_none_or(|parent| parent.identity != shard.record.identity) {
+            continue;
         }
-        split.guests.clear();
-        if split.stage == Stage::Withdrawn || split.order.step == Step::Check {
-            return reports;
-        }
-        for shard in split.order.children.keys() {
-            let Some(child) = record_of(self.pass, shard) else { continue };
-            if child.parent.as_ref().is_none_or(|parent| parent.identity != self.record.identity) {
-                continue;
-            }
-            let absent = self.absent_minority(&child);
-            for (name, member) in child.tablets {
-                let may_lead = member.may_lead() && !absent.contains(&name);
-                let (shard, identity) = (shard.clone(), child.identity.clone());
-                split.guests.insert(name, Guest { shard, identity, address: member.address, may_lead });
-            }
-            reports
-                .extend(self.pass.get::<ConfigMap>(&names::reports(shard)).iter().flat_map(|it| observe::reports(it)));
+        let absent = absent_minority(pass, &child);
+        for (name, member) in child.tablets {
+            let may_lead = member.may_lead() && !absent.contains(&name);
+            let identity = child.identity.clone();
+            split
+                .guests
+                .insert(name, Guest { shard: name_of_child.clone(), identity, address: member.address, may_lead });
         }
         reports
+            .extend(pass.get::<ConfigMap>(&names::reports(name_of_child)).iter().flat_map(|it| observe::reports(it)));
     }
+    reports
+}
 
-    /// A child's tablets on lost nodes, which the cut-over does not wait for if the others can take writes without them.
-    fn absent_minority(&mut self, child: &ShardRecord) -> Vec<String> {
-        let electable = || child.tablets.iter().filter(|(_, member)| member.may_lead()).map(|(name, _)| name);
-        let is_absent = |name: &&String| {
-            let node = self.pass.get::<Pod>(name).and_then(|pod| self.pass.get::<Node>(pod.node?));
-            node.is_some_and(|node| !node.is_ready)
-        };
-        let absent: Vec<String> = electable().filter(is_absent).cloned().collect();
-        if 2 * absent.len() < electable().count() { absent } else { Vec::new() }
+/// A child's tablets on lost nodes, which the cut-over does not wait for if the others can take writes without them.
+fn absent_minority(pass: &mut Pass, child: &ShardRecord) -> Vec<String> {
+    let electable = || child.tablets.iter().filter(|(_, member)| member.may_lead()).map(|(name, _)| name);
+    let is_absent = |name: &&String| {
+        let node = pass.get::<Pod>(name).and_then(|pod| pass.get::<Node>(pod.node?));
+        node.is_some_and(|node| !node.is_ready)
+    };
+    let absent: Vec<String> = electable().filter(is_absent).cloned().collect();
+    if 2 * absent.len() < electable().count() { absent } else { Vec::new() }
+}
+
+fn check_data(shard: &ShardState, pass: &mut Pass, split: &Split, reports: &Reports) -> Stage {
+    if let Some(why) = agent_too_old_to_split(shard, reports) {
+        return Stage::Held(why);
     }
+    let duty = shard
+        .record
+        .duty()
+        .filter(|_| shard.admission(TransferKind::Split) == Admission::Granted)
+        .map(|duty| digest(&duty));
+    let report = shard.known_leader().and_then(|leader| leader.vitals()?.duty.as_ref());
+    let result = report.filter(|report| Some(&report.duty) == duty.as_ref()).map(|report| report.result.clone());
+    let in_data =
+        result.clone().and_then(|result| result.map_or_else(Some, |size| lack_of_room(&shard.spec.tablets, size)));
+    let blockers = too_many_followers(&shard.spec.tablets, split.order.children.len()).into_iter().chain(in_data);
+    if let Some(why) = blockers.reduce(|all, next| format!("{all}.\n{next}")) {
+        return Stage::Held(why);
+    }
+    if result.is_none() {
+        return Stage::Checking;
+    }
+    let is_free = shard.may_cut_over() && is_cluster_attending(shard, pass);
+    match following(shard, split, reports) {
+        Stage::CaughtUp if split.order.step == Step::CutOver && is_free => Stage::Stopping(pass.now),
+        stage => stage,
+    }
+}
 
-    fn check_data(&mut self, split: &Split, reports: &Reports) -> Stage {
-        if let Some(why) = self.agent_too_old_to_split(reports) {
-            return Stage::Held(why);
+/// Whether the Cluster would publish a cut-over. Its spec may have gone wrong since it gave the order.
+fn is_cluster_attending(shard: &ShardState, pass: &mut Pass) -> bool {
+    let Some(cluster) = shard.cluster().and_then(|cluster| pass.look_up(&cluster)) else { return false };
+    let stall = observe::true_condition(cluster, ConditionType::Stalled);
+    let is_valid = stall.is_none_or(|stall| stall.explanation().reason != Reason::InvalidSpec);
+    let part = names::split(shard.owner.name());
+    cluster.observed() && is_valid && observe::components(cluster).iter().any(|other| other.name == part)
+}
+
+/// Such an agent would pass data that a split harms, or give a child its siblings' ids.
+fn agent_too_old_to_split(shard: &ShardState, guests: &Reports) -> Option<String> {
+    let is_older = |report: &Report| !report.vitals.capabilities.contains(&Capability::SplitPreview);
+    if let Some((name, _)) = guests.iter().find(|(_, report)| is_older(report)) {
+        return Some(format!("{name} has an older agent; put the ranges back, restart the tablets, and split again"));
+    }
+    shard.older_agent(Capability::SplitPreview).map(|why| why.message)
+}
+
+fn following(shard: &ShardState, split: &Split, reports: &Reports) -> Stage {
+    let is_caught_up = has_every_child(split) && heirs(split).all(|(name, _)| is_in_sync(shard, reports.get(name)));
+    if is_caught_up { Stage::CaughtUp } else { Stage::Copying }
+}
+
+fn is_in_sync(shard: &ShardState, report: Option<&Report>) -> bool {
+    report.is_some_and(|report| report.term == shard.record.term && report.lag == Lag::InSync && !report.terminating)
+}
+
+fn stopping(shard: &ShardState, pass: &mut Pass, since: Timestamp, split: &Split, reports: &Reports) -> Stage {
+    let answer = |name: &String| reports.get(name).filter(|report| report.term == shard.record.term)?.position;
+    // One that has not answered makes this `None`.
+    let successors_position = heirs(split).map(|(name, _)| answer(name)).min().flatten();
+    match cut_over::cut_over_state(shard, pass, &Fence { since, preparation: PREPARATION, successors_position }) {
+        CutOver::Waiting => Stage::Stopping(since),
+        CutOver::Complete if has_every_child(split) && is_cluster_attending(shard, pass) => Stage::Done,
+        CutOver::Complete | CutOver::Aborted => Stage::Copying,
+    }
+}
+
+fn describe_split(shard: &ShardState, split: &Split, reports: &Reports) -> Option<Explanation> {
+    Some(match &split.stage {
+        Stage::Checking if shard.record.trim.is_some() => {
+            Reason::Checking.because("waiting until it has deleted the rows of its own siblings")
         }
-        let duty = self
-            .record
-            .duty()
-            .filter(|_| self.admission(TransferKind::Split) == Admission::Granted)
-            .map(|duty| digest(&duty));
-        let report = self.known_leader().and_then(|leader| leader.vitals()?.duty.as_ref());
-        let result = report.filter(|report| Some(&report.duty) == duty.as_ref()).map(|report| report.result.clone());
-        let in_data =
-            result.clone().and_then(|result| result.map_or_else(Some, |size| lack_of_room(&self.spec.tablets, size)));
-        let blockers = too_many_followers(&self.spec.tablets, split.order.children.len()).into_iter().chain(in_data);
-        if let Some(why) = blockers.reduce(|all, next| format!("{all}.\n{next}")) {
-            return Stage::Held(why);
+        Stage::Checking => Reason::Checking.because("its leader checks that the data can be split"),
+        Stage::Held(why) => Reason::SplitHeld.because(why),
+        Stage::Copying => {
+            let behind: Vec<&String> =
+                heirs(split).map(|(name, _)| name).filter(|name| !is_in_sync(shard, reports.get(*name))).collect();
+            let Some(first) = behind.first() else {
+                return Some(Reason::Copying.because("creating the new shards"));
+            };
+            let doing = reports.get(*first).map_or("starting", |it| it.activity.as_deref().unwrap_or("catching up"));
+            let all = heirs(split).count();
+            Reason::Copying
+                .because(format!("{} of {all} new tablets have caught up; {first} is {doing}", all - behind.len()))
         }
-        if result.is_none() {
-            return Stage::Checking;
-        }
-        let is_free = self.may_cut_over() && self.is_cluster_attending();
-        match self.following(split, reports) {
-            Stage::CaughtUp if split.order.step == Step::CutOver && is_free => Stage::Stopping(self.pass.now),
-            stage => stage,
-        }
-    }
-
-    /// Whether the Cluster would publish a cut-over. Its spec may have gone wrong since it gave the order.
-    fn is_cluster_attending(&mut self) -> bool {
-        let Some(cluster) = self.cluster().and_then(|cluster| self.pass.look_up(&cluster)) else { return false };
-        let stall = observe::true_condition(cluster, ConditionType::Stalled);
-        let is_valid = stall.is_none_or(|stall| stall.explanation().reason != Reason::InvalidSpec);
-        let part = names::split(self.owner.name());
-        cluster.observed() && is_valid && observe::components(cluster).iter().any(|other| other.name == part)
-    }
-
-    /// Such an agent would pass data that a split harms, or give a child its siblings' ids.
-    fn agent_too_old_to_split(&self, guests: &Reports) -> Option<String> {
-        let is_older = |report: &Report| !report.vitals.capabilities.contains(&Capability::SplitPreview);
-        if let Some((name, _)) = guests.iter().find(|(_, report)| is_older(report)) {
-            return Some(format!(
-                "{name} has an older agent; put the ranges back, restart the tablets, and split again"
-            ));
-        }
-        self.older_agent(Capability::SplitPreview).map(|why| why.message)
-    }
-
-    fn following(&self, split: &Split, reports: &Reports) -> Stage {
-        let is_caught_up = has_every_child(split) && heirs(split).all(|(name, _)| self.is_in_sync(reports.get(name)));
-        if is_caught_up { Stage::CaughtUp } else { Stage::Copying }
-    }
-
-    fn is_in_sync(&self, report: Option<&Report>) -> bool {
-        report.is_some_and(|report| report.term == self.record.term && report.lag == Lag::InSync && !report.terminating)
-    }
-
-    fn stopping(&mut self, since: Timestamp, split: &Split, reports: &Reports) -> Stage {
-        let answer = |name: &String| reports.get(name).filter(|report| report.term == self.record.term)?.position;
-        // One that has not answered makes this `None`.
-        let successors_position = heirs(split).map(|(name, _)| answer(name)).min().flatten();
-        match self.cut_over_state(&Fence { since, preparation: PREPARATION, successors_position }) {
-            CutOver::Waiting => Stage::Stopping(since),
-            CutOver::Complete if has_every_child(split) && self.is_cluster_attending() => Stage::Done,
-            CutOver::Complete | CutOver::Aborted => Stage::Copying,
-        }
-    }
-
-    fn describe_split(&self, split: &Split, reports: &Reports) -> Option<Explanation> {
-        Some(match &split.stage {
-            Stage::Checking if self.record.trim.is_some() => {
-                Reason::Checking.because("waiting until it has deleted the rows of its own siblings")
-            }
-            Stage::Checking => Reason::Checking.because("its leader checks that the data can be split"),
-            Stage::Held(why) => Reason::SplitHeld.because(why),
-            Stage::Copying => {
-                let behind: Vec<&String> =
-                    heirs(split).map(|(name, _)| name).filter(|name| !self.is_in_sync(reports.get(*name))).collect();
-                let Some(first) = behind.first() else {
-                    return Some(Reason::Copying.because("creating the new shards"));
-                };
-                let doing =
-                    reports.get(*first).map_or("starting", |it| it.activity.as_deref().unwrap_or("catching up"));
-                let all = heirs(split).count();
-                Reason::Copying
-                    .because(format!("{} of {all} new tablets have caught up; {first} is {doing}", all - behind.len()))
-            }
-            Stage::CaughtUp => Reason::CaughtUp.because("every new tablet has caught up"),
-            Stage::Stopping(_) => {
-                Reason::CuttingOver.because("writes pause until the new shards have the last of them")
-            }
-            Stage::Done => Reason::CutOver.because("the new shards have taken over"),
-            Stage::Withdrawn => return None,
-        })
-    }
+        Stage::CaughtUp => Reason::CaughtUp.because("every new tablet has caught up"),
+        Stage::Stopping(_) => Reason::CuttingOver.because("writes pause until the new shards have the last of them"),
+        Stage::Done => Reason::CutOver.because("the new shards have taken over"),
+        Stage::Withdrawn => return None,
+    })
 }
 
 /// The guests that may come to lead.

@@ -23,13 +23,8 @@ use protocol::{
     upgrade::{Stage, Upgrade},
 };
 
-pub use self::version::{Target, Version, hold_image};
-use crate::plan::shard::{
-    Planner,
-    leadership::NewData,
-    tablets::Tablet,
-    transfer::cut_over::{CutOver, Fence},
-};
+pub use self::version::{Target, Version, hold_image, note_version};
+use crate::plan::{Pass, shard::{ShardState, leadership::NewData, members, observation, tablets::{self, Tablet}, transfer::{cut_over::{self, CutOver, Fence}, restore}}};
 
 const NAME: &str = "upgrade";
 /// The upgrade replicas may have much to replay.
@@ -54,118 +49,7 @@ enum Step {
     Finish,
 }
 
-impl Planner<'_, '_> {
-    fn upgrade_step(&mut self, upgrade: &Upgrade) -> Step {
-        let is_wanted = self.target.as_ref().is_some_and(|it| it.major == upgrade.major && it.image == upgrade.image);
-        let is_healthy = |name: &String| self.tablet(name).is_some_and(|tablet| tablet.healthy);
-        let (is_first_healthy, are_all_healthy) = (is_healthy(&upgrade.tablet), upgrade.replicas().all(is_healthy));
-        match &upgrade.stage {
-            Stage::Regrowing if self.has_regrown() => Step::Finish,
-            Stage::Regrowing => {
-                let is_lost =
-                    |name: &String| self.tablet(name).is_none_or(|it| it.lost_node().is_some() || it.failure.is_some());
-                let is_needed = self.record.is_bootstrapping() && is_lost(&upgrade.tablet);
-                upgrade
-                    .followers
-                    .iter()
-                    .position(|name| is_needed && !is_lost(name))
-                    .map_or(Step::Wait, Step::StartFrom)
-            }
-            _ if !is_wanted => Step::CallOff,
-            Stage::Failed { retry, .. } if *retry != self.retry_annotation() => Step::CallOff,
-            // The next pass begins again with other tablets.
-            Stage::Copying | Stage::Rehearsing | Stage::CopyingAgain if self.has_lost_node(upgrade) => Step::CallOff,
-            Stage::Copying if is_first_healthy => Step::Enter(Stage::Rehearsing),
-            Stage::Rehearsing => match self.conversion(&upgrade.tablet) {
-                Some(Ok(findings)) => Step::EndRehearsal(findings),
-                Some(Err(why)) => Step::Fail(format!("the rehearsal failed: {why}")),
-                None => Step::Wait,
-            },
-            Stage::CopyingAgain
-                if are_all_healthy && self.may_cut_over() && self.pass.elapsed(upgrade.since, RETRY_AFTER) =>
-            {
-                Step::Enter(Stage::Stopping)
-            }
-            Stage::Stopping => self.await_last_write(upgrade),
-            Stage::Converting { incarnation } => self.await_conversion(upgrade, incarnation),
-            Stage::Copying | Stage::CopyingAgain | Stage::Failed { .. } => Step::Wait,
-        }
-    }
-
-    pub fn advance_upgrade(&mut self) {
-        let Some(mut upgrade) = self.record.upgrade.clone() else { return self.begin_upgrade() };
-        let before = upgrade.stage.clone();
-        match self.upgrade_step(&upgrade) {
-            Step::Wait => {}
-            Step::Enter(stage) => upgrade.stage = stage,
-            Step::EndRehearsal(findings) => {
-                self.stored.rehearsal = Some(self.pass.now.duration_since(upgrade.since).unsigned_abs());
-                (upgrade.findings, upgrade.stage) = (findings, Stage::CopyingAgain);
-            }
-            Step::ShareCatalog => upgrade.is_converted = true,
-            Step::Commit => {
-                self.adopt_converted_data(&upgrade);
-                upgrade.stage = Stage::Regrowing;
-            }
-            Step::StartFrom(index) => {
-                std::mem::swap(&mut upgrade.tablet, &mut upgrade.followers[index]);
-                self.begin_from_converted_data(self.record.identity.clone(), &upgrade);
-            }
-            Step::Fail(why) => {
-                self.dismiss_replicas(&upgrade);
-                upgrade.stage = Stage::Failed { why, retry: self.retry_annotation() };
-            }
-            Step::CallOff => {
-                self.dismiss_replicas(&upgrade);
-                return *self.record.edit().upgrade = None;
-            }
-            Step::Finish => {
-                let message =
-                    format!("upgraded to PostgreSQL {}; in the rehearsal, {}", upgrade.major, upgrade.findings);
-                self.stored.upgraded = Some(message);
-                return *self.record.edit().upgrade = None;
-            }
-        }
-        if upgrade.stage != before {
-            upgrade.since = self.pass.now;
-        }
-        *self.record.edit().upgrade = Some(upgrade);
-    }
-
-    fn begin_upgrade(&mut self) {
-        let is_admitted = self.admission(TransferKind::Upgrade) == Admission::Granted;
-        let is_possible = is_admitted && self.known_leader().is_some() && !self.spec.paused;
-        let Some(Target { major, image }) = self.target.clone().filter(|_| is_possible) else { return };
-        let tablet = self.add_tablet(MAIN_POOL, PoolType::ReadOnly);
-        let followers = (0..self.needed_followers()).map(|_| self.add_tablet(MAIN_POOL, PoolType::ReadOnly)).collect();
-        let (stage, since, findings) = (Stage::Copying, self.pass.now, String::new());
-        *self.record.edit().upgrade =
-            Some(Box::new(Upgrade { tablet, followers, is_converted: false, major, image, stage, since, findings }));
-    }
-
-    /// The fewest followers with which commits wait for as many as they do now.
-    fn needed_followers(&self) -> u32 {
-        let acks = self.spec.tablets.candidates() / 2;
-        if self.spec.tablets.durability(self.engine) == Durability::Sync { (2 * acks).saturating_sub(1) } else { 0 }
-    }
-
-    fn dismiss_replicas(&mut self, upgrade: &Upgrade) {
-        for name in upgrade.replicas() {
-            self.set_membership(name, Membership::Leaving);
-        }
-    }
-
-    /// The Shard's own, or its Cluster's.
-    fn retry_annotation(&mut self) -> Option<String> {
-        let cluster = self.cluster().and_then(|cluster| self.pass.look_up(&cluster));
-        let both = [Some(self.subject), cluster].map(|object| object.and_then(|object| object.annotation(keys::RETRY)));
-        both.iter().any(Option::is_some).then(|| digest(&both))
-    }
-
-    fn has_lost_node(&self, upgrade: &Upgrade) -> bool {
-        upgrade.replicas().filter_map(|name| self.tablet(name)).any(|tablet| tablet.lost_node().is_some())
-    }
-
+impl ShardState<'_, '_> {
     /// An upgrade replica that the old tablets miss. They notice within the failover delay what Kubernetes takes most of a
     /// minute to.
     fn silent_replica(&self, upgrade: &Upgrade) -> Option<&Tablet<'_>> {
@@ -175,86 +59,6 @@ impl Planner<'_, '_> {
                 old().filter(|it| it.term == self.record.term && it.unreachable.contains(&replica.name)).count();
             replica.lost_node().is_some() || (missing > 0 && 2 * missing >= old().count())
         })
-    }
-
-    fn conversion(&self, tablet: &str) -> Option<Result<String, String>> {
-        let conversion = self.tablet(tablet)?.vitals()?.conversion.as_ref()?;
-        (conversion.term == self.record.term).then(|| conversion.result.clone())
-    }
-
-    fn await_last_write(&mut self, upgrade: &Upgrade) -> Step {
-        let report = |name: &String| self.tablet(name)?.report.as_ref().filter(|it| it.term == self.record.term);
-        let positions: Vec<Option<Position>> = upgrade.replicas().map(|name| report(name)?.position).collect();
-        let incarnation = report(&upgrade.tablet).map(|it| it.incarnation.clone()).unwrap_or_default();
-        let successors_position = positions.iter().copied().min().flatten();
-        match self.cut_over_state(&Fence { since: upgrade.since, preparation: PREPARATION, successors_position }) {
-            // The followers keep their own copies of the tables, so they must be at the very same position.
-            CutOver::Complete if positions.iter().all(|it| *it == successors_position) => {
-                Step::Enter(Stage::Converting { incarnation })
-            }
-            CutOver::Waiting if self.record.leader().is_some() || self.silent_replica(upgrade).is_none() => Step::Wait,
-            _ => Step::Enter(Stage::CopyingAgain),
-        }
-    }
-
-    fn await_conversion(&mut self, upgrade: &Upgrade, incarnation: &str) -> Step {
-        let has_stopped = |name: &&String| {
-            let tablet = self.tablet(name).filter(|it| it.pod.is_some_and(|pod| !pod.terminating()));
-            let report = tablet.and_then(|it| it.report.as_ref());
-            report.is_none_or(|report| **name == upgrade.tablet && report.incarnation != incarnation)
-        };
-        if let Some(name) = upgrade.replicas().find(has_stopped) {
-            return Step::Fail(format!("{name} stopped while the data was converted"));
-        }
-        let results: Vec<_> = upgrade.replicas().map(|name| self.conversion(name)).collect();
-        if let Some(why) = results.iter().flatten().find_map(|result| result.as_ref().err()) {
-            return Step::Fail(format!("the conversion failed: {why}"));
-        }
-        if results.iter().all(Option::is_some) {
-            return Step::Commit;
-        }
-        if let Some(tablet) = self.silent_replica(upgrade) {
-            let place = tablet.node_name().map(|node| format!(" on node {node}")).unwrap_or_default();
-            return Step::Fail(format!("{}{place} stopped answering while the data was converted", tablet.name));
-        }
-        let patience = self.stored.rehearsal.unwrap_or_default().saturating_mul(3).saturating_add(CONVERSION_MARGIN);
-        if self.pass.elapsed(upgrade.since, patience) {
-            return Step::Fail("the conversion took far longer than its rehearsal".into());
-        }
-        if self.conversion(&upgrade.tablet).is_some() { Step::ShareCatalog } else { Step::Wait }
-    }
-
-    fn begin_from_converted_data(&mut self, identity: String, upgrade: &Upgrade) {
-        let (members, acks) = (upgrade.followers.clone(), upgrade.followers.len().div_ceil(2));
-        let followers = (acks > 0).then_some(Quorum { epoch: 1, leader: None, members, acks, sync: true });
-        self.record.begin(NewData::Converted { identity, tablet: upgrade.tablet.clone(), followers }, self.pass.now);
-    }
-
-    fn adopt_converted_data(&mut self, upgrade: &Upgrade) {
-        let identity = format!("{}-{}", self.subject.uid(), self.record.serial);
-        self.begin_from_converted_data(identity, upgrade);
-        for (name, member) in self.record.edit().tablets {
-            if upgrade.replicas().any(|replica| replica == name) {
-                member.kind = PoolType::Replica;
-            } else {
-                member.standing = Membership::Leaving;
-            }
-        }
-        self.stored.version = Some(Version { major: Some(upgrade.major), image: upgrade.image.clone() });
-        // The new version could open neither an ancestor's backups nor the volumes that a Restore has replaced.
-        self.stored.heritage = Default::default();
-        self.forget_replacement();
-        self.tablets.clear();
-        self.observe_tablets();
-        // These are positions in the old version's log. On one of them, this pass would name a leader under the old image.
-        self.tablets.iter_mut().filter_map(|tablet| tablet.report.as_mut()).for_each(|report| report.position = None);
-    }
-
-    fn has_regrown(&self) -> bool {
-        let duty = self.known_leader().and_then(|leader| leader.vitals()?.duty.as_ref());
-        let mut desired = self.tablets.iter().filter(|tablet| tablet.is_desired());
-        // Statistics that could not be made are no reason to keep the old volumes waiting.
-        duty.is_some_and(|it| it.duty == digest(&Duty::Analyze)) && desired.all(|tablet| tablet.healthy)
     }
 
     /// Whether the old tablets' volumes have to stay, whatever `whenRetired` says.
@@ -323,4 +127,193 @@ impl Planner<'_, '_> {
         };
         Some(Component { needs_update: true, healthy: true, ..component })
     }
+}
+
+fn upgrade_step(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade) -> Step {
+    let is_wanted = shard.target.as_ref().is_some_and(|it| it.major == upgrade.major && it.image == upgrade.image);
+    let is_healthy = |name: &String| shard.tablet(name).is_some_and(|tablet| tablet.healthy);
+    let (is_first_healthy, are_all_healthy) = (is_healthy(&upgrade.tablet), upgrade.replicas().all(is_healthy));
+    match &upgrade.stage {
+        Stage::Regrowing if has_regrown(shard) => Step::Finish,
+        Stage::Regrowing => {
+            let is_lost =
+                |name: &String| shard.tablet(name).is_none_or(|it| it.lost_node().is_some() || it.failure.is_some());
+            let is_needed = shard.record.is_bootstrapping() && is_lost(&upgrade.tablet);
+            upgrade.followers.iter().position(|name| is_needed && !is_lost(name)).map_or(Step::Wait, Step::StartFrom)
+        }
+        _ if !is_wanted => Step::CallOff,
+        Stage::Failed { retry, .. } if *retry != retry_annotation(shard, pass) => Step::CallOff,
+        // The next pass begins again with other tablets.
+        Stage::Copying | Stage::Rehearsing | Stage::CopyingAgain if has_lost_node(shard, upgrade) => Step::CallOff,
+        Stage::Copying if is_first_healthy => Step::Enter(Stage::Rehearsing),
+        Stage::Rehearsing => match conversion(shard, &upgrade.tablet) {
+            Some(Ok(findings)) => Step::EndRehearsal(findings),
+            Some(Err(why)) => Step::Fail(format!("the rehearsal failed: {why}")),
+            None => Step::Wait,
+        },
+        Stage::CopyingAgain if are_all_healthy && shard.may_cut_over() && pass.elapsed(upgrade.since, RETRY_AFTER) => {
+            Step::Enter(Stage::Stopping)
+        }
+        Stage::Stopping => await_last_write(shard, pass, upgrade),
+        Stage::Converting { incarnation } => await_conversion(shard, pass, upgrade, incarnation),
+        Stage::Copying | Stage::CopyingAgain | Stage::Failed { .. } => Step::Wait,
+    }
+}
+
+pub fn advance_upgrade<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
+    let Some(mut upgrade) = shard.record.upgrade.clone() else { return begin_upgrade(shard, pass) };
+    let before = upgrade.stage.clone();
+    match upgrade_step(shard, pass, &upgrade) {
+        Step::Wait => {}
+        Step::Enter(stage) => upgrade.stage = stage,
+        Step::EndRehearsal(findings) => {
+            shard.stored.rehearsal = Some(pass.now.duration_since(upgrade.since).unsigned_abs());
+            (upgrade.findings, upgrade.stage) = (findings, Stage::CopyingAgain);
+        }
+        Step::ShareCatalog => upgrade.is_converted = true,
+        Step::Commit => {
+            adopt_converted_data(shard, pass, &upgrade);
+            upgrade.stage = Stage::Regrowing;
+        }
+        Step::StartFrom(index) => {
+            std::mem::swap(&mut upgrade.tablet, &mut upgrade.followers[index]);
+            begin_from_converted_data(shard, shard.record.identity.clone(), &upgrade);
+        }
+        Step::Fail(why) => {
+            dismiss_replicas(shard, &upgrade);
+            upgrade.stage = Stage::Failed { why, retry: retry_annotation(shard, pass) };
+        }
+        Step::CallOff => {
+            dismiss_replicas(shard, &upgrade);
+            return *shard.record.edit().upgrade = None;
+        }
+        Step::Finish => {
+            let message = format!("upgraded to PostgreSQL {}; in the rehearsal, {}", upgrade.major, upgrade.findings);
+            shard.stored.upgraded = Some(message);
+            return *shard.record.edit().upgrade = None;
+        }
+    }
+    if upgrade.stage != before {
+        upgrade.since = pass.now;
+    }
+    *shard.record.edit().upgrade = Some(upgrade);
+}
+
+fn begin_upgrade<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
+    let is_admitted = shard.admission(TransferKind::Upgrade) == Admission::Granted;
+    let is_possible = is_admitted && shard.known_leader().is_some() && !shard.spec.paused;
+    let Some(Target { major, image }) = shard.target.clone().filter(|_| is_possible) else { return };
+    let tablet = members::add_tablet(shard, pass, MAIN_POOL, PoolType::ReadOnly);
+    let followers =
+        (0..needed_followers(shard)).map(|_| members::add_tablet(shard, pass, MAIN_POOL, PoolType::ReadOnly)).collect();
+    let (stage, since, findings) = (Stage::Copying, pass.now, String::new());
+    *shard.record.edit().upgrade =
+        Some(Box::new(Upgrade { tablet, followers, is_converted: false, major, image, stage, since, findings }));
+}
+
+/// The fewest followers with which commits wait for as many as they do now.
+fn needed_followers(shard: &ShardState) -> u32 {
+    let acks = shard.spec.tablets.candidates() / 2;
+    if shard.spec.tablets.durability(shard.engine) == Durability::Sync { (2 * acks).saturating_sub(1) } else { 0 }
+}
+
+fn dismiss_replicas(shard: &mut ShardState, upgrade: &Upgrade) {
+    for name in upgrade.replicas() {
+        members::set_membership(shard, name, Membership::Leaving);
+    }
+}
+
+/// The Shard's own, or its Cluster's.
+fn retry_annotation(shard: &ShardState, pass: &mut Pass) -> Option<String> {
+    let cluster = shard.cluster().and_then(|cluster| pass.look_up(&cluster));
+    let both = [Some(shard.subject), cluster].map(|object| object.and_then(|object| object.annotation(keys::RETRY)));
+    both.iter().any(Option::is_some).then(|| digest(&both))
+}
+
+fn has_lost_node(shard: &ShardState, upgrade: &Upgrade) -> bool {
+    upgrade.replicas().filter_map(|name| shard.tablet(name)).any(|tablet| tablet.lost_node().is_some())
+}
+
+fn conversion(shard: &ShardState, tablet: &str) -> Option<Result<String, String>> {
+    let conversion = shard.tablet(tablet)?.vitals()?.conversion.as_ref()?;
+    (conversion.term == shard.record.term).then(|| conversion.result.clone())
+}
+
+fn await_last_write(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade) -> Step {
+    let report = |name: &String| shard.tablet(name)?.report.as_ref().filter(|it| it.term == shard.record.term);
+    let positions: Vec<Option<Position>> = upgrade.replicas().map(|name| report(name)?.position).collect();
+    let incarnation = report(&upgrade.tablet).map(|it| it.incarnation.clone()).unwrap_or_default();
+    let successors_position = positions.iter().copied().min().flatten();
+    match cut_over::cut_over_state(
+        shard,
+        pass,
+        &Fence { since: upgrade.since, preparation: PREPARATION, successors_position },
+    ) {
+        // The followers keep their own copies of the tables, so they must be at the very same position.
+        CutOver::Complete if positions.iter().all(|it| *it == successors_position) => {
+            Step::Enter(Stage::Converting { incarnation })
+        }
+        CutOver::Waiting if shard.record.leader().is_some() || shard.silent_replica(upgrade).is_none() => Step::Wait,
+        _ => Step::Enter(Stage::CopyingAgain),
+    }
+}
+
+fn await_conversion(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade, incarnation: &str) -> Step {
+    let has_stopped = |name: &&String| {
+        let tablet = shard.tablet(name).filter(|it| it.pod.is_some_and(|pod| !pod.terminating()));
+        let report = tablet.and_then(|it| it.report.as_ref());
+        report.is_none_or(|report| **name == upgrade.tablet && report.incarnation != incarnation)
+    };
+    if let Some(name) = upgrade.replicas().find(has_stopped) {
+        return Step::Fail(format!("{name} stopped while the data was converted"));
+    }
+    let results: Vec<_> = upgrade.replicas().map(|name| conversion(shard, name)).collect();
+    if let Some(why) = results.iter().flatten().find_map(|result| result.as_ref().err()) {
+        return Step::Fail(format!("the conversion failed: {why}"));
+    }
+    if results.iter().all(Option::is_some) {
+        return Step::Commit;
+    }
+    if let Some(tablet) = shard.silent_replica(upgrade) {
+        let place = tablet.node_name().map(|node| format!(" on node {node}")).unwrap_or_default();
+        return Step::Fail(format!("{}{place} stopped answering while the data was converted", tablet.name));
+    }
+    let patience = shard.stored.rehearsal.unwrap_or_default().saturating_mul(3).saturating_add(CONVERSION_MARGIN);
+    if pass.elapsed(upgrade.since, patience) {
+        return Step::Fail("the conversion took far longer than its rehearsal".into());
+    }
+    if conversion(shard, &upgrade.tablet).is_some() { Step::ShareCatalog } else { Step::Wait }
+}
+
+fn begin_from_converted_data(shard: &mut ShardState, identity: String, upgrade: &Upgrade) {
+    let (members, acks) = (upgrade.followers.clone(), upgrade.followers.len().div_ceil(2));
+    let followers = (acks > 0).then_some(Quorum { epoch: 1, leader: None, members, acks, sync: true });
+    shard.record.begin(NewData::Converted { identity, tablet: upgrade.tablet.clone(), followers }, shard.now);
+}
+
+fn adopt_converted_data<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>, upgrade: &Upgrade) {
+    let identity = format!("{}-{}", shard.subject.uid(), shard.record.serial);
+    begin_from_converted_data(shard, identity, upgrade);
+    for (name, member) in shard.record.edit().tablets {
+        if upgrade.replicas().any(|replica| replica == name) {
+            member.kind = PoolType::Replica;
+        } else {
+            member.standing = Membership::Leaving;
+        }
+    }
+    shard.stored.version = Some(Version { major: Some(upgrade.major), image: upgrade.image.clone() });
+    // The new version could open neither an ancestor's backups nor the volumes that a Restore has replaced.
+    shard.stored.heritage = Default::default();
+    restore::forget_replacement(shard);
+    shard.tablets.clear();
+    observation::observe_tablets(shard, pass);
+    // These are positions in the old version's log. On one of them, this pass would name a leader under the old image.
+    shard.tablets.iter_mut().filter_map(|tablet| tablet.report.as_mut()).for_each(|report| report.position = None);
+}
+
+fn has_regrown(shard: &ShardState) -> bool {
+    let duty = shard.known_leader().and_then(|leader| leader.vitals()?.duty.as_ref());
+    let mut desired = shard.tablets.iter().filter(|tablet| tablet.is_desired());
+    // Statistics that could not be made are no reason to keep the old volumes waiting.
+    duty.is_some_and(|it| it.duty == digest(&Duty::Analyze)) && desired.all(|tablet| tablet.healthy)
 }

@@ -12,7 +12,7 @@ use api::{
 use protocol::{report::Capability, upgrade::Stage};
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{shard::Planner, status::Stall};
+use crate::plan::{shard::ShardState, status::Stall};
 
 /// What a leader has last run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,24 +80,22 @@ fn refusal_of_image(spec: &ShardSpec, running: &Version) -> Option<String> {
         .refusal_of(&Release::of_image(&spec.tablets.image)?, &spec.tablets.main_pool().config)
 }
 
-impl Planner<'_, '_> {
-    pub fn note_version(&mut self) {
-        let leader = self.record.leader().and_then(|leader| self.tablet(leader));
-        let is_guarded = self.engine.has(Feature::MajorUpgrade)
-            || self.stored.version.is_some()
-            || Release::of_image(&self.spec.tablets.image).is_some();
-        let Some(leader) = leader.filter(|_| is_guarded) else { return };
-        let revision = self.blueprint(&leader.member.pool).revision();
-        let has_spec = leader.annotation(keys::REVISION) == Some(&revision);
-        if let Some(report) = leader.report.as_ref().filter(|_| has_spec)
-            && self.record.upgrade_stage() != Some(&Stage::Regrowing)
-        {
-            // A new agent has no version to report until its engine has been let at the data.
-            let is_older = !leader.can(Capability::BASELINE);
-            if report.vitals.major.is_some() || is_older {
-                self.stored.version =
-                    Some(Version { major: report.vitals.major, image: self.spec.tablets.image.clone() });
-            }
+pub fn note_version(shard: &mut ShardState) {
+    let leader = shard.record.leader().and_then(|leader| shard.tablet(leader));
+    let is_guarded = shard.engine.has(Feature::MajorUpgrade)
+        || shard.stored.version.is_some()
+        || Release::of_image(&shard.spec.tablets.image).is_some();
+    let Some(leader) = leader.filter(|_| is_guarded) else { return };
+    let revision = shard.blueprint(&leader.member.pool).revision();
+    let has_spec = leader.annotation(keys::REVISION) == Some(&revision);
+    if let Some(report) = leader.report.as_ref().filter(|_| has_spec)
+        && shard.record.upgrade_stage() != Some(&Stage::Regrowing)
+    {
+        // A new agent has no version to report until its engine has been let at the data.
+        let is_older = !leader.can(Capability::BASELINE);
+        if report.vitals.major.is_some() || is_older {
+            shard.stored.version =
+                Some(Version { major: report.vitals.major, image: shard.spec.tablets.image.clone() });
         }
     }
 }
