@@ -3,10 +3,8 @@
 mod timing;
 
 use api::object::{Kind, Object};
-use planner::plan::{
-    World, plan,
-    preview::{Store, ideal},
-};
+use planner::plan::preview::{Store, ideal};
+use planner::plan::{World, plan};
 use serde_json::json;
 
 use self::timing::milliseconds;

@@ -1,17 +1,12 @@
 //! The command line, and the files that it generates.
 #![allow(clippy::unwrap_used)]
 
-use std::{
-    fs,
-    io::Write,
-    process::{Command, Stdio},
-};
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
 
-use api::{
-    crds, engine,
-    object::{entries, merge},
-    validate,
-};
+use api::object::{entries, merge};
+use api::{crds, engine, validate};
 use serde_json::{Value, json};
 
 /// Standard output, or standard error after a failure.

@@ -3,10 +3,8 @@
 
 use api::workload::{Autoscale, MaxSkew, Placement, Strategy};
 use planner::plan::placement::{Demand, Shortage, State, Worker, compacted, place, pods_needed};
-use proptest::{
-    prelude::{Strategy as _, *},
-    test_runner::{Config, RngSeed},
-};
+use proptest::prelude::{Strategy as _, *};
+use proptest::test_runner::{Config, RngSeed};
 
 /// Each Workload is what it wants, and what it has on each pod.
 fn pool(pods: usize, workloads: &[(u32, &[u32])]) -> State {

@@ -2,33 +2,25 @@
 
 use std::path::PathBuf;
 
-use api::{
-    backup::BackupPolicy,
-    keys,
-    object::{Kind, Object},
-    validate::Path,
-};
-use backup::{
-    history::{self, History, StoredBackup, Window},
-    store::{Access, Store, catalog},
-};
+use api::backup::BackupPolicy;
+use api::keys;
+use api::object::{Kind, Object};
+use api::validate::Path;
+use backup::history::{self, History, StoredBackup, Window};
+use backup::store::{Access, Store, catalog};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use protocol::{
-    key_range::KeyRange,
-    location::Location,
-    values::{Time, bytes},
-};
+use protocol::key_range::KeyRange;
+use protocol::location::Location;
+use protocol::values::{Time, bytes};
 use runtime::client::Client;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{
-    Result,
-    connection::Connection,
-    output::{Format, plain, table},
-    target::Target,
-};
+use super::Result;
+use super::connection::Connection;
+use super::output::{Format, plain, table};
+use super::target::Target;
 
 const SHARDS_AT_ONCE: usize = 8;
 

@@ -1,32 +1,22 @@
 //! `shardwright connect`. The client runs in the tablet's pod, so nothing has to be installed or forwarded.
 
-use std::{
-    io::{IsTerminal, stdin, stdout},
-    process::ExitCode,
-};
+use std::io::{IsTerminal, stdin, stdout};
+use std::process::ExitCode;
 
-use api::{
-    engine::built_in,
-    keys,
-    names::{self, ENGINE_CONTAINER, MASTER},
-    object::{Kind, Object},
-};
-use planner::{
-    observe::{self, ConfigMap, Shard, View},
-    render::shard::MAP_KEY,
-};
-use protocol::{
-    pod_layout::RUN_DIRECTORY,
-    report::{Capability, Lag},
-    shard_map::ShardMap,
-};
+use api::engine::built_in;
+use api::keys;
+use api::names::{self, ENGINE_CONTAINER, MASTER};
+use api::object::{Kind, Object};
+use planner::observe::{self, ConfigMap, Shard, View};
+use planner::render::shard::MAP_KEY;
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::report::{Capability, Lag};
+use protocol::shard_map::ShardMap;
 use runtime::client::Client;
 
-use super::{
-    Result, act,
-    connection::Connection,
-    target::{Found, Target},
-};
+use super::connection::Connection;
+use super::target::{Found, Target};
+use super::{Result, act};
 
 const LISTED: usize = 16;
 
@@ -139,7 +129,7 @@ fn choose_tablet(shard: &Shard, wants_follower: bool) -> Result<String> {
 pub async fn check_agent(client: &Client, shard: &Object, tablet: &str, needed: Capability) -> Result {
     let reports = client.get(shard.namespace(), &Kind::ConfigMap.key(names::reports(shard.name()))).await?;
     let report = reports.and_then(|reports| observe::reports(&reports).remove(tablet));
-    if report.is_some_and(|report| !report.vitals.capabilities.contains(&needed)) {
+    if report.is_some_and(|report| !report.status.capabilities.contains(&needed)) {
         let owner = shard.owner().unwrap_or_else(|| shard.key());
         return Err(format!(
             "{tablet} has an agent that is too old for this; run kubectl shardwright restart {}",

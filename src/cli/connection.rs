@@ -1,6 +1,8 @@
 //! kubectl's flags for choosing a cluster.
 
-use std::{path::PathBuf, process::Command, time::Duration};
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use runtime::client::Client;

@@ -1,12 +1,11 @@
 //! `shardwright destroy`, which deletes what deleting a resource keeps.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
-use api::{
-    backup::BackupPolicy,
-    keys,
-    object::{Key, Kind, Object, entries, items},
-};
+use api::backup::BackupPolicy;
+use api::keys;
+use api::object::{Key, Kind, Object, entries, items};
 use backup::store::Store;
 use futures::TryStreamExt;
 use planner::plan::shard::OPERATOR_KEY;
@@ -15,15 +14,13 @@ use runtime::client::Client;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{
-    Result,
-    act::REMINDER,
-    backups::open_store,
-    connection::Connection,
-    leftovers::{self, maker},
-    output::{confirms, plain, print},
-    target::{self, Target},
-};
+use super::Result;
+use super::act::REMINDER;
+use super::backups::open_store;
+use super::connection::Connection;
+use super::leftovers::{self, maker};
+use super::output::{confirms, plain, print};
+use super::target::{self, Target};
 
 const PACE: Duration = Duration::from_millis(500);
 /// These outlive their resource. Kubernetes deletes the rest with it.

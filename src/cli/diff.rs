@@ -4,20 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use api::object::{Kind, Object, entries, merge, text};
 use futures::{StreamExt, TryStreamExt, stream};
-use planner::{
-    plan::preview::{Preview, Store, preview_each_plan},
-    render,
-};
+use planner::plan::preview::{Preview, Store, preview_each_plan};
+use planner::render;
 use runtime::client::Client;
 use serde_json::{Value, json};
 
-use super::{
-    Result,
-    connection::Connection,
-    manifests,
-    output::{Format, plain, print, table},
-    validate,
-};
+use super::connection::Connection;
+use super::output::{Format, plain, print, table};
+use super::{Result, manifests, validate};
 
 const PARALLEL_READS: usize = 8;
 

@@ -2,11 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use api::{
-    keys,
-    object::{Key, Kind, Object},
-    quantity::amount,
-};
+use api::keys;
+use api::object::{Key, Kind, Object};
+use api::quantity::amount;
 use protocol::values::bytes;
 use runtime::client::Client;
 use serde::Serialize;

@@ -1,18 +1,17 @@
 //! `shardwright locate`.
 
-use api::{cluster::Group, engine::built_in, names, object::Kind};
-use planner::{
-    observe::{ConfigMap, View},
-    render::shard::MAP_KEY,
-};
+use api::cluster::Group;
+use api::engine::built_in;
+use api::names;
+use api::object::Kind;
+use planner::observe::{ConfigMap, View};
+use planner::render::shard::MAP_KEY;
 use protocol::shard_map::ShardMap;
 use serde_json::json;
 
-use super::{
-    Result,
-    connection::Connection,
-    output::{Format, table},
-};
+use super::Result;
+use super::connection::Connection;
+use super::output::{Format, table};
 
 #[derive(clap::Args)]
 pub struct Options {

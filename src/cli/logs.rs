@@ -1,24 +1,23 @@
 //! `shardwright logs`. Unlike `kubectl logs`, it goes on with pods that come later.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use api::{
-    keys,
-    names::POOLER,
-    object::{Kind, Object, text},
-};
-use futures::{AsyncBufReadExt, StreamExt, stream::FuturesUnordered};
+use api::keys;
+use api::names::POOLER;
+use api::object::{Kind, Object, text};
+use futures::stream::FuturesUnordered;
+use futures::{AsyncBufReadExt, StreamExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, api::LogParams};
+use kube::Api;
+use kube::api::LogParams;
 use runtime::client::Client;
 
-use super::{
-    Result,
-    connection::Connection,
-    output::{plain, print},
-    target::{Found, Target},
-};
+use super::Result;
+use super::connection::Connection;
+use super::output::{plain, print};
+use super::target::{Found, Target};
 
 const PACE: Duration = Duration::from_secs(2);
 /// Each is a connection through the API server to a kubelet.
@@ -41,7 +40,7 @@ pub struct Options {
 
 /// One run of a container.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Source {
+struct ContainerRun {
     pod: String,
     container: String,
     id: String,
@@ -64,7 +63,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result {
     loop {
         tokio::select! {
             Some(ended) = readers.next() => {
-                let (source, last): (Source, _) = ended?;
+                let (source, last): (ContainerRun, _) = ended?;
                 known.insert(source, Progress::Ended(last));
                 continue;
             }
@@ -108,7 +107,7 @@ async fn sources(
     client: &Client,
     Found { object, tablet }: &Found,
     part: Option<&str>,
-) -> Result<BTreeMap<Source, bool>> {
+) -> Result<BTreeMap<ContainerRun, bool>> {
     let own = match (tablet, object.kind) {
         (Some(tablet), _) => format!("{}={tablet}", keys::TABLET),
         (None, Kind::Cluster) => format!("{}={}", keys::CLUSTER, object.name()),
@@ -128,7 +127,7 @@ async fn sources(
             pod.label(keys::COMPONENT) == Some(part) || (part == POOLER && pod.label(keys::POOLER).is_some())
         });
     }
-    let sources: BTreeMap<Source, bool> = pods.iter().flat_map(containers).collect();
+    let sources: BTreeMap<ContainerRun, bool> = pods.iter().flat_map(containers).collect();
     if sources.len() > MOST_CONTAINERS {
         return Err(format!(
             "that is {} containers; name a part or a shard, for at most {MOST_CONTAINERS}",
@@ -139,14 +138,14 @@ async fn sources(
     Ok(sources)
 }
 
-fn containers(pod: &Object) -> impl Iterator<Item = (Source, bool)> {
+fn containers(pod: &Object) -> impl Iterator<Item = (ContainerRun, bool)> {
     let all = pod.list("/status/containerStatuses");
     all.iter().filter_map(move |status| {
         let container = text(&status["name"]);
         let prefix = if all.len() == 1 { pod.name().into() } else { format!("{}/{container}", pod.name()) };
         let id = status["containerID"].as_str()?.into();
         Some((
-            Source { pod: pod.name().into(), container: container.into(), id, prefix },
+            ContainerRun { pod: pod.name().into(), container: container.into(), id, prefix },
             status["state"]["running"].is_object(),
         ))
     })
@@ -155,10 +154,10 @@ fn containers(pod: &Object) -> impl Iterator<Item = (Source, bool)> {
 /// Prints the lines after `since`, and returns the time of the last. It fails only if nobody reads them.
 async fn read(
     pods: &Api<Pod>,
-    source: Source,
+    source: ContainerRun,
     parameters: LogParams,
     since: Option<Timestamp>,
-) -> Result<(Source, Option<Timestamp>)> {
+) -> Result<(ContainerRun, Option<Timestamp>)> {
     let parameters =
         LogParams { container: Some(source.container.clone()), timestamps: true, since_time: since, ..parameters };
     let mut last = since;

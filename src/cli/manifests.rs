@@ -1,11 +1,9 @@
 //! Reads YAML and JSON files as people save them.
 
-use std::{
-    collections::BTreeSet,
-    fs::DirEntry,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::collections::BTreeSet;
+use std::fs::DirEntry;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use api::object::{items, text};
 use serde_json::Value;

@@ -21,12 +21,15 @@ mod status;
 mod target;
 mod validate;
 
-use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
-use self::{connection::Connection, output::print};
+use self::connection::Connection;
+use self::output::print;
 use crate::controller;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;

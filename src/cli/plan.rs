@@ -1,18 +1,20 @@
 //! `shardwright plan`: what a Rebalance would do, to a live cluster or to a layout in a file.
 
-use std::{collections::BTreeMap, fmt::Write, path::PathBuf};
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::path::PathBuf;
 
-use api::{
-    keys,
-    object::{Kind, Object},
-    rebalance::{NodeCounts, RebalanceSpec},
-    validate::{Path, parse},
-};
+use api::keys;
+use api::object::{Kind, Object};
+use api::rebalance::{NodeCounts, RebalanceSpec};
+use api::validate::{Path, parse};
 use clap::ValueEnum;
 use planner::plan::balance::{Layout, LayoutFile, Shift, plan_leaders, plan_replicas, survey};
 use serde_json::{Value, json};
 
-use super::{Result, connection::Connection, manifests, output::Format};
+use super::connection::Connection;
+use super::output::Format;
+use super::{Result, manifests};
 
 const BAR_WIDTH: u32 = 24;
 

@@ -2,10 +2,8 @@
 
 use std::fmt::Write;
 
-use api::{
-    crds,
-    object::{entries, items, text},
-};
+use api::crds;
+use api::object::{entries, items, text};
 use serde_json::Value;
 
 pub fn markdown() -> String {

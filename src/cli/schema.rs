@@ -1,9 +1,7 @@
 //! Checks a value against a CRD's schema, as the API server would.
 
-use api::{
-    object::{entries, items, text},
-    validate::{Invalid, Path},
-};
+use api::object::{entries, items, text};
+use api::validate::{Invalid, Path};
 use protocol::values::DURATION_PATTERN;
 use serde_json::Value;
 

@@ -3,7 +3,8 @@
 use api::object::Kind;
 use planner::plan::{World, placement};
 
-use super::{Result, connection::Connection};
+use super::Result;
+use super::connection::Connection;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -2,28 +2,22 @@
 
 use std::sync::LazyLock;
 
-use api::{
-    backup::requests::{BackupSpec, RestoreSpec},
-    cluster::ClusterSpec,
-    crds,
-    engine::{self, EngineSpec},
-    keys,
-    object::{Kind, entries, text},
-    scheduler::SchedulerSpec,
-    shard::ShardSpec,
-    validate::{Invalid, Path, parse},
-    workload::{MAX_DATA, WorkloadSpec},
-};
+use api::backup::requests::{BackupSpec, RestoreSpec};
+use api::cluster::ClusterSpec;
+use api::engine::{self, EngineSpec};
+use api::object::{Kind, entries, text};
+use api::scheduler::SchedulerSpec;
+use api::shard::ShardSpec;
+use api::validate::{Invalid, Path, parse};
+use api::workload::{MAX_DATA, WorkloadSpec};
+use api::{crds, keys};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use planner::plan;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{
-    Result, manifests,
-    output::{Format, print},
-    schema,
-};
+use super::output::{Format, print};
+use super::{Result, manifests, schema};
 
 const ANY_NAME: &str = "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
 

@@ -2,17 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    crds,
-    object::{Kind, text},
-};
-use futures::{StreamExt, future::join_all};
+use api::crds;
+use api::object::{Kind, text};
+use futures::StreamExt;
+use futures::future::join_all;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::{
-    Api, ResourceExt,
-    api::{PartialObjectMeta, Patch, PatchParams},
-    runtime::{WatchStreamExt, watcher},
-};
+use kube::api::{PartialObjectMeta, Patch, PatchParams};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, ResourceExt};
 use runtime::client::Client;
 use serde_json::{Value, json};
 

@@ -6,14 +6,10 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::{
-    api::coordination::v1::{self as coordination, LeaseSpec},
-    apimachinery::pkg::apis::meta::v1::MicroTime,
-};
-use kube::{
-    Api, ResourceExt,
-    api::{ObjectMeta, Patch},
-};
+use k8s_openapi::api::coordination::v1::{self as coordination, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::api::{ObjectMeta, Patch};
+use kube::{Api, ResourceExt};
 use runtime::client::{self, Client};
 use tokio::time::Instant;
 

@@ -1,24 +1,23 @@
 //! The operator's metrics of what it has done. `readings` has the state of what it manages.
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use api::{
-    object::{Kind, Object, text},
-    shard::Failure,
-};
+use api::object::{Kind, Object, text};
+use api::shard::Failure;
 use axum::response::IntoResponse;
 use planner::plan::Step;
-use prometheus_client::{
-    metrics::{counter::Counter, family::Family, histogram::Histogram},
-    registry::Registry,
-};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
 use protocol::values;
-use runtime::{
-    client,
-    metrics::{self, Labels, gauge, labels},
-};
+use runtime::client;
+use runtime::metrics::{self, Labels, gauge, labels};
 
-use super::{Operator, readings::Readings, triggers::Lane};
+use super::Operator;
+use super::readings::Readings;
+use super::triggers::Lane;
 
 type Timings = Family<Labels, Histogram, fn() -> Histogram>;
 

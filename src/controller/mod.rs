@@ -22,35 +22,33 @@ mod triggers;
 mod watch;
 mod write;
 
-use std::{
-    collections::BTreeSet,
-    net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use api::{
-    object::{Key, Kind},
-    tablets::NetworkPolicy,
-};
-use axum::{Router, extract::State, http::StatusCode, routing::get};
-use futures::{
-    FutureExt,
-    future::{BoxFuture, Shared, join_all, select_all},
-};
-use kube::{Resource, ResourceExt, runtime::Config};
+use api::object::{Key, Kind};
+use api::tablets::NetworkPolicy;
+use axum::Router;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared, join_all, select_all};
+use kube::runtime::Config;
+use kube::{Resource, ResourceExt};
 use planner::render::platform::Platform;
 use runtime::client::{self, Client};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::Semaphore,
-    task::JoinSet,
-};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 
-use self::{cache::Cache, lease::Lease, metrics::Metrics, triggers::Triggers, watch::Stores};
+use self::cache::Cache;
+use self::lease::Lease;
+use self::metrics::Metrics;
+use self::triggers::Triggers;
+use self::watch::Stores;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_URGENT_SLOTS: usize = 10;

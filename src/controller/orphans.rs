@@ -3,17 +3,20 @@
 //! A controller reconciles only objects that exist, so nothing else would fail such a request, or take our finalizer off
 //! such a Job. While their resource exists, its controller sees to them, and these are not triggered.
 
-use std::{fmt::Debug, sync::Arc};
+use std::fmt::Debug;
+use std::sync::Arc;
 
 use api::object::Kind;
 use futures::StreamExt;
-use kube::{
-    Resource,
-    core::PartialObjectMeta,
-    runtime::{Controller, controller::Action, reflector::Store},
-};
+use kube::Resource;
+use kube::core::PartialObjectMeta;
+use kube::runtime::Controller;
+use kube::runtime::controller::Action;
+use kube::runtime::reflector::Store;
 
-use super::{Address, Context, Shutdown, reconcile::Retry, triggers::Lane};
+use super::reconcile::Retry;
+use super::triggers::Lane;
+use super::{Address, Context, Shutdown};
 
 pub fn controller<K>(
     context: &Arc<Context>,

@@ -5,16 +5,16 @@
 
 use std::fmt;
 
-use api::{
-    backup::BackupsStatus,
-    keys,
-    object::{Kind, Object},
-    reason::ConditionType,
-    status::State,
-};
+use api::backup::BackupsStatus;
+use api::keys;
+use api::object::{Kind, Object};
+use api::reason::ConditionType;
+use api::status::State;
 use jiff::Timestamp;
 use planner::observe;
-use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::metrics::MetricType;
 use runtime::metrics::{Labels, labels};
 
 #[derive(Debug)]

@@ -1,19 +1,19 @@
 //! One reconcile, the same for every kind: observe, plan, execute.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use api::object::{Key, Object};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use kube::runtime::controller::Action;
-use planner::plan::{
-    self, Plan, World,
-    execute::{Execution, Failure},
-};
+use planner::plan::execute::{Execution, Failure};
+use planner::plan::{self, Plan, World};
 use runtime::client;
 use tokio::time::Instant;
 
-use super::{Address, Context, triggers::Lane};
+use super::triggers::Lane;
+use super::{Address, Context};
 
 /// Users' Secrets and ConfigMaps are not watched, so a resource that reads one looks again this often.
 const POLL: Duration = Duration::from_secs(5);

@@ -3,14 +3,17 @@
 
 use std::sync::Arc;
 
-use api::{object::Kind, scheduler::Scheduler};
+use api::object::Kind;
+use api::scheduler::Scheduler;
 use futures::StreamExt;
-use kube::{
-    core::PartialObjectMeta,
-    runtime::{Controller, controller::Action, reflector::Store},
-};
+use kube::core::PartialObjectMeta;
+use kube::runtime::Controller;
+use kube::runtime::controller::Action;
+use kube::runtime::reflector::Store;
 
-use super::{Address, Context, Shutdown, reconcile::Retry, triggers::Lane};
+use super::reconcile::Retry;
+use super::triggers::Lane;
+use super::{Address, Context, Shutdown};
 
 pub fn controller(
     context: &Arc<Context>,

@@ -3,19 +3,21 @@
 //! That one may have gone down with the leader's node, and its Lease takes seconds to run out. Two operators at once do no
 //! harm, since each write names the version that it was planned from.
 
-use std::{
-    collections::HashMap,
-    sync::{Mutex, PoisonError},
-    time::Duration,
-};
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use api::{names, object::Kind, shard::Shard};
+use api::names;
+use api::object::Kind;
+use api::shard::Shard;
 use futures::StreamExt;
-use kube::{core::PartialObjectMeta, runtime::reflector::Store};
+use kube::core::PartialObjectMeta;
+use kube::runtime::reflector::Store;
 use planner::observe;
 use tokio::time::Instant;
 
-use super::{Address, Context, triggers::Lane};
+use super::triggers::Lane;
+use super::{Address, Context};
 
 /// An active operator has usually fenced a suspected leader by then.
 const PATIENCE: Duration = Duration::from_millis(250);

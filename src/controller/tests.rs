@@ -1,25 +1,23 @@
 //! The controllers against an API server on loopback that has no objects, and throttles every write.
 
-use api::{keys, object::Object, shard::Shard};
-use axum::{
-    extract::Request,
-    http::{Method, header::RETRY_AFTER},
-    response::IntoResponse,
-};
+use api::keys;
+use api::object::Object;
+use api::shard::Shard;
+use axum::extract::Request;
+use axum::http::Method;
+use axum::http::header::RETRY_AFTER;
+use axum::response::IntoResponse;
 use k8s_openapi::api::batch::v1::Job;
-use kube::{
-    core::{ObjectMeta, PartialObjectMeta, PartialObjectMetaExt},
-    runtime::{
-        controller::Action,
-        reflector::{self, Store},
-        watcher::Event,
-    },
-};
+use kube::core::{ObjectMeta, PartialObjectMeta, PartialObjectMetaExt};
+use kube::runtime::controller::Action;
+use kube::runtime::reflector::{self, Store};
+use kube::runtime::watcher::Event;
 use runtime::client::Change;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
-use super::{triggers::Lane, *};
+use super::triggers::Lane;
+use super::*;
 
 struct Fixture {
     context: Arc<Context>,

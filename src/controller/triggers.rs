@@ -1,23 +1,15 @@
 //! Tells the controllers which resources to reconcile, and keeps the little that a resource needs between reconciles.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use api::object::Kind;
-use futures::{
-    Stream, StreamExt,
-    channel::mpsc::{self, UnboundedSender},
-    future::ready,
-};
-use kube::{
-    Resource,
-    runtime::{
-        reflector::{ObjectRef, Store},
-        watcher,
-    },
-};
+use futures::channel::mpsc::{self, UnboundedSender};
+use futures::future::ready;
+use futures::{Stream, StreamExt};
+use kube::Resource;
+use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::watcher;
 use tokio::time::Instant;
 
 use super::{Address, Context};

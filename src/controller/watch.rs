@@ -1,38 +1,30 @@
 //! One watch for each kind. It feeds the cache, and the store in which the kind's controller finds its objects.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
-use api::{
-    backup::requests::{Backup, Restore},
-    cluster::Cluster,
-    keys,
-    object::{Kind, Object},
-    rebalance::Rebalance,
-    scheduler::Scheduler,
-    shard::Shard,
-    switchover::Switchover,
-    workload::Workload,
-};
+use api::backup::requests::{Backup, Restore};
+use api::cluster::Cluster;
+use api::keys;
+use api::object::{Kind, Object};
+use api::rebalance::Rebalance;
+use api::scheduler::Scheduler;
+use api::shard::Shard;
+use api::switchover::Switchover;
+use api::workload::Workload;
 use futures::StreamExt;
 use k8s_openapi::api::batch::v1::Job;
-use kube::{
-    Resource,
-    core::{ObjectMeta, PartialObjectMeta, PartialObjectMetaExt},
-    runtime::{
-        reflector::{self, Store},
-        watcher,
-    },
-};
+use kube::Resource;
+use kube::core::{ObjectMeta, PartialObjectMeta, PartialObjectMetaExt};
+use kube::runtime::reflector::{self, Store};
+use kube::runtime::watcher;
 use runtime::client::{Change, Client};
 use tokio::task::JoinSet;
 
-use super::{
-    Context,
-    cache::{
-        self,
-        reflector::{continues_listing, watcher_event},
-    },
-};
+use super::Context;
+use super::cache::reflector::{continues_listing, watcher_event};
+use super::cache::{self};
 
 /// The watch on agents' reports is renewed this often. One that has died silently is given up five seconds later.
 const REPORTS_WATCH_SECONDS: u32 = 3;

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use api::object::{Kind, Object};
-use planner::plan::{Step, execute::Failure};
+use planner::plan::Step;
+use planner::plan::execute::Failure;
 use runtime::client::{self, Error, retry_after};
 
 use super::{Address, Context, events};

@@ -3,10 +3,8 @@
 
 use api::validate::{Path, parse};
 use planner::plan::balance::{Layout, LayoutFile, Node, Shard, Tablet, plan_leaders, plan_replicas};
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngSeed},
-};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
 
 /// The sum of squared leader counts, the switchovers from `before`, and the candidates on the leaders' nodes.

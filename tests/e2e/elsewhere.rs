@@ -1,6 +1,8 @@
 //! Only `make elsewhere` runs these, in a sandbox with IPv6 alone and the oldest Kubernetes that the chart admits.
 
-use crate::{conformance::described, harness::*, shared::tls};
+use crate::conformance::described;
+use crate::harness::*;
+use crate::shared::tls;
 
 #[test]
 fn the_full_example_comes_up() {

@@ -4,20 +4,18 @@
 //! restore from `snapshots/2/store`.
 #![allow(clippy::unwrap_used)]
 
-use std::{fs, time::Duration};
+use std::fs;
+use std::time::Duration;
 
-use agent::tablet::{Answer, Disk};
-use api::{
-    keys,
-    object::{Kind, Object, entries, text},
-    pod_settings::Settings,
-};
+use agent::tablet::{Disk, PeerStatus};
+use api::keys;
+use api::object::{Kind, Object, entries, text};
+use api::pod_settings::Settings;
 use planner::plan::preview::{Store, preview};
-use protocol::{
-    record::{RECORD_KEY, ShardRecord},
-    report::Report,
-};
-use serde::{Serialize, de::DeserializeOwned};
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::report::Report;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 const EXAMPLES: [&str; 6] = ["minimal", "full", "airflow", "ytsaurus", "gitops", "unusual"];
@@ -140,7 +138,7 @@ fn what_a_released_agent_stores_and_says_is_read_whole() {
         let agent: Value = serde_json::from_str(&read(&format!("{format}/agent.json"))).unwrap();
         assert_read_whole::<Disk>(&agent["tablet.json"].to_string());
         assert_read_whole::<Report>(&agent["report"].to_string());
-        assert_read_whole::<Answer>(&agent["answer"].to_string());
+        assert_read_whole::<PeerStatus>(&agent["answer"].to_string());
     }
 }
 

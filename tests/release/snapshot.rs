@@ -1,19 +1,17 @@
 //! Writes down what the library that it is built with renders, digests and stores. Run it in the release's checkout.
 #![allow(clippy::unwrap_used)]
 
-use std::{fs, path::Path, time::Duration};
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
 
-use agent::tablet::{AgentState, Answer, Contents, Disk, EngineMember, Identity};
-use api::{
-    engine::Coordination,
-    object::{Kind, Object, text},
-};
+use agent::tablet::{AgentState, PeerStatus, Contents, Disk, EngineMember, Identity};
+use api::engine::Coordination;
+use api::object::{Kind, Object, text};
 use planner::plan::preview::{Store, preview};
-use protocol::{
-    leadership::Position,
-    record::{RECORD_KEY, ShardRecord},
-    report::{Lag, Report, Role},
-};
+use protocol::leadership::Position;
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::report::{Lag, Report, Role};
 use serde_json::{Value, json};
 
 /// What no example has: numbers for quantities, a Secret of ours in `restartOn`, a user's Secret under the name of
@@ -69,8 +67,8 @@ fn agent(record: ShardRecord) -> Value {
     let disk = Disk {
         identity: record.identity.clone(),
         term: record.term,
-        contents: Contents::Whole,
-        lineage: record.lineage.clone(),
+        contents: Contents::Consistent,
+        term_history: record.term_history.clone(),
         member_id: Some("8e9e05c52164694d".into()),
         record: Some(record.clone()),
         ..Disk::default()
@@ -92,7 +90,7 @@ fn agent(record: ShardRecord) -> Value {
         terminating: true,
         suspects: true,
         position: Some(Position { exact: true, term: 1, offset: 7 }),
-        lineage: record.lineage,
+        term_history: record.term_history,
         waited: true,
         quorum: 2,
         unreachable: vec![name.clone()],
@@ -103,7 +101,7 @@ fn agent(record: ShardRecord) -> Value {
         ..state.report(Duration::ZERO).unwrap()
     };
     let member = EngineMember { id: "a".into(), tablet: name, learner: true, started: true };
-    let answer = Answer { members: vec![member], lost_member: Some("a".into()), ..state.answer(Duration::ZERO) };
+    let answer = PeerStatus { members: vec![member], lost_member: Some("a".into()), ..state.answer(Duration::ZERO) };
     json!({"tablet.json": protocol::json(&disk), "report": report, "answer": answer})
 }
 

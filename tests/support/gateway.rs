@@ -1,14 +1,13 @@
 //! Runs etcd 3.4.23 behind a gateway that answers as 3.4.42, 3.5.28, 3.6 and 3.7 do: once authentication is on, even a
 //! member's status takes a login. A learner refuses logins in every version.
 
-use std::{env, io, process::exit};
+use std::process::exit;
+use std::{env, io};
 
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
-    net::{TcpListener, TcpStream},
-    process::Command,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::process::Command;
+use tokio::signal::unix::{SignalKind, signal};
 
 const BEHIND: &str = "127.0.0.1:2381";
 const REFUSAL: &str = r#"{"code":3,"message":"etcdserver: user name is empty"}"#;

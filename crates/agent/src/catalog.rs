@@ -3,22 +3,27 @@
 //! A conversion makes a new catalog, and hard-links the tables' files. Every upgrade replica has stopped at the same
 //! position, so each can link its own copies of those, and needs only the files that the conversion has written.
 
-use std::{
-    collections::HashMap,
-    fs,
-    io::{self, Read, Write},
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+use std::collections::HashMap;
+use std::fs;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-use axum::{Router, body::Body, extract::Path as UrlPath, http::StatusCode, routing::get};
+use axum::Router;
+use axum::body::Body;
+use axum::extract::Path as UrlPath;
+use axum::http::StatusCode;
+use axum::routing::get;
 use futures::{StreamExt, stream};
 use protocol::pod_layout::{AGENT_PORT, RUN_DIRECTORY};
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncRead, task::spawn_blocking};
+use tokio::io::AsyncRead;
+use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use crate::{During, Result, Shared, http::Server, inputs::Accounts, tls};
+use crate::http::Server;
+use crate::inputs::Accounts;
+use crate::{During, Result, Shared, tls};
 
 const PATH: &str = "/catalog";
 /// In the run directory, and the first entry of the archive.

@@ -1,25 +1,20 @@
 //! HTTP, to peers and to engines that speak it.
 
-use std::{
-    borrow::Cow,
-    io,
-    sync::{Arc, LazyLock},
-};
+use std::borrow::Cow;
+use std::io;
+use std::sync::{Arc, LazyLock};
 
 use futures::{Stream, TryStreamExt};
-use http::{
-    Request, Response,
-    header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE},
-};
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
+use http::{Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
-use hyper_util::client::legacy::{Client, connect::HttpConnector};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
 use serde_json::Value;
 
-use crate::{
-    During, Error, Result,
-    tls::{self, Tls},
-};
+use crate::tls::{self, Tls};
+use crate::{During, Error, Result};
 
 const BODY_LIMIT: usize = 8 << 20;
 

@@ -1,13 +1,13 @@
 //! The settings, passwords and certificates that the kubelet mounts, and keeps up to date.
 
-use std::{fs, path::Path, sync::Arc};
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
 
 use api::pod_settings::Settings;
-use protocol::{
-    access::{ACCESS_KEY, Access},
-    digest,
-    pod_layout::{CREDENTIALS_DIRECTORY, SETTINGS_DIRECTORY},
-};
+use protocol::access::{ACCESS_KEY, Access};
+use protocol::digest;
+use protocol::pod_layout::{CREDENTIALS_DIRECTORY, SETTINGS_DIRECTORY};
 use sha2::{Digest, Sha256};
 
 use crate::{During, Error, Result};

@@ -1,10 +1,10 @@
 //! The agent: process 1 of a tablet's pod. It supervises the engine and carries out what [`AgentState`] decides.
 
+mod activity;
 pub mod backup;
 pub mod catalog;
+mod disk_monitor;
 pub mod driver;
-mod duty;
-mod effort;
 mod error;
 mod exchange;
 pub mod http;
@@ -13,36 +13,32 @@ mod links;
 mod listener;
 #[cfg(any(test, feature = "loopback"))]
 pub mod loopback;
+mod maintenance;
 pub mod memory;
 mod metrics;
 pub mod pooler;
 pub mod process;
-mod pulse;
 pub mod setup;
 mod supervisor;
 pub mod tablet;
 pub mod tls;
 pub mod volume;
 
-use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use api::{engine::Coordination, names};
+use api::engine::Coordination;
+use api::names;
 use runtime::client::Client;
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::watch,
-    time::Instant,
-};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::Instant;
 
+use self::backup::Worker;
+use self::backup::driver::BackUp;
 pub use self::error::{During, Error, Result};
-use self::{
-    backup::{Worker, driver::BackUp},
-    tablet::{AgentState, Identity},
-};
+use self::tablet::{AgentState, Identity};
 
 /// Short, since a leader's lease may be waiting on the answer.
 const API_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -150,11 +146,11 @@ pub async fn supervise<D: BackUp>(context: driver::Context) -> Result {
     };
     let mut state = AgentState::new(me, disk, has_data);
     state.introduce(Duration::from_secs(tablet.grace_period.into()), copied);
-    state.on_volume(pulse::space(volume.root()), Duration::ZERO);
+    state.on_volume(disk_monitor::space(volume.root()), Duration::ZERO);
     let shared = Shared::new(state);
 
     let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
-    pulse::spawn(volume.root().into(), shared.clone());
+    disk_monitor::spawn(volume.root().into(), shared.clone());
     let worker = Worker::new(driver.context(), &shared, &client);
     let archiver = worker.spawn::<D>();
     let data_routes = backup::peers::routes::<D>(worker.clone()).merge(catalog::routes(shared.clone(), volume.data()));

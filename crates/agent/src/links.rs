@@ -1,44 +1,35 @@
 //! A tablet's links to the outside: the API server, its peers, the poolers and the kubelet's probes.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use api::names;
-use axum::{
-    Json, Router,
-    extract::{DefaultBodyLimit, State},
-    http::StatusCode,
-    middleware,
-    routing::{get, post},
-};
-use protocol::{
-    pod_layout::AGENT_PORT,
-    pooler::{CALL_PATH, CALL_WAIT, Call, Standing, VERIFIERS_PATH},
-    problem::Cause,
-    record::ShardRecord,
-    report::Report,
-};
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use axum::{Json, Router, middleware};
+use protocol::pod_layout::AGENT_PORT;
+use protocol::pooler::{CALL_PATH, CALL_WAIT, Call, LeaderStatus, VERIFIERS_PATH};
+use protocol::problem::Cause;
+use protocol::record::ShardRecord;
+use protocol::report::Report;
 use runtime::client::Client;
 use serde::Serialize;
-use tokio::{
-    runtime::{Builder, Handle},
-    task::JoinHandle,
-    time::Instant,
-};
+use tokio::runtime::{Builder, Handle};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
-use crate::{
-    API_TIMEOUT, During, Options, Result, Shared,
-    driver::Driver,
-    exchange::{self, Party, TICK, Unread},
-    http::Server,
-    listener, pause,
-    tablet::AgentState,
-    tls,
-};
+use crate::driver::Driver;
+use crate::exchange::{self, RecordConsumer, TICK, Unread};
+use crate::http::Server;
+use crate::tablet::AgentState;
+use crate::{API_TIMEOUT, During, Options, Result, Shared, listener, pause, tls};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const CALL_LIMIT: usize = 4096;
 
-impl Party for AgentState {
+impl RecordConsumer for AgentState {
     fn take_record(&mut self, record: ShardRecord, read: Option<Duration>, rebuilt: bool, now: Duration) {
         self.on_record(record, read, rebuilt, now);
     }
@@ -55,7 +46,7 @@ impl Party for AgentState {
         let bare = || Report { pod_uid: pod.pod_uid.clone(), address: pod.address.clone(), ..Report::default() };
         let mut report = self.report(now).or_else(|| unread.map(|_| bare()))?;
         report.problem = unread.and_then(Unread::problem).or(report.problem);
-        report.vitals.warnings.extend(unread.map(|unread| Cause::RecordUnreadable.because(unread.to_string())));
+        report.status.warnings.extend(unread.map(|unread| Cause::RecordUnreadable.because(unread.to_string())));
         Some(report)
     }
 }
@@ -115,15 +106,15 @@ async fn start(
     Ok(())
 }
 
-async fn answer_pooler(State(shared): State<Arc<Shared>>, Json(call): Json<Call>) -> Json<Standing> {
+async fn answer_pooler(State(shared): State<Arc<Shared>>, Json(call): Json<Call>) -> Json<LeaderStatus> {
     let (mut news, seen, due) = (shared.changed.subscribe(), call.seen.clone(), shared.now() + CALL_WAIT);
     if shared.with(|state, now| state.on_pooler_call(call, now)) {
         shared.changed.send_replace(());
     }
     loop {
-        let (standing, now) = shared.with(|state, now| (state.standing(now), now));
-        if seen.as_ref() != Some(&standing) || now >= due {
-            return Json(standing);
+        let (leader_status, now) = shared.with(|state, now| (state.leader_status(now), now));
+        if seen.as_ref() != Some(&leader_status) || now >= due {
+            return Json(leader_status);
         }
         pause(&mut news, TICK).await;
     }

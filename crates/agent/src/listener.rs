@@ -1,29 +1,25 @@
 //! The agent's port, which takes both plain connections and TLS, and what each caller may ask there.
 
-use std::{io, time::Duration};
+use std::io;
+use std::time::Duration;
 
-use axum::{
-    Router,
-    extract::{Request, State},
-    http::{StatusCode, header::AUTHORIZATION},
-    middleware::{self, Next},
-    response::{IntoResponse, Response},
-    serve::Listener,
-};
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::http::header::AUTHORIZATION;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::serve::Listener;
 use sha2::{Digest, Sha256};
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpListener,
-    runtime::Handle,
-    sync::mpsc,
-    time::timeout,
-};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    inputs::Inputs,
-    tls::{self, Caller},
-};
+use crate::inputs::Inputs;
+use crate::tls::{self, Caller};
 
 /// The first byte of a TLS connection, which no HTTP request has.
 const HANDSHAKE: u8 = 0x16;
@@ -131,12 +127,14 @@ impl<Io: AsyncRead + AsyncWrite + Unpin + Send + 'static> Listener for Accepted<
 mod tests {
     use std::sync::Arc;
 
-    use axum::{Json, routing::get};
+    use axum::Json;
+    use axum::routing::get;
     use planner::render::certificate::Authority;
-    use protocol::access::{Access, Certificates, PoolerToken, Stage};
+    use protocol::access::{Access, Certificates, PoolerToken, TlsStage};
 
     use super::*;
-    use crate::{http::Server, tls::Tls};
+    use crate::http::Server;
+    use crate::tls::Tls;
 
     /// The paths that answer.
     async fn reach((caller, token): (Server, Option<&str>)) -> String {
@@ -158,7 +156,7 @@ mod tests {
             let pooler_token = Some(PoolerToken { secret: "token".into(), is_required });
             let certificates = Some(certificates.clone());
             current
-                .update(&Access { stage: Stage::Optional, certificates, pooler_token, ..Access::default() }, "db")
+                .update(&Access { stage: TlsStage::Optional, certificates, pooler_token, ..Access::default() }, "db")
                 .unwrap();
         };
         let (port, route) = (listener.local_addr().unwrap().port(), |path| Router::new().route(path, get(Json(0))));
@@ -170,7 +168,8 @@ mod tests {
         };
         tokio::spawn(serve(listener, current.clone(), routes));
         let pooler = |expected_name: Option<&str>, token: Option<&'static str>| {
-            let tls = expected_name.map(|name| Arc::new(Tls::anonymous(Stage::Optional, name, &certificates).unwrap()));
+            let tls =
+                expected_name.map(|name| Arc::new(Tls::anonymous(TlsStage::Optional, name, &certificates).unwrap()));
             (Server::new("127.0.0.1", port, tls), token)
         };
 

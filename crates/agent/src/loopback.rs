@@ -1,20 +1,19 @@
 //! Test support: runs a driver against its real engine without Kubernetes, in the namespaces that `scripts/pod` makes.
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "only tests call this")]
 
-use std::{env, fs, path::Path, process::Command, time::Duration};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
 
 use api::pod_settings::Settings;
-use protocol::{
-    access::{ACCESS_KEY, Access},
-    pod_layout::{CREDENTIALS_DIRECTORY, SETTINGS_DIRECTORY, VOLUME_DIRECTORY},
-};
+use protocol::access::{ACCESS_KEY, Access};
+use protocol::pod_layout::{CREDENTIALS_DIRECTORY, SETTINGS_DIRECTORY, VOLUME_DIRECTORY};
 use tokio::io::AsyncReadExt;
 
-use crate::{
-    Options, Result,
-    driver::{Context, Driver},
-    process::Processes,
-};
+use crate::driver::{Context, Driver};
+use crate::process::Processes;
+use crate::{Options, Result};
 
 /// The password of the admin's account, of the application's, and of servers beside the tablet.
 pub const PASSWORD: &str = "secret";

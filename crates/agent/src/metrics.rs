@@ -1,18 +1,24 @@
 //! The agent's metrics, and its engine's.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::{Router, extract::State, response::IntoResponse, routing::get};
+use axum::Router;
+use axum::extract::State;
+use axum::response::IntoResponse;
+use axum::routing::get;
 use prometheus_client::registry::Registry;
-use protocol::{pod_layout::METRICS_PORT, report::Role};
+use protocol::pod_layout::METRICS_PORT;
+use protocol::report::Role;
 use runtime::metrics::{self, Labels, gauge, labels};
-use tokio::{sync::Mutex, time::timeout};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
 
-use crate::{
-    During, Options, Shared,
-    driver::{Driver, statistics::Statistics},
-    inputs::Inputs,
-};
+use crate::driver::Driver;
+use crate::driver::statistics::Statistics;
+use crate::inputs::Inputs;
+use crate::{During, Options, Shared};
 
 /// Half of the time that Prometheus allows by default.
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -69,7 +75,8 @@ impl Exporter {
         let (report, ready, lag) = self
             .shared
             .with(|state, now| (state.report(now).unwrap_or_default(), state.is_ready(), state.staleness(now)));
-        let (archived_at, space) = self.shared.with(|state, _| (state.backups.caught_up_at, state.situation().space));
+        let (archived_at, space) =
+            self.shared.with(|state, _| (state.backups.caught_up_at, state.driver_inputs().space));
         let archive_lag = archived_at.map(|at| at.duration_until(jiff::Timestamp::now()));
         let mut registry = metrics::registry();
         let roles = [("leader", Role::Leader), ("follower", Role::Follower)];

@@ -1,30 +1,22 @@
 //! Child processes. As process 1 the agent inherits every orphan, so one reaper waits for all children.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    io::{BufRead, BufReader, PipeReader, PipeWriter, Read, Write},
-    os::unix::process::CommandExt,
-    process::{Command, Stdio},
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicUsize, Ordering},
-    },
-    time::{Duration, Instant},
-};
+use std::collections::{HashMap, VecDeque};
+use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 pub use rustix::process::Signal;
 use rustix::process::{Pid, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
-use tokio::{
-    io::AsyncReadExt,
-    net::unix::pipe,
-    signal::unix::{SignalKind, signal},
-    sync::watch,
-};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 
-use crate::{
-    During, Error, Result,
-    effort::{Meter, descendants},
-};
+use crate::activity::{Meter, descendants};
+use crate::{During, Error, Result};
 
 const KEPT_LINES: usize = 64;
 /// What a program printed longer than this before its end does not explain the end.

@@ -1,6 +1,8 @@
 //! What a tablet's init containers do, as the engine's user, before the agent starts.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use protocol::pod_layout::{RUN_DIRECTORY, VOLUME_DIRECTORY};
 use rustix::process::{getegid, geteuid};

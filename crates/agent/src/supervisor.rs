@@ -1,22 +1,22 @@
 //! The loop that owns the engine: observe it, decide, act.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use api::engine::Coordination;
-use protocol::{access::AccessReport, values::bytes};
+use protocol::access::AccessReport;
+use protocol::values::bytes;
 use tokio::time::timeout;
 
-use crate::{
-    Error, Result, Shared,
-    backup::{Worker, driver::BackUp, restore},
-    driver::{Driver, access::Progress},
-    duty,
-    effort::Meter,
-    inputs::{Accounts, Inputs},
-    memory, pause, pulse,
-    tablet::{Action, Checkup, Completion, LONGEST_BUSY, Outcome},
-    volume::{HOST, Volume},
-};
+use crate::activity::Meter;
+use crate::backup::driver::BackUp;
+use crate::backup::{Worker, restore};
+use crate::driver::Driver;
+use crate::driver::access::Progress;
+use crate::inputs::{Accounts, Inputs};
+use crate::tablet::{Action, Completion, HealthCheck, LONGEST_BUSY, Outcome};
+use crate::volume::{HOST, Volume};
+use crate::{Error, Result, Shared, disk_monitor, maintenance, memory, pause};
 
 const OBSERVE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often the lease is checked, whatever else is going on.
@@ -26,8 +26,8 @@ const INPUTS_RETRY: Duration = Duration::from_secs(3);
 /// Leaves the last report time to go out.
 const LAST_REPORT: Duration = Duration::from_millis(50);
 
-const CHECKUP_PACE: Duration = Duration::from_secs(1);
-const CHECKUP_TIMEOUT: Duration = Duration::from_secs(2);
+const HEALTH_CHECK_PACE: Duration = Duration::from_secs(1);
+const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const PROGRESS_PACE: Duration = Duration::from_secs(5);
 /// A clone that is likely to run out of room is tried only this often, since each try reads all of the leader's data.
 const CRAMPED_CLONE_PACE: Duration = Duration::from_secs(600);
@@ -58,7 +58,7 @@ impl Limit {
             | Action::Rewind { .. }
             | Action::Start { .. }
             | Action::StartFollowing { .. } => while_working(24 * 3600),
-            Action::Measure | Action::SetAside | Action::Discard => while_working(3600),
+            Action::ReadFinalPosition | Action::SetAside | Action::Discard => while_working(3600),
             Action::Join { .. } | Action::Prepare | Action::Promote { resume: true, .. } => while_working(300),
             Action::Promote { .. } | Action::Rebuild => while_working(60),
             Action::Stop => while_working(20),
@@ -98,7 +98,7 @@ struct Supervisor<D> {
     memory_kills: u64,
     /// When a clone last failed.
     clone_failed: Option<Duration>,
-    duty: duty::Runner,
+    maintenance: maintenance::Runner,
 }
 
 pub async fn run<D: BackUp>(driver: D, shared: Arc<Shared>, worker: Worker) {
@@ -114,9 +114,9 @@ pub async fn run<D: BackUp>(driver: D, shared: Arc<Shared>, worker: Worker) {
         silent: None,
         memory_kills: memory::kills(),
         clone_failed: None,
-        duty: duty::Runner::default(),
+        maintenance: maintenance::Runner::default(),
     };
-    let (mut observed, mut inputs_due, mut checkup_due) = (None, Duration::ZERO, Duration::ZERO);
+    let (mut observed, mut inputs_due, mut health_check_due) = (None, Duration::ZERO, Duration::ZERO);
     loop {
         supervisor.notice_exit().await;
         match shared.with(|state, now| state.next(now)) {
@@ -135,9 +135,9 @@ pub async fn run<D: BackUp>(driver: D, shared: Arc<Shared>, worker: Worker) {
             observed = Some(if is_calm { shared.now() } else { now });
         } else if now >= inputs_due {
             inputs_due = now + if supervisor.take_inputs().await { INPUTS_PACE } else { INPUTS_RETRY };
-        } else if is_calm && now >= checkup_due {
+        } else if is_calm && now >= health_check_due {
             supervisor.check_up().await;
-            checkup_due = shared.now() + CHECKUP_PACE;
+            health_check_due = shared.now() + HEALTH_CHECK_PACE;
         } else {
             let engine = if supervisor.running { supervisor.driver.context().engine.clone() } else { None };
             tokio::select! {
@@ -208,28 +208,30 @@ impl<D: BackUp> Supervisor<D> {
 
     /// The driver's regular look at its engine, and the check of any settings that await one.
     async fn check_up(&mut self) {
-        let (situation, trial) = self.shared.with(|state, now| (state.situation(), state.open_trial(now)));
-        self.driver.context().situation = situation;
-        if let Some(trial) = trial {
+        let (driver_inputs, config_check) =
+            self.shared.with(|state, now| (state.driver_inputs(), state.open_config_check(now)));
+        self.driver.context().driver_inputs = driver_inputs;
+        if let Some(config_check) = config_check {
             let (meter, limit) = (self.driver.context().meter(), Limit::fixed(Duration::from_secs(10)));
             // A check that does not finish says nothing against the settings, and is made again.
-            let check = async { Ok(self.driver.check(&trial.config).await) };
+            let check = async { Ok(self.driver.check(&config_check.config).await) };
             if let Ok(verdict) = unless_interrupted(&self.shared, meter, limit, check).await {
                 let error = verdict.err().map(|error| self.driver.context().inputs.redact(&error.to_string()));
-                self.shared.update(|state, now| state.on_verdict(&trial, error, now));
+                self.shared.update(|state, now| state.on_verdict(&config_check, error, now));
             }
         }
         let meter = self.driver.context().meter();
-        match unless_interrupted(&self.shared, meter, Limit::fixed(CHECKUP_TIMEOUT), self.driver.check_up()).await {
-            Ok(mut checkup) => {
+        match unless_interrupted(&self.shared, meter, Limit::fixed(HEALTH_CHECK_TIMEOUT), self.driver.check_up()).await
+        {
+            Ok(mut health_check) => {
                 // A new leader has yet to apply its accounts, which is no drift.
                 let leading = self.shared.with(|state, now| state.answer(now).leading);
-                if checkup.accounts_drifted && self.accounts.take().is_some_and(|(_, led)| led == leading) {
+                if health_check.accounts_drifted && self.accounts.take().is_some_and(|(_, led)| led == leading) {
                     tracing::warn!("an account was changed in the engine; putting it back");
                 }
-                self.apply_access(leading, &mut checkup).await;
-                checkup.activity = checkup.activity.or(self.duty.poll(&mut self.driver, &self.shared));
-                self.shared.with(|state, now| state.on_checkup(checkup, now));
+                self.apply_access(leading, &mut health_check).await;
+                health_check.activity = health_check.activity.or(self.maintenance.poll(&mut self.driver, &self.shared));
+                self.shared.with(|state, now| state.on_health_check(health_check, now));
             }
             Err(error) => {
                 tracing::debug!("checkup failed: {}", self.driver.context().inputs.redact(&error.to_string()))
@@ -237,8 +239,8 @@ impl<D: BackUp> Supervisor<D> {
         }
     }
 
-    /// Adds how far that has got to `checkup`.
-    async fn apply_access(&mut self, leading: bool, checkup: &mut Checkup) {
+    /// Adds how far that has got to `health_check`.
+    async fn apply_access(&mut self, leading: bool, health_check: &mut HealthCheck) {
         let (meter, limit) =
             (self.driver.context().meter(), Limit::fixed(Duration::from_secs(5)).unless_kept_by::<D>());
         let progress = unless_interrupted(&self.shared, meter, limit, self.driver.apply_access(leading)).await;
@@ -250,12 +252,12 @@ impl<D: BackUp> Supervisor<D> {
                     (inputs.access.revision.clone(), failures.iter().map(|it| inputs.redact(it)).collect());
                 self.access = AccessReport { led: leading && !revision.is_empty(), revision, failures, obstacle: None };
             }
-            Ok(Progress::NeedsRestart) => checkup.vitals.restart_for.push("tls".into()),
+            Ok(Progress::NeedsRestart) => health_check.status.restart_for.push("tls".into()),
             Ok(Progress::Underway) | Err(_) => {}
         }
         // A passing error in the search for drift is not worth a report.
         self.access.obstacle.take_if(|_| self.access.revision == inputs.access.revision && self.access.led == leading);
-        *checkup.vitals.access = self.access.clone();
+        *health_check.status.access = self.access.clone();
     }
 
     /// A failure in words for status. What the kernel did comes first, since the engine cannot know.
@@ -266,7 +268,7 @@ impl<D: BackUp> Supervisor<D> {
             let limit = memory::limit().map_or("the node's".into(), |limit| format!("a limit of {}", bytes(limit)));
             return format!("out of memory, with {limit}; raise resources.limits.memory ({message})");
         }
-        match pulse::space(context.volume.root()).filter(|space| space.is_full()) {
+        match disk_monitor::space(context.volume.root()).filter(|space| space.is_full()) {
             Some(space) => format!("{} ({message})", space.full().message),
             None => message,
         }
@@ -292,7 +294,7 @@ impl<D: BackUp> Supervisor<D> {
         }
         let volume = &self.driver.context().volume;
         let kept = volume.size_of("set-aside").await;
-        (pulse::space(volume.root())?.free < kept).then(|| {
+        (disk_monitor::space(volume.root())?.free < kept).then(|| {
             Error::Failed(format!(
                 "the disk has no room for a copy beside the {} of diverged data in {}/set-aside; delete that if you do \
                  not need it, or raise storage.size",
@@ -326,12 +328,12 @@ impl<D: BackUp> Supervisor<D> {
         self.shared.update(|_, _| ());
         let began = self.shared.now();
         if !matches!(action, Action::Save(_) | Action::SetQuorum { .. } | Action::Prepare) {
-            self.duty.stop().await;
+            self.maintenance.stop().await;
         }
         if !self.running {
             self.take_inputs().await;
         }
-        self.driver.context().situation = self.shared.with(|state, _| state.situation());
+        self.driver.context().driver_inputs = self.shared.with(|state, _| state.driver_inputs());
         let result = self.try_to(&action).await.map_err(|error| self.explain(&error));
         let context = self.driver.context();
         let running = context.engine.as_ref().is_some_and(|engine| engine.is_running());
@@ -388,10 +390,11 @@ impl<D: BackUp> Supervisor<D> {
                 match &result {
                     // Status must not call the settings applied before it knows which of them await a restart.
                     Ok(()) => {
-                        let checkup = unless_interrupted(shared, driver.context().meter(), patience, driver.check_up());
-                        if let Ok(mut checkup) = checkup.await {
-                            *checkup.vitals.access = self.access.clone();
-                            shared.with(|state, now| state.on_checkup(checkup, now));
+                        let health_check =
+                            unless_interrupted(shared, driver.context().meter(), patience, driver.check_up());
+                        if let Ok(mut health_check) = health_check.await {
+                            *health_check.status.access = self.access.clone();
+                            shared.with(|state, now| state.on_health_check(health_check, now));
                         }
                     }
                     Err(_) => driver.context().inputs = before,
@@ -408,7 +411,7 @@ impl<D: BackUp> Supervisor<D> {
                     result = result.and(applied);
                 }
             }
-            driver.context().situation = shared.with(|state, _| state.situation());
+            driver.context().driver_inputs = shared.with(|state, _| state.driver_inputs());
             result = result.and(
                 unless_interrupted(shared, driver.context().meter(), patience, driver.apply_acknowledging()).await,
             );

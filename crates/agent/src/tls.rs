@@ -1,35 +1,30 @@
 //! TLS between a shard's tablets. Each side shows the shard's certificate, and accepts only one for this shard. Poolers
 //! check it too, and show a token instead.
 
-use std::{
-    io,
-    path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use api::access::certificate::{self, Parsed};
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{
-        Client,
-        connect::{Connect, HttpConnector},
-    },
-    rt::{TokioExecutor, TokioTimer},
-};
-use protocol::{
-    access::{Access, Certificates, PoolerToken, Stage},
-    pod_layout::RUN_DIRECTORY,
-};
-use rustls::{ClientConfig, ServerConfig, pki_types::ServerName, server::WebPkiClientVerifier};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::{Connect, HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use protocol::access::{Access, Certificates, PoolerToken, TlsStage};
+use protocol::pod_layout::RUN_DIRECTORY;
+use rustls::pki_types::ServerName;
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, ServerConfig};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server};
 
-use crate::{During, Error, Result, volume::write_atomically};
+use crate::volume::write_atomically;
+use crate::{During, Error, Result};
 
 pub struct Tls {
-    pub stage: Stage,
+    pub stage: TlsStage,
     /// The leader Service's host. Tablets dial addresses, and check this name.
     pub name: String,
     pub client: Arc<ClientConfig>,
@@ -46,7 +41,7 @@ pub enum Caller {
 }
 
 impl Tls {
-    fn new(stage: Stage, name: &str, certificates: &Certificates) -> Result<Self> {
+    fn new(stage: TlsStage, name: &str, certificates: &Certificates) -> Result<Self> {
         let Parsed { chain, key, roots } = Parsed::of(certificates).map_err(Error::Failed)?;
         let (provider, roots, what) = (Arc::new(certificate::provider()), Arc::new(roots), "setting up TLS");
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
@@ -71,7 +66,7 @@ impl Tls {
     }
 
     /// For a pooler, whose own certificate passes for no tablet's.
-    pub fn anonymous(stage: Stage, name: &str, certificates: &Certificates) -> Result<Self> {
+    pub fn anonymous(stage: TlsStage, name: &str, certificates: &Certificates) -> Result<Self> {
         let client = ClientConfig::builder_with_provider(certificate::provider().into());
         let client = client.with_safe_default_protocol_versions().during("setting up TLS")?;
         let client =
@@ -175,14 +170,15 @@ impl Files {
 #[cfg(test)]
 mod tests {
     use planner::render::certificate::Authority;
-    use tokio::{io::AsyncReadExt, net::TcpListener};
+    use tokio::io::AsyncReadExt;
+    use tokio::net::TcpListener;
 
     use super::*;
 
     /// What a tablet of `shard` has, which trusts `trusted` and takes others for its own if they are for `db`.
     fn tablet(shard: &str, issuer: &Authority, trusted: &Authority) -> Tls {
         let issued = issuer.issue(shard, vec![shard.into()], b"seed", jiff::Timestamp::now()).unwrap();
-        Tls::new(Stage::Required, "db", &Certificates { authorities: vec![trusted.certificate.clone()], ..issued })
+        Tls::new(TlsStage::Required, "db", &Certificates { authorities: vec![trusted.certificate.clone()], ..issued })
             .unwrap()
     }
 

@@ -1,18 +1,17 @@
 //! The tablet's volume: `data/` is the engine's, `set-aside/` the last data that was replaced, the rest the agent's.
 
-use std::{
-    fs::{self, File},
-    io::{ErrorKind, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
-    path::{Path, PathBuf},
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use protocol::pod_layout::VOLUME_DIRECTORY;
 use serde::{Deserialize, Serialize};
 
-use crate::{During, Error, Result, tablet::Disk};
+use crate::tablet::Disk;
+use crate::{During, Error, Result};
 
 const STATE: &str = "tablet.json";
 /// The name under which a consensus engine's data knows this tablet.

@@ -3,17 +3,15 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{
-    backup::requests::{Backup, Restore},
-    cluster::Cluster,
-    engine::Engine,
-    object::merge,
-    rebalance::Rebalance,
-    scheduler::Scheduler,
-    shard::Shard,
-    switchover::Switchover,
-    workload::Workload,
-};
+use crate::backup::requests::{Backup, Restore};
+use crate::cluster::Cluster;
+use crate::engine::Engine;
+use crate::object::merge;
+use crate::rebalance::Rebalance;
+use crate::scheduler::Scheduler;
+use crate::shard::Shard;
+use crate::switchover::Switchover;
+use crate::workload::Workload;
 
 /// For the kinds whose name goes into Services' names.
 pub const NAME_PATTERN: &str = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$";

@@ -1,6 +1,7 @@
 //! A shard's first data, taken from a server outside.
 
-use protocol::{is_default, values::OBJECT_NAME};
+use protocol::is_default;
+use protocol::values::OBJECT_NAME;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,8 @@
 //! Names of generated objects. They are stable: changing one orphans users' data.
 
+use protocol::digest;
+use protocol::key_range::KeyRange;
 pub use protocol::member::MAIN_POOL;
-use protocol::{digest, key_range::KeyRange};
 
 pub const MASTER: &str = "master";
 pub const SCHEDULER: &str = "scheduler";
@@ -63,7 +64,7 @@ pub fn pooler_pod(shard: &str, ordinal: u32) -> String {
     tablet(shard, POOLER, ordinal)
 }
 
-pub fn pooler_orders(shard: &str) -> String {
+pub fn pooler_config(shard: &str) -> String {
     format!("{shard}.pooler")
 }
 

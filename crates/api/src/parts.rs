@@ -2,18 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use protocol::{
-    is_default,
-    values::{Duration, OBJECT_NAME},
-};
+use protocol::is_default;
+use protocol::values::{Duration, OBJECT_NAME};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    quantity::Quantity,
-    template::{PodTemplate, check_keys},
-    validate::{Invalid, Path},
-};
+use crate::quantity::Quantity;
+use crate::template::{PodTemplate, check_keys};
+use crate::validate::{Invalid, Path};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -84,7 +80,7 @@ pub struct SecretRef {
 
 /// A ConfigMap or Secret whose content counts toward a part's revision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Source {
+pub struct ConfigSource {
     /// `ConfigMap` or `Secret`.
     pub kind: SourceKind,
     /// Its name, in the same namespace.
@@ -98,23 +94,19 @@ pub enum SourceKind {
     Secret,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PodDefaults {
     /// Pull secrets for every pod.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub image_pull_secrets: Vec<PullSecret>,
     /// Tolerations for every pod, in addition to its template's.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub tolerations: Vec<Toleration>,
     /// A node selector for every pod; a template's entries win.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: BTreeMap<String, String>,
     /// Labels for every pod and Job; a template's entries win.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub labels: BTreeMap<String, String>,
     /// Annotations for every pod and Job; a template's entries win.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -131,50 +123,41 @@ pub struct PullSecret {
     pub name: String,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Toleration {
     /// The taint's key; empty matches all.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub key: String,
     /// `Equal` (the default) or `Exists`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub operator: String,
     /// The taint's value.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub value: String,
     /// The taint's effect; empty matches all.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub effect: String,
     /// How long a `NoExecute` taint is tolerated.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub toleration_seconds: Option<i64>,
 }
 
 /// A set of long-running pods: an exec pool or the scheduler process.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Process {
     /// How many pods. If unset it starts at 1 and is left to an autoscaler.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0, max = 10000))]
     pub replicas: Option<u32>,
     /// An ordinary pod template. Security settings that it leaves out default to the `restricted` level.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub template: Option<PodTemplate>,
     /// The Service in front of the pods.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub service: Service,
     /// A volume for each pod, named `data` and mounted at `/data` unless the template mounts it elsewhere.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub storage: Option<Storage>,
     /// `Rolling` (the default), or `Recreate`: all old pods are gone before a migration or a new pod starts.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub update_strategy: UpdateStrategy,
     /// ConfigMaps and Secrets whose content restarts the pods when it changes.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32))]
-    pub restart_on: Vec<Source>,
+    pub restart_on: Vec<ConfigSource>,
 }
 
 impl Process {
@@ -237,24 +220,22 @@ fn int_or_string(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 }
 
 /// Work that runs to completion as a Kubernetes Job.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Task {
     /// An ordinary pod template. Containers without an image inherit their component's.
+    #[serde_with(skip_apply)]
     pub template: PodTemplate,
     /// The parts and jobs to wait for, in place of the default ones.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub depends_on: Option<Vec<String>>,
     /// How long the job may take, retries included; `30m` if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub timeout: Option<Duration>,
     /// How often a failed pod is tried again; 3 if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0, max = 100))]
     pub retries: Option<u32>,
     /// Any text; changing it reruns an `OnChange` job or the archive job.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub version: Option<String>,
 }
 
@@ -284,26 +265,23 @@ pub struct SwitchoverJobs {
     pub without_candidate: Option<SwitchoverJob>,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SwitchoverJob {
     /// The image; the leader's if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub image: Option<String>,
     /// The program and its arguments. Kubernetes expands `$(VARIABLE)` in them.
     #[schemars(length(min = 1))]
+    #[serde_with(skip_apply)]
     pub command: Vec<String>,
     /// Further arguments.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub args: Vec<String>,
     /// Variables that win over the leader's.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub env: Vec<Variable>,
     /// Volumes of the leader's pod to mount where its engine has them, by name.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub script_volumes: Vec<String>,
     /// Requests and limits. If unset, the leader's limits, and its requests up to 100m of CPU and 128Mi.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub resources: Option<Resources>,
 }
 

@@ -1,6 +1,6 @@
 //! The reasons and condition types in status. A variant's name is its name on the wire, which users' tools rely on.
 
-use protocol::problem::{Cause, Finding};
+use protocol::problem::{Cause, Problem};
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
@@ -288,8 +288,8 @@ impl Explanation {
     }
 }
 
-impl From<&Finding> for Explanation {
-    fn from(problem: &Finding) -> Self {
+impl From<&Problem> for Explanation {
+    fn from(problem: &Problem) -> Self {
         let reason = match problem.cause {
             Cause::DiskFilling => Reason::DiskFilling,
             Cause::DiskFull => Reason::DiskFull,

@@ -3,19 +3,16 @@
 use std::collections::BTreeMap;
 
 use kube::CustomResource;
-use protocol::{
-    is_default,
-    values::{Duration, OBJECT_NAME},
-};
+use protocol::is_default;
+use protocol::values::{Duration, OBJECT_NAME};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    parts::Policy,
-    status::{Common, Phase},
-};
+use crate::parts::Policy;
+use crate::status::{Common, Phase};
 
 /// What to even out. Immutable.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Rebalance", namespaced, status = "RebalanceStatus")]
 #[kube(category = "shardwright", shortname = "swr")]
@@ -27,63 +24,51 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct RebalanceSpec {
     /// The Cluster whose shards to balance; every Shard in the namespace if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub cluster: Option<String>,
     /// Moves tablets between nodes before it moves leaders.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub move_replicas: bool,
     /// Only plans.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub dry_run: bool,
     /// Considers only nodes with these labels; tablets and leaders on others stay where they are.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("maxProperties" = 32))]
     pub node_selector: BTreeMap<String, String>,
     /// How many shards may change at once; 2 if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 256))]
     pub concurrency: Option<u16>,
     /// Leaves alone a leader that a user's Switchover chose, or that is younger than this.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub cool_down: Option<Duration>,
     /// How long after its creation the request fails; `1h` if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub timeout: Option<Duration>,
 }
 
 /// The plan, and how far it has got.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RebalanceStatus {
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub common: Common,
     /// `Pending`, `Running`, `Succeeded` or `Failed`.
     #[serde(default)]
+    #[serde_with(skip_apply)]
     pub phase: Phase,
     /// What it is doing, or how it ended.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
     /// Steps that have ended out of all, such as `2/4`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub progress: String,
     /// The tablets that have moved, are moving, or are to move.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub moves: Vec<BalanceStep>,
     /// The same for leaders.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub switchovers: Vec<BalanceStep>,
     /// The shards that are left alone, and why.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub skipped: BTreeMap<String, String>,
     /// What each node held at the start.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub before: BTreeMap<String, NodeCounts>,
     /// What each node will hold, or holds now that the request has ended.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub after: BTreeMap<String, NodeCounts>,
     /// When the request ended.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub finished_at: Option<String>,
 }
 
@@ -114,7 +99,7 @@ pub struct NodeCounts {
     pub voters: u32,
 }
 
-/// A Cluster's standing order.
+/// What a Cluster keeps balanced without being asked.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Balance {

@@ -5,36 +5,31 @@ use protocol::is_default;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    graph::Graph,
-    names::{ARCHIVE, INIT_USER, SCHEDULER},
-    parts::{PodDefaults, Process, SecretRef, Task},
-    status::{Common, Component},
-    validate::{Invalid, Path},
-    workload::{Placement, Totals},
-};
+use crate::graph::Graph;
+use crate::names::{ARCHIVE, INIT_USER, SCHEDULER};
+use crate::parts::{PodDefaults, Process, SecretRef, Task};
+use crate::status::{Common, Component};
+use crate::validate::{Invalid, Path};
+use crate::workload::{Placement, Totals};
 
 /// What a Cluster's `scheduler` and a Scheduler's own spec have in common.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Scheduling {
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub process: Process,
     /// The parts and jobs that the scheduler process waits for, in place of the default ones.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub depends_on: Option<Vec<String>>,
     /// A Secret with the key `token`; generated if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub token: Option<SecretRef>,
     /// The job that registers the token. It runs again whenever the token changes.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub init_user: Option<Task>,
     /// The job that creates and migrates the operations archive. It runs again whenever its pod changes.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub archive: Option<Task>,
     /// How Workloads are placed on a pool of workers.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub placement: Option<Placement>,
 }
 
@@ -57,6 +52,7 @@ impl Scheduling {
 }
 
 /// The scheduler process with its jobs, the placement, or both.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Scheduler", namespaced, status = "SchedulerStatus")]
 #[kube(category = "shardwright", shortname = "swsched")]
@@ -66,21 +62,17 @@ impl Scheduling {
 #[serde(rename_all = "camelCase")]
 pub struct SchedulerSpec {
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub scheduling: Scheduling,
     /// Settings for every pod and Job.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub pod_defaults: PodDefaults,
     /// Any text; changing it restarts the process. A Cluster derives it from `restartOn` and its `restart` annotation.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub restart_token: String,
     /// Any text; changing it reruns both jobs. A Cluster changes it when a shard begins again empty.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub rerun_token: String,
     /// Scales the process to zero. A Cluster sets it during a `Recreate` update.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub stopped: bool,
     /// Stops all changes.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
 }
 

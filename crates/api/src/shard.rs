@@ -1,21 +1,24 @@
 //! The Shard resource.
 
 use kube::CustomResource;
-use protocol::{is_default, key_range::KeyRange, member::PoolType, report::Lag, values::Duration};
+use protocol::is_default;
+use protocol::key_range::KeyRange;
+use protocol::member::PoolType;
+use protocol::report::Lag;
+use protocol::values::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    access::TlsStatus,
-    backup::{self, BackupPolicy, BackupsStatus, RestoreFrom, RestoredStatus},
-    engine::{Description, EngineSpec, find_built_in},
-    parts::PodDefaults,
-    status::{Common, Component, Phase},
-    tablets::{Durability, Tablets},
-    validate::{Invalid, Path},
-};
+use crate::access::TlsStatus;
+use crate::backup::{self, BackupPolicy, BackupsStatus, RestoreFrom, RestoredStatus};
+use crate::engine::{Description, EngineSpec, find_built_in};
+use crate::parts::PodDefaults;
+use crate::status::{Common, Component, Phase};
+use crate::tablets::{Durability, Tablets};
+use crate::validate::{Invalid, Path};
 
 /// The tablets that make up the shard.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Shard", namespaced, status = "ShardStatus")]
 #[kube(category = "shardwright", shortname = "swshard")]
@@ -27,34 +30,28 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct ShardSpec {
     #[serde(flatten, deserialize_with = "crate::tablets::typed::tablets")]
+    #[serde_with(skip_apply)]
     pub tablets: Tablets,
     /// The keys that this shard serves, such as `40-80`; all of them by default. Immutable.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "keyRange is immutable; create another Shard"}]))]
+    #[serde_with(skip_apply)]
     pub key_range: KeyRange,
     /// Settings for every pod and Job.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub pod_defaults: PodDefaults,
     /// Any text; changing it restarts the tablets. A Cluster derives it from `restartOn` and its `restart` annotation.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub restart_token: String,
     /// From a Cluster's update: tablets restart for volumes that have waited for a new pod since this time or before.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub resize_restart: Option<protocol::values::Time>,
     /// Stands in for the Engine. A Cluster copies it here, so that an edit waits for the Cluster's update.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub engine_definition: Option<Box<EngineSpec>>,
     /// Where and when to back up the data.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backup: Option<Box<BackupPolicy>>,
     /// Backups to start from, in place of empty data. Read only at the first start.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub restore_from: Option<Box<RestoreFrom>>,
     /// Stops all changes but failover and requested switchovers.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
     /// Stops every tablet, and keeps the volumes. Clearing it starts them again.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub stopped: bool,
 }
 
@@ -87,79 +84,58 @@ impl ShardSpec {
 }
 
 /// What the operator last saw.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ShardStatus {
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub common: Common,
     /// The state machine: credentials, leadership and each tablet.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub components: Vec<Component>,
     /// The leading pod, while one is known to lead.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub leader: Option<String>,
     /// When the present leader was first seen to lead.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub leader_since: Option<String>,
     /// Whether a user's Switchover chose the present leader, which automatic balancing then leaves alone.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub leader_chosen_by_user: bool,
     /// The move to another node that is under way, or else the last.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub last_move: Option<Move>,
     /// The last time that a leader failed and was replaced. A consensus engine's own elections are not noted.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub last_failover: Option<Failure>,
     /// The features that the Engine leaves out.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub features_off: Vec<String>,
     /// Rises with every election.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub term: u64,
     /// Names the data. It changes only if the shard begins again empty.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub data_set: String,
     /// Whether anybody has stored anything; unset where the engine cannot tell.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub written: Option<bool>,
     /// Set while volumes need new pods in order to grow: since when the last of them has waited.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub resize_restart: Option<protocol::values::Time>,
     /// The Secret with the connection details, where `<shard>-credentials` is your own.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub connection_secret: Option<String>,
     /// The encryption that clients can use.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub tls: Option<TlsStatus>,
     /// The durability in force.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub durability: Option<Durability>,
     /// The followers whose acknowledgements and answers count.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub sync_set: Vec<String>,
     /// Healthy tablets out of those desired, such as `2/3`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub ready_tablets: String,
     /// The pooler's ready pods out of those desired, such as `2/2`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub ready_poolers: String,
     /// Every tablet, orphans included.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub tablets: Vec<TabletStatus>,
     /// Tablets that are no longer desired, and what keeps each.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub orphaned_tablets: Vec<Orphan>,
     /// The zones in use, orphans included.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub zones: Vec<String>,
     /// The lowest generation of the spec that any tablet has fully taken on.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub lowest_pod_generation: i64,
     /// What the store holds.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backup: Option<BackupsStatus>,
     /// Where the data came from, if it was restored.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub restored: Option<RestoredStatus>,
 }
 

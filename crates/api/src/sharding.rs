@@ -1,12 +1,12 @@
 //! What the spec alone says against a split.
 
-use protocol::{key_range::KeyRange, split::Sharding, values::bytes};
+use protocol::key_range::KeyRange;
+use protocol::split::Sharding;
+use protocol::values::bytes;
 
-use crate::{
-    engine::{Coordination, Description, Feature},
-    tablets::{MAX_TABLETS, Tablets},
-    validate::{Invalid, Path},
-};
+use crate::engine::{Coordination, Description, Feature};
+use crate::tablets::{MAX_TABLETS, Tablets};
+use crate::validate::{Invalid, Path};
 
 pub fn validate(sharding: &Sharding, path: &Path, name: &str, engine: &Description) -> Result<(), Invalid> {
     let consensus = engine.coordination == Coordination::Consensus;

@@ -1,10 +1,8 @@
 //! The Switchover request.
 
 use kube::CustomResource;
-use protocol::{
-    is_default,
-    values::{Duration, OBJECT_NAME},
-};
+use protocol::is_default;
+use protocol::values::{Duration, OBJECT_NAME};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -38,42 +36,35 @@ pub fn default_timeout() -> Duration {
 }
 
 /// The progress and result of the request.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SwitchoverStatus {
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub common: Common,
     /// `Pending`, `Running`, `Succeeded` or `Failed`.
     #[serde(default)]
+    #[serde_with(skip_apply)]
     pub phase: Phase,
     /// The cause of the phase, as one word.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
     /// The cause of the phase, for people.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
     /// Who led before.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub old_leader: Option<String>,
     /// Who leads after a success.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub new_leader: Option<String>,
     /// When the request got the disruption lock.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub started_at: Option<String>,
     /// When the old leader was seen to have stopped.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub demoted_at: Option<String>,
     /// When the new leader was recorded.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub promoted_at: Option<String>,
     /// When the request ended.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub finished_at: Option<String>,
     /// The time from start to end.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub duration: Option<Duration>,
     /// How many of the pooler's transactions were still open after `drainTimeout`, and so failed.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub cut_transactions: Option<u32>,
 }

@@ -7,10 +7,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{
-    keys,
-    validate::{Invalid, Path, parse},
-};
+use crate::keys;
+use crate::validate::{Invalid, Path, parse};
 
 /// Volume names with this prefix belong to Shardwright.
 pub const VOLUME_PREFIX: &str = "shardwright-";

@@ -1,6 +1,7 @@
 //! The vocabulary of refusals: each names a field and says how to fix it.
 
-use std::{collections::BTreeSet, fmt::Display};
+use std::collections::BTreeSet;
+use std::fmt::Display;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -1,18 +1,14 @@
 //! The Workload resource, and the Scheduler's settings for placing it.
 
 use kube::CustomResource;
-use protocol::{
-    is_default,
-    values::{Duration, OBJECT_NAME},
-};
+use protocol::is_default;
+use protocol::values::{Duration, OBJECT_NAME};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{
-    status::Common,
-    validate::{Invalid, Path},
-};
+use crate::status::Common;
+use crate::validate::{Invalid, Path};
 
 pub const MAX_UNITS: u32 = 10_000;
 pub const ASSIGNMENTS_DIRECTORY: &str = "/etc/shardwright";
@@ -108,37 +104,31 @@ pub struct Assignment {
     pub data: Value,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Placement {
     /// In a Cluster: the exec pool whose pods take the units.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub exec: Option<String>,
     /// Or else any StatefulSet in this namespace.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub stateful_set: Option<String>,
     /// How many units a pod takes.
     #[schemars(range(min = 1, max = 500))]
+    #[serde_with(skip_apply)]
     pub capacity: u32,
     /// `Spread` (the default) evens each Workload over zones, then nodes, then pods. `Pack` fills the lowest ordinals.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub strategy: Strategy,
     /// Which pods give units up when a Workload shrinks; the same as `strategy` if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub shrink_strategy: Option<Strategy>,
     /// A unit stays pending rather than put its Workload further ahead in one place than this.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub max_skew: MaxSkew,
     /// How many pods one Workload may be on.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1))]
     pub max_pods_per_workload: Option<u32>,
     /// How long a pod may be unready and keep its units, or pending and be counted on; `1m` if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub unready_after: Option<Duration>,
     /// Sizes the pool to fit the units.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub autoscale: Option<Autoscale>,
 }
 

@@ -1,14 +1,17 @@
 //! The objects in a store, which `docs/backup-format.md` describes. Fields may be added, but never changed.
 
-use std::{ops::Range, time::Duration};
+use std::ops::Range;
+use std::time::Duration;
 
 use jiff::Timestamp;
-use protocol::{branch::Completions, dataset::Dataset, is_default};
+use protocol::branch::Completions;
+use protocol::dataset::Dataset;
+use protocol::is_default;
 use serde::{Deserialize, Serialize};
 
 /// The first step of every path below the store's URL.
 pub const VERSION: &str = "v1";
-/// How often an idle leader stores an empty [`Piece`]. If it is lost, moments since the last cannot be restored.
+/// How often an idle leader stores an empty [`PartialSegment`]. If it is lost, moments since the last cannot be restored.
 pub const HEARTBEAT_PACE: Duration = Duration::from_secs(10);
 
 /// Describes a backup. It is written last, so a backup without one does not exist.
@@ -88,9 +91,9 @@ pub struct Parent {
 
 /// A stretch of one segment. Its object's name says all of this.
 ///
-/// An empty piece is a heartbeat: it says that the log still ended there at `written_at`.
+/// An empty partial segment is a heartbeat: it says that the log still ended there at `written_at`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Piece {
+pub struct PartialSegment {
     pub segment: String,
     /// Within the segment.
     pub bytes: Range<u64>,
@@ -98,7 +101,7 @@ pub struct Piece {
     pub written_at: Timestamp,
 }
 
-impl Piece {
+impl PartialSegment {
     /// Below the run's directory, without the suffix of its encoding.
     pub fn name(&self) -> String {
         let Range { start, end } = self.bytes;
@@ -121,11 +124,14 @@ mod tests {
     #[test]
     fn a_piece_reads_back_from_its_name_and_a_strangers_object_is_none() {
         let written_at = Timestamp::from_millisecond(1_798_000_000_123).unwrap();
-        let piece = Piece { segment: "000000010000000000000002".into(), bytes: 0..8192, written_at };
-        assert_eq!(piece.name(), "000000010000000000000002/0000000000-0000008192-1798000000123");
-        assert_eq!(Piece::parse(&piece.segment, "0000000000-0000008192-1798000000123.zst.age"), Some(piece));
+        let partial = PartialSegment { segment: "000000010000000000000002".into(), bytes: 0..8192, written_at };
+        assert_eq!(partial.name(), "000000010000000000000002/0000000000-0000008192-1798000000123");
+        assert_eq!(
+            PartialSegment::parse(&partial.segment, "0000000000-0000008192-1798000000123.zst.age"),
+            Some(partial)
+        );
         for file in ["", "notes.txt", "9-1-1.zst", "0-1.zst", "0-99999999999999999999-1.zst"] {
-            assert_eq!(Piece::parse("a", file), None, "{file}");
+            assert_eq!(PartialSegment::parse("a", file), None, "{file}");
         }
     }
 }

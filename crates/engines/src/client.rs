@@ -1,12 +1,11 @@
 //! Starts the engine's own client in a tablet's pod. The password comes from the pod's files, and so is on no command line.
 
-use std::{os::unix::process::CommandExt, process::Command};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
-use agent::{
-    During, Error, Result,
-    driver::is_on_path,
-    inputs::{Account, Inputs},
-};
+use agent::driver::is_on_path;
+use agent::inputs::{Account, Inputs};
+use agent::{During, Error, Result};
 use protocol::pod_layout::{ENGINE_DIRECTORY, RUN_DIRECTORY};
 
 #[derive(clap::Args)]

@@ -10,11 +10,12 @@ pub mod valkey;
 
 use std::path::Path;
 
-use agent::{Error, Options, Result, driver::Context, inputs::Inputs, process::Processes, volume};
-use protocol::{
-    pod_layout::VOLUME_DIRECTORY,
-    split_preview::{Proposal, SplitPreview},
-};
+use agent::driver::Context;
+use agent::inputs::Inputs;
+use agent::process::Processes;
+use agent::{Error, Options, Result, volume};
+use protocol::pod_layout::VOLUME_DIRECTORY;
+use protocol::split_preview::{Proposal, SplitPreview};
 
 /// Runs the agent, with the driver of the pod's engine.
 pub async fn run(options: Options) -> Result {

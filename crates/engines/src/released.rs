@@ -1,23 +1,21 @@
 //! Real engines start from the backups that the release has stored, in `tests/release/snapshots`.
 
-use std::{fs, path::Path, process::Command};
+use std::fs;
+use std::path::Path;
+use std::process::Command;
 
-use agent::{
-    backup::{
-        driver::BackUp,
-        loopback::{Shard, source},
-    },
-    loopback::{PASSWORD, Pod, in_pod},
-};
+use agent::backup::driver::BackUp;
+use agent::backup::loopback::{Shard, source};
+use agent::loopback::{PASSWORD, Pod, in_pod};
 use backup::store::{Codec, Store};
-use protocol::{
-    access::Access,
-    backup::{Origin, Restored, Source, Target},
-};
+use protocol::access::Access;
+use protocol::backup::{Origin, RestorePoint, Restored, Target};
 
-use crate::{etcd::Etcd, postgres::Postgres, valkey::Valkey};
+use crate::etcd::Etcd;
+use crate::postgres::Postgres;
+use crate::valkey::Valkey;
 
-const SNAPSHOTS: &str = "tests/release/snapshots/2";
+const SNAPSHOTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/release/snapshots/2");
 
 async fn copy(directory: &Path, store: &Store) {
     for entry in fs::read_dir(directory).unwrap().map(Result::unwrap) {
@@ -37,7 +35,7 @@ async fn read_each<D: BackUp>(pod: &Pod, group: &str, client: &[&str]) -> Vec<St
     shard.store.codec = Codec::new(Some(&fs::read_to_string(format!("{SNAPSHOTS}/key.txt")).unwrap())).unwrap();
     for namespace in ["release-plain", "release-encrypted"] {
         let (namespace, name) = (namespace.into(), format!("shop-{group}"));
-        let requested = Some(Source { namespace, shard: name, ..source(Target::Latest) });
+        let requested = Some(RestorePoint { namespace, shard: name, ..source(Target::Latest) });
         shard.bootstrap(Some(Origin { requested, ..Origin::default() })).await.unwrap();
         printed.push(pod.run(Command::new(client[0]).args(&client[1..])).await.unwrap());
     }

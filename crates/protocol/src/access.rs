@@ -8,41 +8,32 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{import::Upstream, is_default};
+use crate::import::Upstream;
+use crate::is_default;
 
 pub const ACCESS_KEY: &str = "access.json";
 
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Access {
     /// New with every change of the rest, and empty while that is.
-    #[serde(skip_serializing_if = "is_default")]
     pub revision: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub stage: Stage,
+    pub stage: TlsStage,
     /// The last stage that every tablet had reached.
-    #[serde(skip_serializing_if = "is_default")]
-    pub settled: Stage,
+    pub settled: TlsStage,
     /// Unset while the stage is `Off`.
-    #[serde(skip_serializing_if = "is_default")]
     pub certificates: Option<Certificates>,
-    #[serde(skip_serializing_if = "is_default")]
     pub users: Vec<Login>,
     /// Apart from `users`, where an older agent would give them the application's database. Here it removes them.
-    #[serde(skip_serializing_if = "is_default")]
     pub users_without_databases: Vec<Login>,
-    #[serde(skip_serializing_if = "is_default")]
     pub databases: Vec<Database>,
-    #[serde(skip_serializing_if = "is_default")]
     pub hba: Vec<String>,
-    #[serde(skip_serializing_if = "is_default")]
     pub import_from: Option<Upstream>,
     /// Unset while a tablet has an agent that does not know it.
-    #[serde(skip_serializing_if = "is_default")]
     pub pooler_token: Option<PoolerToken>,
     /// By the name of an `encryptionSecret`: its keys, or what is wrong with it. The keys also open other shards' backups
     /// and passwords, so tablets have only the public halves unless they are restoring.
-    #[serde(skip_serializing_if = "is_default")]
     pub backup_keys: BTreeMap<String, Result<String, String>>,
 }
 
@@ -63,7 +54,7 @@ impl Access {
 
 /// The steps from one mode to another. Tablets at neighbouring stages can reach each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Stage {
+pub enum TlsStage {
     #[default]
     Off,
     /// Tablets accept TLS, and still call each other without it.
@@ -75,7 +66,7 @@ pub enum Stage {
     Required,
 }
 
-impl From<TlsMode> for Stage {
+impl From<TlsMode> for TlsStage {
     fn from(mode: TlsMode) -> Self {
         match mode {
             TlsMode::Off => Self::Off,
@@ -85,7 +76,7 @@ impl From<TlsMode> for Stage {
     }
 }
 
-impl Stage {
+impl TlsStage {
     pub fn towards(self, mode: TlsMode) -> Self {
         match (self, mode) {
             (Self::Off | Self::Accepting, TlsMode::Off) => Self::Off,
@@ -146,21 +137,18 @@ pub struct Login {
     pub roles: Vec<String>,
 }
 
-/// Part of a tablet's vitals.
+/// Part of a tablet's status.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct AccessReport {
     /// The revision in force.
-    #[serde(skip_serializing_if = "is_default")]
     pub revision: String,
     /// Whether it was put in force as the leader, which alone makes what is replicated.
-    #[serde(skip_serializing_if = "is_default")]
     pub led: bool,
     /// The users, databases and rules of that revision that the engine refused. Each begins with its field.
-    #[serde(skip_serializing_if = "is_default")]
     pub failures: Vec<String>,
     /// What keeps a later revision from being put in force.
-    #[serde(skip_serializing_if = "is_default")]
     pub obstacle: Option<String>,
 }
 
@@ -205,15 +193,16 @@ pub struct Database {
 
 #[cfg(test)]
 mod tests {
-    use super::{Stage::*, *};
+    use super::TlsStage::*;
+    use super::*;
 
     #[test]
     fn every_step_between_modes_keeps_tablets_in_reach_of_each_other() {
         let reaches =
-            |from: Stage, to: Stage| if from.dials_tls() { to.accepts_tls() } else { to.accepts_plain_peers() };
+            |from: TlsStage, to: TlsStage| if from.dials_tls() { to.accepts_tls() } else { to.accepts_plain_peers() };
         for start in [Off, Accepting, Dialing, Optional, Required] {
             for mode in [TlsMode::Off, TlsMode::Optional, TlsMode::Required] {
-                let path: Vec<Stage> =
+                let path: Vec<TlsStage> =
                     std::iter::successors(Some(start), |stage| Some(stage.towards(mode))).take(4).collect();
                 assert_eq!(path[3], mode.into());
                 assert!(path.windows(2).all(|step| reaches(step[0], step[1]) && reaches(step[1], step[0])), "{path:?}");

@@ -1,51 +1,39 @@
-//! What the operator and the agents tell each other about backups. Orders are in a shard's record, and hold no secret.
+//! What the operator and the agents tell each other about backups. Requests go in the record, and hold no secret.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    branch::{Branch, Completions},
-    dataset::Dataset,
-    digest, is_default,
-    key_range::KeyRange,
-    location::Location,
-    problem::Finding,
-};
+use crate::branch::{Branch, Completions};
+use crate::dataset::Dataset;
+use crate::key_range::KeyRange;
+use crate::location::Location;
+use crate::problem::Problem;
+use crate::{digest, is_default};
 
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Orders {
+pub struct BackupConfig {
     /// While this and `branch` are set, the leader archives its log and looks after the store.
-    #[serde(skip_serializing_if = "is_default")]
     pub location: Option<Location>,
-    #[serde(skip_serializing_if = "is_default")]
     pub branch: Option<Branch>,
-    #[serde(skip_serializing_if = "is_default")]
     pub keep_days: u16,
-    #[serde(skip_serializing_if = "is_default")]
     pub completed: Completions,
     /// Rises when a backup or a verification ends, which has the leader take inventory.
-    #[serde(skip_serializing_if = "is_default")]
     pub ended: u32,
     /// Whether a Backup or a Restore is under way or verifications fail, so that nothing may be removed from the store.
-    #[serde(skip_serializing_if = "is_default")]
     pub in_use: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    pub take: Option<Take>,
+    pub take: Option<BackupRequest>,
     /// The engine's image while `take` is set, which the backup's manifest notes.
-    #[serde(skip_serializing_if = "is_default")]
     pub image: Option<String>,
     /// Also for the manifest.
-    #[serde(skip_serializing_if = "is_default")]
     pub dataset: Option<Dataset>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub check: Option<Check>,
+    pub check: Option<RestoreCheck>,
     /// Only while the shard bootstraps.
-    #[serde(skip_serializing_if = "is_default")]
     pub origin: Option<Origin>,
 }
 
-impl Orders {
+impl BackupConfig {
     pub fn destination(&self) -> Option<(&Location, &Branch)> {
         self.location.as_ref().zip(self.branch.as_ref())
     }
@@ -60,7 +48,7 @@ impl Orders {
 
 /// Has a tablet take a backup.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Take {
+pub struct BackupRequest {
     pub tablet: String,
     pub backup: String,
     pub attempt: u32,
@@ -68,11 +56,11 @@ pub struct Take {
 
 /// Has a tablet read all that a restore would, while its engine runs on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Check {
+pub struct RestoreCheck {
     pub tablet: String,
     /// The Restore's UID.
     pub request: String,
-    pub source: Source,
+    pub source: RestorePoint,
 }
 
 /// Where the bootstrap member gets the shard's first data.
@@ -80,12 +68,12 @@ pub struct Check {
 #[serde(rename_all = "camelCase", default)]
 pub struct Origin {
     /// The shard's own latest data. It wins if `requested` is unset, or has been served before.
-    pub recovery: Option<Source>,
-    pub requested: Option<Source>,
+    pub recovery: Option<RestorePoint>,
+    pub requested: Option<RestorePoint>,
     pub may_start_empty: bool,
     /// Whether the data is only to be checked, and the result noted in the store.
     pub verifies: bool,
-    /// Whether `requested` is a Restore's, whose [`Check`] has found that the store has all the log up to its moment.
+    /// Whether `requested` is a Restore's, whose [`RestoreCheck`] has found that the store has all the log up to its moment.
     #[serde(skip_serializing_if = "is_default")]
     pub is_in_place: bool,
     /// Set for a Cluster's new shard, whose keys the store may have under other ranges.
@@ -102,7 +90,7 @@ pub struct Group {
 }
 
 impl Origin {
-    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+    pub fn sources(&self) -> impl Iterator<Item = &RestorePoint> {
         self.recovery.iter().chain(&self.requested)
     }
 
@@ -112,7 +100,7 @@ impl Origin {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Source {
+pub struct RestorePoint {
     pub location: Location,
     pub namespace: String,
     pub shard: String,
@@ -121,7 +109,7 @@ pub struct Source {
     pub target: Target,
 }
 
-impl Source {
+impl RestorePoint {
     pub fn latest(location: &Location, namespace: &str, shard: &str) -> Self {
         Self {
             location: location.clone(),
@@ -156,61 +144,51 @@ impl Target {
 }
 
 /// Part of an agent's report.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct BackupReport {
     /// The leader's.
-    #[serde(skip_serializing_if = "is_default")]
     pub inventory: Option<Inventory>,
     /// The leader's: why the log does not reach the store.
-    #[serde(skip_serializing_if = "is_default")]
-    pub archive_failure: Option<Finding>,
+    pub archive_failure: Option<Problem>,
     /// The leader's: why it cannot take inventory.
-    #[serde(skip_serializing_if = "is_default")]
-    pub upkeep_failure: Option<Finding>,
+    pub upkeep_failure: Option<Problem>,
     /// The leader's: why it cannot remove what has expired.
-    #[serde(skip_serializing_if = "is_default")]
-    pub prune_failure: Option<Finding>,
-    /// How the last [`Take`] or [`Check`] ended.
-    #[serde(skip_serializing_if = "is_default")]
-    pub answer: Option<Answer>,
+    pub prune_failure: Option<Problem>,
+    /// How the last [`BackupRequest`] or [`RestoreCheck`] ended.
+    pub answer: Option<RequestResult>,
     /// How far a backup, a check or a restore has got.
-    #[serde(skip_serializing_if = "is_default")]
     pub progress: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
     pub restored: Option<Restored>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub restore_failure: Option<Finding>,
+    pub restore_failure: Option<Problem>,
     /// With that failure: the ranges under which the store has the group's keys, if this shard's is not among them.
-    #[serde(skip_serializing_if = "is_default")]
     pub stored_ranges: Vec<KeyRange>,
     /// If the bootstrap member has started empty: some shards that the store does have, each as `namespace/name`.
-    #[serde(skip_serializing_if = "is_default")]
     pub other_shards: Vec<String>,
     /// From the start of a split's cut-over until the parent's last leader has stored the end of its log.
-    #[serde(skip_serializing_if = "is_default")]
     pub has_unstored_log: bool,
 }
 
 impl BackupReport {
-    pub fn answer_to(&self, order: &impl Serialize) -> Option<&Result<String, Finding>> {
+    pub fn answer_to(&self, order: &impl Serialize) -> Option<&Result<String, Problem>> {
         self.answer.as_ref().filter(|answer| answer.order == digest(order)).map(|answer| &answer.result)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Answer {
+pub struct RequestResult {
     /// Digest of the order.
     pub order: String,
     /// A success is described for people.
-    pub result: Result<String, Finding>,
+    pub result: Result<String, Problem>,
 }
 
 /// What the shard's branch holds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Inventory {
-    /// [`Orders::revision`] at the time.
+    /// [`BackupConfig::revision`] at the time.
     pub revision: String,
     /// The newest backup from which the latest data can be restored, and when it was finished.
     pub last: Option<(String, Timestamp)>,
@@ -229,7 +207,7 @@ pub struct Restored {
     /// The branch that counted as the latest, and its rivals. Both are unset for another shard's data.
     pub parent: Option<String>,
     pub rivals: Vec<String>,
-    /// [`Source::digest`] of what was requested, if that was served.
+    /// [`RestorePoint::digest`] of what was requested, if that was served.
     pub served: Option<String>,
 }
 
@@ -252,7 +230,7 @@ impl SecretsOrder {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SecretsTask {
-    Store(Box<Source>),
+    Store(Box<RestorePoint>),
     Fetch(Box<Origin>),
 }
 

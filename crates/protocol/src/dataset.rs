@@ -3,7 +3,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{is_default, key_range::KeyRange};
+use crate::is_default;
+use crate::key_range::KeyRange;
 
 /// Every backup's manifest has this.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -18,7 +18,7 @@ pub enum Standby {
 
 /// How a tablet stands to the server that it follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Reception {
+pub enum ReplicationStatus {
     Detached,
     Behind,
     CaughtUp,

@@ -1,6 +1,9 @@
 //! Key ranges: half-open intervals of byte strings, written in hex as `40-80`, `-80` or `80-`.
 
-use std::{borrow::Cow, fmt, ops::Range, str::FromStr};
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Range;
+use std::str::FromStr;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};

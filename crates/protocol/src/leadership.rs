@@ -4,10 +4,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    is_default,
-    values::{Deadline, Duration},
-};
+use crate::is_default;
+use crate::values::{Deadline, Duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -39,8 +37,12 @@ pub const LEASE: std::time::Duration = std::time::Duration::from_secs(3);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "state")]
 pub enum Leadership {
-    /// The shard is bootstrapping: no data exists yet, and `founder`, the bootstrap member, creates it.
-    Founding { founder: Option<String> },
+    /// The shard is bootstrapping: no data exists yet, and `bootstrap_member`, the bootstrap member, creates it.
+    #[serde(rename = "Founding")]
+    Bootstrapping {
+        #[serde(rename = "founder")]
+        bootstrap_member: Option<String>,
+    },
     /// Only this incarnation of the leader's agent may enable writes.
     Led { leader: String, incarnation: String },
     /// The term is fenced: tablets stop following and report their positions.
@@ -55,7 +57,7 @@ pub enum Leadership {
 
 impl Default for Leadership {
     fn default() -> Self {
-        Self::Founding { founder: None }
+        Self::Bootstrapping { bootstrap_member: None }
     }
 }
 
@@ -145,23 +147,23 @@ pub struct Position {
 mod tests {
     use super::*;
 
-    fn lineage(forks: &[(u64, u64)]) -> TermHistory {
+    fn term_history(forks: &[(u64, u64)]) -> TermHistory {
         TermHistory(forks.iter().map(|&(term, offset)| Fork { term, offset, leader: "a".into() }).collect())
     }
 
     #[test]
     fn a_follower_that_holds_nothing_of_a_term_does_not_rank_in_it() {
-        let history = lineage(&[(1, 10), (3, 50)]);
+        let history = term_history(&[(1, 10), (3, 50)]);
         assert_eq!([40, 50, 51].map(|end| history.term_at(end)), [1, 1, 3]);
     }
 
     #[test]
     fn a_log_past_the_fork_has_diverged_and_one_from_a_lost_term_is_unrelated() {
-        let leader = lineage(&[(1, 10), (3, 50)]);
-        assert_eq!(leader.divergence_of(&lineage(&[(1, 10)]), Some(50)), Divergence::Prefix);
-        assert_eq!(leader.divergence_of(&lineage(&[(1, 10)]), Some(51)), Divergence::Diverged);
-        assert_eq!(leader.divergence_of(&lineage(&[(1, 10)]), None), Divergence::Diverged);
-        assert_eq!(leader.divergence_of(&lineage(&[(1, 10), (2, 50)]), Some(50)), Divergence::Unrelated);
+        let leader = term_history(&[(1, 10), (3, 50)]);
+        assert_eq!(leader.divergence_of(&term_history(&[(1, 10)]), Some(50)), Divergence::Prefix);
+        assert_eq!(leader.divergence_of(&term_history(&[(1, 10)]), Some(51)), Divergence::Diverged);
+        assert_eq!(leader.divergence_of(&term_history(&[(1, 10)]), None), Divergence::Diverged);
+        assert_eq!(leader.divergence_of(&term_history(&[(1, 10), (2, 50)]), Some(50)), Divergence::Unrelated);
         assert_eq!(leader.divergence_of(&leader, None), Divergence::Prefix);
     }
 }

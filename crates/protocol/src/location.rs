@@ -3,33 +3,29 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{is_default, values::OBJECT_NAME};
+use crate::is_default;
+use crate::values::OBJECT_NAME;
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Location {
     /// `s3://BUCKET/PATH`, `gs://BUCKET/PATH` or `az://CONTAINER/PATH`.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 512))]
     pub url: String,
     /// The server, such as `https://s3.example.com`; the cloud's own if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 512))]
     pub endpoint: Option<String>,
     /// S3's region; `us-east-1` if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63))]
     pub region: Option<String>,
     /// A Secret whose key `ca.crt` holds the server's authority, in place of the public ones.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub ca_secret: Option<String>,
     /// A Secret whose keys are the SDK's variables, such as `AWS_ACCESS_KEY_ID`; workload identity if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub credentials_secret: Option<String>,
     /// A Secret whose key `key` holds age identities, one to a line. The first encrypts, and any decrypts.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub encryption_secret: Option<String>,
 }

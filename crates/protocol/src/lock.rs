@@ -20,13 +20,13 @@ pub enum LockHolder {
     Restart { tablet: String, pod_uid: String },
     Drain { tablet: String, pod_uid: String },
     Retire { tablet: String },
-    Switchover(Transfer),
+    Switchover(Handover),
 }
 
 /// A Switchover's progress.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Transfer {
+pub struct Handover {
     pub request: String,
     pub uid: String,
     pub from: String,

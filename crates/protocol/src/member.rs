@@ -16,13 +16,14 @@ pub struct Member {
     #[serde(skip_serializing_if = "is_default")]
     pub address: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub standing: Membership,
+    #[serde(rename = "standing")]
+    pub membership: Membership,
 }
 
 impl Member {
     /// Whether the engine should count it as one of its own.
     pub fn belongs(&self) -> bool {
-        self.standing != Membership::Leaving
+        self.membership != Membership::Leaving
     }
 
     pub fn may_lead(&self) -> bool {
@@ -53,7 +54,7 @@ pub enum PoolType {
 
 impl Member {
     /// No other tablet of the main pool is read-only.
-    pub fn is_understudy(&self) -> bool {
+    pub fn is_upgrade_replica(&self) -> bool {
         self.pool == MAIN_POOL && self.kind == PoolType::ReadOnly
     }
 }

@@ -2,7 +2,8 @@
 
 use std::io::{self, Read};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde::de::DeserializeOwned;
 
 const PREFIX: &str = "zstd:";

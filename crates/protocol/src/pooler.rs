@@ -2,21 +2,21 @@
 //!
 //! Agents outlive operator upgrades, so fields may be added but never changed.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    access::{Certificates, Stage},
-    is_default,
-};
+use crate::access::{Certificates, TlsStage};
+use crate::is_default;
 
-pub const ORDERS_KEY: &str = "pooler.json";
+pub const POOLER_CONFIG_KEY: &str = "pooler.json";
 pub const PORT: u16 = 5432;
-/// The one setting that the orders always have.
+/// The one setting that the configuration always has.
 pub const POOL_SIZE: &str = "default_pool_size";
-/// On a tablet's agent: it takes a [`Call`], and answers with its [`Standing`].
+/// On a tablet's agent: it takes a [`Call`], and answers with its [`LeaderStatus`].
 pub const CALL_PATH: &str = "/pooler";
 /// On the leader's agent: it answers with [`Verifiers`].
 pub const VERIFIERS_PATH: &str = "/pooler/verifiers";
@@ -31,7 +31,7 @@ pub type Verifiers = BTreeMap<String, String>;
 /// The content of Secret `<shard>.pooler`. It has neither the superuser's password nor a generated tablet's key.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Orders {
+pub struct PoolerConfig {
     /// New with every change of the rest.
     pub revision: String,
     pub mode: PoolMode,
@@ -44,7 +44,7 @@ pub struct Orders {
     pub hba: Vec<String>,
     /// Lines of PgBouncer's `auth_hba_file`.
     pub rules: Vec<String>,
-    pub stage: Stage,
+    pub stage: TlsStage,
     pub certificates: Option<Certificates>,
     /// For calls to the tablets' agents. Those that know it also take TLS from a pooler.
     #[serde(skip_serializing_if = "is_default")]
@@ -58,25 +58,23 @@ pub struct Orders {
 }
 
 /// A pooler's account of itself, in ConfigMap `<shard>.poolers`. No election reads it.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PoolerReport {
+    #[serde_with(skip_apply)]
     pub pod_uid: String,
-    /// Of the [`Orders`] in force.
+    /// Of the [`PoolerConfig`] in force.
+    #[serde_with(skip_apply)]
     pub revision: String,
     /// Why PgBouncer does not run.
-    #[serde(skip_serializing_if = "is_default")]
     pub problem: Option<String>,
-    /// Why PgBouncer refuses the newest orders.
-    #[serde(skip_serializing_if = "is_default")]
+    /// Why PgBouncer refuses the newest configuration.
     pub rejected: Option<String>,
     /// The recorded leader, once the pooler has long failed to find it leading.
-    #[serde(skip_serializing_if = "is_default")]
     pub misses: Option<String>,
     /// Whether its PgBouncer passes requests to cancel on to its peers. An older agent does not say.
-    #[serde(skip_serializing_if = "is_default")]
     pub forwards_cancels: Option<bool>,
-    #[serde(skip_serializing_if = "is_default")]
     pub has_token: bool,
 }
 
@@ -85,7 +83,7 @@ pub struct PoolerReport {
 #[serde(rename_all = "camelCase", default)]
 pub struct Call {
     pub pooler: String,
-    pub seen: Option<Standing>,
+    pub seen: Option<LeaderStatus>,
     /// Once it has paused for the drain in `seen`: how many transactions are still open.
     pub open: Option<u32>,
 }
@@ -93,7 +91,7 @@ pub struct Call {
 /// Whether a tablet takes queries from poolers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Standing {
+pub struct LeaderStatus {
     pub name: String,
     pub identity: String,
     pub term: u64,

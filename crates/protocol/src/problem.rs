@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
-pub struct Finding {
+pub struct Problem {
     pub cause: Cause,
     pub message: String,
 }
@@ -41,8 +41,8 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub fn because(self, message: impl Into<String>) -> Finding {
-        Finding { cause: self, message: message.into() }
+    pub fn because(self, message: impl Into<String>) -> Problem {
+        Problem { cause: self, message: message.into() }
     }
 
     /// Whether trying again may help, although nobody has changed anything.

@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    backup::Orders,
-    import::Standby,
-    is_default,
-    leadership::{Failover, Leadership, Quorum, TermHistory},
-    lock::DisruptionLock,
-    member::{Member, PoolType},
-    split::{Duty, Guest, Order, Parent, Split, Stage, Trim},
-    transfer::{self, Phase, Transfer, TransferKind},
-    upgrade::{self, Upgrade},
-};
+use crate::backup::BackupConfig;
+use crate::import::Standby;
+use crate::is_default;
+use crate::leadership::{Failover, Leadership, Quorum, TermHistory};
+use crate::lock::DisruptionLock;
+use crate::member::{Member, PoolType};
+use crate::split::{MaintenanceTask, Parent, Split, SplitOrder, SplitStage, TargetTablet, Trim};
+use crate::transfer::{self, Phase, Transfer, TransferKind};
+use crate::upgrade::{self, Upgrade};
 
 /// The key beside a shard's record with the UID of the ConfigMap that it was written to. In a copy the two differ.
 pub const ORIGIN_KEY: &str = "origin";
@@ -34,7 +32,8 @@ pub struct ShardRecord {
     pub term: u64,
     pub leadership: Leadership,
     /// The leader's term history.
-    pub lineage: TermHistory,
+    #[serde(rename = "lineage")]
+    pub term_history: TermHistory,
     /// Oldest first. The engine uses the last; an election must satisfy them all.
     pub quorums: Vec<Quorum>,
     pub tablets: BTreeMap<String, Member>,
@@ -42,19 +41,22 @@ pub struct ShardRecord {
     pub ordinals: BTreeMap<String, u32>,
     pub failover: Failover,
     /// Counts freshness checks. Agents echo it, which shows that a report is newer than the check.
-    pub roll_call: u64,
+    #[serde(rename = "rollCall")]
+    pub freshness_check: u64,
     /// The disruption lock, which allows one voluntary disruption at a time.
     #[serde(skip_serializing_if = "is_default")]
-    pub turn: Option<DisruptionLock>,
+    #[serde(rename = "turn")]
+    pub lock: Option<DisruptionLock>,
     /// Asks the leader to stop once this tablet has caught up.
     #[serde(skip_serializing_if = "is_default")]
     pub hand_over_to: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub trial: Option<Trial>,
+    #[serde(rename = "trial")]
+    pub config_check: Option<ConfigCheck>,
     #[serde(skip_serializing_if = "is_default")]
-    pub source: Option<Source>,
+    pub source: Option<SourceTablet>,
     #[serde(skip_serializing_if = "is_default")]
-    pub backups: Box<Orders>,
+    pub backups: Box<BackupConfig>,
     /// Whether the first data is to come, or came, from the server in `importFrom`.
     #[serde(skip_serializing_if = "is_default")]
     pub imports: bool,
@@ -83,7 +85,7 @@ impl ShardRecord {
     /// In a copy of a record, the addresses are those of the original's pods.
     pub fn forget_addresses(&mut self) {
         self.tablets.values_mut().for_each(|member| member.address = None);
-        self.split.iter_mut().flat_map(|split| split.guests.values_mut()).for_each(|guest| guest.address = None);
+        self.split.iter_mut().flat_map(|split| split.targets.values_mut()).for_each(|target| target.address = None);
         self.parent.iter_mut().for_each(|parent| parent.address = None);
     }
 
@@ -106,7 +108,7 @@ impl ShardRecord {
     pub fn leader(&self) -> Option<&str> {
         match &self.leadership {
             Leadership::Led { leader, .. } => Some(leader),
-            Leadership::Founding { .. } | Leadership::Electing { .. } => None,
+            Leadership::Bootstrapping { .. } | Leadership::Electing { .. } => None,
         }
     }
 
@@ -115,38 +117,38 @@ impl ShardRecord {
         match &self.leadership {
             Leadership::Led { leader, .. } => Some(leader),
             Leadership::Electing { previous, .. } => previous.as_deref(),
-            Leadership::Founding { .. } => None,
+            Leadership::Bootstrapping { .. } => None,
         }
     }
 
     pub fn is_bootstrapping(&self) -> bool {
-        matches!(self.leadership, Leadership::Founding { .. })
+        matches!(self.leadership, Leadership::Bootstrapping { .. })
     }
 
     pub fn follows_server(&self) -> bool {
         matches!(self.standby, Some(Standby::Following | Standby::CuttingOver))
     }
 
-    pub fn split_stage(&self) -> Option<&Stage> {
+    pub fn split_stage(&self) -> Option<&SplitStage> {
         self.split.as_ref().map(|split| &split.stage)
     }
 
     pub fn was_split(&self) -> bool {
-        self.split_stage() == Some(&Stage::Done)
+        self.split_stage() == Some(&SplitStage::Done)
     }
 
     pub fn is_stopping_for_split(&self) -> bool {
-        matches!(self.split_stage(), Some(Stage::Stopping(_)))
+        matches!(self.split_stage(), Some(SplitStage::Stopping(_)))
     }
 
-    pub fn guests(&self) -> impl Iterator<Item = (&String, &Guest)> {
-        self.split.iter().flat_map(|split| &split.guests)
+    pub fn targets(&self) -> impl Iterator<Item = (&String, &TargetTablet)> {
+        self.split.iter().flat_map(|split| &split.targets)
     }
 
     /// The tablets that must have caught up before the leader hands over.
     pub fn successors(&self) -> Vec<&String> {
         if self.is_stopping_for_split() {
-            self.guests().filter(|(_, guest)| guest.may_lead).map(|(name, _)| name).collect()
+            self.targets().filter(|(_, target)| target.may_lead).map(|(name, _)| name).collect()
         } else if let Some(upgrade) = self.upgrade.as_ref().filter(|_| self.is_stopping_for_cut_over()) {
             upgrade.replicas().collect()
         } else {
@@ -157,20 +159,26 @@ impl ShardRecord {
     /// The data set that a peer has to answer with.
     pub fn identity_of(&self, peer: &str) -> &str {
         let parent = self.parent.as_ref().filter(|parent| parent.leader.as_deref() == Some(peer));
-        let guest = self.split.as_ref().and_then(|split| split.guests.get(peer));
-        parent.map(|parent| &parent.identity).or(guest.map(|guest| &guest.identity)).unwrap_or(&self.identity)
+        let target = self.split.as_ref().and_then(|split| split.targets.get(peer));
+        parent.map(|parent| &parent.identity).or(target.map(|target| &target.identity)).unwrap_or(&self.identity)
     }
 
-    pub fn duty(&self) -> Option<Duty> {
+    pub fn maintenance(&self) -> Option<MaintenanceTask> {
         if let Some(trim) = &self.trim {
-            return Some(Duty::Trim(trim.as_ref().clone()));
+            return Some(MaintenanceTask::Trim(trim.as_ref().clone()));
         }
-        if self.upgrade_stage() == Some(&upgrade::Stage::Regrowing) {
-            return Some(Duty::Analyze);
+        if self.upgrade_stage() == Some(&upgrade::UpgradeStage::Recloning) {
+            return Some(MaintenanceTask::Analyze);
         }
-        let split = self.split.as_ref().filter(|split| matches!(split.stage, Stage::Checking | Stage::Held(_)))?;
-        let Order { sharding, range, children, .. } = split.order.clone();
-        Some(Duty::Check { sharding, range, children: children.into_values().collect(), serial: split.checked_for })
+        let split =
+            self.split.as_ref().filter(|split| matches!(split.stage, SplitStage::Checking | SplitStage::Held(_)))?;
+        let SplitOrder { sharding, range, children, .. } = split.order.clone();
+        Some(MaintenanceTask::Check {
+            sharding,
+            range,
+            children: children.into_values().collect(),
+            serial: split.checked_for,
+        })
     }
 
     /// The record as its agents act on it: a child's tablets follow, and answer the elections of, their parent.
@@ -187,7 +195,7 @@ impl ShardRecord {
         self
     }
 
-    pub fn upgrade_stage(&self) -> Option<&upgrade::Stage> {
+    pub fn upgrade_stage(&self) -> Option<&upgrade::UpgradeStage> {
         self.upgrade.as_ref().map(|upgrade| &upgrade.stage)
     }
 
@@ -198,7 +206,7 @@ impl ShardRecord {
 
     /// Whether the leader is asked to stop for a cut-over, or has stopped and the successors have yet to answer.
     pub fn is_stopping_for_cut_over(&self) -> bool {
-        self.is_stopping_for_split() || self.upgrade_stage() == Some(&upgrade::Stage::Stopping)
+        self.is_stopping_for_split() || self.upgrade_stage() == Some(&upgrade::UpgradeStage::Stopping)
     }
 
     /// Whether the tablets follow another shard or a server, or other shards have taken over. Nobody is elected then.
@@ -208,7 +216,7 @@ impl ShardRecord {
 
     /// The transfer that is under way. Only the operator knows of a Restore, until its tablets bootstrap.
     pub fn transfer(&self) -> Option<Transfer> {
-        let split = self.split_stage().and_then(Stage::phase);
+        let split = self.split_stage().and_then(SplitStage::phase);
         let (kind, source, phase) = match (split, self.upgrade_stage()) {
             (Some(Phase::Retire), _) => (TransferKind::Split, transfer::Source::Own, Phase::Retire),
             (_, Some(stage)) => (TransferKind::Upgrade, transfer::Source::Own, stage.phase(self.is_bootstrapping())),
@@ -239,14 +247,14 @@ impl ShardRecord {
 
 /// Settings for a tablet to check while its engine runs on, before it is restarted with them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Trial {
+pub struct ConfigCheck {
     pub tablet: String,
     pub config: BTreeMap<String, String>,
 }
 
 /// The one tablet whose data a shard starts from: an adopted volume, or the survivor of a lost majority.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Source {
+pub struct SourceTablet {
     pub tablet: String,
     /// Tells one such decision from the next.
     pub serial: u64,

@@ -5,66 +5,49 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    access::AccessReport,
-    backup::BackupReport,
-    import::Reception,
-    is_default,
-    leadership::{Position, TermHistory},
-    problem::Finding,
-    split::DutyReport,
-    upgrade::Conversion,
-};
+use crate::access::AccessReport;
+use crate::backup::BackupReport;
+use crate::import::ReplicationStatus;
+use crate::is_default;
+use crate::leadership::{Position, TermHistory};
+use crate::problem::Problem;
+use crate::split::MaintenanceReport;
+use crate::upgrade::Conversion;
 
 /// Part of a [`Report`](Report). An agent from before these existed leaves all of it out.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Vitals {
-    #[serde(skip_serializing_if = "is_default")]
+pub struct AgentStatus {
     pub capabilities: Vec<Capability>,
     /// Why the leader takes no writes now. A follower of a consensus engine sets it when it has no leader.
-    #[serde(skip_serializing_if = "is_default")]
-    pub refusal: Option<Finding>,
+    pub refusal: Option<Problem>,
     /// What is wrong with its volume.
-    #[serde(skip_serializing_if = "is_default")]
-    pub fault: Option<Finding>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub warnings: Vec<Finding>,
+    pub fault: Option<Problem>,
+    pub warnings: Vec<Problem>,
     /// The settings that only a restart would put in force.
-    #[serde(skip_serializing_if = "is_default")]
     pub restart_for: Vec<String>,
     /// What would be lost if this follower led, although it is in sync.
-    #[serde(skip_serializing_if = "is_default")]
     pub unfit: Option<String>,
     /// The leader's: whether anybody has stored anything, if the engine can tell.
-    #[serde(skip_serializing_if = "is_default")]
     pub written: Option<bool>,
-    #[serde(skip_serializing_if = "is_default")]
     pub verdict: Option<Verdict>,
-    #[serde(skip_serializing_if = "is_default")]
     pub backups: Box<BackupReport>,
-    #[serde(skip_serializing_if = "is_default")]
     pub access: Box<AccessReport>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub duty: Option<Box<DutyReport>>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub reception: Option<Reception>,
+    #[serde(rename = "duty")]
+    pub maintenance: Option<Box<MaintenanceReport>>,
+    #[serde(rename = "reception")]
+    pub replication_status: Option<ReplicationStatus>,
     /// A standby's: a number of bytes that its lag behind the server outside is less than.
-    #[serde(skip_serializing_if = "is_default")]
     pub lag_under: Option<u64>,
     /// A standby's: all that holds the cut-over.
-    #[serde(skip_serializing_if = "is_default")]
     pub import_held: Option<String>,
     /// The engine's major version, once the agent has checked that it can open the data.
-    #[serde(skip_serializing_if = "is_default")]
     pub major: Option<u32>,
-    #[serde(skip_serializing_if = "is_default")]
     pub conversion: Option<Box<Conversion>>,
     /// The size of its file system in bytes, while that is 80% full.
-    #[serde(skip_serializing_if = "is_default")]
     pub outgrown: Option<u64>,
     /// How many of the poolers' transactions were still open when this leader stopped.
-    #[serde(skip_serializing_if = "is_default")]
     pub cut: Option<u32>,
 }
 
@@ -101,15 +84,16 @@ impl Capability {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
-    /// Digest of the [`Trial`].
-    pub trial: String,
+    /// Digest of the [`ConfigCheck`].
+    #[serde(rename = "trial")]
+    pub config_check: String,
     pub error: Option<String>,
 }
 
 /// What a tablet has ready for those that would follow it. Followers do without whatever an older leader lacks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Offer {
+pub struct ReplicationInfo {
     /// Whether replication has an account of its own.
     pub account: bool,
     /// Whether other tablets' agents have one.
@@ -153,7 +137,8 @@ pub struct Report {
     pub address: String,
     /// The highest term that it has recorded durably.
     pub term: u64,
-    pub roll_call: u64,
+    #[serde(rename = "rollCall")]
+    pub freshness_check: u64,
     pub role: Role,
     pub lag: Lag,
     /// Digest of the settings in force.
@@ -174,7 +159,8 @@ pub struct Report {
     #[serde(skip_serializing_if = "is_default")]
     pub position: Option<Position>,
     #[serde(skip_serializing_if = "is_default")]
-    pub lineage: TermHistory,
+    #[serde(rename = "lineage")]
+    pub term_history: TermHistory,
     /// Whether any lease that it helped to confirm has run out.
     #[serde(skip_serializing_if = "is_default")]
     pub waited: bool,
@@ -200,5 +186,6 @@ pub struct Report {
     #[serde(skip_serializing_if = "is_default")]
     pub rejected: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub vitals: Vitals,
+    #[serde(rename = "vitals")]
+    pub status: AgentStatus,
 }

@@ -1,7 +1,7 @@
 //! Splitting a shard: what the spec says of keys, and what the Cluster, the Shards and the agents tell each other.
 //!
-//! The Cluster gives the parent an [`Order`]. The children clone the parent and follow it. One write to the parent's
-//! record, to [`Stage::Done`], decides the split: before it the children can be thrown away, and after it the parent
+//! The Cluster gives the parent an [`SplitOrder`]. The children clone the parent and follow it. One write to the parent's
+//! record, to [`SplitStage::Done`], decides the split: before it the children can be thrown away, and after it the parent
 //! never leads again.
 
 use std::collections::BTreeMap;
@@ -10,7 +10,9 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{is_default, key_range::KeyRange, transfer::Phase};
+use crate::is_default;
+use crate::key_range::KeyRange;
+use crate::transfer::Phase;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -30,10 +32,10 @@ pub struct Sharding {
 /// From a Cluster to the shard that is to be split, as an annotation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Order {
+pub struct SplitOrder {
     /// The parent ignores an order below the last that it took.
     pub serial: u64,
-    pub step: Step,
+    pub step: SplitStep,
     /// The parent's, so that a restore calls the split off.
     pub data_set: String,
     pub sharding: Sharding,
@@ -43,7 +45,7 @@ pub struct Order {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Step {
+pub enum SplitStep {
     /// There are no children yet.
     Check,
     Follow,
@@ -59,31 +61,32 @@ pub enum Step {
 #[serde(rename_all = "camelCase")]
 pub struct Split {
     /// The last that it has taken.
-    pub order: Order,
-    pub stage: Stage,
+    pub order: SplitOrder,
+    pub stage: SplitStage,
     /// The serial of the order that last had the data checked.
     pub checked_for: u64,
     /// The children's tablets.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub guests: BTreeMap<String, Guest>,
+    #[serde(rename = "guests")]
+    pub targets: BTreeMap<String, TargetTablet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Stage {
+pub enum SplitStage {
     /// The leader looks for whatever a split would damage.
     Checking,
     /// It has found something, and looks again from time to time.
     Held(String),
     Copying,
     CaughtUp,
-    /// The leader is asked to stop once every guest has its writes.
+    /// The leader is asked to stop once every target tablet has its writes.
     Stopping(Timestamp),
-    /// Every guest that may lead has every acknowledged write, in the record's term.
+    /// Every target tablet that may lead has every acknowledged write, in the record's term.
     Done,
     Withdrawn,
 }
 
-impl Stage {
+impl SplitStage {
     pub fn phase(&self) -> Option<Phase> {
         match self {
             Self::Checking | Self::Held(_) => Some(Phase::Validate),
@@ -98,14 +101,14 @@ impl Stage {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Guest {
+pub struct TargetTablet {
     pub shard: String,
     pub identity: String,
     pub address: Option<String>,
     pub may_lead: bool,
 }
 
-/// In a child's record, until the cut-over. The record's term and lineage are the parent's meanwhile.
+/// In a child's record, until the cut-over. The record's term and term history are the parent's meanwhile.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Parent {
@@ -128,7 +131,7 @@ pub struct Trim {
 
 /// Slow work that a leader does beside serving.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub enum Duty {
+pub enum MaintenanceTask {
     Check {
         sharding: Sharding,
         range: KeyRange,
@@ -140,11 +143,12 @@ pub enum Duty {
     Analyze,
 }
 
-/// How a leader's last [`Duty`] ended.
+/// How a leader's last [`MaintenanceTask`] ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct DutyReport {
+pub struct MaintenanceReport {
     /// Its digest.
-    pub duty: String,
+    #[serde(rename = "duty")]
+    pub maintenance: String,
     /// The size of the data in bytes, or what is wrong.
     pub result: Result<u64, String>,
 }

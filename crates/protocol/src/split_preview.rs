@@ -1,10 +1,14 @@
 //! What a split would make of a shard's data, as its leader finds by looking.
 
-use std::{collections::BTreeMap, fmt, ops::AddAssign};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{is_default, key_range::KeyRange, split::Sharding};
+use crate::is_default;
+use crate::key_range::KeyRange;
+use crate::split::Sharding;
 
 /// A status message has at most this many bytes of blockers, and the number of those that are left out.
 const SUMMARY_LIMIT: usize = 8000;

@@ -8,7 +8,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{is_default, transfer::Phase};
+use crate::is_default;
+use crate::transfer::Phase;
 
 /// In a shard's record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,7 +25,7 @@ pub struct Upgrade {
     pub is_converted: bool,
     pub major: u32,
     pub image: String,
-    pub stage: Stage,
+    pub stage: UpgradeStage,
     /// When the stage began.
     pub since: Timestamp,
     /// What the rehearsal has found.
@@ -40,18 +41,19 @@ impl Upgrade {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Stage {
+pub enum UpgradeStage {
     Copying,
     Rehearsing,
     CopyingAgain,
-    /// The leader is asked to stop once the understudy has its writes.
+    /// The leader is asked to stop once the upgrade replica has its writes.
     Stopping,
-    /// The understudy has every write, and nobody leads. Only this incarnation of its agent can finish.
+    /// The first replica has every write, and nobody leads. Only this incarnation of its agent can finish.
     Converting {
         incarnation: String,
     },
-    /// The understudy's data is the shard's, and new tablets clone it. There is no way back.
-    Regrowing,
+    /// The upgrade replica's data is the shard's, and new tablets clone it. There is no way back.
+    #[serde(rename = "Regrowing")]
+    Recloning,
     /// The old version serves on. `retry` is the annotation as it stood.
     Failed {
         why: String,
@@ -59,21 +61,21 @@ pub enum Stage {
     },
 }
 
-impl Stage {
+impl UpgradeStage {
     /// `is_bootstrapping` says that the converted data has no leader yet.
     pub fn phase(&self, is_bootstrapping: bool) -> Phase {
         match self {
             Self::Copying | Self::Rehearsing => Phase::Validate,
             Self::CopyingAgain => Phase::Copy,
             Self::Stopping | Self::Converting { .. } => Phase::Fence,
-            Self::Regrowing if is_bootstrapping => Phase::Committed,
-            Self::Regrowing => Phase::Finalize,
+            Self::Recloning if is_bootstrapping => Phase::Committed,
+            Self::Recloning => Phase::Finalize,
             Self::Failed { .. } => Phase::Aborted,
         }
     }
 }
 
-/// How the understudy's conversion has ended.
+/// How the upgrade replica's conversion has ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Conversion {
     /// The rehearsal is in an earlier term than the real one.

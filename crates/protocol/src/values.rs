@@ -1,6 +1,7 @@
 //! Durations, times and sizes, as people write them.
 
-use std::{borrow::Cow, fmt, time};
+use std::borrow::Cow;
+use std::{fmt, time};
 
 use jiff::Timestamp;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};

@@ -4,11 +4,11 @@ use std::sync::atomic::AtomicU64;
 
 use axum::response::IntoResponse;
 use http::header::CONTENT_TYPE;
-use prometheus_client::{
-    encoding::text::{encode_eof, encode_registry},
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
-    registry::Registry,
-};
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
 
 /// Values are Kubernetes names or words of our own, none of which needs escaping.
 pub type Labels = Vec<(&'static str, String)>;

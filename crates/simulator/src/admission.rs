@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use api::{
-    object::{Kind, Object, text},
-    quantity::amount,
-};
+use api::object::{Kind, Object, text};
+use api::quantity::amount;
 use fastrand::Rng;
-use planner::plan::{Step, execute::Failure};
+use planner::plan::Step;
+use planner::plan::execute::Failure;
 
 pub const MIRROR: &str = "mirror/";
 const SMALLEST_VOLUME: &str = "5Gi";

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use agent::tablet::{Action, AgentState, Answer, Completion, Contents, Disk, EngineMember, Identity, Observation};
+use agent::tablet::{Action, AgentState, Completion, Contents, Disk, EngineMember, Identity, Observation, PeerStatus};
 use api::engine::Coordination;
-use protocol::{
-    leadership::{Fork, Leadership, TermHistory},
-    member::Member,
-    record::ShardRecord,
-};
+use protocol::leadership::{Fork, Leadership, TermHistory};
+use protocol::member::Member;
+use protocol::record::ShardRecord;
 
 #[test]
 fn a_volume_with_another_shards_data_is_left_alone() {
@@ -23,7 +21,7 @@ fn a_volume_with_another_shards_data_is_left_alone() {
     let mut state = AgentState::new(me, Disk { identity: "theirs".into(), ..Disk::default() }, true);
     let record = ShardRecord {
         identity: "ours".into(),
-        leadership: Leadership::Founding { founder: Some("a".into()) },
+        leadership: Leadership::Bootstrapping { bootstrap_member: Some("a".into()) },
         ..ShardRecord::default()
     };
     state.on_record(record, None, true, Duration::ZERO);
@@ -34,7 +32,7 @@ fn a_volume_with_another_shards_data_is_left_alone() {
 /// A consensus leader whose record wants a second member. Every action that it takes fails.
 fn leader_of_one() -> AgentState {
     let at = Duration::from_secs;
-    let lineage = TermHistory(vec![Fork { term: 1, leader: "a".into(), offset: 0 }]);
+    let term_history = TermHistory(vec![Fork { term: 1, leader: "a".into(), offset: 0 }]);
     let me = Identity {
         name: "a".into(),
         pod_uid: "u".into(),
@@ -45,8 +43,8 @@ fn leader_of_one() -> AgentState {
     };
     let disk = Disk {
         identity: "x".into(),
-        contents: Contents::Whole,
-        lineage: lineage.clone(),
+        contents: Contents::Consistent,
+        term_history: term_history.clone(),
         member_id: Some("a".into()),
         ..Disk::default()
     };
@@ -55,7 +53,7 @@ fn leader_of_one() -> AgentState {
     state.on_record(
         ShardRecord {
             identity: "x".into(),
-            lineage,
+            term_history,
             tablets,
             leadership: Leadership::Led { leader: "a".into(), incarnation: "i".into() },
             ..ShardRecord::default()
@@ -79,7 +77,7 @@ fn next(state: &mut AgentState, second: u64, members: &[(&str, bool)], whole: bo
     state.observe(Some(Observation { writable: true, members, ..Observation::default() }), now, now);
     state.on_peer_answer(
         "b",
-        Some(Answer { name: "b".into(), identity: "x".into(), whole, ..Answer::default() }),
+        Some(PeerStatus { name: "b".into(), identity: "x".into(), whole, ..PeerStatus::default() }),
         now,
         now,
     );

@@ -2,23 +2,17 @@
 
 use std::sync::LazyLock;
 
-use api::{
-    keys, names,
-    object::{Key, Kind, Object},
-};
+use api::object::{Key, Kind, Object};
+use api::{keys, names};
 use fastrand::Rng;
-use planner::plan::{
-    self, Step,
-    execute::Execution,
-    preview::{Store, ideal},
-};
+use planner::plan::execute::Execution;
+use planner::plan::preview::{Store, ideal};
+use planner::plan::{self, Step};
 use serde_json::{Value, json};
 
-use crate::{
-    admission::MIRROR,
-    control::{Control, Trace},
-    hashes::PlanHash,
-};
+use crate::admission::MIRROR;
+use crate::control::{Control, Trace};
+use crate::hashes::PlanHash;
 
 static UP: LazyLock<Control> = LazyLock::new(|| {
     let mut control = Control::default();

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use api::object::{Key, Kind, Object, text};
 use fastrand::Rng;
 use jiff::Timestamp;
-use planner::plan::{self, Plan, Step, execute::Execution, preview::Store};
+use planner::plan::execute::Execution;
+use planner::plan::preview::Store;
+use planner::plan::{self, Plan, Step};
 
-use crate::{
-    admission::{self, Admission},
-    hashes::PlanHash,
-};
+use crate::admission::{self, Admission};
+use crate::hashes::PlanHash;
 
 #[derive(Clone, Copy, Default)]
 pub struct Trace(pub bool);

@@ -1,13 +1,12 @@
 //! Hashes of every plan that the seeds and the examples lead to. A refactoring leaves them as they are; a change of
 //! behaviour comes with new ones, from `make hashes`.
 
-use std::{collections::BTreeMap, fmt, fs};
+use std::collections::BTreeMap;
+use std::{fmt, fs};
 
 use api::object::{Key, Kind, Object, text};
-use planner::plan::{
-    Plan, Step, World,
-    preview::{Store, preview_each_plan},
-};
+use planner::plan::preview::{Store, preview_each_plan};
+use planner::plan::{Plan, Step, World};
 use protocol::digest;
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -11,14 +11,13 @@ mod hashes;
 mod pool;
 mod shard;
 
-use std::{
-    collections::BTreeMap,
-    ops::Range,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::atomic::{AtomicBool, AtomicU64, Ordering},
-};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use self::{control::Trace, hashes::PlanHash};
+use self::control::Trace;
+use self::hashes::PlanHash;
 
 /// Planners build many small JSON values, and the system's allocator would take a quarter of a run.
 #[global_allocator]

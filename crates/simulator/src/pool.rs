@@ -1,15 +1,16 @@
 //! A Scheduler on a pool of three workers.
 
-use api::{keys, object::Kind, workload::Assignments};
+use api::keys;
+use api::object::Kind;
+use api::workload::Assignments;
 use fastrand::Rng;
-use planner::plan::{Step, preview::Store};
+use planner::plan::Step;
+use planner::plan::preview::Store;
 use serde_json::json;
 
-use crate::{
-    admission,
-    control::{Check, Control, Trace},
-    hashes::PlanHash,
-};
+use crate::admission;
+use crate::control::{Check, Control, Trace};
+use crate::hashes::PlanHash;
 
 const CAPACITY: usize = 4;
 

@@ -2,22 +2,19 @@
 
 use std::io::IsTerminal;
 
-use api::{
-    backup::requests::{BackupSpec, RestoreSpec},
-    engine::{Feature, built_in},
-    keys,
-    object::{Key, Kind, Object, text},
-};
+use api::backup::requests::{BackupSpec, RestoreSpec};
+use api::engine::{Feature, built_in};
+use api::keys;
+use api::object::{Key, Kind, Object, text};
 use jiff::{SignedDuration, Timestamp};
 use protocol::values::Time;
 use serde_json::json;
 
-use super::{Session, requests::request, running};
-use crate::cli::{
-    Result,
-    output::{confirms, plain},
-    target::{self, Target},
-};
+use super::requests::request;
+use super::{Session, running};
+use crate::cli::Result;
+use crate::cli::output::{confirms, plain};
+use crate::cli::target::{self, Target};
 
 #[derive(clap::Args)]
 pub struct Backup {

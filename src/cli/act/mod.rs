@@ -13,12 +13,10 @@ use runtime::client::Client;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{
-    Result,
-    connection::Connection,
-    output::{Format, plain, print},
-    target::Target,
-};
+use super::Result;
+use super::connection::Connection;
+use super::output::{Format, plain, print};
+use super::target::Target;
 
 const PACE: Duration = Duration::from_millis(300);
 /// A wait that has nothing new to say shows that it is alive this often.

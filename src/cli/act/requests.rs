@@ -1,14 +1,13 @@
 //! `switchover` and `rebalance`.
 
-use api::{
-    object::{Kind, Object, merge, text},
-    rebalance::BalanceStep,
-    switchover::default_timeout,
-};
+use api::object::{Kind, Object, merge, text};
+use api::rebalance::BalanceStep;
+use api::switchover::default_timeout;
 use serde_json::{Value, json};
 
 use super::{Progress, Session};
-use crate::cli::{Result, target::Target};
+use crate::cli::Result;
+use crate::cli::target::Target;
 
 #[derive(clap::Args)]
 pub struct Switchover {

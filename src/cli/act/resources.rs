@@ -1,20 +1,18 @@
 //! `restart`, `approve`, `retry`, `pause`, `resume`, `stop` and `start`.
 
-use std::{
-    cell::Cell,
-    time::{Duration, Instant},
-};
+use std::cell::Cell;
+use std::time::{Duration, Instant};
 
-use api::{
-    keys,
-    object::{Kind, Object, text},
-    reason::Reason,
-};
+use api::keys;
+use api::object::{Kind, Object, text};
+use api::reason::Reason;
 use planner::observe::{awaits_approval, awaits_retry, awaits_window, is_stopped};
 use serde_json::json;
 
 use super::{Named, Progress, Session, now, unpaused};
-use crate::cli::{Result, status::Report, target::spell};
+use crate::cli::Result;
+use crate::cli::status::Report;
+use crate::cli::target::spell;
 
 /// A fix takes a moment to clear the stall that it is for.
 const STALL_PATIENCE: Duration = Duration::from_secs(10);

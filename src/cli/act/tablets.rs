@@ -1,12 +1,10 @@
 //! `drain` and `replace`.
 
-use api::{
-    engine::Feature,
-    keys,
-    object::{Key, Kind, Object},
-    reason::Reason,
-    status::{Component, State},
-};
+use api::engine::Feature;
+use api::keys;
+use api::object::{Key, Kind, Object};
+use api::reason::Reason;
+use api::status::{Component, State};
 use planner::observe::{Shard, View, components};
 
 use super::{Progress, Session, now, unpaused};

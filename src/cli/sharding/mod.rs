@@ -4,28 +4,25 @@ mod report;
 
 use std::path::{Path, PathBuf};
 
-use api::{
-    cluster::{Group, MAX_SHARDS},
-    names::{self, ENGINE_CONTAINER},
-    object::{Kind, Object},
-    validate::{Path as FieldPath, parse},
-};
+use api::cluster::{Group, MAX_SHARDS};
+use api::names::{self, ENGINE_CONTAINER};
+use api::object::{Kind, Object};
+use api::validate::{Path as FieldPath, parse};
 use futures::{StreamExt, TryStreamExt, stream};
-use planner::{
-    observe::{ConfigMap, Shard, View},
-    render::shard::MAP_KEY,
-};
-use protocol::{
-    key_range::KeyRange,
-    pod_layout::RUN_DIRECTORY,
-    report::Capability,
-    shard_map::ShardMap,
-    split_preview::{Blocker, Proposal, SplitPreview},
-};
+use planner::observe::{ConfigMap, Shard, View};
+use planner::render::shard::MAP_KEY;
+use protocol::key_range::KeyRange;
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::report::Capability;
+use protocol::shard_map::ShardMap;
+use protocol::split_preview::{Blocker, Proposal, SplitPreview};
 use runtime::client::Client;
 
 use self::report::Report;
-use super::{Result, act, connect, connection::Connection, manifests, output::Format, target::Target, validate};
+use super::connection::Connection;
+use super::output::Format;
+use super::target::Target;
+use super::{Result, act, connect, manifests, validate};
 
 /// Each leader reads all of its rows, and several may share a node.
 const SHARDS_AT_ONCE: usize = 4;

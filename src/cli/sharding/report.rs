@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use protocol::{
-    key_range::KeyRange,
-    split_preview::{Blocker, Size, SplitPreview, TablePreview},
-    values::bytes,
-};
+use protocol::key_range::KeyRange;
+use protocol::split_preview::{Blocker, Size, SplitPreview, TablePreview};
+use protocol::values::bytes;
 use serde::Serialize;
 
 use crate::cli::output::{plain, table};

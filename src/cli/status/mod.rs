@@ -5,20 +5,19 @@ mod operator;
 mod report;
 mod text;
 
-use std::{error::Error, io::IsTerminal, time::Duration};
+use std::error::Error;
+use std::io::IsTerminal;
+use std::time::Duration;
 
 use api::object::{Kind, Object};
 use runtime::client::Client;
 use serde_json::json;
 
 pub use self::report::Report;
-use super::{
-    Result,
-    connection::Connection,
-    leftovers,
-    output::{Format, print, wants_colour},
-    target::{self, Target},
-};
+use super::connection::Connection;
+use super::output::{Format, print, wants_colour};
+use super::target::{self, Target};
+use super::{Result, leftovers};
 
 const WATCH_PACE: Duration = Duration::from_secs(1);
 

@@ -1,6 +1,7 @@
 //! Whether an operator is keeping status up to date.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use api::object::{Kind, Object};
 use jiff::Timestamp;

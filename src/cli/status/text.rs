@@ -1,6 +1,10 @@
 //! A report for people.
 
-use api::{backup::BackupsStatus, names, reason::Reason, status::Component, workload::Totals};
+use api::backup::BackupsStatus;
+use api::names;
+use api::reason::Reason;
+use api::status::Component;
+use api::workload::Totals;
 
 use super::report::{Report, Service, ShardReport};
 use crate::cli::output::{paint, plain, table};

@@ -7,24 +7,19 @@ mod stored;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use api::{
-    keys,
-    object::{Key, Kind, Object},
-};
+use api::keys;
+use api::object::{Key, Kind, Object};
 use runtime::client::Change;
 use tokio::sync::watch;
 
-use self::{
-    index::Index,
-    reflector::{Reflector, Transition},
-    stored::Stored,
-};
-use super::{Address, triggers::Lane};
+use self::index::Index;
+use self::reflector::{Reflector, Transition};
+use self::stored::Stored;
+use super::Address;
+use super::triggers::Lane;
 
 pub fn watched_kinds() -> impl Iterator<Item = Kind> {
     Kind::ALL.iter().copied().filter(|kind| !matches!(kind, Kind::Event | Kind::Lease))

@@ -1,12 +1,12 @@
 //! One kind's reflector, with the results of our own writes laid over it until its watch has caught up.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use api::object::{Kind, Object};
-use kube::runtime::{
-    reflector::{Store, store::Writer},
-    watcher::Event,
-};
+use kube::runtime::reflector::Store;
+use kube::runtime::reflector::store::Writer;
+use kube::runtime::watcher::Event;
 use runtime::client::{Change, version};
 
 use super::stored::{Stored, reference};

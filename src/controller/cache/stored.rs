@@ -1,11 +1,9 @@
 //! An object as the reflectors keep it.
 
-use std::{
-    borrow::Cow,
-    cell::RefCell,
-    collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use api::object::{Key, Kind, Object};
 use kube::runtime::reflector::{Lookup, ObjectRef};
@@ -14,7 +12,8 @@ use runtime::client::version;
 use serde_json::json;
 use zstd::zstd_safe::{CCtx, DCtx, compress_bound};
 
-use crate::controller::{Address, triggers::Lane};
+use crate::controller::Address;
+use crate::controller::triggers::Lane;
 
 const LEVEL: i32 = 1;
 /// A sample is read for each object, so a large one would cost more time than it saves memory.

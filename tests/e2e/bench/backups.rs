@@ -1,13 +1,12 @@
 //! Backups beside pgBackRest and barman-cloud. All three run in one tablet's container, on one server and one store.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering},
-    time::{Duration, Instant},
-};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use crate::{harness::*, shared::backups::TIMED_AUDIT};
+use crate::harness::*;
+use crate::shared::backups::TIMED_AUDIT;
 
 const ENDPOINT: &str = "https://10.77.0.1:9443";
 const RUNS: usize = 3;

@@ -1,6 +1,8 @@
 //! The same PostgreSQL with nothing around it, and the least that a switchover can be: stop, promote, move the Service.
 
-use std::{path::Path, thread::sleep, time::Duration};
+use std::path::Path;
+use std::thread::sleep;
+use std::time::Duration;
 
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 

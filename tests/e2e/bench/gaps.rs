@@ -1,11 +1,11 @@
 //! The longest gap between acknowledged writes, for systems that meet the same faults under the same load.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use super::{bare::Bare, patroni::Patroni, steps};
+use super::bare::Bare;
+use super::patroni::Patroni;
+use super::steps;
 use crate::harness::*;
 
 /// No node that the clients are on ever fails.

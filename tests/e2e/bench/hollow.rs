@@ -1,19 +1,16 @@
 //! Stands in for the kubelets and agents of a namespace: pods are up once they exist, and agents obey at once.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Instant,
-};
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Instant;
 
-use api::{engine::Coordination, names};
+use api::engine::Coordination;
+use api::names;
 use futures::StreamExt;
 use kube::runtime::watcher;
 use planner::plan::preview::ideal;
-use protocol::{
-    record::{RECORD_KEY, ShardRecord},
-    report::{Report, Role},
-};
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::report::{Report, Role};
 use runtime::client::{Change, Client};
 use tokio::sync::{Mutex, Semaphore};
 

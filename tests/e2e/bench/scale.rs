@@ -1,18 +1,17 @@
 //! Many shards on one operator, against an API server with nothing else around it.
 
-use std::{
-    fs,
-    future::ready,
-    io::{BufWriter, Write},
-    process::{Child, Command, Stdio},
-    thread::sleep,
-    time::{Duration, Instant},
-};
+use std::fs;
+use std::future::ready;
+use std::io::{BufWriter, Write};
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use api::object::merge;
 use futures::{StreamExt, stream};
 use runtime::client::Change;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::hollow::Hollow;
 use crate::harness::*;

@@ -4,17 +4,16 @@
 
 mod watchers;
 
-use std::{
-    cell::{Cell, RefCell},
-    sync::atomic::{AtomicBool, Ordering},
-    thread::sleep,
-    time::Duration,
-};
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::sleep;
+use std::time::Duration;
 
 use fastrand::Rng;
 
 use self::watchers::{Copies, watch_readiness};
-use crate::{conformance::described, harness::*};
+use crate::conformance::described;
+use crate::harness::*;
 
 /// The writers' node, which no fault strikes.
 const SAFE_NODE: &str = "node3";

@@ -1,10 +1,8 @@
 //! What chaos checks beside the writes: that `Ready` hides no outage, and that no intact data is thrown away.
 
-use std::{
-    collections::BTreeMap,
-    sync::atomic::{AtomicBool, Ordering},
-    time::{Duration, SystemTime},
-};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
 
 use crate::harness::*;
 

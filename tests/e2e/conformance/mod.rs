@@ -4,7 +4,9 @@ mod backups;
 mod nodes;
 mod tablets;
 
-pub use self::{backups::*, nodes::*, tablets::*};
+pub use self::backups::*;
+pub use self::nodes::*;
+pub use self::tablets::*;
 use crate::harness::*;
 
 /// `make test` runs the tests of the tiers that are given no `ignore`.

@@ -1,10 +1,8 @@
 //! What crosses the sandbox's network to and from a shard's tablets.
 
-use std::{
-    fs,
-    io::{BufRead, BufReader},
-    process::Child,
-};
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Child;
 
 use super::*;
 

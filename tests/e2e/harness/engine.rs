@@ -1,6 +1,7 @@
 //! The engines under test.
 
-use std::{fs, path::Path};
+use std::fs;
+use std::path::Path;
 
 use serde::Deserialize;
 

@@ -12,18 +12,14 @@ mod volume;
 mod webhook;
 mod writer;
 
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-    process::{Command, Stdio},
-    sync::LazyLock,
-    time::{Duration, Instant},
-};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-pub use api::{
-    keys,
-    object::{Kind, Object, text},
-};
+pub use api::keys;
+pub use api::object::{Kind, Object, text};
 pub use capture::Capture;
 pub use client::{ClientPod, pooler_metric};
 pub use engine::Engine;

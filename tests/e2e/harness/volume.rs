@@ -1,6 +1,8 @@
 //! A tablet's volume, from the outside.
 
-use std::{fs, path::PathBuf, time::SystemTime};
+use std::fs;
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use super::*;
 

@@ -1,12 +1,17 @@
 //! A real admission webhook for one namespace. The API server calls it over TLS.
 
-use std::{fs, io, sync::Arc};
+use std::sync::Arc;
+use std::{fs, io};
 
-use axum::{Json, Router, serve::Listener};
-use base64::{Engine as _, engine::general_purpose::STANDARD};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use axum::serve::Listener;
+use axum::{Json, Router};
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 
 use super::*;
 

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{conformance::described, harness::*};
+use crate::conformance::described;
+use crate::harness::*;
 
 #[test]
 fn every_engine_fails_over_from_a_frozen_volume_even_amid_a_switchover() {

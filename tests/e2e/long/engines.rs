@@ -1,4 +1,5 @@
-use crate::{conformance::*, harness::*};
+use crate::conformance::*;
+use crate::harness::*;
 
 #[test]
 fn postgres_survives_losing_the_node_of_its_leader_and_of_the_operator() {

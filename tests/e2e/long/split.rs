@@ -1,6 +1,7 @@
 //! Splits with much data, and under kills. They print what they measure, and assert nothing about it.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::collections::BTreeMap;
+use std::time::Instant;
 
 use jiff::Timestamp;
 

@@ -1,4 +1,5 @@
-use crate::{bench::patroni::Patroni, harness::*};
+use crate::bench::patroni::Patroni;
+use crate::harness::*;
 
 fn streaming(cut_over: bool) -> Value {
     json!({"importFrom": {"secretName": "old", "method": "Stream", "cutOver": cut_over}, "replicas": 2})

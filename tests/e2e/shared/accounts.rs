@@ -1,6 +1,7 @@
 //! Accounts that somebody changes behind Shardwright's back, or renames in the Secret.
 
-use crate::{conformance::described, harness::*};
+use crate::conformance::described;
+use crate::harness::*;
 
 fn client(shard: &Shard, tablet: &str, (user, password): (&str, &str), statement: &[&str]) -> Result<String, String> {
     let (variable, login, secret) =

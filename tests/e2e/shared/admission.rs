@@ -1,9 +1,7 @@
 //! A cluster that changes what it is given, and refuses things.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::harness::*;
 

@@ -63,10 +63,10 @@ fn an_idle_shard_stores_no_log_and_its_last_write_and_any_later_moment_come_back
     sql("CREATE TABLE notes AS SELECT 'first' AS note; SELECT pg_switch_wal()");
     until("the user's own command has run", || sql("SELECT archived_count > 0 FROM pg_stat_archiver") == "t");
     // After a write, PostgreSQL logs the running transactions once more within 15 s.
-    let pieces = || ns.stored("/log/").into_iter().filter(|path| !is_heartbeat(path)).collect::<Vec<_>>();
-    let mut quiet_since = (pieces(), std::time::Instant::now());
+    let partials = || ns.stored("/log/").into_iter().filter(|path| !is_heartbeat(path)).collect::<Vec<_>>();
+    let mut quiet_since = (partials(), std::time::Instant::now());
     until("no log has been stored for 20 s", || {
-        let log = pieces();
+        let log = partials();
         if log != quiet_since.0 {
             quiet_since = (log, std::time::Instant::now());
         }

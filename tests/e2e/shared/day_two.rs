@@ -1,10 +1,9 @@
-use std::{
-    fs,
-    io::{BufRead, BufReader},
-    process::{Command, Stdio},
-};
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
-use crate::{conformance::described, harness::*};
+use crate::conformance::described;
+use crate::harness::*;
 
 /// The multi-tenant application of the manual.
 fn saas() -> Value {

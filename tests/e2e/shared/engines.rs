@@ -1,4 +1,5 @@
-use crate::{conformance, harness::*};
+use crate::conformance;
+use crate::harness::*;
 
 /// Serves its own working directory.
 fn web(name: &str, probe: Option<&str>) -> Value {

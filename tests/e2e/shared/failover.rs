@@ -1,4 +1,5 @@
-use crate::{conformance::strand_a_stale_follower, harness::*};
+use crate::conformance::strand_a_stale_follower;
+use crate::harness::*;
 
 #[test]
 #[ignore = "make test-all runs it"]

@@ -1,6 +1,7 @@
 //! Images that are laid out as the official ones are, and versions other than the newest.
 
-use crate::{conformance, harness::*};
+use crate::conformance;
+use crate::harness::*;
 
 fn keeps_its_data_when_every_pod_goes(engine: Engine, spec: Value) {
     let shard = Shard::start("image", engine, spec);

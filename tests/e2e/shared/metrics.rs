@@ -1,7 +1,5 @@
-use std::{
-    fs,
-    process::{Command, Stdio},
-};
+use std::fs;
+use std::process::{Command, Stdio};
 
 use crate::harness::*;
 

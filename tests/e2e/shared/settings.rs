@@ -1,6 +1,7 @@
 //! Settings that the engine will not take, or not take live.
 
-use crate::{conformance::described, harness::*};
+use crate::conformance::described;
+use crate::harness::*;
 
 fn is_refused_before_anything_stops(engine: Engine, good: Value, bad: &[(&str, &str)]) {
     let shard = Shard::start("check", engine, json!({"replicas": 1, "config": good}));

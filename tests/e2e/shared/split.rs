@@ -1,4 +1,5 @@
-use crate::{conformance, harness::*};
+use crate::conformance;
+use crate::harness::*;
 
 const HALVES: [&str; 2] = ["shop-db-80-x", "shop-db-x-80"];
 

@@ -1,6 +1,7 @@
 use std::fs;
 
-use crate::{conformance::described, harness::*};
+use crate::conformance::described;
+use crate::harness::*;
 
 const CANARY: &str = "canary";
 

@@ -4,25 +4,21 @@ mod routing;
 mod session;
 mod tls;
 
-use std::{
-    collections::{BTreeSet, HashMap, hash_map::Entry},
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use axum::{
-    Json, Router,
-    extract::{Path, State},
-    routing::get,
-};
+use axum::extract::{Path, State};
+use axum::routing::get;
+use axum::{Json, Router};
 use clap::Parser;
 use serde_json::{Value, json};
-use tokio::{sync::Mutex, time::timeout};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
 
-use self::{
-    routing::ShardMap,
-    session::{Result, Session},
-};
+use self::routing::ShardMap;
+use self::session::{Result, Session};
 
 /// A writer that a crashed test leaves behind stops by itself.
 const LIFETIME: Duration = Duration::from_secs(2 * 3600);

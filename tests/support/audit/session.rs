@@ -1,25 +1,24 @@
 //! One connection to each engine.
 
-use std::{collections::BTreeSet, process::Stdio};
+use std::collections::BTreeSet;
+use std::process::Stdio;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use futures::FutureExt;
 use http_body_util::{BodyExt, Full};
-use hyper::{body::Bytes, client::conn::http1};
+use hyper::body::Bytes;
+use hyper::client::conn::http1;
 use redis::aio::MultiplexedConnection;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
-use tokio::{
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use tokio::sync::Mutex;
+use tokio::time::{Duration, Instant};
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::{
-    Options,
-    tls::{self, Tls},
-};
+use crate::Options;
+use crate::tls::{self, Tls};
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 

@@ -1,24 +1,23 @@
 //! The capability to be backed up and restored.
 
-use std::{io, path::Path, pin::Pin, process::Command};
+use std::io;
+use std::path::Path;
+use std::pin::Pin;
+use std::process::Command;
 
-use backup::{
-    format::NeededLog,
-    history::Reach,
-    store::{self, Store},
-};
+use backup::format::NeededLog;
+use backup::history::RecoverableRange;
+use backup::store::{self, Store};
 use bytes::Bytes;
-use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream::BoxStream};
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::Worker;
-use crate::{
-    During, Result,
-    driver::{
-        Driver,
-        version::{self, Version},
-    },
-};
+use crate::driver::Driver;
+use crate::driver::version::{self, Version};
+use crate::{During, Result};
 
 /// A consistent copy of a running engine's data, as it is being made. Dropping it ends that.
 pub struct Dump {
@@ -46,7 +45,7 @@ pub type Data = BoxStream<'static, store::Result<Bytes>>;
 /// The log to replay on a backup.
 pub struct Replay {
     pub branch: Store,
-    pub reach: Reach,
+    pub reach: RecoverableRange,
     pub stop_at: Option<jiff::Timestamp>,
 }
 

@@ -2,31 +2,31 @@
 //! plays the operator.
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "only tests call this")]
 
-use std::{fs, path::Path, process::Command, sync::Arc, thread, time::Duration};
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
 
 use backup::store::{Result, Store};
 use jiff::Timestamp;
-use protocol::{
-    backup::{BackupReport, Check, Origin, Restored, Source, Take, Target},
-    branch::{Branch, backup_name, compact},
-    leadership::{Fork, Leadership, Quorum},
-    location::Location,
-    member::Member,
-    pod_layout::VOLUME_DIRECTORY,
-    record::ShardRecord,
-    report::{Report, Role},
-};
+use protocol::backup::{BackupReport, BackupRequest, Origin, RestoreCheck, RestorePoint, Restored, Target};
+use protocol::branch::{Branch, backup_name, compact};
+use protocol::leadership::{Fork, Leadership, Quorum};
+use protocol::location::Location;
+use protocol::member::Member;
+use protocol::pod_layout::VOLUME_DIRECTORY;
+use protocol::record::ShardRecord;
+use protocol::report::{Report, Role};
 use runtime::client::Client;
 use tokio_util::sync::CancellationToken;
 
-use super::{Stores, Worker, driver::BackUp};
-use crate::{
-    Shared,
-    loopback::{Pod, eventually},
-    supervisor,
-    tablet::{AgentState, Identity},
-    volume::remove,
-};
+use super::driver::BackUp;
+use super::{Stores, Worker};
+use crate::loopback::{Pod, eventually};
+use crate::tablet::{AgentState, Identity};
+use crate::volume::remove;
+use crate::{Shared, supervisor};
 
 const TABLET: &str = "db-0";
 
@@ -35,8 +35,8 @@ fn location() -> Location {
 }
 
 /// The backups of the tablet's own shard.
-pub fn source(target: Target) -> Source {
-    Source { target, ..Source::latest(&location(), "test", "db") }
+pub fn source(target: Target) -> RestorePoint {
+    RestorePoint { target, ..RestorePoint::latest(&location(), "test", "db") }
 }
 
 /// A shard of one tablet, whose engine `D` drives.
@@ -114,19 +114,20 @@ impl<D: BackUp> Shard<D> {
         let earlier = self.record.backups.branch.take();
         self.record = ShardRecord {
             identity: Timestamp::now().to_string(),
-            leadership: Leadership::Founding { founder: Some(TABLET.into()) },
+            leadership: Leadership::Bootstrapping { bootstrap_member: Some(TABLET.into()) },
             tablets: [(TABLET.into(), Member::default())].into(),
             ..ShardRecord::default()
         };
-        let orders = &mut self.record.backups;
-        (orders.location, orders.origin, orders.branch, orders.keep_days) = (Some(location()), origin, earlier, 1);
+        let backup_config = &mut self.record.backups;
+        (backup_config.location, backup_config.origin, backup_config.branch, backup_config.keep_days) =
+            (Some(location()), origin, earlier, 1);
         self.start_agent().await;
-        let report = self.until(|it| it.position.is_some() || it.vitals.backups.restore_failure.is_some()).await;
-        self.bootstrapped = *report.vitals.backups.clone();
-        if let Some(failure) = report.vitals.backups.restore_failure {
+        let report = self.until(|it| it.position.is_some() || it.status.backups.restore_failure.is_some()).await;
+        self.bootstrapped = *report.status.backups.clone();
+        if let Some(failure) = report.status.backups.restore_failure {
             return Err(failure);
         }
-        let (restored, created_at) = (report.vitals.backups.restored, Timestamp::now());
+        let (restored, created_at) = (report.status.backups.restored, Timestamp::now());
         self.record.backups.branch = Some(Branch {
             name: format!("{}-{}", compact(created_at), created_at.as_millisecond()),
             created_at,
@@ -230,7 +231,7 @@ impl<D: BackUp> Shard<D> {
         let report = self.until(|report| report.position.is_some()).await;
         let fork = Fork { term: self.record.term, leader: TABLET.into(), offset: report.position.unwrap().offset };
         self.change(|record| {
-            record.lineage = report.lineage.extended(fork);
+            record.term_history = report.term_history.extended(fork);
             record.leadership = Leadership::Led { leader: TABLET.into(), incarnation: report.incarnation };
             record.quorums = vec![Quorum { epoch: record.term, leader: Some(TABLET.into()), ..Quorum::default() }];
         });
@@ -238,21 +239,22 @@ impl<D: BackUp> Shard<D> {
     }
 
     pub async fn back_up(&mut self, name: &str) -> Result<String> {
-        let order = Take { tablet: TABLET.into(), backup: backup_name(Timestamp::now(), name), attempt: 1 };
+        let order = BackupRequest { tablet: TABLET.into(), backup: backup_name(Timestamp::now(), name), attempt: 1 };
         self.change(|record| record.backups.take = Some(order.clone()));
         self.answer_to(&order).await
     }
 
     /// What a Restore in place finds out before it stops anything.
     pub async fn check(&mut self, target: Target) -> Result<String> {
-        let order = Check { tablet: TABLET.into(), request: Timestamp::now().to_string(), source: source(target) };
+        let order =
+            RestoreCheck { tablet: TABLET.into(), request: Timestamp::now().to_string(), source: source(target) };
         self.change(|record| record.backups.check = Some(order.clone()));
         self.answer_to(&order).await
     }
 
     async fn answer_to(&mut self, order: &impl serde::Serialize) -> Result<String> {
-        let report = self.until(|report| report.vitals.backups.answer_to(order).is_some()).await;
+        let report = self.until(|report| report.status.backups.answer_to(order).is_some()).await;
         self.change(|record| (record.backups.take, record.backups.check) = (None, None));
-        report.vitals.backups.answer.unwrap().result
+        report.status.backups.answer.unwrap().result
     }
 }

@@ -3,33 +3,36 @@
 pub mod driver;
 #[cfg(any(test, feature = "loopback"))]
 pub mod loopback;
-mod orders;
 pub mod peers;
 mod ranges;
+mod requests;
 pub mod restore;
 pub mod secrets;
 mod stores;
 mod upkeep;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use backup::store::{self, Store};
-use protocol::{
-    backup::BackupReport,
-    branch::Branch,
-    location::Location,
-    problem::{Cause, Finding},
-    values::bytes,
-};
+use protocol::backup::BackupReport;
+use protocol::branch::Branch;
+use protocol::location::Location;
+use protocol::problem::{Cause, Problem};
+use protocol::values::bytes;
 use runtime::client::Client;
-use tokio::{task::JoinHandle, time::Instant};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use self::{driver::BackUp, stores::Stores};
-use crate::{
-    Error, Options, Shared, driver::Context, inputs::Inputs, pause, process::Processes, tablet::AgentState,
-    volume::Volume,
-};
+use self::driver::BackUp;
+use self::stores::Stores;
+use crate::driver::Context;
+use crate::inputs::Inputs;
+use crate::process::Processes;
+use crate::tablet::AgentState;
+use crate::volume::Volume;
+use crate::{Error, Options, Shared, pause};
 
 /// How finely a change is noticed that nothing announces.
 const TICK: Duration = Duration::from_millis(250);
@@ -38,7 +41,7 @@ const PROGRESS_PACE: Duration = Duration::from_secs(3);
 /// How long an agent that exits waits for the end of the log to be stored.
 const LAST_LOG: Duration = Duration::from_secs(10);
 
-impl From<Error> for Finding {
+impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         Cause::BackupFailed.because(error.to_string())
     }
@@ -65,7 +68,7 @@ pub struct Destination {
 
 impl Destination {
     pub fn of(state: &AgentState) -> Option<Self> {
-        let (location, branch) = state.orders()?.destination()?;
+        let (location, branch) = state.backup_config()?.destination()?;
         Some(Self { location: location.clone(), branch: branch.clone() })
     }
 }
@@ -85,7 +88,7 @@ impl Worker {
     /// Returns the archiver, for [`Worker::finish`].
     pub fn spawn<D: BackUp>(&self) -> JoinHandle<()> {
         self.report(|report| report.restored = restore::recall(&self.volume));
-        tokio::spawn(orders::serve::<D>(self.clone()));
+        tokio::spawn(requests::serve::<D>(self.clone()));
         tokio::spawn(upkeep::run(self.clone()));
         tokio::spawn(D::archive(self.clone()))
     }
@@ -135,9 +138,9 @@ impl Worker {
 }
 
 /// Engines sometimes quote the passwords that they were given.
-fn redacted(finding: Finding) -> Finding {
+fn redacted(problem: Problem) -> Problem {
     match Inputs::read() {
-        Ok(inputs) => finding.cause.because(inputs.redact(&finding.message)),
-        Err(_) => finding,
+        Ok(inputs) => problem.cause.because(inputs.redact(&problem.message)),
+        Err(_) => problem,
     }
 }

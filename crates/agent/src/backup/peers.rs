@@ -2,21 +2,19 @@
 
 use std::io;
 
-use axum::{Router, body::Body, http::StatusCode, routing::get};
+use axum::Router;
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::routing::get;
 use futures::{StreamExt, TryFutureExt, stream};
 use protocol::pod_layout::AGENT_PORT;
 use tokio_util::io::ReaderStream;
 
-use super::{
-    Worker,
-    driver::{BackUp, Data},
-};
-use crate::{
-    Result,
-    http::Server,
-    inputs::{Accounts, Inputs},
-    tls,
-};
+use super::Worker;
+use super::driver::{BackUp, Data};
+use crate::http::Server;
+use crate::inputs::{Accounts, Inputs};
+use crate::{Result, tls};
 
 const PATH: &str = "/copy";
 const CHUNK: usize = 256 << 10;

@@ -1,14 +1,10 @@
 //! What a new shard looks up about other shards in the store, before it restores its own backups or starts empty.
 
 use api::names;
-use backup::{
-    history::{self, Misplaced, StoredShard},
-    store::{Result, Store, catalog},
-};
-use protocol::{
-    backup::{Group, Origin, Source},
-    key_range::KeyRange,
-};
+use backup::history::{self, Misplaced, StoredShard};
+use backup::store::{Result, Store, catalog};
+use protocol::backup::{Group, Origin, RestorePoint};
+use protocol::key_range::KeyRange;
 
 use super::Worker;
 
@@ -25,7 +21,7 @@ struct GroupStore<'a> {
 
 impl<'a> GroupStore<'a> {
     /// `source` is a shard of this group, or of the same group in the Cluster that is cloned.
-    async fn open(worker: &Worker, origin: &'a Origin, source: &'a Source) -> Result<Option<Self>> {
+    async fn open(worker: &Worker, origin: &'a Origin, source: &'a RestorePoint) -> Result<Option<Self>> {
         let Some(group) = &origin.group else { return Ok(None) };
         let original = source.shard.strip_suffix(&names::shard("", &group.name, &group.range));
         let mut clusters = original.into_iter().chain([group.cluster.as_str()]);
@@ -54,7 +50,7 @@ impl<'a> GroupStore<'a> {
 }
 
 /// Fails if the store has this shard's keys under other ranges, and reports those.
-pub async fn check(worker: &Worker, origin: &Origin, source: &Source) -> Result {
+pub async fn check(worker: &Worker, origin: &Origin, source: &RestorePoint) -> Result {
     let Some(store) = GroupStore::open(worker, origin, source).await? else { return Ok(()) };
     let range = &store.group.range;
     // A group may have a thousand shards, and each of them gets here.
@@ -64,7 +60,7 @@ pub async fn check(worker: &Worker, origin: &Origin, source: &Source) -> Result 
     }
     let stored_ranges = result.as_ref().err().map(|misplaced| misplaced.stored_ranges.clone());
     worker.report(|report| report.stored_ranges = stored_ranges.unwrap_or_default());
-    result.map_err(|Misplaced { finding, .. }| finding)
+    result.map_err(|Misplaced { problem, .. }| problem)
 }
 
 /// Whether `restoreFrom` has been served to a shard that had these keys under another range. What the group has stored
@@ -75,7 +71,7 @@ pub async fn was_served(worker: &Worker, origin: &Origin) -> Result<bool> {
     let Some((own, original)) = stores else { return Ok(false) };
     Ok(own.overlapping_shards().await?.iter().any(|StoredShard { range, histories, .. }| {
         let shard = names::shard(original.cluster, &own.group.name, range);
-        let served = Some(Source { shard, ..requested.clone() }.digest());
+        let served = Some(RestorePoint { shard, ..requested.clone() }.digest());
         history::heads(histories).iter().any(|head| head.branch.served == served)
     }))
 }

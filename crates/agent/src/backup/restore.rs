@@ -3,28 +3,23 @@
 use std::time::Duration;
 
 use api::import::Method;
-use backup::{
-    format::{HEARTBEAT_PACE, Manifest, Verification},
-    history::{self, Choice, History},
-    store::{Result, Store, catalog, stream},
-};
+use backup::format::{HEARTBEAT_PACE, Manifest, Verification};
+use backup::history::{self, Choice, History};
+use backup::store::{Result, Store, catalog, stream};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
-use protocol::{
-    backup::{Origin, Restored, Source, Target},
-    branch::Completions,
-    problem::{Cause, Finding},
-    transfer,
-    values::bytes,
-};
+use protocol::backup::{Origin, RestorePoint, Restored, Target};
+use protocol::branch::Completions;
+use protocol::problem::{Cause, Problem};
+use protocol::transfer;
+use protocol::values::bytes;
 
-use super::{
-    Worker,
-    driver::{BackUp, Data, Replay, engine_version},
-    ranges, redacted,
-};
-use crate::{Error, inputs::Inputs, pulse, volume::Volume};
+use super::driver::{BackUp, Data, Replay, engine_version};
+use super::{Worker, ranges, redacted};
+use crate::inputs::Inputs;
+use crate::volume::Volume;
+use crate::{Error, disk_monitor};
 
 /// On the volume: what was restored, for an agent that restarts before the operator has heard of it.
 const FILE: &str = "restored.json";
@@ -44,7 +39,7 @@ pub async fn initialize<D: BackUp>(
     origin: Option<&Origin>,
     source: &transfer::Source,
 ) -> crate::Result {
-    let report = |failure: Finding| {
+    let report = |failure: Problem| {
         let failure = redacted(failure);
         worker.report(|report| (report.restore_failure, report.progress) = (Some(failure.clone()), None));
         Error::Failed(failure.message)
@@ -98,18 +93,18 @@ struct Plan {
     is_clone: bool,
 }
 
-async fn histories(worker: &Worker, source: &Source) -> Result<(Store, Vec<History>)> {
+async fn histories(worker: &Worker, source: &RestorePoint) -> Result<(Store, Vec<History>)> {
     let shard = worker.stores.open_to_restore(&source.location).await?.below(&source.namespace).below(&source.shard);
     let all = catalog::histories(&shard).await?;
     Ok((shard, all))
 }
 
-fn no_backup(shard: &Store, fix: &str) -> Finding {
+fn no_backup(shard: &Store, fix: &str) -> Problem {
     Cause::NoBackup.because(format!("{} holds no backup; {fix}", shard.url("")))
 }
 
 /// What to restore of a source that has to have it, the branch that this is in, and all of its branches.
-async fn find(worker: &Worker, source: &Source) -> Result<(Choice, Store, Vec<History>)> {
+async fn find(worker: &Worker, source: &RestorePoint) -> Result<(Choice, Store, Vec<History>)> {
     let (shard, all) = histories(worker, source).await?;
     let choice = history::choose(&all, source, Timestamp::now())?;
     let choice = choice.ok_or_else(|| no_backup(&shard, "check the store's url, the namespace and the name"))?;
@@ -118,7 +113,7 @@ async fn find(worker: &Worker, source: &Source) -> Result<(Choice, Store, Vec<Hi
 }
 
 /// Like `find`, and refuses a moment for which the store may lack log. For a recent one, it awaits the next heartbeat.
-pub(super) async fn find_covered(worker: &Worker, source: &Source) -> Result<(Choice, Store)> {
+pub(super) async fn find_covered(worker: &Worker, source: &RestorePoint) -> Result<(Choice, Store)> {
     loop {
         let (choice, branch, all) = find(worker, source).await?;
         let is_recent = Timestamp::now().duration_since(choice.time).unsigned_abs() < HEARTBEAT_PACE * 3 / 2;
@@ -136,7 +131,7 @@ async fn resolve<D: BackUp>(worker: &Worker, origin: &Origin) -> Result<Option<P
         None => None,
     };
     let heads = own.as_ref().map(|(_, (_, all))| history::heads(all)).unwrap_or_default();
-    let served = origin.requested.as_ref().map(Source::digest);
+    let served = origin.requested.as_ref().map(RestorePoint::digest);
     let was_served =
         heads.iter().any(|head| head.branch.served == served) || ranges::was_served(worker, origin).await?;
 
@@ -160,7 +155,7 @@ async fn resolve<D: BackUp>(worker: &Worker, origin: &Origin) -> Result<Option<P
         }
         (None, None) => return Ok(None),
     };
-    check_fit::<D>(worker, &choice.backup, pulse::space(worker.volume.root()).map(|space| space.free)).await?;
+    check_fit::<D>(worker, &choice.backup, disk_monitor::space(worker.volume.root()).map(|space| space.free)).await?;
 
     let is_own = (&source.namespace, &source.shard) == (&worker.tablet.namespace, &worker.tablet.shard);
     let inherited = heads.iter().find(|head| head.branch.name == choice.head).and_then(|it| it.branch.served.clone());
@@ -172,7 +167,7 @@ async fn resolve<D: BackUp>(worker: &Worker, origin: &Origin) -> Result<Option<P
         rivals: if is_own { choice.rivals.clone() } else { heads.iter().map(|it| it.branch.name.clone()).collect() },
         served: served.or(inherited),
     };
-    let own_url = worker.state(|state| Some(state.orders()?.location.as_ref()?.url.clone()));
+    let own_url = worker.state(|state| Some(state.backup_config()?.location.as_ref()?.url.clone()));
     let is_recovery = is_own && own_url.as_ref() == Some(&source.location.url);
     let is_clone = !origin.is_in_place && !is_recovery;
     Ok(Some(Plan { choice, branch, restored, verifies: origin.verifies, is_clone }))
@@ -246,7 +241,7 @@ async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Res
     if *verifies && result.is_ok() {
         result = driver.verify().await;
     } else if *is_clone && result.is_ok() {
-        result = driver.detach_clone().await.map_err(Finding::from);
+        result = driver.detach_clone().await.map_err(Problem::from);
     }
     let result = result.map_err(|failure| blame(failure, &worker.volume));
 
@@ -260,8 +255,8 @@ async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Res
 }
 
 /// Tells a full volume from other failures of the engine.
-fn blame(failure: Finding, volume: &Volume) -> Finding {
-    let is_full = pulse::space(volume.root()).is_some_and(|space| space.is_full());
+fn blame(failure: Problem, volume: &Volume) -> Problem {
+    let is_full = disk_monitor::space(volume.root()).is_some_and(|space| space.is_full());
     match failure.cause {
         Cause::BackupFailed if is_full => {
             Cause::VolumeTooSmall.because("the volume filled up during the restore; raise storage.size")

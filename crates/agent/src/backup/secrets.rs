@@ -1,15 +1,16 @@
 //! The Job that carries generated Secrets to an encrypted store and back, since the operator never talks to one.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use api::{backup::Secrets, object::Kind};
+use api::backup::Secrets;
+use api::object::Kind;
 use backup::store::{Result, Store, catalog};
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
-use protocol::{
-    backup::{CURRENT_KEY, Origin, SecretsOrder, SecretsTask, Source, Target},
-    problem::Cause,
-};
+use protocol::backup::{CURRENT_KEY, Origin, RestorePoint, SecretsOrder, SecretsTask, Target};
+use protocol::problem::Cause;
 use runtime::client::Client;
 use serde_json::json;
 
@@ -49,7 +50,7 @@ async fn carry_out(order: &str) -> Result {
     }
 }
 
-async fn directory(stores: &Stores, source: &Source) -> Result<Store> {
+async fn directory(stores: &Stores, source: &RestorePoint) -> Result<Store> {
     Ok(stores.open(&source.location).await?.below(&source.namespace).below(&source.shard))
 }
 

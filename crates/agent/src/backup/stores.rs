@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use backup::store::{Access, Result, Store};
-use protocol::{location::Location, problem::Cause};
+use protocol::location::Location;
+use protocol::problem::Cause;
 use runtime::client::{self, Client};
-use tokio::{sync::Mutex, time::Instant};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use crate::inputs::Inputs;
 

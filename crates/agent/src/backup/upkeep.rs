@@ -2,16 +2,13 @@
 
 use std::time::Duration;
 
-use backup::{
-    history::{self, Expired, History},
-    store::{Result, Store, catalog, prune::prune},
-};
+use backup::history::{self, Expired, History};
+use backup::store::prune::prune;
+use backup::store::{Result, Store, catalog};
 use jiff::Timestamp;
-use protocol::{
-    backup::{Inventory, Orders},
-    branch::Completions,
-    problem::Cause,
-};
+use protocol::backup::{BackupConfig, Inventory};
+use protocol::branch::Completions;
+use protocol::problem::Cause;
 use tokio::time::Instant;
 
 use super::{Destination, Worker};
@@ -26,19 +23,19 @@ const REST: u32 = 10;
 
 /// Whatever calls for another round when it changes.
 #[derive(PartialEq)]
-struct Duty {
+struct UpkeepInputs {
     destination: Destination,
-    orders: Orders,
+    backup_config: BackupConfig,
     term: u64,
     runs: u32,
 }
 
-impl Duty {
+impl UpkeepInputs {
     fn of(state: &AgentState) -> Option<Self> {
-        let orders = Orders { take: None, check: None, ..state.orders()?.clone() };
+        let backup_config = BackupConfig { take: None, check: None, ..state.backup_config()?.clone() };
         Some(Self {
             destination: Destination::of(state)?,
-            orders,
+            backup_config,
             term: state.leadership()?.0,
             runs: state.backups.runs,
         })
@@ -47,11 +44,11 @@ impl Duty {
 
 pub async fn run(worker: Worker) {
     loop {
-        let duty = worker.until(Duty::of).await;
+        let inputs = worker.until(UpkeepInputs::of).await;
         let rounds = async {
             loop {
                 let began = Instant::now();
-                let failure = round(&worker, &duty).await.err();
+                let failure = round(&worker, &inputs).await.err();
                 let pause = if failure.is_some() { (began.elapsed() * REST).clamp(RETRY, LONGEST_RETRY) } else { PACE };
                 worker.report(|report| {
                     if let Some(failure) = failure.as_ref().filter(|new| Some(*new) != report.upkeep_failure.as_ref()) {
@@ -64,7 +61,7 @@ pub async fn run(worker: Worker) {
         };
         tokio::select! {
             () = rounds => {}
-            () = worker.until(|state| (Duty::of(state).as_ref() != Some(&duty)).then_some(())) => {}
+            () = worker.until(|state| (UpkeepInputs::of(state).as_ref() != Some(&inputs)).then_some(())) => {}
         }
         if worker.state(|state| state.leadership().is_none()) {
             worker
@@ -73,23 +70,27 @@ pub async fn run(worker: Worker) {
     }
 }
 
-async fn round(worker: &Worker, Duty { destination, orders, .. }: &Duty) -> Result {
+async fn round(worker: &Worker, UpkeepInputs { destination, backup_config, .. }: &UpkeepInputs) -> Result {
     let shard = worker.shard_store(&destination.location).await?;
     catalog::add_branch(&shard, &destination.branch).await?;
     // They are no secret, and have to outlast any key.
     let completions = shard.below(&destination.branch.name).below("completions").without_key();
-    note_completions(&completions, &orders.completed).await?;
+    note_completions(&completions, &backup_config.completed).await?;
 
     let (all, now) = (catalog::histories(&shard).await?, Timestamp::now());
     let own = all.iter().find(|history| history.branch.name == destination.branch.name);
     let own =
         own.ok_or_else(|| Cause::StoreRefused.because(format!("{} does not list what was written", shard.url(""))))?;
-    let expired = if orders.in_use { Expired::default() } else { history::expired(&all, own, orders.keep_days, now) };
+    let expired = if backup_config.in_use {
+        Expired::default()
+    } else {
+        history::expired(&all, own, backup_config.keep_days, now)
+    };
     let mut kept: History = own.clone();
     kept.backups.retain(|backup| !expired.backups.contains(&backup.manifest));
     let inventory = kept.inventory(|backup| shard.codec.can_read(backup.stream.recipient.as_ref()));
-    worker.report(|report| report.inventory = Some(Inventory { revision: orders.revision(), ..inventory }));
-    if !orders.in_use {
+    worker.report(|report| report.inventory = Some(Inventory { revision: backup_config.revision(), ..inventory }));
+    if !backup_config.in_use {
         // What stays only takes room, and a bucket may forbid deletion on purpose.
         let failure = prune(&shard, own, &expired, now).await.err().map(|failure| {
             let fix = "allow deletion, or have the bucket expire objects by age";

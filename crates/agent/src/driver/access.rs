@@ -1,9 +1,11 @@
 //! What drivers share in applying TLS, users and databases.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use protocol::access::Access;
-use tokio::{sync::Mutex, time::Instant};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{During, Result};
@@ -12,7 +14,7 @@ use crate::{During, Result};
 const PACE: Duration = Duration::from_secs(5);
 /// Creating an extension can take minutes.
 const TIMEOUT: Duration = Duration::from_secs(600);
-/// Most runs end in this time, and need not wait for the next checkup.
+/// Most runs end in this time, and need not wait for the next health check.
 const WAIT: Duration = Duration::from_millis(100);
 
 /// One line for each user, database or rule that the engine has refused.
@@ -31,13 +33,13 @@ pub trait Converge: Send + 'static {
 }
 
 /// Runs a [`Converge`] beside the supervisor: at once for a new revision, and then at a pace.
-pub struct Chore<C> {
+pub struct ConvergeTask<C> {
     worker: Arc<Mutex<C>>,
     running: Option<(String, AbortOnDropHandle<Result<Failures>>)>,
     last: Option<(String, Failures, Instant)>,
 }
 
-impl<C: Converge> Chore<C> {
+impl<C: Converge> ConvergeTask<C> {
     pub fn new(worker: C) -> Self {
         Self { worker: Arc::new(Mutex::new(worker)), running: None, last: None }
     }

@@ -1,10 +1,8 @@
 //! The capability of consensus engines, which elect by themselves and keep a list of members.
 
 use super::Driver;
-use crate::{
-    Error, Result,
-    tablet::{Action, EngineMember, Outcome},
-};
+use crate::tablet::{Action, EngineMember, Outcome};
+use crate::{Error, Result};
 
 #[expect(async_fn_in_trait, reason = "as for Driver")]
 pub trait Join: Driver {

@@ -7,28 +7,27 @@ pub mod statistics;
 pub mod version;
 pub mod work;
 
-use std::{collections::BTreeMap, path::PathBuf, process::Command, time::Duration};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
 
-use api::{
-    engine::{Coordination, release::Release},
-    import::Method,
-    pod_settings::Settings,
-};
-use protocol::{pod_layout::RUN_DIRECTORY, pooler::Verifiers, split::Duty};
+use api::engine::Coordination;
+use api::engine::release::Release;
+use api::import::Method;
+use api::pod_settings::Settings;
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::pooler::Verifiers;
+use protocol::split::MaintenanceTask;
 
-use self::{
-    statistics::Statistics,
-    work::{Percent, Work},
-};
-use crate::{
-    During, Error, Options, Result,
-    effort::Meter,
-    inputs::Inputs,
-    process::{Child, Processes, Signal},
-    tablet::{Action, Checkup, Observation, Outcome, Situation},
-    tls,
-    volume::{Volume, write_atomically},
-};
+use self::statistics::Statistics;
+use self::work::{Percent, Work};
+use crate::activity::Meter;
+use crate::inputs::Inputs;
+use crate::process::{Child, Processes, Signal};
+use crate::tablet::{Action, DriverInputs, HealthCheck, Observation, Outcome};
+use crate::volume::{Volume, write_atomically};
+use crate::{During, Error, Options, Result, tls};
 
 /// How often a driver looks while it waits for its engine. Every wait on the way to a new leader is a write gap.
 pub const POLL: Duration = Duration::from_millis(5);
@@ -41,7 +40,7 @@ pub struct Context {
     pub tls: tls::Current,
     /// The engine's process, running or not.
     pub engine: Option<Child>,
-    pub situation: Situation,
+    pub driver_inputs: DriverInputs,
     /// The engine's major and minor version, once it has been let at the data.
     pub version: Option<version::Version>,
     /// The same in full, for the engines whose upgrades depend on more than that.
@@ -62,7 +61,7 @@ impl Context {
             inputs,
             tls,
             engine: None,
-            situation: Situation::default(),
+            driver_inputs: DriverInputs::default(),
             version: None,
             release: None,
         })
@@ -131,12 +130,12 @@ pub trait Driver: Sized + 'static {
     /// Applies the context's settings to the running engine, or fails and leaves those from `before` in force.
     async fn reload(&mut self, before: &Settings) -> Result;
     async fn apply_accounts(&mut self, leading: bool) -> Result;
-    /// Runs after each checkup: brings TLS, users, databases and host rules in line with the context's, and puts drift back.
+    /// Runs after each health check: brings TLS, users, databases and host rules in line with the context's, and puts drift back.
     async fn apply_access(&mut self, leading: bool) -> Result<access::Progress>;
     /// Whether the engine would start with these settings. The running one is not touched.
     async fn check(&mut self, config: &BTreeMap<String, String>) -> Result;
     /// Runs about once a second while all is calm: small upkeep, and a look at what could stop writes.
-    async fn check_up(&mut self) -> Result<Checkup>;
+    async fn check_up(&mut self) -> Result<HealthCheck>;
 
     /// Takes the place of [`Driver::initialize`], with the data of the server in `importFrom`.
     async fn import(&mut self, _: Method) -> Result {
@@ -148,7 +147,7 @@ pub trait Driver: Sized + 'static {
         Ok(false)
     }
 
-    /// Takes in a change of [`Situation::acknowledges`]. A leader that names whom it waits for needs nothing.
+    /// Takes in a change of [`DriverInputs::acknowledges`]. A leader that names whom it waits for needs nothing.
     async fn apply_acknowledging(&mut self) -> Result {
         Ok(())
     }
@@ -164,7 +163,7 @@ pub trait Driver: Sized + 'static {
     }
 
     /// The work runs apart from the driver, and may be dropped and begun again.
-    fn work_on(&mut self, _: Duty, _: Percent) -> Work {
+    fn work_on(&mut self, _: MaintenanceTask, _: Percent) -> Work {
         Box::pin(async { Err(Error::Unsupported) })
     }
 

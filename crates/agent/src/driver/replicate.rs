@@ -3,11 +3,9 @@
 use protocol::leadership::Quorum;
 
 use super::Driver;
-use crate::{
-    Error, Result,
-    catalog::{self, Catalog},
-    tablet::{Action, Outcome},
-};
+use crate::catalog::{self, Catalog};
+use crate::tablet::{Action, Outcome};
+use crate::{Error, Result};
 
 #[expect(async_fn_in_trait, reason = "as for Driver")]
 pub trait Replicate: Driver {
@@ -46,9 +44,9 @@ pub trait Replicate: Driver {
 pub async fn perform(driver: &mut impl Replicate, action: &Action) -> Result<Outcome> {
     match action {
         Action::StartFollowing { address, term } => return driver.start_following(address, *term).await,
-        Action::Measure => return driver.measure().await.map(Outcome::EndOfLog),
+        Action::ReadFinalPosition => return driver.measure().await.map(Outcome::EndOfLog),
         Action::CheckUpstream { address } => {
-            return Ok(if driver.can_catch_up(address).await? { Outcome::Done } else { Outcome::Stranded });
+            return Ok(if driver.can_catch_up(address).await? { Outcome::Done } else { Outcome::NeedsReclone });
         }
         Action::Convert { major } => return driver.convert(*major).await.map(Outcome::Converted),
         Action::Link { address, term } => {

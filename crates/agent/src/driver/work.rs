@@ -1,12 +1,8 @@
 //! Slow work that a driver does beside the supervisor.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use tokio::time::Instant;
@@ -15,7 +11,7 @@ use crate::Result;
 
 pub type Work = BoxFuture<'static, Result>;
 
-/// How far a duty has got.
+/// How far a maintenance task has got.
 #[derive(Clone, Default)]
 pub struct Percent(Arc<AtomicU64>);
 

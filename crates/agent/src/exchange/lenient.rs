@@ -1,6 +1,9 @@
 //! How an agent reads its shard's record, which a later operator may have written.
 
-use protocol::{leadership::Leadership, member::PoolType, packing, record::ShardRecord};
+use protocol::leadership::Leadership;
+use protocol::member::PoolType;
+use protocol::packing;
+use protocol::record::ShardRecord;
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
 

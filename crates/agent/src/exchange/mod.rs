@@ -2,16 +2,12 @@
 
 mod lenient;
 
-use std::{
-    pin::pin,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::pin::pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use api::{
-    names,
-    object::{Key, Kind, Object},
-};
+use api::names;
+use api::object::{Key, Kind, Object};
 use futures::{Stream, StreamExt};
 use kube::runtime::watcher;
 use protocol::record::{ORIGIN_KEY, RECORD_KEY, ShardRecord};
@@ -26,7 +22,7 @@ const API_POLL: Duration = Duration::from_millis(400);
 pub const TICK: Duration = Duration::from_millis(100);
 
 /// An agent's state, as far as the API server has to do with it.
-pub trait Party: Send + 'static {
+pub trait RecordConsumer: Send + 'static {
     /// `read` is when an uncached read of the record was sent; `rebuilt` says that its serials began anew.
     fn take_record(&mut self, record: ShardRecord, read: Option<Duration>, rebuilt: bool, now: Duration);
     fn miss_record(&mut self) {}
@@ -59,7 +55,7 @@ struct Exchange<S> {
     unread: Mutex<Option<Unread>>,
 }
 
-pub fn spawn<S: Party>(shared: &Arc<Shared<S>>, client: Client, pod: &Options, reports: String) {
+pub fn spawn<S: RecordConsumer>(shared: &Arc<Shared<S>>, client: Client, pod: &Options, reports: String) {
     let (shared, pod) = (shared.clone(), pod.clone());
     let exchange = Arc::new(Exchange { shared, client, pod, record: Mutex::default(), unread: Mutex::default() });
     tokio::spawn(exchange.clone().watch_record());
@@ -67,7 +63,7 @@ pub fn spawn<S: Party>(shared: &Arc<Shared<S>>, client: Client, pod: &Options, r
     tokio::spawn(exchange.publish(Kind::ConfigMap.key(reports)));
 }
 
-impl<S: Party> Exchange<S> {
+impl<S: RecordConsumer> Exchange<S> {
     fn record_key(&self) -> Key {
         Kind::ConfigMap.key(names::record(Kind::Shard.name(), &self.pod.shard))
     }

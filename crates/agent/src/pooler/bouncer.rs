@@ -1,29 +1,30 @@
 //! PgBouncer's process, and the commands that steer it. It decides nothing.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, pin::pin, process::Command, time::Duration};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::process::Command;
+use std::time::Duration;
 
 use futures::future::select;
-use protocol::pooler::{Orders, POOL_SIZE, PORT, Verifiers};
+use protocol::pooler::{POOL_SIZE, PORT, PoolerConfig, Verifiers};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    config,
-    console::{Console, Row},
-    sharing::{Pool, Share},
-};
-use crate::{
-    During, Error, Result,
-    driver::{is_on_path, write_run_file},
-    process::{Child, Processes},
-    tls::Files,
-};
+use super::config;
+use super::console::{Console, Row};
+use super::sharing::{Pool, Share};
+use crate::driver::{is_on_path, write_run_file};
+use crate::process::{Child, Processes};
+use crate::tls::Files;
+use crate::{During, Error, Result};
 
 const PROGRAM: &str = "pgbouncer";
 /// The first that takes new certificates without a restart.
 const OLDEST: [u32; 2] = [1, 17];
-/// The trial PgBouncer listens on no address; this only gives its Unix socket another name.
-const TRIAL_PORT: u16 = PORT + 1;
+/// The config check PgBouncer listens on no address; this only gives its Unix socket another name.
+const CONFIG_CHECK_PORT: u16 = PORT + 1;
 const POLL: Duration = Duration::from_millis(5);
 /// A login that takes longer is with a leader that is lost.
 const LOGIN: Duration = Duration::from_millis(250);
@@ -39,7 +40,7 @@ pub struct Bouncer {
     pod: String,
     version: [u32; 2],
     /// The last that PgBouncer accepted.
-    orders: Option<Orders>,
+    pooler_config: Option<PoolerConfig>,
     verifiers: Verifiers,
     leader: Option<String>,
     running: Option<(Child, Console)>,
@@ -51,21 +52,21 @@ impl Bouncer {
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let (pod, verifiers) = (pod.into(), Verifiers::new());
-        Self { processes, pod, version: OLDEST, orders: None, verifiers, leader: None, running: None }
+        Self { processes, pod, version: OLDEST, pooler_config: None, verifiers, leader: None, running: None }
     }
 
     pub fn settings(&self) -> Option<BTreeMap<String, String>> {
-        self.orders.as_ref().map(|orders| orders.config.clone())
+        self.pooler_config.as_ref().map(|pooler_config| pooler_config.config.clone())
     }
 
     /// A reload would apply the settings up to a bad one and say so only in the log, so a second PgBouncer tries them.
-    pub async fn objection_to(&mut self, orders: &Orders) -> Result<Option<String>> {
+    pub async fn objection_to(&mut self, pooler_config: &PoolerConfig) -> Result<Option<String>> {
         self.read_version().await?;
-        orders.certificates.iter().try_for_each(Files::write_certificates)?;
-        let draft = write_run_file("trial.ini", &config::trial(orders, self.version, TRIAL_PORT))?;
+        pooler_config.certificates.iter().try_for_each(Files::write_certificates)?;
+        let draft = write_run_file("trial.ini", &config::config_check(pooler_config, self.version, CONFIG_CHECK_PORT))?;
         let child = self.processes.spawn(Command::new(PROGRAM).arg(draft), false)?;
         let _guard = child.kill_on_drop();
-        match await_console(&child, TRIAL_PORT).await {
+        match await_console(&child, CONFIG_CHECK_PORT).await {
             Some(_) => Ok(None),
             None => Ok(Some(complaint(&child).await)),
         }
@@ -94,25 +95,27 @@ impl Bouncer {
         self.version >= config::FORWARDS_CANCELS_SINCE
     }
 
-    pub async fn take(&mut self, orders: Orders) -> Result {
-        self.orders = Some(orders);
+    pub async fn take(&mut self, pooler_config: PoolerConfig) -> Result {
+        self.pooler_config = Some(pooler_config);
         self.load_files().await
     }
 
     /// Returns whether that took a reload.
     pub async fn take_verifiers(&mut self, verifiers: Verifiers) -> Result<bool> {
         let before = std::mem::replace(&mut self.verifiers, verifiers);
-        let differ = |orders: &Orders| config::users(orders, &before) != config::users(orders, &self.verifiers);
-        if !self.orders.as_ref().is_some_and(differ) {
+        let differ = |pooler_config: &PoolerConfig| {
+            config::users(pooler_config, &before) != config::users(pooler_config, &self.verifiers)
+        };
+        if !self.pooler_config.as_ref().is_some_and(differ) {
             return Ok(false);
         }
         self.load_files().await.map(|()| true)
     }
 
     async fn load_files(&self) -> Result {
-        let Some(orders) = &self.orders else { return Ok(()) };
-        write_run_file(config::USERS_FILE, &config::users(orders, &self.verifiers))?;
-        write_run_file(config::RULES_FILE, &config::rules(orders, &self.verifiers))?;
+        let Some(pooler_config) = &self.pooler_config else { return Ok(()) };
+        write_run_file(config::USERS_FILE, &config::users(pooler_config, &self.verifiers))?;
+        write_run_file(config::RULES_FILE, &config::rules(pooler_config, &self.verifiers))?;
         if self.running.is_none() {
             return Ok(());
         }
@@ -137,7 +140,7 @@ impl Bouncer {
     }
 
     fn setting(&self, name: &str) -> Option<&str> {
-        config::settings(self.orders.as_ref()?, self.version).get(name).copied()
+        config::settings(self.pooler_config.as_ref()?, self.version).get(name).copied()
     }
 
     /// Each of the settings that are changed for a moment is 0 by default, or always in our file.
@@ -146,9 +149,14 @@ impl Bouncer {
     }
 
     fn write_settings(&self) -> Result<PathBuf> {
-        let orders =
-            self.orders.as_ref().ok_or_else(|| Error::Failed("it has no settings that PgBouncer takes".into()))?;
-        write_run_file("pgbouncer.ini", &config::serving(orders, self.version, &self.pod, self.leader.as_deref()))
+        let pooler_config = self
+            .pooler_config
+            .as_ref()
+            .ok_or_else(|| Error::Failed("it has no settings that PgBouncer takes".into()))?;
+        write_run_file(
+            "pgbouncer.ini",
+            &config::serving(pooler_config, self.version, &self.pod, self.leader.as_deref()),
+        )
     }
 
     async fn reload(&self) -> Result {
@@ -220,7 +228,7 @@ impl Bouncer {
 
     /// The connections to share out and the pools' size at rest, unless the user has sized the pools.
     pub fn budget(&self) -> Option<(u64, u64)> {
-        self.orders.as_ref()?.connections.zip(self.setting(POOL_SIZE)?.parse().ok())
+        self.pooler_config.as_ref()?.connections.zip(self.setting(POOL_SIZE)?.parse().ok())
     }
 
     pub async fn pools(&self) -> Result<Vec<Pool>> {

@@ -1,18 +1,13 @@
 //! PgBouncer's files.
 
-use std::{collections::BTreeMap, fmt::Write};
+use std::collections::BTreeMap;
+use std::fmt::Write;
 
-use api::{
-    access::is_password_hash,
-    pooler::{
-        USUAL_POOL_SIZE,
-        rules::{lines_for_verifier, quote},
-    },
-};
-use protocol::{
-    pod_layout::RUN_DIRECTORY,
-    pooler::{Orders, PORT, PoolMode, Verifiers},
-};
+use api::access::is_password_hash;
+use api::pooler::USUAL_POOL_SIZE;
+use api::pooler::rules::{lines_for_verifier, quote};
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::pooler::{PORT, PoolMode, PoolerConfig, Verifiers};
 
 use crate::tls::Files;
 
@@ -24,21 +19,25 @@ pub const FORWARDS_CANCELS_SINCE: [u32; 2] = [1, 19];
 const PREPARES_SINCE: [u32; 2] = [1, 21];
 
 /// The logins that only the server knows. A name that could end a line is left out, and so is the console's user.
-fn undeclared<'a>(orders: &Orders, verifiers: &'a Verifiers) -> impl Iterator<Item = (&'a String, &'a String)> {
+fn undeclared<'a>(
+    pooler_config: &PoolerConfig,
+    verifiers: &'a Verifiers,
+) -> impl Iterator<Item = (&'a String, &'a String)> {
     verifiers.iter().filter(|(user, verifier)| {
         let is_plain = !user.contains(char::is_control) && !verifier.contains(char::is_control);
-        is_plain && is_password_hash(verifier) && *user != "pgbouncer" && !orders.passwords.contains_key(*user)
+        is_plain && is_password_hash(verifier) && *user != "pgbouncer" && !pooler_config.passwords.contains_key(*user)
     })
 }
 
-pub fn users(orders: &Orders, verifiers: &Verifiers) -> String {
-    let all = orders.passwords.iter().chain(undeclared(orders, verifiers));
+pub fn users(pooler_config: &PoolerConfig, verifiers: &Verifiers) -> String {
+    let all = pooler_config.passwords.iter().chain(undeclared(pooler_config, verifiers));
     all.map(|(user, password)| format!("{} {}\n", quote(user), quote(password))).collect()
 }
 
-pub fn rules(orders: &Orders, verifiers: &Verifiers) -> String {
-    let further = undeclared(orders, verifiers).flat_map(|(user, _)| lines_for_verifier(&orders.hba, user));
-    orders.rules.iter().cloned().chain(further).map(|line| line + "\n").collect()
+pub fn rules(pooler_config: &PoolerConfig, verifiers: &Verifiers) -> String {
+    let further =
+        undeclared(pooler_config, verifiers).flat_map(|(user, _)| lines_for_verifier(&pooler_config.hba, user));
+    pooler_config.rules.iter().cloned().chain(further).map(|line| line + "\n").collect()
 }
 
 /// PgBouncer counts its peers from 1.
@@ -47,7 +46,7 @@ fn peer_id(pod: &str) -> Option<u16> {
 }
 
 /// With `leader` unset, databases lead nowhere, and clients wait rather than hear that there are none.
-pub fn serving(orders: &Orders, version: [u32; 2], pod: &str, leader: Option<&str>) -> String {
+pub fn serving(pooler_config: &PoolerConfig, version: [u32; 2], pod: &str, leader: Option<&str>) -> String {
     let mut ours = vec![
         ("listen_addr", "*".into()),
         ("listen_port", PORT.to_string()),
@@ -58,31 +57,31 @@ pub fn serving(orders: &Orders, version: [u32; 2], pod: &str, leader: Option<&st
         // After a failed login PgBouncer refuses new queries until one succeeds, so it has to try again soon.
         ("server_login_retry", "0.05".into()),
     ];
-    ours.extend(tls(orders));
+    ours.extend(tls(pooler_config));
     let nowhere = format!("{RUN_DIRECTORY}/no-leader");
     let mut file = format!("[databases]\n* = host={} port={PORT}\n", leader.unwrap_or(&nowhere));
     if let Some(own_id) = peer_id(pod).filter(|_| version >= FORWARDS_CANCELS_SINCE) {
         ours.push(("peer_id", own_id.to_string()));
         file += "[peers]\n";
-        for (id, address) in orders.peers.iter().filter_map(|(pod, address)| Some((peer_id(pod)?, address))) {
+        for (id, address) in pooler_config.peers.iter().filter_map(|(pod, address)| Some((peer_id(pod)?, address))) {
             let _ = writeln!(file, "{id} = host={address} port={PORT} pool_size={USUAL_POOL_SIZE}");
         }
     }
-    file + &section(orders, version, ours)
+    file + &section(pooler_config, version, ours)
 }
 
 /// For a second PgBouncer, which only shows whether it takes the settings.
-pub fn trial(orders: &Orders, version: [u32; 2], port: u16) -> String {
+pub fn config_check(pooler_config: &PoolerConfig, version: [u32; 2], port: u16) -> String {
     let ours = vec![
         ("listen_port", port.to_string()),
         ("unix_socket_dir", RUN_DIRECTORY.into()),
         ("auth_type", "scram-sha-256".into()),
     ];
-    section(orders, version, ours.into_iter().chain(tls(orders)).collect())
+    section(pooler_config, version, ours.into_iter().chain(tls(pooler_config)).collect())
 }
 
-fn tls(orders: &Orders) -> Vec<(&'static str, String)> {
-    let stage = orders.stage;
+fn tls(pooler_config: &PoolerConfig) -> Vec<(&'static str, String)> {
+    let stage = pooler_config.stage;
     let clients = if !stage.accepts_tls() {
         "disable"
     } else if stage.accepts_plain_clients() {
@@ -93,7 +92,7 @@ fn tls(orders: &Orders) -> Vec<(&'static str, String)> {
     // It dials an address, so it cannot check the name. The agent does, at that address, and pauses it otherwise.
     let servers = if stage.dials_tls() { "verify-ca" } else { "prefer" };
     let mut settings = vec![("client_tls_sslmode", clients.into()), ("server_tls_sslmode", servers.into())];
-    if orders.certificates.is_some() {
+    if pooler_config.certificates.is_some() {
         let Files { certificate, key, authorities } = Files::paths();
         settings.extend([
             ("client_tls_cert_file", certificate),
@@ -107,8 +106,8 @@ fn tls(orders: &Orders) -> Vec<(&'static str, String)> {
 }
 
 /// The user's settings over our defaults.
-pub fn settings(orders: &Orders, version: [u32; 2]) -> BTreeMap<&str, &str> {
-    let mode = match orders.mode {
+pub fn settings(pooler_config: &PoolerConfig, version: [u32; 2]) -> BTreeMap<&str, &str> {
+    let mode = match pooler_config.mode {
         PoolMode::Transaction => "transaction",
         PoolMode::Session => "session",
     };
@@ -130,7 +129,7 @@ pub fn settings(orders: &Orders, version: [u32; 2]) -> BTreeMap<&str, &str> {
     if version >= PREPARES_SINCE {
         settings.insert("max_prepared_statements", "200");
     }
-    settings.extend(orders.config.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    settings.extend(pooler_config.config.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     // This one version does not notice that a reset drops its prepared statements, so it uses no connection twice.
     if version == PREPARES_SINCE && settings.get("server_reset_query_always") != Some(&"0") {
         settings.insert("server_lifetime", "0");
@@ -138,9 +137,10 @@ pub fn settings(orders: &Orders, version: [u32; 2]) -> BTreeMap<&str, &str> {
     settings
 }
 
-fn section(orders: &Orders, version: [u32; 2], ours: Vec<(&str, String)>) -> String {
+fn section(pooler_config: &PoolerConfig, version: [u32; 2], ours: Vec<(&str, String)>) -> String {
     let mut file = "[pgbouncer]\n".to_owned();
-    for (name, value) in settings(orders, version).into_iter().chain(ours.iter().map(|(name, it)| (*name, it.as_str())))
+    for (name, value) in
+        settings(pooler_config, version).into_iter().chain(ours.iter().map(|(name, it)| (*name, it.as_str())))
     {
         let _ = writeln!(file, "{name} = {value}");
     }
@@ -153,16 +153,18 @@ mod tests {
 
     #[test]
     fn neither_a_password_nor_a_roles_name_can_add_a_user() {
-        let orders = Orders { passwords: [("web".into(), r#"a" "b"#.into())].into(), ..Orders::default() };
+        let pooler_config =
+            PoolerConfig { passwords: [("web".into(), r#"a" "b"#.into())].into(), ..PoolerConfig::default() };
         let hash = format!("md5{:032}", 0);
         let verifiers = [("x\"\n\"postgres".into(), hash.clone()), ("web".into(), hash), ("y".into(), "plain".into())];
-        assert_eq!(users(&orders, &verifiers.into()), "\"web\" \"a\"\" \"\"b\"\n");
+        assert_eq!(users(&pooler_config, &verifiers.into()), "\"web\" \"a\"\" \"\"b\"\n");
     }
 
     #[test]
     fn prepared_statements_are_on_where_pgbouncer_has_them() {
-        let has_them =
-            |version| serving(&Orders::default(), version, "db-pooler-0", None).contains("max_prepared_statements");
+        let has_them = |version| {
+            serving(&PoolerConfig::default(), version, "db-pooler-0", None).contains("max_prepared_statements")
+        };
         assert_eq!([[1, 18], [1, 21], [2, 0]].map(has_them), [false, true, true]);
     }
 }

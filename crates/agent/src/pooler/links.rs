@@ -1,27 +1,28 @@
 //! A pooler's links to the outside: the API server, the tablets and the kubelet's probes.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use api::names;
-use axum::{Router, extract::State, http::StatusCode, routing::get};
-use protocol::{
-    pod_layout::{AGENT_PORT, RUN_DIRECTORY},
-    pooler::{CALL_PATH, CALL_TIMEOUT, PoolerReport, Standing, VERIFIERS_PATH},
-    record::ShardRecord,
-};
+use axum::Router;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use protocol::pod_layout::{AGENT_PORT, RUN_DIRECTORY};
+use protocol::pooler::{CALL_PATH, CALL_TIMEOUT, LeaderStatus, PoolerReport, VERIFIERS_PATH};
+use protocol::record::ShardRecord;
 use runtime::client::Client;
 use serde::Serialize;
-use tokio::{net::TcpListener, time::timeout};
+use tokio::net::TcpListener;
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Knowledge, metrics};
-use crate::{
-    During, Options, Result, Shared,
-    driver::write_run_file,
-    exchange::{self, Party, TICK, Unread},
-    http::Server,
-    pause,
-};
+use super::{SharedState, metrics};
+use crate::driver::write_run_file;
+use crate::exchange::{self, RecordConsumer, TICK, Unread};
+use crate::http::Server;
+use crate::{During, Options, Result, Shared, pause};
 
 /// With it a container that restarts finds the tablets while the API server is down.
 const RECORD_FILE: &str = "record.json";
@@ -32,14 +33,14 @@ pub fn saved_record() -> Option<ShardRecord> {
     serde_json::from_slice(&std::fs::read(format!("{RUN_DIRECTORY}/{RECORD_FILE}")).ok()?).ok()
 }
 
-impl Knowledge {
+impl SharedState {
     /// With the token to show there.
     fn agent_at(&self, address: &str) -> (Server, Option<String>) {
         (Server::new(address, AGENT_PORT, self.tls.clone()), self.token.clone())
     }
 }
 
-impl Party for Knowledge {
+impl RecordConsumer for SharedState {
     fn take_record(&mut self, record: ShardRecord, _: Option<Duration>, rebuilt: bool, _: Duration) {
         if let Err(error) = write_run_file(RECORD_FILE, &protocol::json(&record).to_string()) {
             tracing::warn!("{error}");
@@ -58,9 +59,9 @@ impl Party for Knowledge {
     }
 }
 
-pub async fn spawn(shared: &Arc<Shared<Knowledge>>, client: Client, pod: &Options) -> Result {
+pub async fn spawn(shared: &Arc<Shared<SharedState>>, client: Client, pod: &Options) -> Result {
     let listener = TcpListener::bind((pod.any_address(), AGENT_PORT)).await.during("listening for probes")?;
-    let ready = async |State(shared): State<Arc<Shared<Knowledge>>>| {
+    let ready = async |State(shared): State<Arc<Shared<SharedState>>>| {
         if shared.with(|it, _| it.state.is_ready()) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
     };
     let probes = Router::new().route("/live", get(async || ())).route("/ready", get(ready)).with_state(shared.clone());
@@ -72,7 +73,7 @@ pub async fn spawn(shared: &Arc<Shared<Knowledge>>, client: Client, pod: &Option
     Ok(())
 }
 
-async fn call_tablets(shared: Arc<Shared<Knowledge>>) {
+async fn call_tablets(shared: Arc<Shared<SharedState>>) {
     let (mut news, mut lines) = (shared.changed.subscribe(), BTreeMap::new());
     loop {
         let tablets = shared.with(|it, _| it.state.tablets());
@@ -86,7 +87,7 @@ async fn call_tablets(shared: Arc<Shared<Knowledge>>) {
 }
 
 /// One call is always waiting, so the pooler hears of a change at once. It hangs up when it has news of its own.
-async fn keep_calling(shared: Arc<Shared<Knowledge>>, (tablet, address): (String, String)) {
+async fn keep_calling(shared: Arc<Shared<SharedState>>, (tablet, address): (String, String)) {
     let mut news = shared.changed.subscribe();
     loop {
         let ((server, token), call) = shared.with(|it, _| (it.agent_at(&address), it.state.call(&tablet)));
@@ -100,9 +101,10 @@ async fn keep_calling(shared: Arc<Shared<Knowledge>>, (tablet, address): (String
             reply = timeout(CALL_TIMEOUT, server.request(CALL_PATH, Some(&body), token.as_deref())) => reply,
             () = outdated => continue,
         };
-        let standing: Option<Standing> = reply.ok().and_then(Result::ok).and_then(|it| serde_json::from_value(it).ok());
-        let is_tablets = standing.as_ref().is_some_and(|standing| standing.name == tablet);
-        shared.update(|it, now| it.state.on_standing(&tablet, &address, standing, now));
+        let leader_status: Option<LeaderStatus> =
+            reply.ok().and_then(Result::ok).and_then(|it| serde_json::from_value(it).ok());
+        let is_tablets = leader_status.as_ref().is_some_and(|leader_status| leader_status.name == tablet);
+        shared.update(|it, now| it.state.on_leader_status(&tablet, &address, leader_status, now));
         if !is_tablets {
             tokio::time::sleep(TICK).await;
         }
@@ -110,7 +112,7 @@ async fn keep_calling(shared: Arc<Shared<Knowledge>>, (tablet, address): (String
 }
 
 /// While the leader does not answer, the last that it told stay in force.
-async fn follow_verifiers(shared: Arc<Shared<Knowledge>>) {
+async fn follow_verifiers(shared: Arc<Shared<SharedState>>) {
     loop {
         let Some((leader, Some(token))) = shared.with(|it, _| Some(it.agent_at(it.state.leader()?))) else {
             tokio::time::sleep(TICK).await;

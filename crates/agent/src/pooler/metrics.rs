@@ -1,27 +1,30 @@
 //! A pooler's metrics, summed over its users and databases.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::{Router, extract::State, response::IntoResponse, routing::get};
+use axum::Router;
+use axum::extract::State;
+use axum::response::IntoResponse;
+use axum::routing::get;
 use protocol::pooler::{POOL_SIZE, PORT};
 use runtime::metrics::{self, Labels, labels};
 use tokio::time::timeout;
 
-use super::{
-    Knowledge,
-    console::{Console, Row},
-};
-use crate::{Options, Result, Shared, driver::statistics::Statistics};
+use super::SharedState;
+use super::console::{Console, Row};
+use crate::driver::statistics::Statistics;
+use crate::{Options, Result, Shared};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-pub async fn serve(shared: Arc<Shared<Knowledge>>, pod: Options) {
+pub async fn serve(shared: Arc<Shared<SharedState>>, pod: Options) {
     let own = labels([("shard", &pod.shard), ("pooler", &pod.name)]);
     let routes = Router::new().route("/metrics", get(scrape)).with_state((shared, own));
     crate::metrics::listen(pod.any_address(), routes).await;
 }
 
-async fn scrape(State((shared, own)): State<(Arc<Shared<Knowledge>>, Labels)>) -> impl IntoResponse {
+async fn scrape(State((shared, own)): State<(Arc<Shared<SharedState>>, Labels)>) -> impl IntoResponse {
     let mut out = Statistics::new(own);
     let (is_ready, is_paused) = shared.with(|it, _| (it.state.is_ready(), it.state.is_paused()));
     out.gauge("pooler_ready", "Whether it takes clients", is_ready.into());

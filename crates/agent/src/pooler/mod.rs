@@ -10,33 +10,34 @@ pub mod state;
 #[cfg(test)]
 mod tests;
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
-use protocol::{
-    pod_layout::CREDENTIALS_DIRECTORY,
-    pooler::{ORDERS_KEY, Orders, PoolerReport, Verifiers},
-};
+use protocol::pod_layout::CREDENTIALS_DIRECTORY;
+use protocol::pooler::{POOLER_CONFIG_KEY, PoolerConfig, PoolerReport, Verifiers};
 use runtime::client::Client;
 use tokio::time::timeout;
 
-use self::{
-    bouncer::Bouncer,
-    sharing::Share,
-    state::{Action, PoolerState},
-};
-use crate::{API_TIMEOUT, During, Error, Options, Result, Shared, on_shutdown, pause, process::Processes, tls::Tls};
+use self::bouncer::Bouncer;
+use self::sharing::Share;
+use self::state::{Action, PoolerState};
+use crate::process::Processes;
+use crate::tls::Tls;
+use crate::{API_TIMEOUT, During, Error, Options, Result, Shared, on_shutdown, pause};
 
 const TICK: Duration = Duration::from_millis(100);
 /// Every client waits while transactions are counted, so the last one's end has to be seen soon.
 const COUNT_PACE: Duration = Duration::from_millis(2);
 /// While pools are larger than all of them could be at once, others' load has to be seen before it fills the server.
 const SHARING_PACE: Duration = Duration::from_millis(20);
-const ORDERS_PACE: Duration = Duration::from_millis(500);
+const POOLER_CONFIG_PACE: Duration = Duration::from_millis(500);
 /// A PgBouncer that takes longer to obey is hung, and is replaced.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the agent's tasks share.
-struct Knowledge {
+struct SharedState {
     state: PoolerState,
     report: PoolerReport,
     /// Whether the record in `state` is the API server's, and not one that an earlier container left.
@@ -49,7 +50,7 @@ struct Knowledge {
 }
 
 struct Supervisor {
-    shared: Arc<Shared<Knowledge>>,
+    shared: Arc<Shared<SharedState>>,
     bouncer: Bouncer,
     /// The revision that was last put in force or rejected.
     tried: Option<String>,
@@ -66,17 +67,18 @@ pub async fn run(pod: Options) -> Result {
     }
     let supervisor = Supervisor::new(&pod, state, Processes::start()?);
     let shared = supervisor.shared.clone();
-    on_shutdown(&shared, |knowledge, now| knowledge.state.terminate(now))?;
+    on_shutdown(&shared, |shared, now| shared.state.terminate(now))?;
     let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
     links::spawn(&shared, client, &pod).await?;
     supervisor.run().await;
     Ok(())
 }
 
-fn read_orders() -> Result<Orders> {
-    let text = fs::read_to_string(Path::new(CREDENTIALS_DIRECTORY).join(ORDERS_KEY)).during("reading its orders")?;
+fn read_pooler_config() -> Result<PoolerConfig> {
+    let text = fs::read_to_string(Path::new(CREDENTIALS_DIRECTORY).join(POOLER_CONFIG_KEY))
+        .during("reading its configuration")?;
     // The error could quote a password.
-    serde_json::from_str(&text).map_err(|_| Error::Failed(format!("{ORDERS_KEY} is damaged")))
+    serde_json::from_str(&text).map_err(|_| Error::Failed(format!("{POOLER_CONFIG_KEY} is damaged")))
 }
 
 async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -86,14 +88,14 @@ async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 impl Supervisor {
     fn new(pod: &Options, state: PoolerState, processes: Processes) -> Self {
         let report = PoolerReport { pod_uid: pod.pod_uid.clone(), ..Default::default() };
-        let knowledge =
-            Knowledge { state, report, has_fresh_record: false, tls: None, token: None, verifiers: Verifiers::new() };
+        let shared =
+            SharedState { state, report, has_fresh_record: false, tls: None, token: None, verifiers: Verifiers::new() };
         let bouncer = Bouncer::new(processes, &pod.name);
-        Self { shared: Shared::new(knowledge), bouncer, tried: None, tablets_name: pod.tls_name(), share: None }
+        Self { shared: Shared::new(shared), bouncer, tried: None, tablets_name: pod.tls_name(), share: None }
     }
 
     async fn run(mut self) {
-        let (mut news, mut orders_due) = (self.shared.changed.subscribe(), Duration::ZERO);
+        let (mut news, mut pooler_config_due) = (self.shared.changed.subscribe(), Duration::ZERO);
         loop {
             let (action, wants_count, now) =
                 self.shared.with(|it, now| (it.state.next(now), it.state.wants_count(now), now));
@@ -101,8 +103,8 @@ impl Supervisor {
                 Some(Action::Exit) => return,
                 Some(action) => self.act(action).await,
                 None if wants_count => self.count().await,
-                None if now >= orders_due && self.shared.with(|it, _| it.state.is_running()) => {
-                    orders_due = now + ORDERS_PACE;
+                None if now >= pooler_config_due && self.shared.with(|it, _| it.state.is_running()) => {
+                    pooler_config_due = now + POOLER_CONFIG_PACE;
                     patiently(self.keep_up()).await
                 }
                 None => match patiently(self.share_connections()).await {
@@ -134,7 +136,7 @@ impl Supervisor {
     async fn perform(&mut self, action: &Action) -> Result {
         match action {
             Action::Start => {
-                self.take_orders().await?;
+                self.take_pooler_config().await?;
                 self.bouncer.start().await
             }
             Action::Pause => self.bouncer.pause().await,
@@ -163,27 +165,27 @@ impl Supervisor {
         Ok(if share.pool_size > resting_size { SHARING_PACE } else { TICK })
     }
 
-    /// Takes in new orders and logins, and makes sure that PgBouncer still answers.
+    /// Takes in a new configuration and logins, and makes sure that PgBouncer still answers.
     async fn keep_up(&mut self) -> Result {
-        self.take_orders().await?;
+        self.take_pooler_config().await?;
         if self.bouncer.take_verifiers(self.shared.with(|it, _| it.verifiers.clone())).await? {
             self.share = None;
         }
         self.bouncer.ping().await
     }
 
-    /// Orders whose settings PgBouncer rejects are taken in with the settings from before, so that a password still changes.
-    async fn take_orders(&mut self) -> Result {
-        let orders = read_orders()?;
-        if self.tried.as_ref() == Some(&orders.revision) {
+    /// If PgBouncer rejects the new settings, the rest is applied with the old ones, so that a password still changes.
+    async fn take_pooler_config(&mut self) -> Result {
+        let pooler_config = read_pooler_config()?;
+        if self.tried.as_ref() == Some(&pooler_config.revision) {
             return Ok(());
         }
         self.share = None;
-        self.take_credentials(&orders)?;
-        let (revision, rejected) = (orders.revision.clone(), self.bouncer.objection_to(&orders).await?);
-        match (&rejected, self.bouncer.settings().or_else(|| orders.fallback.clone())) {
-            (None, _) => self.bouncer.take(orders).await?,
-            (Some(_), Some(config)) => self.bouncer.take(Orders { config, ..orders }).await?,
+        self.take_credentials(&pooler_config)?;
+        let (revision, rejected) = (pooler_config.revision.clone(), self.bouncer.objection_to(&pooler_config).await?);
+        match (&rejected, self.bouncer.settings().or_else(|| pooler_config.fallback.clone())) {
+            (None, _) => self.bouncer.take(pooler_config).await?,
+            (Some(_), Some(config)) => self.bouncer.take(PoolerConfig { config, ..pooler_config }).await?,
             (Some(_), None) => {}
         }
         self.tried = Some(revision.clone());
@@ -198,11 +200,14 @@ impl Supervisor {
     }
 
     /// Tablets that know the token take TLS too, in which the agent checks the name that PgBouncer cannot.
-    fn take_credentials(&self, orders: &Orders) -> Result {
-        let certificates = orders.certificates.as_ref().filter(|_| orders.token.is_some() && orders.stage.dials_tls());
-        let tls = certificates.map(|it| Tls::anonymous(orders.stage, &self.tablets_name, it)).transpose()?;
+    fn take_credentials(&self, pooler_config: &PoolerConfig) -> Result {
+        let certificates = pooler_config
+            .certificates
+            .as_ref()
+            .filter(|_| pooler_config.token.is_some() && pooler_config.stage.dials_tls());
+        let tls = certificates.map(|it| Tls::anonymous(pooler_config.stage, &self.tablets_name, it)).transpose()?;
         self.shared.update(|it, _| {
-            (it.tls, it.token) = (tls.map(Arc::new), orders.token.clone());
+            (it.tls, it.token) = (tls.map(Arc::new), pooler_config.token.clone());
             it.report.has_token = it.token.is_some();
         });
         Ok(())

@@ -2,12 +2,11 @@
 //!
 //! Nothing here keeps writes safe, which the tablets do. Times are durations since the agent started.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use protocol::{
-    pooler::{CALL_TIMEOUT, Call, Standing},
-    record::ShardRecord,
-};
+use protocol::pooler::{CALL_TIMEOUT, Call, LeaderStatus};
+use protocol::record::ShardRecord;
 
 /// Time for Services and load balancers to stop sending new clients to a pod that is shutting down.
 const LEAVING: Duration = Duration::from_secs(5);
@@ -56,7 +55,7 @@ pub struct PoolerState {
     grace_period: Duration,
     record: Option<ShardRecord>,
     /// Each tablet's last answer, with the address that gave it, and when.
-    standings: BTreeMap<String, (Standing, String, Duration)>,
+    leader_statuses: BTreeMap<String, (LeaderStatus, String, Duration)>,
     bouncer: Bouncer,
     has_served: bool,
     paused_at: Duration,
@@ -83,11 +82,17 @@ impl PoolerState {
     }
 
     /// Takes in a tablet's answer, or its silence.
-    pub fn on_standing(&mut self, tablet: &str, address: &str, standing: Option<Standing>, now: Duration) {
+    pub fn on_leader_status(
+        &mut self,
+        tablet: &str,
+        address: &str,
+        leader_status: Option<LeaderStatus>,
+        now: Duration,
+    ) {
         // Addresses get reused, by other tablets and other shards.
-        match standing.filter(|standing| standing.name == tablet) {
-            Some(standing) => _ = self.standings.insert(tablet.into(), (standing, address.into(), now)),
-            None => _ = self.standings.remove(tablet),
+        match leader_status.filter(|leader_status| leader_status.name == tablet) {
+            Some(leader_status) => _ = self.leader_statuses.insert(tablet.into(), (leader_status, address.into(), now)),
+            None => _ = self.leader_statuses.remove(tablet),
         }
     }
 
@@ -124,13 +129,13 @@ impl PoolerState {
 
     fn route(&self, now: Duration) -> Route {
         let Some(record) = &self.record else { return Route::Hold };
-        let answers = self.standings.values();
-        let answers =
-            answers.filter(|(standing, _, at)| standing.identity == record.identity && now < *at + CALL_TIMEOUT);
+        let answers = self.leader_statuses.values();
+        let answers = answers
+            .filter(|(leader_status, _, at)| leader_status.identity == record.identity && now < *at + CALL_TIMEOUT);
         // The record may be stale, so a later term than its own counts too.
-        let leaders = answers.filter(|(standing, ..)| standing.leading && standing.term >= record.term);
-        match leaders.max_by_key(|(standing, ..)| standing.term) {
-            Some((Standing { drain: Some(drain), .. }, ..)) => Route::Drain(*drain),
+        let leaders = answers.filter(|(leader_status, ..)| leader_status.leading && leader_status.term >= record.term);
+        match leaders.max_by_key(|(leader_status, ..)| leader_status.term) {
+            Some((LeaderStatus { drain: Some(drain), .. }, ..)) => Route::Drain(*drain),
             Some((_, address, _)) => Route::To(address.clone()),
             None => Route::Hold,
         }
@@ -171,7 +176,9 @@ impl PoolerState {
         match self.bouncer {
             Bouncer::Down => false,
             // An expired answer will do: a busy drain keeps hanging up to report its count, before the leader renews it.
-            Bouncer::Paused => self.has_left_service(now) || self.standings.values().any(|(it, ..)| it.drain.is_some()),
+            Bouncer::Paused => {
+                self.has_left_service(now) || self.leader_statuses.values().any(|(it, ..)| it.drain.is_some())
+            }
             Bouncer::Serving(_) => self.has_moved && now >= self.resumed_at + STRANDED,
         }
     }
@@ -183,7 +190,7 @@ impl PoolerState {
     }
 
     pub fn call(&self, tablet: &str) -> Call {
-        let seen = self.standings.get(tablet).map(|(standing, ..)| standing.clone());
+        let seen = self.leader_statuses.get(tablet).map(|(leader_status, ..)| leader_status.clone());
         let open = match self.bouncer {
             _ if seen.as_ref().is_none_or(|seen| seen.drain.is_none()) => None,
             Bouncer::Down => Some(0),
@@ -233,14 +240,14 @@ mod tests {
 
     #[test]
     fn a_drain_is_counted_to_its_end_although_each_new_count_hangs_up_before_the_leader_answers() {
-        let draining = Standing { name: "db-0".into(), leading: true, drain: Some(1), ..Standing::default() };
+        let draining = LeaderStatus { name: "db-0".into(), leading: true, drain: Some(1), ..LeaderStatus::default() };
         let mut state = PoolerState::new("db-pooler-0", Duration::from_secs(30));
         state.on_record(ShardRecord::default(), false);
         state.on_done(Action::Start, Duration::ZERO);
-        state.on_standing("db-0", "10.0.0.1", Some(draining), Duration::ZERO);
+        state.on_leader_status("db-0", "10.0.0.1", Some(draining), Duration::ZERO);
         assert!(state.wants_count(2 * CALL_TIMEOUT));
 
-        state.on_standing("db-0", "10.0.0.1", None, 3 * CALL_TIMEOUT);
+        state.on_leader_status("db-0", "10.0.0.1", None, 3 * CALL_TIMEOUT);
         assert!(!state.wants_count(3 * CALL_TIMEOUT));
     }
 }

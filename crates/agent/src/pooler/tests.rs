@@ -4,11 +4,9 @@ use std::process::Command;
 
 use api::pooler::rules;
 use futures::future::join_all;
-use protocol::{
-    pod_layout::{AGENT_DIRECTORY, VOLUME_DIRECTORY},
-    pooler::{POOL_SIZE, Standing},
-    record::ShardRecord,
-};
+use protocol::pod_layout::{AGENT_DIRECTORY, VOLUME_DIRECTORY};
+use protocol::pooler::{LeaderStatus, POOL_SIZE};
+use protocol::record::ShardRecord;
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use super::*;
@@ -41,8 +39,8 @@ async fn ask(client: &Client, sql: &str) -> String {
 async fn with_pooler(
     pod: &Pod,
     users: &[&str],
-    mut orders: Orders,
-    test: impl AsyncFnOnce(Client, Arc<Shared<Knowledge>>),
+    mut pooler_config: PoolerConfig,
+    test: impl AsyncFnOnce(Client, Arc<Shared<SharedState>>),
 ) {
     let data = format!("{VOLUME_DIRECTORY}/data");
     pod.run(Command::new("initdb").args(["--no-sync", "--username=postgres", "--auth=trust", &data])).await.unwrap();
@@ -52,11 +50,12 @@ async fn with_pooler(
     let admin = eventually(async || connect(SERVER, "postgres").await).await;
     for user in users {
         ask(&admin, &format!("CREATE ROLE {user} LOGIN PASSWORD '{PASSWORD}'")).await;
-        orders.passwords.insert((*user).into(), PASSWORD.into());
-        orders.rules.extend(rules::lines(&orders.hba, user, None));
+        pooler_config.passwords.insert((*user).into(), PASSWORD.into());
+        pooler_config.rules.extend(rules::lines(&pooler_config.hba, user, None));
     }
-    orders.config.insert(POOL_SIZE.into(), "1".into());
-    fs::write(Path::new(CREDENTIALS_DIRECTORY).join(ORDERS_KEY), protocol::json(&orders).to_string()).unwrap();
+    pooler_config.config.insert(POOL_SIZE.into(), "1".into());
+    fs::write(Path::new(CREDENTIALS_DIRECTORY).join(POOLER_CONFIG_KEY), protocol::json(&pooler_config).to_string())
+        .unwrap();
 
     let (name, address) = (String::from("db-pooler-0"), String::from(POOLER));
     let mut state = PoolerState::new(&name, Duration::ZERO);
@@ -67,9 +66,9 @@ async fn with_pooler(
     let shared = supervisor.shared.clone();
     let leader = async {
         loop {
-            let standing = Standing { name: "db-0".into(), leading: true, ..Standing::default() };
+            let leader_status = LeaderStatus { name: "db-0".into(), leading: true, ..LeaderStatus::default() };
             let problem = shared.with(|it, now| {
-                it.state.on_standing("db-0", SERVER, Some(standing), now);
+                it.state.on_leader_status("db-0", SERVER, Some(leader_status), now);
                 it.report.problem.clone().or(it.report.rejected.clone())
             });
             assert_eq!(problem, None);
@@ -86,7 +85,7 @@ async fn with_pooler(
 #[test]
 fn nothing_passes_from_one_client_to_the_next() {
     in_pod(&OLD, async |pod| {
-        with_pooler(&pod, &["app"], Orders::default(), async |_, _| {
+        with_pooler(&pod, &["app"], PoolerConfig::default(), async |_, _| {
             let leavings =
                 "SET my.tenant = 'acme'; CREATE TEMPORARY TABLE cart (); SELECT pg_advisory_lock(1); LISTEN news";
             let (first, next) = (pooled("app").await, pooled("app").await);
@@ -102,7 +101,7 @@ fn nothing_passes_from_one_client_to_the_next() {
 #[test]
 fn prepared_statements_outlast_transactions_and_a_new_client_sees_a_new_column() {
     in_pod(&RECENT, async |pod| {
-        with_pooler(&pod, &["app"], Orders::default(), async |admin, _| {
+        with_pooler(&pod, &["app"], PoolerConfig::default(), async |admin, _| {
             ask(&admin, "CREATE TABLE items AS SELECT 1 AS id; GRANT SELECT ON items TO app").await;
             let old = pooled("app").await;
             let statement = old.prepare("SELECT * FROM items").await.unwrap();
@@ -122,7 +121,7 @@ fn a_busy_user_gets_the_connections_that_others_have_ceased_to_use() {
         with_pooler(
             &pod,
             &["early", "late"],
-            Orders { connections: Some(6), ..Orders::default() },
+            PoolerConfig { connections: Some(6), ..PoolerConfig::default() },
             async |admin, _| {
                 for user in ["early", "late"] {
                     ask(&admin, "SELECT pg_advisory_lock(1)").await;
@@ -152,7 +151,7 @@ fn a_busy_user_gets_the_connections_that_others_have_ceased_to_use() {
 fn logins_that_only_the_server_knows_work_under_the_host_rules() {
     in_pod(&OLD, async |pod| {
         let hba = vec!["host all barred all reject".into(), "host all all all md5".into()];
-        with_pooler(&pod, &["app"], Orders { hba, ..Orders::default() }, async |admin, shared| {
+        with_pooler(&pod, &["app"], PoolerConfig { hba, ..PoolerConfig::default() }, async |admin, shared| {
             for (user, hash) in [("imported", "scram-sha-256"), ("legacy", "md5"), ("barred", "md5")] {
                 ask(
                     &admin,

@@ -1,13 +1,11 @@
 //! The inputs and outputs of an [`AgentState`](super::AgentState).
 
-use protocol::{
-    backup::Origin,
-    is_default,
-    leadership::{Quorum, TermHistory},
-    record::ShardRecord,
-    report::Offer,
-    transfer::Source,
-};
+use protocol::backup::Origin;
+use protocol::is_default;
+use protocol::leadership::{Quorum, TermHistory};
+use protocol::record::ShardRecord;
+use protocol::report::ReplicationInfo;
+use protocol::transfer::Source;
 use serde::{Deserialize, Serialize};
 
 /// The agent's durable state, kept on the volume beside the engine's data.
@@ -19,7 +17,8 @@ pub struct Disk {
     pub term: u64,
     pub contents: Contents,
     /// The history that the data belongs to.
-    pub lineage: TermHistory,
+    #[serde(rename = "lineage")]
+    pub term_history: TermHistory,
     pub member_id: Option<String>,
     pub record: Option<ShardRecord>,
     /// The serial of the record's `source` that the data stems from.
@@ -31,8 +30,10 @@ pub struct Disk {
 pub enum Contents {
     /// Nothing worth keeping: no data, an unfinished copy, or one too far behind to catch up.
     #[default]
-    Scratch,
-    Whole,
+    #[serde(rename = "Scratch")]
+    Disposable,
+    #[serde(rename = "Whole")]
+    Consistent,
     /// Once whole, but being rewound or of no use as it is.
     Suspect,
 }
@@ -63,7 +64,7 @@ pub struct EngineMember {
 /// What an agent tells a peer that asks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Answer {
+pub struct PeerStatus {
     pub name: String,
     pub identity: String,
     pub term: u64,
@@ -75,7 +76,7 @@ pub struct Answer {
     pub whole: bool,
     /// Whether its engine is down, silent or without data.
     pub unready: bool,
-    /// The last term of its lineage, which `flushed` and `applied` refer to.
+    /// The last term of its term history, which `flushed` and `applied` refer to.
     pub history: u64,
     pub flushed: u64,
     pub applied: u64,
@@ -83,7 +84,8 @@ pub struct Answer {
     /// Its entry in the engine's membership, if it has lost the data that went with it.
     pub lost_member: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub offer: Option<Offer>,
+    #[serde(rename = "offer")]
+    pub replication_info: Option<ReplicationInfo>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -125,13 +127,13 @@ pub enum Action {
     Clone {
         address: String,
         term: u64,
-        lineage: TermHistory,
+        term_history: TermHistory,
     },
     /// Drops what the leader does not have and follows it.
     Rewind {
         address: String,
         term: u64,
-        lineage: TermHistory,
+        term_history: TermHistory,
     },
     Follow {
         address: String,
@@ -142,7 +144,7 @@ pub enum Action {
         address: String,
     },
     /// Stops following and finds the end of the log.
-    Measure,
+    ReadFinalPosition,
     /// `resume` takes up writes again in the same term.
     Promote {
         term: u64,
@@ -165,7 +167,7 @@ pub enum Action {
     Join {
         id: String,
         members: Vec<EngineMember>,
-        lineage: TermHistory,
+        term_history: TermHistory,
     },
     AddMember {
         tablet: String,
@@ -189,7 +191,7 @@ pub enum Outcome {
     /// `None` if the engine has forgotten.
     EndOfLog(Option<u64>),
     /// The data cannot be brought up to date, or cannot be opened without log that nobody is sending.
-    Stranded,
+    NeedsReclone,
 }
 
 /// How an action ended, and what it left behind.
@@ -224,7 +226,7 @@ impl Action {
             Self::Rewind { .. } => "rewinding to the leader's history",
             Self::Follow { .. } => "following the leader",
             Self::CheckUpstream { .. } => "checking the leader's log",
-            Self::Measure => "finding the end of its log",
+            Self::ReadFinalPosition => "finding the end of its log",
             Self::Promote { .. } => "taking up writes",
             Self::SetQuorum { .. } => "changing the sync set",
             Self::Prepare => "preparing to hand over",

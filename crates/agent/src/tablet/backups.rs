@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use protocol::{
-    backup::{BackupReport, Check, Orders, Take},
-    leadership::{Leadership, TermHistory},
-    record::ShardRecord,
-};
+use protocol::backup::{BackupConfig, BackupReport, BackupRequest, RestoreCheck};
+use protocol::leadership::{Leadership, TermHistory};
+use protocol::record::ShardRecord;
 
 use super::AgentState;
 
@@ -24,20 +22,20 @@ pub struct Backups {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Order {
-    Take(Take),
-    Check(Box<Check>),
+pub enum BackupTask {
+    Take(BackupRequest),
+    Check(Box<RestoreCheck>),
 }
 
 impl AgentState {
-    pub fn orders(&self) -> Option<&Orders> {
+    pub fn backup_config(&self) -> Option<&BackupConfig> {
         self.record.as_ref().map(|record| &*record.backups)
     }
 
     /// The term and the history that this tablet writes, while the record agrees that it leads.
     pub fn leadership(&self) -> Option<(u64, &TermHistory)> {
         let record = self.record.as_ref()?;
-        (self.is_leading() && record.leader() == Some(&self.me.name)).then_some((record.term, &record.lineage))
+        (self.is_leading() && record.leader() == Some(&self.me.name)).then_some((record.term, &record.term_history))
     }
 
     /// If this tablet was the last leader of a shard that has been split: its history, and when it stopped.
@@ -45,22 +43,27 @@ impl AgentState {
         let record = self.record.as_ref().filter(|record| record.was_split())?;
         let Leadership::Electing { previous, planned, .. } = &record.leadership else { return None };
         let has_replayed_all = self.running && self.measured.is_some_and(|(term, _)| term == record.term);
-        (has_replayed_all && previous.as_ref() == Some(&self.me.name)).then_some((&record.lineage, (*planned)?))
+        (has_replayed_all && previous.as_ref() == Some(&self.me.name)).then_some((&record.term_history, (*planned)?))
     }
 
     pub fn recorded_term(&self) -> u64 {
         self.disk.term
     }
 
-    pub fn order(&self) -> Option<Order> {
-        let orders = self.orders()?;
-        let check = orders.check.clone().filter(|check| check.tablet == self.me.name).map(Box::new).map(Order::Check);
-        check.or_else(|| orders.take.clone().filter(|take| take.tablet == self.me.name).map(Order::Take))
+    pub fn order(&self) -> Option<BackupTask> {
+        let backup_config = self.backup_config()?;
+        let check = backup_config
+            .check
+            .clone()
+            .filter(|check| check.tablet == self.me.name)
+            .map(Box::new)
+            .map(BackupTask::Check);
+        check.or_else(|| backup_config.take.clone().filter(|take| take.tablet == self.me.name).map(BackupTask::Take))
     }
 
     /// Whether any tablet of the shard is.
     pub fn is_checking_a_restore(&self) -> bool {
-        self.orders().is_some_and(|orders| orders.check.is_some())
+        self.backup_config().is_some_and(|backup_config| backup_config.check.is_some())
     }
 
     /// Whether the engine holds all that was written before `time`.
@@ -74,7 +77,7 @@ impl AgentState {
         if leader == self.me.name {
             return self.backups.archived;
         }
-        self.probes.get(leader)?.answer.offer.as_ref()?.archived
+        self.probes.get(leader)?.answer.replication_info.as_ref()?.archived
     }
 
     /// As this tablet has last heard it.

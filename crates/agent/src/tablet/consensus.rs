@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use protocol::{member::Member, record::ShardRecord};
+use protocol::member::Member;
+use protocol::record::ShardRecord;
 
-use super::{Action, AgentState, Answer, Contents, Disk, EngineMember, FRESH};
+use super::{Action, AgentState, Contents, Disk, EngineMember, FRESH, PeerStatus};
 
 /// A learner that has been silent this long gives its place to the next.
 const LEARNER_PATIENCE: Duration = Duration::from_secs(30);
 
 impl AgentState {
-    fn leaders_answer(&self, record: &ShardRecord, now: Duration) -> Option<&Answer> {
+    fn leaders_answer(&self, record: &ShardRecord, now: Duration) -> Option<&PeerStatus> {
         self.fresh_answer(record.leader()?, now).filter(|answer| answer.leading && !answer.members.is_empty())
     }
 
@@ -41,7 +42,11 @@ impl AgentState {
             }
             let members = self.leaders_answer(record, now)?.members.clone();
             let id = self.own_entry(record, now).filter(|entry| !entry.started).map(|entry| entry.id.clone());
-            return self.make_room().or(id.map(|id| Action::Join { id, members, lineage: record.lineage.clone() }));
+            return self.make_room().or(id.map(|id| Action::Join {
+                id,
+                members,
+                term_history: record.term_history.clone(),
+            }));
         }
         let suspect = || self.save(Disk { contents: Contents::Suspect, ..self.disk.clone() });
         let source = record.source.as_ref().filter(|source| source.serial != self.disk.source);
@@ -52,12 +57,12 @@ impl AgentState {
             // Its data belongs to another membership. It is kept until there is a leader to join afresh.
             return self.leaders_answer(record, now).and_then(|_| suspect());
         }
-        if self.disk.lineage.is_empty()
-            && let Some(first) = record.lineage.0.first()
+        if self.disk.term_history.is_empty()
+            && let Some(first) = record.term_history.0.first()
         {
             // If the operator gave up on this tablet and had another bootstrap, its data is of a separate membership.
             return if first.leader == self.me.name {
-                self.save(Disk { lineage: record.lineage.clone(), ..self.disk.clone() })
+                self.save(Disk { term_history: record.term_history.clone(), ..self.disk.clone() })
             } else {
                 suspect()
             };
@@ -69,7 +74,7 @@ impl AgentState {
             return self.save(Disk { member_id: Some(id), ..self.disk.clone() });
         }
         if !self.running {
-            let removed = |answer: &Answer| {
+            let removed = |answer: &PeerStatus| {
                 self.disk.member_id.as_ref().is_some_and(|id| answer.members.iter().all(|member| member.id != *id))
             };
             return match self.leaders_answer(record, now).is_some_and(removed) {

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use protocol::{
-    digest,
-    import::Standby,
-    problem::{Cause, Finding},
-    record::{ShardRecord, Trial},
-    report::{Capability, Offer, Verdict, Vitals},
-    split::Trim,
-    values::bytes,
-};
+use protocol::digest;
+use protocol::import::Standby;
+use protocol::problem::{Cause, Problem};
+use protocol::record::{ConfigCheck, ShardRecord};
+use protocol::report::{AgentStatus, Capability, ReplicationInfo, Verdict};
+use protocol::split::Trim;
+use protocol::values::bytes;
 
 use super::{Action, AgentState};
 
@@ -25,7 +23,7 @@ const REFUSAL_REPORTED: Duration = Duration::from_secs(3);
 /// Each report is a write to the API server.
 const PROGRESS_PACE: Duration = Duration::from_secs(5);
 /// Settings that failed their check may have done so for a passing reason.
-const RETRIAL_PACE: Duration = Duration::from_secs(30);
+const RECHECK_PACE: Duration = Duration::from_secs(30);
 const MIB: u64 = 1 << 20;
 
 /// In bytes.
@@ -54,14 +52,14 @@ impl Space {
         self.free < (self.capacity / 10).min(20 * MIB)
     }
 
-    pub fn full(self) -> Finding {
+    pub fn full(self) -> Problem {
         Cause::DiskFull.because(format!("the disk of {} is full; raise storage.size", bytes(self.capacity)))
     }
 }
 
 /// What a driver needs to know of the shard around it.
 #[derive(Clone, Debug, Default)]
-pub struct Situation {
+pub struct DriverInputs {
     /// Whether a commit may wait for this tablet.
     pub acknowledges: bool,
     pub may_lead: bool,
@@ -70,7 +68,7 @@ pub struct Situation {
     /// The other tablets, and those of the shard's children.
     pub peers: Vec<String>,
     /// The leader and its offer as last heard, if another tablet leads.
-    pub leader: Option<(String, Option<Offer>)>,
+    pub leader: Option<(String, Option<ReplicationInfo>)>,
     pub space: Option<Space>,
     /// While the log is archived: the position from which the store may lack it, or 0 if that is unknown.
     pub unarchived_from: Option<u64>,
@@ -94,9 +92,9 @@ pub struct Situation {
 
 /// The result of a driver's regular look at its engine.
 #[derive(Clone, Debug, Default)]
-pub struct Checkup {
-    pub vitals: Vitals,
-    pub offer: Offer,
+pub struct HealthCheck {
+    pub status: AgentStatus,
+    pub replication_info: ReplicationInfo,
     /// Slow work that the engine does by itself, with its progress.
     pub activity: Option<String>,
     /// Whether somebody has changed or removed an account.
@@ -107,7 +105,7 @@ pub struct Checkup {
 pub(super) struct Health {
     /// The pod's grace period.
     grace_period: Option<Duration>,
-    checkup: Checkup,
+    health_check: HealthCheck,
     refusing_since: Option<Duration>,
     space: Option<Space>,
     /// How long the volume has shown no sign of taking writes.
@@ -123,7 +121,7 @@ pub(super) struct Health {
     /// Whether the data lists the members of a shard elsewhere.
     pub copied: bool,
     major: Option<u32>,
-    /// On the last trial, and when it was reached.
+    /// On the last config check, and when it was reached.
     verdict: Option<(Verdict, Duration)>,
 }
 
@@ -161,41 +159,43 @@ impl AgentState {
         }
     }
 
-    pub fn on_checkup(&mut self, checkup: Checkup, now: Duration) {
-        self.health.refusing_since = checkup.vitals.refusal.as_ref().and(self.health.refusing_since.or(Some(now)));
-        self.on_progress(checkup.activity.clone(), now);
-        self.health.checkup = checkup;
+    pub fn on_health_check(&mut self, health_check: HealthCheck, now: Duration) {
+        self.health.refusing_since = health_check.status.refusal.as_ref().and(self.health.refusing_since.or(Some(now)));
+        self.on_progress(health_check.activity.clone(), now);
+        self.health.health_check = health_check;
     }
 
     /// What the last run of the engine said does not hold for the next. Its slots and accounts stay.
-    pub(super) fn forget_checkup(&mut self) {
-        (self.health.checkup.vitals, self.health.refusing_since) = (Vitals::default(), None);
+    pub(super) fn forget_health_check(&mut self) {
+        (self.health.health_check.status, self.health.refusing_since) = (AgentStatus::default(), None);
     }
 
     /// The settings that the operator wants checked, unless they have been.
-    pub fn open_trial(&self, now: Duration) -> Option<Trial> {
-        let trial = self.record.as_ref()?.trial.as_ref().filter(|trial| trial.tablet == self.me.name)?;
+    pub fn open_config_check(&self, now: Duration) -> Option<ConfigCheck> {
+        let config_check =
+            self.record.as_ref()?.config_check.as_ref().filter(|config_check| config_check.tablet == self.me.name)?;
         let stands = |(verdict, at): &(Verdict, Duration)| {
-            verdict.trial == digest(trial) && (verdict.error.is_none() || now < *at + RETRIAL_PACE)
+            verdict.config_check == digest(config_check) && (verdict.error.is_none() || now < *at + RECHECK_PACE)
         };
-        (!self.health.verdict.as_ref().is_some_and(stands)).then(|| trial.clone())
+        (!self.health.verdict.as_ref().is_some_and(stands)).then(|| config_check.clone())
     }
 
-    pub fn on_verdict(&mut self, trial: &Trial, error: Option<String>, now: Duration) {
-        self.health.verdict = Some((Verdict { trial: digest(trial), error }, now));
+    pub fn on_verdict(&mut self, config_check: &ConfigCheck, error: Option<String>, now: Duration) {
+        self.health.verdict = Some((Verdict { config_check: digest(config_check), error }, now));
     }
 
-    pub fn situation(&self) -> Situation {
-        let Some(record) = &self.record else { return Situation::default() };
+    pub fn driver_inputs(&self) -> DriverInputs {
+        let Some(record) = &self.record else { return DriverInputs::default() };
         let parent = record.parent.as_ref().and_then(|parent| parent.leader.as_ref());
         let others = || record.tablets.iter().filter(|(name, _)| **name != self.me.name && Some(*name) != parent);
         let leader = record.leader().filter(|leader| *leader != self.me.name);
-        Situation {
+        DriverInputs {
             acknowledges: self.acknowledges(),
             may_lead: record.tablets.get(&self.me.name).is_some_and(|member| member.may_lead()),
             alone: others().all(|(_, member)| !member.may_lead()),
-            peers: others().map(|(name, _)| name).chain(record.guests().map(|(name, _)| name)).cloned().collect(),
-            leader: leader.and_then(|leader| Some((leader.into(), self.probes.get(leader)?.answer.offer.clone()))),
+            peers: others().map(|(name, _)| name).chain(record.targets().map(|(name, _)| name)).cloned().collect(),
+            leader: leader
+                .and_then(|leader| Some((leader.into(), self.probes.get(leader)?.answer.replication_info.clone()))),
             space: self.health.space,
             unarchived_from: record.backups.destination().map(|_| self.archived().unwrap_or(0)),
             locale: record.locale.clone(),
@@ -213,8 +213,8 @@ impl AgentState {
         }
     }
 
-    pub(super) fn offer(&self) -> Option<Offer> {
-        Some(Offer { archived: self.backups.archived, ..self.health.checkup.offer.clone() })
+    pub(super) fn replication_info(&self) -> Option<ReplicationInfo> {
+        Some(ReplicationInfo { archived: self.backups.archived, ..self.health.health_check.replication_info.clone() })
     }
 
     /// A saturated disk can starve the agent's small write, but the engine's log still grows on it.
@@ -228,7 +228,7 @@ impl AgentState {
         self.silence.zip(self.health.busy_at).is_some_and(|((since, _), busy_at)| busy_at >= since)
     }
 
-    pub(super) fn fault(&self, now: Duration) -> Option<Finding> {
+    pub(super) fn fault(&self, now: Duration) -> Option<Problem> {
         if self.is_volume_hung(now) {
             return Some(Cause::DiskHung.because("its disk has stopped taking writes; check the volume and its node"));
         }
@@ -238,7 +238,7 @@ impl AgentState {
         self.health.space.filter(|space| space.is_full()).map(Space::full)
     }
 
-    fn refusal(&self, record: &ShardRecord, now: Duration) -> Option<Finding> {
+    fn refusal(&self, record: &ShardRecord, now: Duration) -> Option<Problem> {
         if !self.is_leading() {
             let leaderless = self.is_consensus() && self.is_ready() && now >= self.watch.flowing + BUSY_REPORTED;
             let is_silent = record.leader().is_none_or(|leader| self.fresh_answer(leader, now).is_none());
@@ -257,27 +257,27 @@ impl AgentState {
             return Some(Cause::Busy.because(format!("it is still {}", action.describe())));
         }
         let lasting = self.health.refusing_since.is_some_and(|since| now >= since + REFUSAL_REPORTED);
-        if lasting { self.health.checkup.vitals.refusal.clone() } else { None }
+        if lasting { self.health.health_check.status.refusal.clone() } else { None }
     }
 
-    pub(super) fn vitals(&self, record: &ShardRecord, now: Duration) -> Vitals {
-        let found = self.health.checkup.vitals.clone();
+    pub(super) fn status(&self, record: &ShardRecord, now: Duration) -> AgentStatus {
+        let found = self.health.health_check.status.clone();
         let filling = self.health.space.filter(|space| space.is_filling()).map(|space| {
             let capacity = bytes(space.capacity);
             Cause::DiskFilling.because(format!("its disk of {capacity} is over 85% full; raise storage.size"))
         });
-        Vitals {
+        AgentStatus {
             capabilities: Capability::all(),
             cut: self.poolers.cut.filter(|_| !self.is_writable()),
             outgrown: self.health.space.filter(|space| space.is_outgrown()).map(|space| space.capacity),
             major: self.health.major,
             conversion: self.conversion().map(Box::new),
-            duty: self.duty_report(record).map(Box::new),
+            maintenance: self.maintenance_report(record).map(Box::new),
             backups: Box::new(self.backup_report(record)),
             refusal: self.refusal(record, now),
             fault: self.fault(now),
             warnings: filling.into_iter().chain(found.warnings).collect(),
-            verdict: record.trial.as_ref().and(self.health.verdict.as_ref()).map(|(verdict, _)| verdict.clone()),
+            verdict: record.config_check.as_ref().and(self.health.verdict.as_ref()).map(|(verdict, _)| verdict.clone()),
             ..found
         }
     }

@@ -5,8 +5,8 @@
 mod action;
 mod backups;
 mod consensus;
-mod duty;
 mod health;
+mod maintenance;
 mod poolers;
 mod replication;
 mod reporting;
@@ -14,19 +14,16 @@ mod reporting;
 mod tests;
 mod upgrade;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use api::engine::Coordination;
-use protocol::{
-    leadership::{Leadership, TermHistory},
-    record::ShardRecord,
-};
+use protocol::leadership::{Leadership, TermHistory};
+use protocol::record::ShardRecord;
 
-pub use self::{
-    action::{Action, Answer, Completion, Contents, Disk, EngineMember, Observation, Outcome},
-    backups::Order,
-    health::{Checkup, LONGEST_BUSY, Situation, Space},
-};
+pub use self::action::{Action, Completion, Contents, Disk, EngineMember, Observation, Outcome, PeerStatus};
+pub use self::backups::BackupTask;
+pub use self::health::{DriverInputs, HealthCheck, LONGEST_BUSY, Space};
 
 /// An answer older than this says nothing about its sender.
 const FRESH: Duration = Duration::from_secs(2);
@@ -50,7 +47,7 @@ pub struct Identity {
 /// A peer's last answer.
 #[derive(Clone, Debug)]
 struct PeerProbe {
-    answer: Answer,
+    answer: PeerStatus,
     /// When the question was sent, which is the latest moment that the answer is sure to cover.
     asked: Duration,
     /// Whether a later question has gone unanswered.
@@ -124,7 +121,7 @@ pub struct AgentState {
     watch: reporting::LeaderWatch,
     health: health::Health,
     poolers: poolers::Poolers,
-    ended: Option<duty::Ended>,
+    ended: Option<maintenance::Ended>,
     attempt: Option<upgrade::Attempt>,
     pub backups: backups::Backups,
     /// Digest of the settings in force.
@@ -203,7 +200,7 @@ impl AgentState {
     }
 
     /// Takes in a peer's answer, or its silence.
-    pub fn on_peer_answer(&mut self, name: &str, answer: Option<Answer>, asked: Duration, now: Duration) {
+    pub fn on_peer_answer(&mut self, name: &str, answer: Option<PeerStatus>, asked: Duration, now: Duration) {
         let Some(record) = &self.record else { return };
         // Addresses get reused, by other tablets and other shards.
         let answer = answer.filter(|answer| answer.name == name && answer.identity == record.identity_of(name));
@@ -259,7 +256,7 @@ impl AgentState {
             self.watch.on_applied(seen.applied);
         }
         self.confirm_quorum();
-        self.place_duty();
+        self.place_maintenance();
     }
 
     /// The engine's process ended although nobody asked it to.
@@ -289,7 +286,7 @@ impl AgentState {
             if !self.me.durable {
                 self.measured = None;
             }
-            self.forget_checkup();
+            self.forget_health_check();
             if let Some(leader_state) = &mut self.leader_state {
                 leader_state.writable = false;
                 leader_state.promoted &= self.me.durable;
@@ -348,7 +345,7 @@ impl AgentState {
         }
         let record = record?;
         if self.disk.identity != record.identity {
-            let contents = if self.is_adopted(&record) { Contents::Whole } else { Contents::Scratch };
+            let contents = if self.is_adopted(&record) { Contents::Consistent } else { Contents::Disposable };
             return self.save(Disk { identity: record.identity.clone(), contents, ..Disk::default() });
         }
         let action = if self.is_consensus() {
@@ -369,7 +366,7 @@ impl AgentState {
     /// What is on the volume, if it is not this shard's to touch.
     fn foreign_data(&self, record: &ShardRecord) -> Option<String> {
         if self.is_adopted(record) {
-            let usable = self.has_data && (self.disk.identity.is_empty() || self.disk.contents == Contents::Whole);
+            let usable = self.has_data && (self.disk.identity.is_empty() || self.disk.contents == Contents::Consistent);
             return (!usable)
                 .then(|| "the adopted volume has no whole copy of a database in data/; put one there".into());
         }
@@ -384,19 +381,19 @@ impl AgentState {
     }
 
     fn is_whole(&self) -> bool {
-        self.has_data && self.disk.contents == Contents::Whole
+        self.has_data && self.disk.contents == Contents::Consistent
     }
 
     /// Clears the volume for a new copy. Whatever might hold writes that the leader lacks is set aside.
     fn make_room(&self) -> Option<Action> {
         match (self.running, self.has_data, self.disk.contents) {
             (true, ..) => Some(Action::Kill),
-            (false, true, Contents::Scratch) => Some(Action::Discard),
-            (false, true, Contents::Whole | Contents::Suspect) => Some(Action::SetAside),
-            (false, false, Contents::Scratch) => None,
+            (false, true, Contents::Disposable) => Some(Action::Discard),
+            (false, true, Contents::Consistent | Contents::Suspect) => Some(Action::SetAside),
+            (false, false, Contents::Disposable) => None,
             (false, false, _) => self.save(Disk {
-                contents: Contents::Scratch,
-                lineage: TermHistory::default(),
+                contents: Contents::Disposable,
+                term_history: TermHistory::default(),
                 member_id: None,
                 ..self.disk.clone()
             }),
@@ -404,10 +401,10 @@ impl AgentState {
     }
 
     fn is_bootstrap_member(&self, record: &ShardRecord) -> bool {
-        matches!(&record.leadership, Leadership::Founding { founder: Some(founder) } if *founder == self.me.name)
+        matches!(&record.leadership, Leadership::Bootstrapping { bootstrap_member: Some(bootstrap_member) } if *bootstrap_member == self.me.name)
     }
 
-    fn fresh_answer(&self, name: &str, now: Duration) -> Option<&Answer> {
+    fn fresh_answer(&self, name: &str, now: Duration) -> Option<&PeerStatus> {
         self.probes.get(name).filter(|probe| now < probe.asked + FRESH).map(|probe| &probe.answer)
     }
 
@@ -449,7 +446,8 @@ impl AgentState {
             }
             Some(Action::Initialize { origin, .. }) => {
                 // A correction of the spec must not wait for a restore that cannot succeed.
-                self.terminating.is_some() || origin.as_deref() != self.orders().and_then(|it| it.origin.as_ref())
+                self.terminating.is_some()
+                    || origin.as_deref() != self.backup_config().and_then(|it| it.origin.as_ref())
             }
             Some(Action::Convert { .. } | Action::Link { .. } | Action::Join { .. } | Action::Rebuild) => {
                 self.terminating.is_some()
@@ -501,9 +499,9 @@ impl AgentState {
     }
 
     fn succeed(&mut self, action: Action, outcome: Outcome, now: Duration) {
-        let whole = |lineage: &TermHistory| Disk {
-            contents: Contents::Whole,
-            lineage: lineage.clone(),
+        let whole = |term_history: &TermHistory| Disk {
+            contents: Contents::Consistent,
+            term_history: term_history.clone(),
             record: self.record.clone(),
             source: self.record.as_ref().and_then(|record| record.source.as_ref()).map_or(0, |source| source.serial),
             ..self.disk.clone()
@@ -516,29 +514,29 @@ impl AgentState {
                 (self.disk, self.to_save) = (*disk, None);
             }
             (action, _) if action.makes_data() => self.to_save = Some(whole(&TermHistory::default())),
-            (Action::Join { id, lineage, .. }, _) => {
-                self.to_save = Some(Disk { member_id: Some(id), ..whole(&lineage) })
+            (Action::Join { id, term_history, .. }, _) => {
+                self.to_save = Some(Disk { member_id: Some(id), ..whole(&term_history) })
             }
-            (Action::Clone { lineage, term, .. } | Action::Rewind { lineage, term, .. }, _) => {
-                self.to_save = Some(whole(&lineage));
+            (Action::Clone { term_history, term, .. } | Action::Rewind { term_history, term, .. }, _) => {
+                self.to_save = Some(whole(&term_history));
                 if self.running {
                     self.start_following(term, now);
                 }
             }
             (Action::Rebuild, _) => {
-                self.to_save = Some(Disk { member_id: None, ..whole(&self.disk.lineage) });
+                self.to_save = Some(Disk { member_id: None, ..whole(&self.disk.term_history) });
                 self.health.copied = false;
             }
-            (Action::Start { .. } | Action::StartFollowing { .. }, Outcome::Stranded) => {
+            (Action::Start { .. } | Action::StartFollowing { .. }, Outcome::NeedsReclone) => {
                 self.to_save = Some(Disk { contents: Contents::Suspect, ..self.disk.clone() })
             }
             (Action::Follow { term, .. } | Action::StartFollowing { term, .. }, _) => self.start_following(term, now),
-            (Action::Measure, Outcome::EndOfLog(end)) => {
+            (Action::ReadFinalPosition, Outcome::EndOfLog(end)) => {
                 (self.measured, self.following) = (Some((self.disk.term, end)), None)
             }
             // The leader has all that it holds, so there is nothing to keep and the room is needed.
-            (Action::CheckUpstream { .. }, Outcome::Stranded) => {
-                self.to_save = Some(Disk { contents: Contents::Scratch, ..self.disk.clone() })
+            (Action::CheckUpstream { .. }, Outcome::NeedsReclone) => {
+                self.to_save = Some(Disk { contents: Contents::Disposable, ..self.disk.clone() })
             }
             (Action::CheckUpstream { .. }, _) => self.watch.flowing = now,
             (Action::SetAside | Action::Discard, _) => (self.measured, self.health.copied) = (None, false),

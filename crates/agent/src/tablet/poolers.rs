@@ -2,12 +2,11 @@
 //!
 //! Poolers call it directly, so a pause needs neither the operator nor the API server, and cannot outlast them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use protocol::{
-    pooler::{CALL_TIMEOUT, CALL_WAIT, Call, Standing},
-    record::ShardRecord,
-};
+use protocol::pooler::{CALL_TIMEOUT, CALL_WAIT, Call, LeaderStatus};
+use protocol::record::ShardRecord;
 
 use super::{Action, AgentState};
 
@@ -56,11 +55,11 @@ impl AgentState {
         self.poolers.is_draining()
     }
 
-    pub fn standing(&self, now: Duration) -> Standing {
+    pub fn leader_status(&self, now: Duration) -> LeaderStatus {
         let is_stopping = matches!(self.doing, Some(Action::Demote | Action::Suspend | Action::Stop | Action::Kill));
         let timeout = self.record.as_ref().and_then(|record| record.drain_timeout);
         let drain = self.poolers.drain.zip(timeout).filter(|(began, timeout)| now < *began + timeout.0 + DRAIN_MARGIN);
-        Standing {
+        LeaderStatus {
             name: self.me.name.clone(),
             identity: self.disk.identity.clone(),
             term: self.disk.term,

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use protocol::{
-    leadership::{Divergence, LEASE, Leadership, Quorum},
-    record::ShardRecord,
-};
+use protocol::leadership::{Divergence, LEASE, Leadership, Quorum};
+use protocol::record::ShardRecord;
 
 use super::{Action, AgentState, Contents, Disk, LeaderState};
 
@@ -99,17 +97,19 @@ impl AgentState {
         if self.is_converting(record) {
             return self.convert(record);
         }
-        if let Some(lineage) = self.history_of_conversion(record) {
-            return self.save(Disk { lineage, ..self.disk.clone() });
+        if let Some(term_history) = self.history_of_conversion(record) {
+            return self.save(Disk { term_history, ..self.disk.clone() });
         }
         if self.is_resting(record, now) {
             return None;
         }
         match &record.leadership {
-            Leadership::Founding { .. } if record.follows_server() => self.follow_server(record),
-            Leadership::Founding { .. } if !self.is_bootstrap_member(record) => None,
-            Leadership::Founding { .. } if !self.is_whole() => self.make_room().or(Some(Action::initialize(record))),
-            Leadership::Founding { .. } => self.measure(),
+            Leadership::Bootstrapping { .. } if record.follows_server() => self.follow_server(record),
+            Leadership::Bootstrapping { .. } if !self.is_bootstrap_member(record) => None,
+            Leadership::Bootstrapping { .. } if !self.is_whole() => {
+                self.make_room().or(Some(Action::initialize(record)))
+            }
+            Leadership::Bootstrapping { .. } => self.measure(),
             // A stale record, or one that was rebuilt and has yet to catch up.
             _ if record.term < self.disk.term => None,
             Leadership::Led { .. } if self.is_named(record) => self.lead(record, now),
@@ -123,12 +123,14 @@ impl AgentState {
         if !self.running {
             return Some(self.start());
         }
-        self.measured.is_none_or(|(term, _)| term != self.disk.term).then_some(Action::Measure)
+        self.measured.is_none_or(|(term, _)| term != self.disk.term).then_some(Action::ReadFinalPosition)
     }
 
     pub(super) fn start(&self) -> Action {
         let adopted = self.record.as_ref().is_some_and(|record| record.adopted() == Some(&self.me.name));
-        Action::Start { led: adopted || self.disk.lineage.0.last().is_some_and(|fork| fork.leader == self.me.name) }
+        Action::Start {
+            led: adopted || self.disk.term_history.0.last().is_some_and(|fork| fork.leader == self.me.name),
+        }
     }
 
     fn lead(&mut self, record: &ShardRecord, now: Duration) -> Option<Action> {
@@ -165,8 +167,8 @@ impl AgentState {
         if !free || !self.has_lease(record, now) {
             return None;
         }
-        if self.disk.lineage != record.lineage {
-            return self.save(Disk { lineage: record.lineage.clone(), ..self.disk.clone() });
+        if self.disk.term_history != record.term_history {
+            return self.save(Disk { term_history: record.term_history.clone(), ..self.disk.clone() });
         }
         Some(if self.running || leader_state.promoted {
             Action::Promote { term, quorum, resume: leader_state.promoted }
@@ -185,10 +187,10 @@ impl AgentState {
         let applied = record.successors().into_iter().map(applied_by).min()?;
         let (position, leader_state) = (self.seen.as_ref().map(|(seen, _)| seen.flushed), self.leader_state.as_mut()?);
         // It resumed because no election came. Stopping again would only keep the shard down while the operator is.
-        if leader_state.handed_over == Some(record.roll_call) {
+        if leader_state.handed_over == Some(record.freshness_check) {
             return None;
         }
-        if leader_state.prepared != Some(record.roll_call) {
+        if leader_state.prepared != Some(record.freshness_check) {
             return Some(Action::Prepare);
         }
         leader_state.target = leader_state
@@ -219,8 +221,8 @@ impl AgentState {
 
     pub(super) fn advance_leader_state(&mut self, action: &Action, now: Duration) {
         let rests = *action == Action::Demote && !self.running && self.is_dispensable(now);
-        let (roll_call, terminating) =
-            (self.record.as_ref().map(|record| record.roll_call), self.terminating.is_some());
+        let (freshness_check, terminating) =
+            (self.record.as_ref().map(|record| record.freshness_check), self.terminating.is_some());
         let Some(leader_state) = &mut self.leader_state else { return };
         match action {
             Action::Promote { quorum, .. } => {
@@ -236,7 +238,7 @@ impl AgentState {
             }
             Action::SetQuorum { quorum, .. } => leader_state.use_quorum(quorum.epoch, now + SETTLE),
             Action::Prepare => {
-                leader_state.prepared = roll_call;
+                leader_state.prepared = freshness_check;
                 leader_state.target = None;
                 self.seen = None;
                 self.last_changed = now;
@@ -247,7 +249,7 @@ impl AgentState {
             }
             Action::Demote => {
                 leader_state.writable = false;
-                leader_state.handed_over = roll_call;
+                leader_state.handed_over = freshness_check;
                 leader_state.rests_since = rests.then_some(now);
                 self.seen = None;
                 self.last_changed = now;
@@ -285,11 +287,11 @@ impl AgentState {
 
     /// The driver knows the server's address. No agent is there to ask, and nothing is ever rewound to match it.
     fn follow_server(&self, record: &ShardRecord) -> Option<Action> {
-        let (address, term, lineage) = (String::new(), record.term, record.lineage.clone());
+        let (address, term, term_history) = (String::new(), record.term, record.term_history.clone());
         if !self.is_whole() {
-            self.make_room().or(Some(Action::Clone { address, term, lineage }))
-        } else if self.disk.lineage != lineage {
-            self.save(Disk { lineage, ..self.disk.clone() })
+            self.make_room().or(Some(Action::Clone { address, term, term_history }))
+        } else if self.disk.term_history != term_history {
+            self.save(Disk { term_history, ..self.disk.clone() })
         } else if !self.running {
             Some(Action::StartFollowing { address, term })
         } else {
@@ -298,7 +300,7 @@ impl AgentState {
     }
 
     fn follow(&mut self, record: &ShardRecord, leader: &str, now: Duration) -> Option<Action> {
-        let (term, lineage) = (record.term, record.lineage.clone());
+        let (term, term_history) = (record.term, record.term_history.clone());
         let leading = self.fresh_answer(leader, now).is_some_and(|answer| answer.leading && answer.term == term);
         let address = if leading { record.tablets.get(leader).and_then(|member| member.address.clone()) } else { None };
         let suspect = Disk { contents: Contents::Suspect, ..self.disk.clone() };
@@ -306,8 +308,8 @@ impl AgentState {
             // Nothing is given up until there is a leader to get it back from.
             let address = address?;
             return match self.rewinding {
-                Some(rewinding) if rewinding == term => Some(Action::Rewind { address, term, lineage }),
-                _ => self.make_room().or(Some(Action::Clone { address, term, lineage })),
+                Some(rewinding) if rewinding == term => Some(Action::Rewind { address, term, term_history }),
+                _ => self.make_room().or(Some(Action::Clone { address, term, term_history })),
             };
         }
         if self.following == Some(term) {
@@ -320,7 +322,7 @@ impl AgentState {
             return (now >= self.watch.flowing + STRANDED_AFTER).then_some(Action::CheckUpstream { address });
         }
         if !self.running
-            && self.disk.lineage == lineage
+            && self.disk.term_history == term_history
             && (address.is_some() || now < self.watch.began + LEADER_PATIENCE)
         {
             return address.map(|address| Action::StartFollowing { address, term });
@@ -329,9 +331,9 @@ impl AgentState {
             return Some(step);
         }
         let address = address?;
-        match record.lineage.divergence_of(&self.disk.lineage, self.measured?.1) {
-            Divergence::Prefix if self.disk.lineage == lineage => Some(Action::Follow { address, term }),
-            Divergence::Prefix => self.save(Disk { lineage, ..self.disk.clone() }),
+        match record.term_history.divergence_of(&self.disk.term_history, self.measured?.1) {
+            Divergence::Prefix if self.disk.term_history == term_history => Some(Action::Follow { address, term }),
+            Divergence::Prefix => self.save(Disk { term_history, ..self.disk.clone() }),
             divergence @ (Divergence::Diverged | Divergence::Unrelated) => {
                 self.rewinding = (divergence == Divergence::Diverged).then_some(term);
                 self.save(suspect)

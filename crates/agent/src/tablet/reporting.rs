@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use protocol::{
-    leadership::{LEASE, Leadership, Position},
-    record::ShardRecord,
-    report::{Lag, Report, Role},
-};
+use protocol::leadership::{LEASE, Leadership, Position};
+use protocol::record::ShardRecord;
+use protocol::report::{Lag, Report, Role};
 
-use super::{AgentState, Answer, FRESH};
+use super::{AgentState, FRESH, PeerStatus};
 
 /// A follower is in sync if it has applied what the leader held this long ago.
 const IN_SYNC: Duration = Duration::from_secs(10);
@@ -156,8 +154,8 @@ impl AgentState {
         let asks_all = self.is_leading() || record.last_leader() == Some(&self.me.name);
         let watches = |name: &str| asks_all || record.leader() == Some(name) || self.awaits_conversion_by(record, name);
         let peers = record.tablets.iter().filter(|(name, _)| **name != self.me.name && watches(name));
-        let guests = record.guests().filter(|_| self.is_leading() && record.is_stopping_for_split());
-        let all = peers.map(|(name, peer)| (name, &peer.address)).chain(guests.map(|(name, it)| (name, &it.address)));
+        let targets = record.targets().filter(|_| self.is_leading() && record.is_stopping_for_split());
+        let all = peers.map(|(name, peer)| (name, &peer.address)).chain(targets.map(|(name, it)| (name, &it.address)));
         all.filter_map(|(name, address)| Some((name.clone(), address.clone()?))).collect()
     }
 
@@ -176,7 +174,7 @@ impl AgentState {
         }
     }
 
-    pub fn answer(&self, now: Duration) -> Answer {
+    pub fn answer(&self, now: Duration) -> PeerStatus {
         let seen = self.seen.as_ref().map(|(seen, _)| seen.clone()).unwrap_or_default();
         let about_to_lead = |record: &ShardRecord| {
             self.is_named(record)
@@ -187,7 +185,7 @@ impl AgentState {
         // Until it follows, its positions may belong to another history.
         let placed =
             self.is_whole() && (self.is_consensus() || self.is_leading() || self.following == Some(self.disk.term));
-        Answer {
+        PeerStatus {
             name: self.me.name.clone(),
             identity: self.disk.identity.clone(),
             term: self.disk.term,
@@ -198,12 +196,12 @@ impl AgentState {
             terminating: self.terminating.is_some(),
             whole: self.is_whole(),
             unready: !self.is_ready(),
-            history: if placed { self.disk.lineage.last_term() } else { 0 },
+            history: if placed { self.disk.term_history.last_term() } else { 0 },
             flushed: seen.flushed,
             applied: seen.applied,
             members: seen.members,
             lost_member: self.record.as_ref().and_then(|record| self.lost_member(record, now)),
-            offer: self.offer(),
+            replication_info: self.replication_info(),
         }
     }
 
@@ -230,7 +228,7 @@ impl AgentState {
             incarnation: self.me.incarnation.clone(),
             address: self.me.address.clone(),
             term: if self.is_consensus() { seen.map_or(0, |seen| seen.term) } else { self.disk.term },
-            roll_call: record.roll_call,
+            freshness_check: record.freshness_check,
             role: if leading {
                 Role::Leader
             } else if follows {
@@ -248,7 +246,7 @@ impl AgentState {
                 .map(|(_, why)| why.clone()),
             terminating: self.terminating.is_some(),
             suspects: self.suspects(record, now),
-            lineage: position.map(|_| self.disk.lineage.clone()).unwrap_or_default(),
+            term_history: position.map(|_| self.disk.term_history.clone()).unwrap_or_default(),
             waited: position.is_some() && now >= self.fenced + LEASE + LEASE_MARGIN,
             position,
             quorum: leader_state.map_or(0, |leader_state| leader_state.confirmed),
@@ -262,7 +260,7 @@ impl AgentState {
                 .or_else(|| self.long_silence(now))
                 .or(self.refused.clone().filter(|(since, _)| now >= *since + MEMBERSHIP_PATIENCE).map(|(_, why)| why)),
             rejected: self.rejected.clone(),
-            vitals: self.vitals(record, now),
+            status: self.status(record, now),
         })
     }
 
@@ -333,7 +331,7 @@ impl AgentState {
         let (_, end) = self.measured.filter(|(term, _)| asked && *term == self.disk.term && self.is_whole())?;
         Some(end.map_or_else(Position::default, |offset| Position {
             exact: true,
-            term: self.disk.lineage.term_at(offset),
+            term: self.disk.term_history.term_at(offset),
             offset,
         }))
     }

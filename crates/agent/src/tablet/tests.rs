@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use protocol::{
-    leadership::{Fork, Quorum},
-    member::Member,
-    problem::Cause,
-    report::Lag,
-    upgrade::{Stage, Upgrade},
-};
+use protocol::leadership::{Fork, Quorum};
+use protocol::member::Member;
+use protocol::problem::Cause;
+use protocol::report::Lag;
+use protocol::upgrade::{Upgrade, UpgradeStage};
 
 use super::*;
 
@@ -18,13 +16,13 @@ const fn at(seconds: u64) -> Duration {
 
 /// A tablet of a shard that `a` leads, once it has done all that the record asks.
 fn tablet(name: &str) -> AgentState {
-    let lineage = TermHistory(vec![Fork { term: 1, leader: "a".into(), offset: 0 }]);
+    let term_history = TermHistory(vec![Fork { term: 1, leader: "a".into(), offset: 0 }]);
     let member = Member { address: Some("address".into()), ..Member::default() };
     let record = ShardRecord {
         identity: "x".into(),
         term: 1,
         leadership: Leadership::Led { leader: "a".into(), incarnation: "first".into() },
-        lineage: lineage.clone(),
+        term_history: term_history.clone(),
         quorums: vec![Quorum { epoch: 1, leader: Some("a".into()), members: vec!["b".into()], acks: 1, sync: true }],
         tablets: ["a", "b"].map(|name| (name.into(), member.clone())).into(),
         ..ShardRecord::default()
@@ -39,7 +37,7 @@ fn tablet(name: &str) -> AgentState {
     };
     let mut state = AgentState::new(
         me,
-        Disk { identity: "x".into(), term: 1, contents: Contents::Whole, lineage, ..Disk::default() },
+        Disk { identity: "x".into(), term: 1, contents: Contents::Consistent, term_history, ..Disk::default() },
         true,
     );
     state.introduce(at(30), false);
@@ -54,14 +52,14 @@ fn tablet(name: &str) -> AgentState {
 
 fn probe_peer(state: &mut AgentState, second: u64, flushed: u64) {
     let (name, leading) = if state.me.name == "a" { ("b", false) } else { ("a", true) };
-    let answer = Answer {
+    let answer = PeerStatus {
         name: name.into(),
         identity: "x".into(),
         term: 1,
         healthy: leading,
         leading,
         flushed,
-        ..Answer::default()
+        ..PeerStatus::default()
     };
     state.on_peer_answer(name, Some(answer), at(second), at(second));
 }
@@ -87,7 +85,7 @@ fn killed_after(busy: u64) -> u64 {
         if *second <= busy {
             state.on_busy(at(*second));
         }
-        let refusal = state.report(at(*second)).unwrap().vitals.refusal.map(|refusal| refusal.cause);
+        let refusal = state.report(at(*second)).unwrap().status.refusal.map(|refusal| refusal.cause);
         assert_eq!(refusal, (*second > 10).then_some(Cause::Busy));
         state.next(at(*second)) == Some(Action::Kill)
     };
@@ -106,7 +104,7 @@ fn a_leader_stops_vouching_for_itself_on_a_hung_volume_and_not_on_a_saturated_on
         (0..=20).for_each(|second| observe(&mut state, second, second * growth, false));
         state.on_volume(None, at(20));
         assert_eq!(state.answer(at(20)).healthy, vouches);
-        assert_eq!(state.report(at(20)).unwrap().vitals.fault.is_none(), vouches);
+        assert_eq!(state.report(at(20)).unwrap().status.fault.is_none(), vouches);
     }
 }
 
@@ -155,15 +153,15 @@ fn rest(ready: &[bool], next: &Leadership) -> u64 {
     state.on_record(record.clone(), None, false, at(5));
     for (name, is_ready) in followers.iter().zip(ready) {
         let (identity, unready) = ("x".into(), !is_ready);
-        let answer = Answer { name: name.clone(), identity, term: 1, history: 1, unready, ..Answer::default() };
+        let answer = PeerStatus { name: name.clone(), identity, term: 1, history: 1, unready, ..PeerStatus::default() };
         state.on_peer_answer(name, Some(answer), at(5), at(5));
     }
     let stopped = || Completion { result: Ok(Outcome::Done), running: false, has_data: true };
     state.doing = Some(Action::Demote);
     state.on_completion(stopped(), at(5));
 
-    let lineage = record.lineage.extended(Fork { term: 2, leader: "b".into(), offset: 0 });
-    state.on_record(ShardRecord { term: 2, leadership: next.clone(), lineage, ..record }, None, false, at(5));
+    let term_history = record.term_history.extended(Fork { term: 2, leader: "b".into(), offset: 0 });
+    state.on_record(ShardRecord { term: 2, leadership: next.clone(), term_history, ..record }, None, false, at(5));
     assert!(matches!(state.next(at(5)), Some(Action::Save(_))));
     state.on_completion(stopped(), at(5));
     (0..2000).find(|ms| state.next(at(5) + Duration::from_millis(*ms)) == Some(Action::Start { led: true })).unwrap()
@@ -182,7 +180,7 @@ fn a_leader_that_has_handed_over_leaves_the_cpu_to_its_successor_unless_it_may_b
 #[test]
 fn a_finished_copy_outlives_an_election_during_its_replay() {
     let mut state = tablet("b");
-    (state.disk.contents, state.running, state.has_data, state.following) = (Contents::Scratch, false, false, None);
+    (state.disk.contents, state.running, state.has_data, state.following) = (Contents::Disposable, false, false, None);
     assert!(matches!(state.next(at(0)), Some(Action::Clone { .. })));
     state.on_completion(Completion { result: Ok(Outcome::Done), running: false, has_data: true }, at(0));
     assert!(matches!(state.next(at(0)), Some(Action::Save(_))));
@@ -193,7 +191,7 @@ fn a_finished_copy_outlives_an_election_during_its_replay() {
     state.on_record(ShardRecord { term: 2, leadership, ..state.record.clone().unwrap() }, None, false, at(1));
     assert!(state.interrupts(at(1)));
     state.on_completion(Completion { result: Err("interrupted".into()), running: false, has_data: true }, at(1));
-    assert!(matches!(state.next(at(1)), Some(Action::Save(disk)) if disk.contents == Contents::Whole));
+    assert!(matches!(state.next(at(1)), Some(Action::Save(disk)) if disk.contents == Contents::Consistent));
 }
 
 #[test]
@@ -220,14 +218,14 @@ fn a_tablet_that_waits_for_a_conversion_misses_the_converting_one_as_soon_as_it_
         tablet: "new".into(),
         major: 18,
         image: "postgres:18".into(),
-        stage: Stage::Converting { incarnation: "first".into() },
+        stage: UpgradeStage::Converting { incarnation: "first".into() },
         since: jiff::Timestamp::UNIX_EPOCH,
         findings: String::new(),
     }));
     let delay = record.failover.delay.0;
     state.on_record(record, None, false, at(1));
     assert_eq!(state.peers(), [("new".into(), "address".into())]);
-    let answer = Answer { name: "new".into(), identity: "x".into(), ..Answer::default() };
+    let answer = PeerStatus { name: "new".into(), identity: "x".into(), ..PeerStatus::default() };
     state.on_peer_answer("new", Some(answer), at(5), at(5));
     assert!(state.report(at(5) + delay / 2).unwrap().unreachable.is_empty());
     assert_eq!(state.report(at(5) + delay).unwrap().unreachable, ["new"]);

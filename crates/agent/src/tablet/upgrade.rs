@@ -1,10 +1,8 @@
 //! An upgrade replica's part in a major upgrade: the first converts its copy, and the others take its new catalog.
 
-use protocol::{
-    leadership::TermHistory,
-    record::ShardRecord,
-    upgrade::{Conversion, Stage, Upgrade},
-};
+use protocol::leadership::TermHistory;
+use protocol::record::ShardRecord;
+use protocol::upgrade::{Conversion, Upgrade, UpgradeStage};
 
 use super::{Action, AgentState, Contents, Disk, Outcome};
 
@@ -22,7 +20,7 @@ impl AgentState {
 
     /// The upgrade that this tablet is a replica of, until that is committed.
     pub(super) fn own_upgrade<'r>(&self, record: &'r ShardRecord) -> Option<&'r Upgrade> {
-        self.upgrade_as_replica(record).filter(|upgrade| upgrade.stage != Stage::Regrowing)
+        self.upgrade_as_replica(record).filter(|upgrade| upgrade.stage != UpgradeStage::Recloning)
     }
 
     /// Whether the shard's writes are waiting for this other tablet's conversion.
@@ -37,11 +35,12 @@ impl AgentState {
 
     /// A copy of a leader's data has that leader's history, and converted data has none.
     fn is_converted(&self) -> bool {
-        self.is_whole() && self.disk.lineage.is_empty()
+        self.is_whole() && self.disk.term_history.is_empty()
     }
 
     fn has_committed_conversion(&self, record: &ShardRecord) -> bool {
-        self.is_converted() && self.upgrade_as_replica(record).is_some_and(|upgrade| upgrade.stage == Stage::Regrowing)
+        self.is_converted()
+            && self.upgrade_as_replica(record).is_some_and(|upgrade| upgrade.stage == UpgradeStage::Recloning)
     }
 
     /// Whether its converted data has become the shard's, and has yet to be marked with the new identity.
@@ -51,7 +50,7 @@ impl AgentState {
 
     /// Every upgrade replica has the same converted data, so each has the beginning of the first leader's history.
     pub(super) fn history_of_conversion(&self, record: &ShardRecord) -> Option<TermHistory> {
-        let first = record.lineage.0.first().filter(|_| self.has_committed_conversion(record))?;
+        let first = record.term_history.0.first().filter(|_| self.has_committed_conversion(record))?;
         record.upgrade.as_ref()?.replicas().any(|name| *name == first.leader).then(|| TermHistory(vec![first.clone()]))
     }
 
@@ -59,10 +58,10 @@ impl AgentState {
     fn due_conversion(&self, record: &ShardRecord) -> Option<Action> {
         let upgrade = self.own_upgrade(record)?;
         match upgrade.stage {
-            Stage::Rehearsing | Stage::Converting { .. } if upgrade.tablet == self.me.name => {
+            UpgradeStage::Rehearsing | UpgradeStage::Converting { .. } if upgrade.tablet == self.me.name => {
                 Some(Action::Convert { major: upgrade.major })
             }
-            Stage::Converting { .. } if upgrade.is_converted => {
+            UpgradeStage::Converting { .. } if upgrade.is_converted => {
                 Some(Action::Link { address: record.tablets.get(&upgrade.tablet)?.address.clone()?, term: record.term })
             }
             _ => None,
@@ -79,12 +78,12 @@ impl AgentState {
 
     pub(super) fn convert(&mut self, record: &ShardRecord) -> Option<Action> {
         // From here on a crash leaves nothing that could be taken for a copy.
-        let scratch = self.save(Disk { contents: Contents::Scratch, ..self.disk.clone() });
+        let scratch = self.save(Disk { contents: Contents::Disposable, ..self.disk.clone() });
         match (self.due_conversion(record), self.attempt_in(record)) {
             (Some(_), Some(Attempt { result: Some(_), .. })) => None,
             (Some(action), Some(_)) if !self.is_whole() => Some(action),
             // An earlier incarnation may have reported it, and then it is about to be the shard's data.
-            _ if self.is_converted() && matches!(record.upgrade_stage(), Some(Stage::Converting { .. })) => None,
+            _ if self.is_converted() && matches!(record.upgrade_stage(), Some(UpgradeStage::Converting { .. })) => None,
             _ if self.is_converted() => scratch,
             _ => self.measure().or_else(|| {
                 self.attempt = Some(Attempt { term: record.term, result: None });

@@ -1,16 +1,18 @@
 //! Reads and checks certificates in PEM, for the operator and the agent.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
 use protocol::access::Certificates;
-use rustls::{
-    RootCertStore,
-    crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
-    sign::CertifiedKey,
-};
+use rustls::RootCertStore;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::sign::CertifiedKey;
 use webpki::{EndEntityCert, KeyUsage};
-use x509_cert::{Certificate, der::Decode, time::Time};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+use x509_cert::time::Time;
 
 #[expect(deprecated, reason = "kube uses ring too; it lacks only post-quantum key exchange")]
 pub fn provider() -> CryptoProvider {

@@ -3,20 +3,17 @@
 pub mod certificate;
 pub mod host_rule;
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 
-use protocol::{
-    access::{NAME, Rights, TlsMode},
-    is_default,
-    values::OBJECT_NAME,
-};
+use protocol::access::{NAME, Rights, TlsMode};
+use protocol::is_default;
+use protocol::values::OBJECT_NAME;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    template::check_keys,
-    validate::{Invalid, Path},
-};
+use crate::template::check_keys;
+use crate::validate::{Invalid, Path};
 
 /// Unless `credentials` names another.
 pub const APPLICATION_USER: &str = "app";
@@ -50,25 +47,23 @@ fn mode_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"x-kubernetes-preserve-unknown-fields": true})
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct User {
     /// The name to log in with.
     #[schemars(length(max = 63), regex(pattern = NAME))]
+    #[serde_with(skip_apply)]
     pub name: String,
     /// `ReadWrite` (the default) or `ReadOnly`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub access: Rights,
     /// The databases that it reaches, beside those that it owns. `[]` is none. One that has never had any reaches the application's.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), inner(length(max = 63), regex(pattern = NAME)))]
     pub databases: Option<Vec<String>>,
     /// Roles of PostgreSQL or etcd to make it a member of. They have to exist.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(length(max = 63), regex(pattern = NAME)))]
     pub in_roles: Vec<String>,
     /// A Secret with its `password`; generated if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub secret_name: Option<String>,
 }

@@ -1,4 +1,4 @@
-//! Backups: what a manifest says of them, the two requests, the agents' orders, and the format in the store.
+//! Backups: what a manifest says of them, and the Backup and Restore resources.
 
 pub mod key;
 pub mod requests;
@@ -7,53 +7,44 @@ pub mod schedule;
 use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
-use protocol::{
-    backup::{Source, Target},
-    branch::Completions,
-    is_default,
-    location::Location,
-    values::{OBJECT_NAME, Time},
-};
+use protocol::backup::{RestorePoint, Target};
+use protocol::branch::Completions;
+use protocol::is_default;
+use protocol::location::Location;
+use protocol::values::{OBJECT_NAME, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::schedule::Schedule;
-use crate::{
-    engine::Description,
-    template::check_keys,
-    validate::{Invalid, Path},
-};
+use crate::engine::Description;
+use crate::template::check_keys;
+use crate::validate::{Invalid, Path};
 
 const DEFAULT_KEEP_DAYS: u16 = 14;
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BackupPolicy {
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub location: Location,
     /// Annotations for the ServiceAccounts that reach the store, as workload identity needs them.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub service_account_annotations: BTreeMap<String, String>,
     /// When to take backups, as in a crontab. If unset, each shard has its own minute between 03:00 and 04:00.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 128))]
     pub schedule: Option<String>,
     /// The schedule's time zone, such as `Europe/Paris`; UTC if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub time_zone: Option<String>,
     /// How far back it must be possible to restore; 14 if unset. The newest good backup is never removed.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub keep_days: Option<u16>,
     /// Restores each scheduled backup into a scratch tablet, and checks it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub verify: bool,
     /// In a Cluster: the tablet groups, or `master`, that are not backed up.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 33))]
     pub exclude: Vec<String>,
     /// Whether a shard without volumes starts from its latest data in the store; true if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub recover: Option<bool>,
 }
 
@@ -108,41 +99,35 @@ pub fn missing_command(engine: &Description) -> Option<&'static str> {
     needed.into_iter().find(|(_, command)| command.is_none()).map(|(name, _)| name)
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RestoreFrom {
     /// In a Cluster: the Cluster whose backups to restore, which needs the same groups.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub cluster: Option<String>,
     /// In a Shard: the Shard whose backups to restore.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub shard: Option<String>,
     /// The namespace that it was in; this one if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub namespace: Option<String>,
     /// The moment to restore, such as `2026-12-26T09:30:00Z`; the latest if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub time: Option<Time>,
     /// A backup to restore, in place of `time`.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 300))]
     pub backup: Option<String>,
     /// Where the store holds rival histories of a shard, the one to take: a branch for each such shard.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 2048))]
     pub branches: Vec<String>,
     /// In a Cluster: the tablet groups, or `master`, that start empty.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 33))]
     pub exclude: Vec<String>,
     /// Annotations for the ServiceAccounts that reach the store, beside those in `backup`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub service_account_annotations: BTreeMap<String, String>,
     /// Without a `url`, the store is that of `backup`.
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub location: Location,
 }
 
@@ -164,8 +149,8 @@ impl RestoreFrom {
     }
 
     /// What it asks for of `shard`, in a resource in `namespace`.
-    pub fn source(&self, policy: Option<&BackupPolicy>, namespace: &str, shard: &str) -> Source {
-        Source {
+    pub fn source(&self, policy: Option<&BackupPolicy>, namespace: &str, shard: &str) -> RestorePoint {
+        RestorePoint {
             location: self.store(policy),
             namespace: self.namespace.as_deref().unwrap_or(namespace).into(),
             shard: shard.into(),
@@ -193,32 +178,25 @@ impl RestoreFrom {
 }
 
 /// What the store holds. For a Cluster, what holds for all of its shards.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BackupsStatus {
     /// The newest good backup.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub last_backup: Option<String>,
     /// When it was finished.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub last_backup_at: Option<Time>,
     /// When the newest backup that passed verification was finished.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub last_verified_at: Option<Time>,
     /// Whether the last verification failed.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub verification_failed: bool,
     /// The start of the window that can be restored.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub restorable_from: Option<Time>,
     /// Whether any moment from then until now can be restored. If not, only those of backups can.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub continuous: bool,
     /// What a shard can restore from the backups of the shards that it was split from, oldest first.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub before_split: Vec<Period>,
     /// A shard's branch of history in the store.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub branch: Option<String>,
 }
 

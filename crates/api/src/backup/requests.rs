@@ -1,17 +1,13 @@
 //! The Backup and Restore requests.
 
 use kube::CustomResource;
-use protocol::{
-    is_default,
-    values::{OBJECT_NAME, Time},
-};
+use protocol::is_default;
+use protocol::values::{OBJECT_NAME, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    status::{Common, Phase},
-    validate::{Invalid, Path},
-};
+use crate::status::{Common, Phase};
+use crate::validate::{Invalid, Path};
 
 const ONE_SUBJECT: &str = "set either cluster or shard";
 const GROUP_OF_CLUSTER: &str = "group needs cluster";
@@ -96,27 +92,25 @@ impl RestoreSpec {
 }
 
 /// The progress and result of the request.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RequestStatus {
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub common: Common,
     /// `Pending`, `Running`, `Succeeded` or `Failed`.
     #[serde(default)]
+    #[serde_with(skip_apply)]
     pub phase: Phase,
     /// The cause of the phase, as one word.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
     /// The cause of the phase, for people.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
     /// A Backup's name in the store.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backup: Option<String>,
     /// Whether a shard's Restore is known to be possible.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub checked: bool,
     /// When the request ended.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub finished_at: Option<String>,
 }

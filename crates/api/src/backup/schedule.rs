@@ -1,7 +1,8 @@
 //! Schedules as in a crontab, for backups and for update windows.
 
 use croner::Cron;
-use jiff::{Timestamp, tz::TimeZone};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use sha2::{Digest, Sha256};
 
 use crate::validate::{Invalid, Path};

@@ -3,11 +3,9 @@
 use protocol::key_range::KeyRange;
 
 use super::{ClusterSpec, Part, Parts};
-use crate::{
-    backup::{self, BackupPolicy, RestoreFrom},
-    names,
-    validate::{Invalid, Path},
-};
+use crate::backup::{self, BackupPolicy, RestoreFrom};
+use crate::names;
+use crate::validate::{Invalid, Path};
 
 impl ClusterSpec {
     pub fn backs_up(&self, group: &str) -> bool {

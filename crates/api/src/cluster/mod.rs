@@ -3,24 +3,23 @@
 use std::collections::BTreeMap;
 
 use kube::CustomResource;
-use protocol::{is_default, key_range::KeyRange, split::Sharding, values::OBJECT_NAME};
+use protocol::is_default;
+use protocol::key_range::KeyRange;
+use protocol::split::Sharding;
+use protocol::values::OBJECT_NAME;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::{
-    limits::Size,
-    parts::{Part, Parts},
-    window::Window,
-};
-use crate::{
-    backup::{BackupPolicy, BackupsStatus, RestoreFrom},
-    parts::{PodDefaults, Policy, Process, Task},
-    rebalance::Balance,
-    scheduler::Scheduling,
-    status::{Common, Component},
-    tablets::Tablets,
-    validate::NAME_PATTERN,
-};
+pub use self::limits::Size;
+pub use self::parts::{Part, Parts};
+pub use self::window::Window;
+use crate::backup::{BackupPolicy, BackupsStatus, RestoreFrom};
+use crate::parts::{PodDefaults, Policy, Process, Task};
+use crate::rebalance::Balance;
+use crate::scheduler::Scheduling;
+use crate::status::{Common, Component};
+use crate::tablets::Tablets;
+use crate::validate::NAME_PATTERN;
 
 mod backups;
 mod limits;
@@ -32,6 +31,7 @@ pub const MAX_SHARDS: u32 = 1024;
 pub const MAX_MOUNTED: usize = 128;
 
 /// The parts of the system and how they are updated.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Cluster", namespaced, status = "ClusterStatus")]
 #[kube(category = "shardwright", shortname = "swc")]
@@ -41,47 +41,34 @@ pub const MAX_MOUNTED: usize = 128;
 #[serde(rename_all = "camelCase")]
 pub struct ClusterSpec {
     /// Secrets to generate once, before anything starts.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub secrets: Vec<DeclaredSecret>,
     /// The shard that everything else waits for by default.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub master: Option<Master>,
     /// Groups of shards.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub tablets: Vec<Group>,
     /// Pools of workers.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub exec: Vec<ExecPool>,
     /// The scheduler process and its jobs.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub scheduler: Option<Scheduling>,
     /// Further jobs.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub jobs: Vec<Job>,
     /// When changes that disrupt running parts may go ahead.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub update: Update,
     /// Whether leaders are spread over the nodes without being asked.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub balance: Balance,
     /// Settings for every pod and Job.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub pod_defaults: PodDefaults,
     /// Where and when to back up the data.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backup: Option<Box<BackupPolicy>>,
     /// Backups to start from, in place of empty data. Read only at the first start.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub restore_from: Option<Box<RestoreFrom>>,
     /// Stops all changes but failover and requested switchovers.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
     /// Stops every pod, dependents first, and keeps the volumes. Clearing it starts them again.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub stopped: bool,
 }
 
@@ -133,32 +120,30 @@ pub struct Master {
     pub depends_on: Option<Vec<String>>,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{"rule": "!(has(self.shards) && has(self.keyRanges))", "message": "set shards or keyRanges, not both"}]))]
 pub struct Group {
     /// The group's name.
     #[schemars(length(max = 40), regex(pattern = NAME_PATTERN))]
+    #[serde_with(skip_apply)]
     pub name: String,
     #[serde(flatten, deserialize_with = "crate::tablets::typed::tablets")]
+    #[serde_with(skip_apply)]
     pub tablets: Tablets,
     /// How many equal shards; 1 if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 1024))]
     pub shards: Option<u32>,
     /// Custom ranges, such as `["-40", "40-"]`, without gaps or overlaps.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 1024))]
     pub key_ranges: Vec<KeyRange>,
     /// Where rows have their key. With it, ranges that subdivide a shard's have that shard split while it serves.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub sharding: Option<Sharding>,
     /// The cut-over: old shards that no longer serve and may be turned down.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 2048))]
     pub retired_key_ranges: Vec<KeyRange>,
     /// The parts and jobs to wait for, in place of the master.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub depends_on: Option<Vec<String>>,
 }
@@ -220,24 +205,20 @@ pub enum Run {
     AfterUpdate,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Update {
     /// `Automatic` (the default), or `Manual`, which waits for approval.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub policy: Policy,
     /// The revision that may go ahead under `Manual`, as status and `shardwright validate` print it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub approved_revision: Option<String>,
     /// Limits updates to these parts and jobs.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub only: Vec<String>,
     /// How many shards of a group may roll out, be split or run a `perShard` job at once; 8 if unset, and 1 for a major upgrade.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 1024))]
     pub max_shards: Option<u16>,
     /// When updates and the cut-overs of splits may begin. Repairs do not wait for it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub window: Option<Window>,
 }
 
@@ -248,31 +229,26 @@ impl Update {
 }
 
 /// What the operator last saw.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterStatus {
     #[serde(flatten)]
+    #[serde_with(skip_apply)]
     pub common: Common,
     /// The state machine of every part and job, dependencies first.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub components: Vec<Component>,
     /// Ready components out of all, such as `5/7`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub ready_components: String,
     /// The revision of the spec, which is what approval names.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub revision: String,
     /// The update under way, if any.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub update: Option<UpdateStatus>,
     /// Shards that the spec no longer asks for and that keep running.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub retained_shards: Vec<String>,
     /// Old shards with data, whose cut-over waits for the annotation `shardwright.io/cut-over`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub held_cut_overs: Vec<String>,
     /// What the store holds.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backup: Option<BackupsStatus>,
 }
 

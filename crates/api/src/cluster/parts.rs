@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use protocol::{key_range::KeyRange, split::Sharding};
+use protocol::key_range::KeyRange;
+use protocol::split::Sharding;
 
 use super::{ClusterSpec, Group, MAX_SHARDS, Run};
-use crate::{
-    engine::Description,
-    graph::Graph,
-    names::{self, ARCHIVE, INIT_USER, MASTER, SCHEDULER},
-    parts::{Process, Source, Task},
-    tablets::Tablets,
-    validate::{Invalid, Path},
-};
+use crate::engine::Description;
+use crate::graph::Graph;
+use crate::names::{self, ARCHIVE, INIT_USER, MASTER, SCHEDULER};
+use crate::parts::{ConfigSource, Process, Task};
+use crate::tablets::Tablets;
+use crate::validate::{Invalid, Path};
 
 #[derive(Clone, Debug)]
 pub enum Part<'a> {
@@ -32,7 +31,7 @@ pub enum Part<'a> {
 }
 
 impl Part<'_> {
-    pub fn restart_on(&self) -> &[Source] {
+    pub fn restart_on(&self) -> &[ConfigSource] {
         match self {
             Part::Shards { tablets, .. } => &tablets.restart_on,
             Part::Exec(process) | Part::Scheduler(process) => &process.restart_on,

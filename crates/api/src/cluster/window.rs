@@ -1,14 +1,13 @@
 //! The times at which a Cluster's updates may begin.
 
 use jiff::Timestamp;
-use protocol::{is_default, values::Duration};
+use protocol::is_default;
+use protocol::values::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    backup::schedule::Schedule,
-    validate::{Invalid, Path},
-};
+use crate::backup::schedule::Schedule;
+use crate::validate::{Invalid, Path};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

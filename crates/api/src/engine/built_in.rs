@@ -1,19 +1,17 @@
 //! Descriptions of the engines that have a driver of their own.
 
-use std::{collections::BTreeSet, sync::LazyLock};
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
-use protocol::{pod_layout::RUN_DIRECTORY, shard_map::KeyFunction};
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::shard_map::KeyFunction;
 
-use super::{
-    Coordination, Description,
-    Feature::{self, *},
-    settings::{Dialect, Reserved},
-    tls::{self, Tls, Verification},
-};
-use crate::{
-    parts::{SwitchoverJob, SwitchoverJobs, Variable},
-    validate::{Invalid, Path},
-};
+use super::Feature::{self, *};
+use super::settings::{Dialect, Reserved};
+use super::tls::{self, Tls, Verification};
+use super::{Coordination, Description};
+use crate::parts::{SwitchoverJob, SwitchoverJobs, Variable};
+use crate::validate::{Invalid, Path};
 
 pub const BUILT_IN_NAMES: [&str; 3] = ["postgres", "valkey", "etcd"];
 

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use minijinja::{AutoEscape, Environment, UndefinedBehavior, syntax::SyntaxConfig, value::Serde};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 use serde_json::Value;
 
-use crate::{
-    object::entries,
-    validate::{Invalid, Path},
-};
+use crate::object::entries;
+use crate::validate::{Invalid, Path};
 
 /// Ends a template that loops for ever.
 const FUEL: u64 = 200_000;

@@ -14,15 +14,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::{
-    built_in::{BUILT_IN_NAMES, built_in, find_built_in},
-    resource::{Command, Commands, Engine, EngineSpec, Verb},
-};
-use self::{settings::Dialect, tls::Tls};
-use crate::{
-    parts::{SwitchoverJobs, Variable},
-    validate::{Invalid, Path, parse},
-};
+pub use self::built_in::{BUILT_IN_NAMES, built_in, find_built_in};
+pub use self::resource::{Command, Commands, Engine, EngineSpec, Verb};
+use self::settings::Dialect;
+use self::tls::Tls;
+use crate::parts::{SwitchoverJobs, Variable};
+use crate::validate::{Invalid, Path, parse};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Coordination {

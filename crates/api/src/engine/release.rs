@@ -1,6 +1,7 @@
 //! Releases of etcd, Redis and Valkey, and the changes from one to another that the data would not survive.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
+use std::fmt;
 
 /// The first of etcd 3.5 that repairs the list of members which etcd 3.6 goes by.
 const ETCD_REPAIRING_PATCH: u32 = 26;

@@ -3,27 +3,22 @@
 use std::collections::BTreeMap;
 
 use kube::CustomResource;
-use protocol::{
-    is_default,
-    pod_layout::{AGENT_PORT, METRICS_PORT},
-    values::Duration,
-};
+use protocol::is_default;
+use protocol::pod_layout::{AGENT_PORT, METRICS_PORT};
+use protocol::values::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Coordination, Description, Feature, files,
-    tls::{Tls, Verification},
-};
-use crate::{
-    parts::{SwitchoverJobs, Variable},
-    validate::{Invalid, Path},
-};
+use super::tls::{Tls, Verification};
+use super::{Coordination, Description, Feature, files};
+use crate::parts::{SwitchoverJobs, Variable};
+use crate::validate::{Invalid, Path};
 
 /// The whole spec travels in an annotation of each pod, and all of those may take 256 KiB.
 const SIZE_LIMIT: usize = 64 * 1024;
 
 /// How to run the database. Only `commands.start` is required.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Engine", namespaced)]
 #[kube(category = "shardwright", shortname = "swe")]
@@ -34,118 +29,90 @@ const SIZE_LIMIT: usize = 64 * 1024;
 pub struct EngineSpec {
     /// `Replication`, where Shardwright elects the leader, or `Consensus`, where the engine does. Fixed once in use.
     #[serde(default)]
+    #[serde_with(skip_apply)]
     pub coordination: Coordination,
     /// Whether `promote` makes commits wait for followers, which offers `durability: Sync`. Fixed once in use.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub synchronous: bool,
     /// The most followers that a commit can be made to wait for; any number if unset. Fixed once in use.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 32))]
     pub max_acknowledgements: Option<u8>,
     /// The port for clients; 8080 if unset. Fixed once in use.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1))]
     pub port: Option<u16>,
     /// A port that only the shard's own pods may reach. Fixed once in use.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1))]
     pub peer_port: Option<u16>,
     /// Where the volume is mounted; `/data` if unset. The engine's files go in `data` below it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 200), regex(pattern = r"^(/[-_a-zA-Z0-9][-._a-zA-Z0-9]*)+$"))]
     pub data_path: Option<String>,
     /// The image's numeric user and group; 65532 if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 2147483647))]
     pub user: Option<u32>,
     /// The superuser's name; `admin` if unset. Fixed once in use.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = "^[-._a-zA-Z0-9]+$"))]
     pub admin_user: Option<String>,
     /// The `uri` of the Secrets, with `{username}`, `{password}`, `{host}`, `{port}` and `{database}` to fill in.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub uri: Option<String>,
     /// The same for TLS, where `{caFile}` is the path of `ca.crt`. Setting it says that the engine uses its certificates.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub tls_uri: Option<String>,
     /// Variables for the engine's container.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub env: Vec<Variable>,
     /// Whether `initialize` runs the files of `initScriptSecret`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub init_scripts: bool,
     /// Settings that `config` may not touch. Case, and `-` against `_`, are ignored; a trailing `*` matches any ending.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub reserved_settings: Vec<String>,
     /// Settings that `reload` applies, written in the same way. Any other takes a restart.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub live_settings: Vec<String>,
     /// Jinja templates by file name, rendered into the commands' working directory.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub files: BTreeMap<String, String>,
     /// Executable files by name, put as they are into the working directory of commands and switchover Jobs.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub scripts: BTreeMap<String, String>,
     /// What the agent runs for each of its actions. One that is left out turns the matching feature off.
+    #[serde_with(skip_apply)]
     pub commands: Commands,
     /// Jobs that take part in a switchover. A `Consensus` engine has no switchovers without one.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub switchover: SwitchoverJobs,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Commands {
     /// Runs the engine in the foreground, read-only and following nobody. Its timeout (`10m`) is for `probe` to pass.
+    #[serde_with(skip_apply)]
     pub start: Command,
     /// Prints the engine's state as JSON (`2s`). Without it, the engine is well while its port is open.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub probe: Option<Command>,
     /// Creates the shard's first data, before the first start (`10m`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub initialize: Option<Command>,
     /// Creates the two accounts, or sets their passwords (`10s`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub accounts: Option<Command>,
     /// Applies `liveSettings` to the running engine (`10s`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub reload: Option<Command>,
     /// Fails if the engine would not start with the `files` in its working directory, which have new settings (`8s` at most).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub check: Option<Command>,
     /// Fills the empty data directory from the leader, with the engine stopped (`24h`). Without it, the leader's `backup`
     /// is piped into `restore`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub clone: Option<Command>,
     /// Makes the engine replicate from the leader (`1m`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub follow: Option<Command>,
     /// Ends replication, and applies whatever was received (`10m`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub stop_following: Option<Command>,
     /// Enables writes, and runs again when the sync set changes (`1m`). Under `Consensus`, gives a learner its vote.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub promote: Option<Command>,
     /// Ends writes and sessions, and lets followers take the rest of the log (`5s`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub demote: Option<Command>,
     /// Under `Consensus`, on the leader: adds a member (`10s`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub join: Option<Command>,
     /// Under `Consensus`, on the leader: removes a member (`10s`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub leave: Option<Command>,
     /// Writes a consistent copy of the running engine's data to standard output (`24h`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backup: Option<Command>,
     /// Fills the empty data directory from such a copy on standard input, with the engine stopped (`24h`).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub restore: Option<Command>,
     /// On the leader after a split: deletes the rows of its siblings (`24h`). Without it, the engine has no `sharding`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub trim: Option<Command>,
     /// Opens a prompt on the running engine, for `kubectl shardwright connect`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub client: Option<Command>,
 }
 

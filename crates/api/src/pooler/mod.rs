@@ -4,44 +4,40 @@ pub mod rules;
 
 use std::collections::BTreeMap;
 
-use protocol::{is_default, pooler::PoolMode, values::Duration};
+use protocol::is_default;
+use protocol::pooler::PoolMode;
+use protocol::values::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    access::Exposure,
-    template::PodTemplate,
-    validate::{Invalid, Path},
-};
+use crate::access::Exposure;
+use crate::template::PodTemplate;
+use crate::validate::{Invalid, Path};
 
 /// PgBouncer's own default.
 pub const USUAL_POOL_SIZE: u64 = 20;
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pooler {
     /// Any image with `pgbouncer` on its `PATH`.
     #[schemars(length(min = 1))]
+    #[serde_with(skip_apply)]
     pub image: String,
     /// How many pods each shard has; 2 if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 16))]
     pub replicas: Option<u32>,
     /// How long a client keeps a server's connection: for a `Transaction` (the default) or a `Session`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub mode: PoolMode,
     /// How long a planned change of leader waits for open transactions; `2s` if unset, and at most `10s`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub drain_timeout: Option<Duration>,
     /// PgBouncer's own settings. They change without a restart.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "crate::parts::config_schema")]
     pub config: BTreeMap<String, String>,
     /// A pod template, strategic-merged over the generated pod, whose main container is `pooler`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub template: Option<PodTemplate>,
     /// How the pooler's Service is exposed.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub service: Exposure,
 }
 

@@ -4,12 +4,10 @@ use protocol::access::{Database, Rights, TlsMode};
 use rustls::pki_types::ServerName;
 
 use super::Tablets;
-use crate::{
-    access::{Tls, User},
-    engine::{Description, Feature, built_in},
-    names,
-    validate::{Invalid, Path},
-};
+use crate::access::{Tls, User};
+use crate::engine::{Description, Feature, built_in};
+use crate::names;
+use crate::validate::{Invalid, Path};
 
 impl Tablets {
     pub fn validate_access(&self, path: &Path, engine: &Description) -> Result<(), Invalid> {

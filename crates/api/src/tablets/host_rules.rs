@@ -3,10 +3,8 @@
 use protocol::access::TlsMode;
 
 use super::Tablets;
-use crate::{
-    access::host_rule::HostRule,
-    validate::{Invalid, Path},
-};
+use crate::access::host_rule::HostRule;
+use crate::validate::{Invalid, Path};
 
 impl Tablets {
     pub(super) fn validate_host_rules(&self, path: &Path) -> Result<(), Invalid> {

@@ -3,11 +3,9 @@
 use protocol::key_range::KeyRange;
 
 use super::Tablets;
-use crate::{
-    engine::Feature,
-    import::Method,
-    validate::{Invalid, Path},
-};
+use crate::engine::Feature;
+use crate::import::Method;
+use crate::validate::{Invalid, Path};
 
 impl Tablets {
     /// `ranges` are those of the shards that have this spec.

@@ -8,138 +8,115 @@ pub mod typed;
 
 use std::collections::BTreeMap;
 
-use protocol::{
-    access::Database,
-    is_default,
-    leadership::Failover,
-    member::PoolType,
-    pod_layout::AGENT_DIRECTORY,
-    values::{Duration, OBJECT_NAME},
-};
+use protocol::access::Database;
+use protocol::is_default;
+use protocol::leadership::Failover;
+use protocol::member::PoolType;
+use protocol::pod_layout::AGENT_DIRECTORY;
+use protocol::values::{Duration, OBJECT_NAME};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    access::{Exposure, Tls, User},
-    engine::{Coordination, Description, Feature, built_in},
-    import::ImportFrom,
-    names::{ENGINE_CONTAINER, MAIN_POOL},
-    parts::{Resources, Retention, SecretRef, Source, Storage, SwitchoverJobs},
-    pooler::Pooler,
-    template::{PodTemplate, VOLUME_PREFIX, init_containers},
-    validate::{Invalid, NAME_PATTERN, Path},
-};
+use crate::access::{Exposure, Tls, User};
+use crate::engine::{Coordination, Description, Feature, built_in};
+use crate::import::ImportFrom;
+use crate::names::{ENGINE_CONTAINER, MAIN_POOL};
+use crate::parts::{ConfigSource, Resources, Retention, SecretRef, Storage, SwitchoverJobs};
+use crate::pooler::Pooler;
+use crate::template::{PodTemplate, VOLUME_PREFIX, init_containers};
+use crate::validate::{Invalid, NAME_PATTERN, Path};
 
 pub const MAX_TABLETS: u32 = 32;
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Tablets {
     /// `postgres`, `valkey`, `etcd`, or the name of an Engine in this namespace. Immutable.
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "engine is immutable; put it back, and add a group for the other engine"}]))]
+    #[serde_with(skip_apply)]
     pub engine: String,
     /// The engine's stock image.
     #[schemars(length(min = 1))]
+    #[serde_with(skip_apply)]
     pub image: String,
     /// PostgreSQL's major version in `image`. Raising both upgrades the data.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 14, max = 999))]
     pub major_version: Option<u32>,
     /// The size of the main pool, whose tablets may lead.
     #[schemars(range(min = 1, max = 32))]
+    #[serde_with(skip_apply)]
     pub replicas: u32,
     /// Each tablet's volume.
+    #[serde_with(skip_apply)]
     pub storage: Storage,
     /// Requests and limits of the engine's container.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub resources: Resources,
     /// The engine's own settings, as text, numbers or booleans. Those that govern replication and durability are refused.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "crate::parts::config_schema")]
     pub config: BTreeMap<String, String>,
     /// A pod template, strategic-merged over the generated pod, whose main container is `engine`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub template: Option<PodTemplate>,
     /// The zones that tablets may run in; any if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub zones: Vec<String>,
     /// Whether an even spread over zones is `Preferred` (the default) or `Required`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub zone_spread: ZoneSpread,
     /// Further pools of tablets.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 8), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub pools: Vec<Pool>,
     /// A Secret with the application's `username` and `password`; generated if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub credentials: Option<SecretRef>,
     /// The application's database. Immutable.
     #[serde(default = "default_database")]
     #[schemars(length(min = 1, max = 63))]
     #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "database is immutable; put it back"}]))]
+    #[serde_with(skip_apply)]
     pub database: String,
     /// How PostgreSQL sorts and classifies text in new data: a locale of the image, such as `en_US.UTF-8`, or of ICU, such as
     /// `de-DE-x-icu`. If unset, `C.UTF-8`, or what an import has. Data that exists keeps its own.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = r"^[A-Za-z][A-Za-z0-9_.@-]*$"))]
     pub locale: Option<String>,
     /// A Secret whose values are scripts, run in key order as superuser when the data is first created.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub init_script_secret: Option<String>,
     /// A PostgreSQL server whose database becomes the first data of a new shard.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub import_from: Option<ImportFrom>,
     /// Encryption. If unset, a new PostgreSQL shard is `Optional`, and any other `Off`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub tls: Option<Tls>,
     /// Further accounts. One that is removed can no longer log in, and what it owns stays.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub users: Vec<User>,
     /// Further databases, or extensions for the application's. One that is removed is not dropped.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub databases: Vec<Database>,
     /// Lines of PostgreSQL's `pg_hba.conf`, in place of the one that admits everybody who has a password.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 128), inner(length(max = 1024)))]
     pub hba: Vec<String>,
     /// How each shard's leader and replicas Services are exposed.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub service: Exposure,
     /// PgBouncer in front of each shard, which hides planned changes of leader from clients. Only for PostgreSQL.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub pooler: Option<Box<Pooler>>,
     /// `Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub durability: Option<Durability>,
     /// Automatic replacement of a failed leader.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub failover: Failover,
     /// Jobs that take part in a switchover, in place of the engine's.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub switchover: Option<SwitchoverJobs>,
     /// Zones in which the leader should be, when it can.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub preferred_leader_zones: Vec<String>,
     /// How long a tablet must be ready to count as available; 30 if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0, max = 86400))]
     pub min_ready_seconds: Option<u32>,
     /// Only the shard's own pods reach the agent's and the peer port. `Open` lets anybody reach the others, `Closed` leaves
     /// those to your own policies, `Auto` is `Closed` while one of yours selects the tablets and otherwise `Open`, and `None`
     /// makes no NetworkPolicy. The chart's `networkPolicy` (`Auto`) if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub network_policy: NetworkPolicy,
     /// Tablets to remove first when a pool shrinks.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub retire: Vec<String>,
     /// ConfigMaps and Secrets whose content restarts the tablets when it changes.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32))]
-    pub restart_on: Vec<Source>,
+    pub restart_on: Vec<ConfigSource>,
 }
 
 fn default_database() -> String {

@@ -5,13 +5,11 @@ use std::collections::BTreeMap;
 use protocol::values::Duration;
 
 use super::{Tablets, validate_overlay};
-use crate::{
-    access::APPLICATION_USER,
-    engine::{Feature, listed},
-    names::POOLER,
-    pooler::{Pooler, USUAL_POOL_SIZE, rules},
-    validate::{Invalid, Path},
-};
+use crate::access::APPLICATION_USER;
+use crate::engine::{Feature, listed};
+use crate::names::POOLER;
+use crate::pooler::{Pooler, USUAL_POOL_SIZE, rules};
+use crate::validate::{Invalid, Path};
 
 const MAX_REPLICAS: u32 = 16;
 

@@ -1,16 +1,15 @@
 //! Takes a tablet group as people type it: unquoted settings, and values that are legal but hardly meant.
 
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::Tablets;
-use crate::{
-    engine::{built_in, settings},
-    object::text,
-    parts::{Resources, Storage},
-    quantity::Quantity,
-    validate::{Invalid, Path},
-};
+use crate::engine::{built_in, settings};
+use crate::object::text;
+use crate::parts::{Resources, Storage};
+use crate::quantity::Quantity;
+use crate::validate::{Invalid, Path};
 
 /// No volume or memory limit is meant to be smaller.
 const SMALLEST: f64 = 1e6;

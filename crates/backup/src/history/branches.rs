@@ -1,10 +1,8 @@
 //! Which of a shard's branches is the latest.
 
 use jiff::{SignedDuration, Timestamp};
-use protocol::{
-    branch::Branch,
-    problem::{Cause, Finding},
-};
+use protocol::branch::Branch;
+use protocol::problem::{Cause, Problem};
 
 use super::History;
 
@@ -29,7 +27,7 @@ pub fn heads(all: &[History]) -> Vec<&History> {
 }
 
 /// `None` if the store holds nothing to restore. `chosen` are the branches that a user or the shard's record names.
-pub fn latest<'h>(all: &'h [History], chosen: &[String]) -> Result<Option<&'h History>, Finding> {
+pub fn latest<'h>(all: &'h [History], chosen: &[String]) -> Result<Option<&'h History>, Problem> {
     if let Some(history) = all.iter().find(|history| chosen.contains(&history.branch.name)) {
         return Ok(Some(history));
     }

@@ -2,20 +2,18 @@
 
 use api::backup::Period;
 use jiff::Timestamp;
-use protocol::{
-    backup::{Source, Target},
-    branch::compact,
-    problem::{Cause, Finding},
-};
+use protocol::backup::{RestorePoint, Target};
+use protocol::branch::compact;
+use protocol::problem::{Cause, Problem};
 
-use super::{History, Reach, StoredBackup, Window, branches, log};
+use super::{History, RecoverableRange, StoredBackup, Window, branches, log};
 use crate::format::Manifest;
 
 #[derive(Clone, Debug)]
 pub struct Choice {
     pub branch: String,
     pub backup: Manifest,
-    pub log: Option<Reach>,
+    pub log: Option<RecoverableRange>,
     /// Where replay has to stop, if before the end of `log`.
     pub stop_at: Option<Timestamp>,
     /// The moment that the data is brought to.
@@ -26,7 +24,7 @@ pub struct Choice {
 }
 
 /// `None` if the store holds nothing of the shard.
-pub fn choose(all: &[History], source: &Source, now: Timestamp) -> Result<Option<Choice>, Finding> {
+pub fn choose(all: &[History], source: &RestorePoint, now: Timestamp) -> Result<Option<Choice>, Problem> {
     let Some(head) = branches::latest(all, &source.branches)? else { return Ok(None) };
     let (history, backup) = match &source.target {
         Target::Latest => (head, latest(head)?),
@@ -66,9 +64,9 @@ pub fn choose(all: &[History], source: &Source, now: Timestamp) -> Result<Option
 }
 
 /// The log in the store may end before the requested moment because nothing was written, or because the rest never got
-/// there. Only a later piece, or a heartbeat, tells the two apart.
-pub fn check_log_covers(all: &[History], choice: &Choice) -> Result<(), Finding> {
-    // The names of pieces have no finer time.
+/// there. Only a later partial segment, or a heartbeat, tells the two apart.
+pub fn check_log_covers(all: &[History], choice: &Choice) -> Result<(), Problem> {
+    // The names of partial segments have no finer time.
     if choice.log.as_ref().is_none_or(|log| choice.time.as_millisecond() <= log.until.as_millisecond()) {
         return Ok(());
     }
@@ -77,7 +75,7 @@ pub fn check_log_covers(all: &[History], choice: &Choice) -> Result<(), Finding>
     Err(Cause::OutsideWindow.because(format!("the log up to {} has not reached the store; {restorable}", choice.time)))
 }
 
-fn lacks_log(backup: &Manifest) -> Finding {
+fn lacks_log(backup: &Manifest) -> Problem {
     Cause::BackupDamaged.because(format!("log that backup {} needs is missing from the store", backup.name))
 }
 
@@ -86,7 +84,7 @@ fn newest(
     history: &History,
     until: Timestamp,
     test: impl Fn(Window) -> bool,
-) -> Result<Option<&StoredBackup>, Finding> {
+) -> Result<Option<&StoredBackup>, Problem> {
     let found = history.backups.iter().rfind(|backup| history.window(backup).is_some_and(&test));
     if found.is_some_and(|backup| backup.manifest.log.is_some()) {
         return Ok(found);
@@ -100,7 +98,7 @@ fn newest(
     }
 }
 
-fn latest(history: &History) -> Result<&StoredBackup, Finding> {
+fn latest(history: &History) -> Result<&StoredBackup, Problem> {
     if let Some(backup) = newest(history, Timestamp::MAX, |window| window.is_open)? {
         return Ok(backup);
     }
@@ -129,7 +127,7 @@ fn at<'h>(
     head: &'h History,
     time: Timestamp,
     now: Timestamp,
-) -> Result<(&'h History, &'h StoredBackup), Finding> {
+) -> Result<(&'h History, &'h StoredBackup), Problem> {
     let outside = |why: String| {
         Cause::OutsideWindow.because(format!("{time} {why}; {}", describe(branches::ancestry(all, head))))
     };
@@ -150,7 +148,7 @@ pub fn is_named(backup: &str, name: &str) -> bool {
     backup == name || backup.split_once('-').is_some_and(|(_, request)| request == name)
 }
 
-fn named<'h>(all: &'h [History], head: &'h History, name: &str) -> Result<(&'h History, &'h StoredBackup), Finding> {
+fn named<'h>(all: &'h [History], head: &'h History, name: &str) -> Result<(&'h History, &'h StoredBackup), Problem> {
     let matches = |backup: &str| is_named(backup, name);
     for history in branches::ancestry(all, head).chain(all.iter().rev()) {
         if let Some(backup) = history.backups.iter().rfind(|backup| matches(&backup.manifest.name)) {

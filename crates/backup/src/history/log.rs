@@ -5,19 +5,17 @@ use std::ops::Range;
 use jiff::Timestamp;
 use protocol::leadership::TermHistory;
 
-use crate::{
-    format::{Manifest, Parent, RunHeader},
-    wal::Layout,
-};
+use crate::format::{Manifest, Parent, RunHeader};
+use crate::wal::Layout;
 
-/// So many small pieces of a segment are stored again as one.
-const MERGED_PIECES: usize = 32;
+/// So many small partial segments of a segment are stored again as one.
+const MERGED_PARTIALS: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Run {
+pub struct WalStream {
     pub name: String,
     pub header: RunHeader,
-    /// In order. Pieces are stored in order too, so a hole between two spans is an object that has gone missing.
+    /// In order. Partial segments are stored in order too, so a hole between two spans is a lost object.
     spans: Vec<Span>,
 }
 
@@ -29,12 +27,12 @@ struct Span {
     complete_at: Timestamp,
 }
 
-impl Run {
+impl WalStream {
     pub fn new(name: String, header: RunHeader) -> Self {
         Self { name, header, spans: Vec::new() }
     }
 
-    /// Takes in a piece. They may come in any order, and overlap.
+    /// Takes in a partial segment. They may come in any order, and overlap.
     pub fn add(&mut self, range: Range<u64>, time: Timestamp) {
         let touches = |span: &mut Span| span.range.start <= range.end && range.start <= span.range.end;
         let written_at = if range.is_empty() { Timestamp::MIN } else { time };
@@ -59,21 +57,21 @@ impl Run {
 
 /// Runs that continue one another, oldest first. Each supplies the log up to where the next begins.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Chain(Vec<Run>);
+pub struct Chain(Vec<WalStream>);
 
 impl Chain {
-    fn ending_in(last: &Run, runs: &[Run]) -> Self {
-        let parent = |run: &&Run| {
+    fn ending_in(last: &WalStream, runs: &[WalStream]) -> Self {
+        let parent = |run: &&WalStream| {
             let parent = run.header.parent.as_ref()?;
             runs.iter().find(|other| other.name == parent.run && other.name < run.name)
         };
-        let mut chain: Vec<Run> = std::iter::successors(Some(last), parent).cloned().collect();
+        let mut chain: Vec<WalStream> = std::iter::successors(Some(last), parent).cloned().collect();
         chain.reverse();
         Self(chain)
     }
 
     /// The run that supplies a position.
-    pub fn run_at(&self, position: u64) -> Option<&Run> {
+    pub fn run_at(&self, position: u64) -> Option<&WalStream> {
         self.0.iter().rfind(|run| run.header.from <= position)
     }
 
@@ -107,7 +105,7 @@ impl Chain {
 
 /// How far the log takes a backup.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Reach {
+pub struct RecoverableRange {
     pub chain: Chain,
     pub range: Range<u64>,
     /// Replay cannot stop before this position, where the backup ended.
@@ -118,7 +116,7 @@ pub struct Reach {
     pub is_open: bool,
 }
 
-impl Reach {
+impl RecoverableRange {
     /// Replay stays on the timeline in which `range` ends.
     pub fn layout(&self) -> Layout {
         self.chain.layout().before(self.range.end)
@@ -126,7 +124,7 @@ impl Reach {
 }
 
 /// `None` if some of the log that makes the backup consistent is missing.
-pub fn reach(runs: &[Run], backup: &Manifest) -> Option<Reach> {
+pub fn reach(runs: &[WalStream], backup: &Manifest) -> Option<RecoverableRange> {
     let needed = backup.log.as_ref()?;
     // A leader may have been lost before it stored anything.
     let newest_first = || runs.iter().rev().filter(|run| run.extent().is_some());
@@ -136,7 +134,7 @@ pub fn reach(runs: &[Run], backup: &Manifest) -> Option<Reach> {
     let start = chain.layout().segment_start(needed.range.start);
     let (end, until) = chain.follow(start, backup.finished_at);
     let is_open = newest_first().next() == Some(last) && last.extent().is_some_and(|extent| extent.end == end);
-    (end >= needed.range.end).then_some(Reach {
+    (end >= needed.range.end).then_some(RecoverableRange {
         chain,
         range: start..end,
         consistent_at: needed.range.end,
@@ -147,24 +145,24 @@ pub fn reach(runs: &[Run], backup: &Manifest) -> Option<Reach> {
 
 /// The run that a leader with this history should continue, and from where. That is before its own first write: the log
 /// that it received as a follower may never have been archived.
-pub fn continuation(runs: &[Run], lineage: &TermHistory, layout: &Layout) -> Option<(Parent, u64)> {
+pub fn continuation(runs: &[WalStream], term_history: &TermHistory, layout: &Layout) -> Option<(Parent, u64)> {
     runs.iter().rev().find_map(|run| {
-        let index = lineage.0.iter().position(|fork| fork.term == run.header.term)?;
-        let fork = lineage.0.get(index + 1).map(|next| next.offset);
+        let index = term_history.0.iter().position(|fork| fork.term == run.header.term)?;
+        let fork = term_history.0.get(index + 1).map(|next| next.offset);
         let from = layout.segment_start(run.extent()?.end.min(fork.unwrap_or(u64::MAX)));
         (run.header.from <= from).then(|| (Parent { run: run.name.clone(), fork }, from))
     })
 }
 
-/// How many of a segment's last pieces the next one should include, and the level that it then has. A piece's level
+/// How many of a segment's last partial segments the next one should include, and the level that it then has. A partial segment's level
 /// counts how often its bytes were merged, so that a trickle of writes leaves few objects and is stored few times.
 pub fn absorbed(levels: &[u8], completes_segment: bool) -> (usize, u8) {
     if completes_segment && levels.len() > 1 {
         return (levels.len(), 0);
     }
     let (mut count, mut level) = (0, 0);
-    while levels.iter().rev().skip(count).take_while(|other| **other == level).count() >= MERGED_PIECES - 1 {
-        count += MERGED_PIECES - 1;
+    while levels.iter().rev().skip(count).take_while(|other| **other == level).count() >= MERGED_PARTIALS - 1 {
+        count += MERGED_PARTIALS - 1;
         level += 1;
     }
     (count, level)

@@ -11,15 +11,15 @@ mod tests;
 use api::backup::Period;
 pub use api::names::range_of;
 use jiff::Timestamp;
-use protocol::{backup::Inventory, branch::Branch, values::Time};
+use protocol::backup::Inventory;
+use protocol::branch::Branch;
+use protocol::values::Time;
 
-pub use self::{
-    branches::{heads, link},
-    choose::{Choice, check_log_covers, choose},
-    log::{Reach, Run, absorbed, continuation, reach},
-    ranges::{Misplaced, StoredShard, check_range},
-    retention::{Expired, expired},
-};
+pub use self::branches::{heads, link};
+pub use self::choose::{Choice, check_log_covers, choose};
+pub use self::log::{RecoverableRange, WalStream, absorbed, continuation, reach};
+pub use self::ranges::{Misplaced, StoredShard, check_range};
+pub use self::retention::{Expired, expired};
 use crate::format::{Manifest, Verification};
 
 /// One branch, with all that is in it.
@@ -28,7 +28,7 @@ pub struct History {
     pub branch: Branch,
     /// Oldest first, as are the runs.
     pub backups: Vec<StoredBackup>,
-    pub runs: Vec<Run>,
+    pub runs: Vec<WalStream>,
     /// The backups whose manifests are damaged.
     pub unreadable: Vec<String>,
     /// Whether it has any of a backup's bytes.
@@ -63,7 +63,7 @@ pub struct Window {
 impl History {
     pub fn last_write(&self) -> Timestamp {
         let backups = self.backups.iter().map(|backup| backup.manifest.finished_at);
-        let log = self.runs.iter().filter_map(Run::last_write);
+        let log = self.runs.iter().filter_map(WalStream::last_write);
         backups.chain(log).fold(self.branch.created_at, Timestamp::max)
     }
 

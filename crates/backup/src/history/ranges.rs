@@ -1,12 +1,11 @@
 //! Which of a group's shards in a store hold its keys. Each split or resharding leaves the backups of several.
 
-use protocol::{
-    backup::{Source, Target},
-    key_range::KeyRange,
-    problem::{Cause, Finding},
-};
+use protocol::backup::{RestorePoint, Target};
+use protocol::key_range::KeyRange;
+use protocol::problem::{Cause, Problem};
 
-use super::{History, branches, choose::is_named};
+use super::choose::is_named;
+use super::{History, branches};
 
 /// A shard's directory in a store.
 pub struct StoredShard {
@@ -18,7 +17,7 @@ pub struct StoredShard {
 /// Why a shard may neither restore its own backups nor start empty.
 #[derive(Debug)]
 pub struct Misplaced {
-    pub finding: Finding,
+    pub problem: Problem,
     /// The ranges to recover in place of the group's, if they are beyond doubt.
     pub stored_ranges: Vec<KeyRange>,
 }
@@ -52,7 +51,7 @@ impl<'s> Holder<'s> {
 }
 
 /// Whether the shard that `source` names is where the store has the keys of `range`, if it has them at all.
-pub fn check_range(shards: &[StoredShard], source: &Source, range: &KeyRange) -> Result<(), Misplaced> {
+pub fn check_range(shards: &[StoredShard], source: &RestorePoint, range: &KeyRange) -> Result<(), Misplaced> {
     let holders: Vec<Holder> = shards.iter().filter_map(|shard| Holder::of(shard, &source.target)).collect();
     let is_current = |holder: &&Holder| !holders.iter().any(|other| holder.gave_way_to(other));
     let overlapping = || holders.iter().filter(|holder| holder.shard.range.overlaps(range));
@@ -61,7 +60,7 @@ pub fn check_range(shards: &[StoredShard], source: &Source, range: &KeyRange) ->
         holders.into_iter().map(describe).collect::<Vec<_>>().join(", ")
     };
     let misplaced =
-        |message, stored_ranges| Err(Misplaced { finding: Cause::NoBackup.because(message), stored_ranges });
+        |message, stored_ranges| Err(Misplaced { problem: Cause::NoBackup.because(message), stored_ranges });
 
     if let Some(own) = holders.iter().find(|holder| holder.shard.name == source.shard) {
         let is_chosen = own.shard.histories.iter().any(|history| source.branches.contains(&history.branch.name));

@@ -3,20 +3,16 @@
 use std::ops::Range;
 
 use jiff::Timestamp;
-use protocol::{
-    backup::{Source, Target},
-    branch::compact,
-    key_range::KeyRange,
-    leadership::{Fork, TermHistory},
-    location::Location,
-    problem::{Cause, Finding},
-};
+use protocol::backup::{RestorePoint, Target};
+use protocol::branch::compact;
+use protocol::key_range::KeyRange;
+use protocol::leadership::{Fork, TermHistory};
+use protocol::location::Location;
+use protocol::problem::{Cause, Problem};
 
 use super::*;
-use crate::{
-    format::{NeededLog, Parent, RunHeader},
-    wal::Layout,
-};
+use crate::format::{NeededLog, Parent, RunHeader};
+use crate::wal::Layout;
 
 const QUARTER: u64 = 1 << 22;
 
@@ -29,11 +25,11 @@ fn layout() -> Layout {
 }
 
 /// `parent` is a term, and where this run's history leaves that one's.
-fn run(term: u64, parent: Option<(u64, u64)>, pieces: &[(Range<u64>, i64)]) -> Run {
+fn run(term: u64, parent: Option<(u64, u64)>, partials: &[(Range<u64>, i64)]) -> WalStream {
     let parent = parent.map(|(term, fork)| Parent { run: term.to_string(), fork: Some(fork * QUARTER) });
-    let from = pieces.first().map_or(0, |(range, _)| range.start * QUARTER);
-    let mut run = Run::new(term.to_string(), RunHeader { term, from, parent, layout: layout() });
-    for (range, written) in pieces.iter().rev() {
+    let from = partials.first().map_or(0, |(range, _)| range.start * QUARTER);
+    let mut run = WalStream::new(term.to_string(), RunHeader { term, from, parent, layout: layout() });
+    for (range, written) in partials.iter().rev() {
         run.add(range.start * QUARTER..range.end * QUARTER, hour(*written));
     }
     run
@@ -54,39 +50,40 @@ fn verified(backup: StoredBackup, passed: bool) -> StoredBackup {
     StoredBackup { verification: Some(Verification { at: hour(0), error: (!passed).then(String::new) }), ..backup }
 }
 
-fn branch(name: &str, created: i64, parent: Option<&str>, backups: Vec<StoredBackup>, runs: Vec<Run>) -> History {
+fn branch(name: &str, created: i64, parent: Option<&str>, backups: Vec<StoredBackup>, runs: Vec<WalStream>) -> History {
     let branch =
         Branch { name: name.into(), created_at: hour(created), parent: parent.map(Into::into), ..Branch::default() };
     History { branch, backups, runs, ..History::default() }
 }
 
-fn try_choose(all: &[History], target: Target, branches: &[&str]) -> Result<Option<Choice>, Finding> {
+fn try_choose(all: &[History], target: Target, branches: &[&str]) -> Result<Option<Choice>, Problem> {
     let branches = branches.iter().map(ToString::to_string).collect();
-    let source = Source { location: Location::default(), namespace: "a".into(), shard: "b".into(), branches, target };
+    let source =
+        RestorePoint { location: Location::default(), namespace: "a".into(), shard: "b".into(), branches, target };
     choose(all, &source, hour(1000))
 }
 
 /// The hour of the chosen backup, and the end of the log that goes with it.
 fn chosen(all: &[History], target: Target) -> Result<(i64, u64), Cause> {
-    let choice = try_choose(all, target, &[]).map_err(|finding| finding.cause)?.unwrap();
+    let choice = try_choose(all, target, &[]).map_err(|problem| problem.cause)?.unwrap();
     Ok((choice.backup.finished_at.as_second() / 3600, choice.log.map_or(0, |log| log.range.end / QUARTER)))
 }
 
-fn lineage(forks: &[(u64, u64)]) -> TermHistory {
+fn term_history(forks: &[(u64, u64)]) -> TermHistory {
     TermHistory(forks.iter().map(|&(term, at)| Fork { term, leader: "a".into(), offset: at * QUARTER }).collect())
 }
 
 #[test]
 fn a_promoted_follower_archives_the_log_that_it_received_and_its_leader_never_stored() {
     let runs = [run(1, None, &[(0..6, 1)])];
-    let (parent, from) = continuation(&runs, &lineage(&[(1, 0), (2, 21)]), &layout()).unwrap();
+    let (parent, from) = continuation(&runs, &term_history(&[(1, 0), (2, 21)]), &layout()).unwrap();
     assert_eq!((parent.run.as_str(), from), ("1", 4 * QUARTER));
 }
 
 #[test]
 fn a_leader_continues_neither_a_tail_that_was_given_up_nor_a_term_that_it_never_knew() {
     let runs = [run(1, None, &[(0..14, 1)]), run(2, Some((1, 14)), &[(12..30, 2)])];
-    let (parent, from) = continuation(&runs, &lineage(&[(1, 0), (3, 9)]), &layout()).unwrap();
+    let (parent, from) = continuation(&runs, &term_history(&[(1, 0), (3, 9)]), &layout()).unwrap();
     assert_eq!((parent.run.as_str(), from), ("1", 8 * QUARTER));
 }
 
@@ -266,7 +263,7 @@ fn a_shard_takes_its_own_backups_only_if_the_store_has_its_keys_under_no_later_r
         let name = api::names::shard("shop", "db", &range);
         assert_eq!(range_of(&name, "shop", "db").as_ref(), Some(&range));
         let branches = branches.iter().map(ToString::to_string).collect();
-        let source = Source { target, branches, ..Source::latest(&Location::default(), "a", &name) };
+        let source = RestorePoint { target, branches, ..RestorePoint::latest(&Location::default(), "a", &name) };
         let ranges = |it: Misplaced| it.stored_ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ");
         check_range(shards, &source, &range).map_err(ranges)
     };

@@ -1,18 +1,19 @@
 //! Reads and writes the objects that describe a shard's backups.
 
-use std::{collections::BTreeMap, pin::pin};
+use std::collections::BTreeMap;
+use std::pin::pin;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use protocol::{branch::Branch, problem::Cause};
-use serde::{Serialize, de::DeserializeOwned};
+use protocol::branch::Branch;
+use protocol::problem::Cause;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::{Result, Store};
-use crate::{
-    format::{Manifest, Piece, RunHeader, Verification},
-    history::{self, History, Run, StoredBackup},
-    wal::Layout,
-};
+use crate::format::{Manifest, PartialSegment, RunHeader, Verification};
+use crate::history::{self, History, StoredBackup, WalStream};
+use crate::wal::Layout;
 
 const READS_AT_ONCE: usize = 8;
 const DATED_LIMIT: usize = 16 << 20;
@@ -77,7 +78,7 @@ async fn history(store: &Store, branch: Branch) -> Result<History> {
 }
 
 /// Oldest first.
-pub async fn runs(branch: &Store) -> Result<Vec<Run>> {
+pub async fn runs(branch: &Store) -> Result<Vec<WalStream>> {
     let log = branch.below("log");
     let (directories, _) = log.children().await?;
     let mut headers = documents::<RunHeader>(&log).await?;
@@ -90,10 +91,10 @@ pub async fn runs(branch: &Store) -> Result<Vec<Run>> {
             ..RunHeader::default()
         };
         let header = headers.remove(&name).flatten().filter(|header| header.layout.is_valid()).unwrap_or(lost);
-        let (mut entries, mut run) = (pin!(log.below(&name).list()), Run::new(name, header));
+        let (mut entries, mut run) = (pin!(log.below(&name).list()), WalStream::new(name, header));
         while let Some(entry) = entries.try_next().await? {
             if let Some((segment, file)) = entry.name.split_once('/')
-                && let Some(Piece { bytes, written_at, .. }) = Piece::parse(segment, file)
+                && let Some(PartialSegment { bytes, written_at, .. }) = PartialSegment::parse(segment, file)
                 && let Some(start) = run.header.layout.position_of(segment)
             {
                 run.add(start.saturating_add(bytes.start)..start.saturating_add(bytes.end), written_at);

@@ -1,9 +1,7 @@
 //! Compression with zstd, whose frames carry a checksum, and then encryption with age. Both block.
 
-use std::{
-    io::{self, Read, Write},
-    sync::Arc,
-};
+use std::io::{self, Read, Write};
+use std::sync::Arc;
 
 use age::{DecryptError, Decryptor, Encryptor};
 use api::backup::key::{self, Key};

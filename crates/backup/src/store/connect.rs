@@ -1,21 +1,20 @@
 //! From a spec's fields and its Secrets to a client.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use api::object::{Kind, Object, entries};
-use object_store::{
-    BackoffConfig, Certificate, ClientOptions, ObjectStore, RetryConfig,
-    aws::{AmazonS3Builder, Checksum},
-    azure::MicrosoftAzureBuilder,
-    gcp::GoogleCloudStorageBuilder,
-};
-use protocol::{
-    location::{Location, Provider},
-    problem::{Cause, Finding},
-};
+use object_store::aws::{AmazonS3Builder, Checksum};
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::{BackoffConfig, Certificate, ClientOptions, ObjectStore, RetryConfig};
+use protocol::location::{Location, Provider};
+use protocol::problem::{Cause, Problem};
 use runtime::client::Client;
 
-use super::{Codec, Result, Store, transport::Connector};
+use super::transport::Connector;
+use super::{Codec, Result, Store};
 use crate::format::VERSION;
 
 /// The content of the Secrets that a [`Location`] names.
@@ -27,7 +26,7 @@ pub struct Access {
     pub identities: Option<String>,
 }
 
-fn unusable(field: &str, why: impl std::fmt::Display) -> Finding {
+fn unusable(field: &str, why: impl std::fmt::Display) -> Problem {
     Cause::SecretUnusable.because(format!("{field}: {why}"))
 }
 

@@ -1,19 +1,14 @@
 //! Tests against a store that answers wrongly, fails, or is set up strictly.
 
-use axum::{
-    body::Body,
-    response::{IntoResponse, Response},
-};
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures::TryStreamExt;
 use http::Method;
 use protocol::problem::Cause;
 
-use super::{
-    Result, Store,
-    mock::{Mock, Request, broken, error, page},
-    stream,
-};
+use super::mock::{Mock, Request, broken, error, page};
+use super::{Result, Store, stream};
 
 /// More than the client's own retries.
 const OUTAGE: usize = 8;

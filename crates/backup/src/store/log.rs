@@ -2,24 +2,27 @@
 
 use std::collections::BTreeMap;
 
-use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use protocol::problem::Cause;
 
-use super::{Result, Store, stream::eagerly};
-use crate::{format::Piece, history::Reach};
+use super::stream::eagerly;
+use super::{Result, Store};
+use crate::format::PartialSegment;
+use crate::history::RecoverableRange;
 
 const READ_AHEAD: u64 = 2;
-const PIECES_AT_ONCE: usize = 4;
+const PARTIALS_AT_ONCE: usize = 4;
 
 pub struct Reader {
     branch: Store,
-    reach: Reach,
+    reach: RecoverableRange,
     ahead: BTreeMap<u64, BoxFuture<'static, Result<Vec<u8>>>>,
 }
 
 impl Reader {
-    pub fn new(branch: Store, reach: Reach) -> Self {
+    pub fn new(branch: Store, reach: RecoverableRange) -> Self {
         Self { branch: branch.patient(), reach, ahead: BTreeMap::new() }
     }
 
@@ -43,8 +46,9 @@ impl Reader {
         while !doubtful.is_empty() {
             let middle = doubtful.start.midpoint(doubtful.end);
             let (_, files) = self.directory(middle * size).children().await?;
-            let pieces = files.iter().filter_map(|file| Piece::parse("", file)).filter(|it| !it.bytes.is_empty());
-            match pieces.map(|piece| piece.written_at).max() {
+            let partials =
+                files.iter().filter_map(|file| PartialSegment::parse("", file)).filter(|it| !it.bytes.is_empty());
+            match partials.map(|partial| partial.written_at).max() {
                 Some(written_at) if written_at < time => doubtful.start = middle + 1,
                 _ => doubtful.end = middle,
             }
@@ -65,7 +69,7 @@ impl Reader {
         wanted.await
     }
 
-    /// The one that has a segment's pieces.
+    /// The one that has a segment's partial segments.
     fn directory(&self, start: u64) -> Store {
         let name =
             self.reach.chain.run_at(start).map(|run| format!("{}/{}", run.name, run.header.layout.segment_name(start)));
@@ -77,7 +81,7 @@ impl Reader {
         let length = size.min(self.reach.range.end - start);
         let segment = async move {
             match assemble(&directory, length, size).await {
-                // The leader may have merged pieces since they were listed.
+                // The leader may have merged partial segments since they were listed.
                 Err(error) if error.cause == Cause::BackupDamaged => assemble(&directory, length, size).await,
                 result => result,
             }
@@ -86,13 +90,14 @@ impl Reader {
     }
 }
 
-/// The first `length` bytes of a segment from its pieces, and then zeros up to `size`.
+/// The first `length` bytes of a segment from its partial segments, and then zeros up to `size`.
 async fn assemble(directory: &Store, length: u64, size: u64) -> Result<Vec<u8>> {
     let (_, files) = directory.children().await?;
-    let pieces: Vec<_> = files.into_iter().filter_map(|file| Some((Piece::parse("", &file)?.bytes, file))).collect();
+    let partials: Vec<_> =
+        files.into_iter().filter_map(|file| Some((PartialSegment::parse("", &file)?.bytes, file))).collect();
     let (mut needed, mut covered) = (Vec::new(), 0);
     while covered < length {
-        let holding = pieces.iter().filter(|(bytes, _)| bytes.contains(&covered) && bytes.end <= size);
+        let holding = partials.iter().filter(|(bytes, _)| bytes.contains(&covered) && bytes.end <= size);
         let missing = || directory.damaged("", &format!("lacks the piece that begins at byte {covered}"));
         let (bytes, file) = holding.max_by_key(|(bytes, _)| bytes.end).ok_or_else(missing)?;
         needed.push((bytes.start as usize..bytes.end as usize, file.clone()));
@@ -105,7 +110,7 @@ async fn assemble(directory: &Store, length: u64, size: u64) -> Result<Vec<u8>> 
         }
         Ok((bytes.start, plain))
     };
-    let (mut fetched, mut segment) = (stream::iter(needed).map(fetch).buffered(PIECES_AT_ONCE), Vec::new());
+    let (mut fetched, mut segment) = (stream::iter(needed).map(fetch).buffered(PARTIALS_AT_ONCE), Vec::new());
     while let Some((start, plain)) = fetched.try_next().await? {
         if start == 0 {
             segment = plain;

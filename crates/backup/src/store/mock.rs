@@ -1,16 +1,12 @@
 //! Test support: a small S3 server on loopback, whose answers a test can replace.
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "only tests call this")]
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex, MutexGuard},
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use axum::{
-    body::Body,
-    extract::{DefaultBodyLimit, State},
-    response::{IntoResponse, Response},
-};
+use axum::body::Body;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode, Uri};
 use protocol::location::Location;

@@ -15,30 +15,27 @@ pub mod stream;
 mod tests;
 mod transport;
 
-use std::{
-    error::Error,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::error::Error;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 use jiff::Timestamp;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, client::HttpError, path::Path};
-use protocol::problem::{Cause, Finding};
-use serde::{Serialize, de::DeserializeOwned};
+use object_store::client::HttpError;
+use object_store::path::Path;
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use protocol::problem::{Cause, Problem};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
+pub use self::codec::{Codec, buffer};
+pub use self::connect::Access;
 use self::transport::Failure;
-pub use self::{
-    codec::{Codec, buffer},
-    connect::Access,
-};
 
-pub type Result<T = ()> = std::result::Result<T, Finding>;
+pub type Result<T = ()> = std::result::Result<T, Problem>;
 
 /// How long work that would have to begin again waits for a store that is away.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -202,12 +199,12 @@ impl Store {
         Ok(())
     }
 
-    fn damaged(&self, name: &str, how: &str) -> Finding {
+    fn damaged(&self, name: &str, how: &str) -> Problem {
         Cause::BackupDamaged.because(format!("{} {how}", self.url(name)))
     }
 
     /// Leaves out times and request ids, which would make every failure look new.
-    fn explain(&self, verb: &str, error: &object_store::Error) -> Finding {
+    fn explain(&self, verb: &str, error: &object_store::Error) -> Problem {
         let bucket = &self.bucket;
         let root = causes(error).last().map(ToString::to_string).unwrap_or_default();
         if answer(error).map_or_else(|| causes(error).any(|cause| cause.is::<HttpError>()), Failure::may_pass) {

@@ -1,16 +1,15 @@
 //! Finds where a leader goes on with the archived log, in a time that does not depend on the archive's size.
 
-use std::{ops::Range, pin::pin};
+use std::ops::Range;
+use std::pin::pin;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use protocol::leadership::TermHistory;
 
 use super::{Result, Store};
-use crate::{
-    format::{Parent, Piece, RunHeader},
-    history::{self, Run},
-    wal::Layout,
-};
+use crate::format::{Parent, PartialSegment, RunHeader};
+use crate::history::{self, WalStream};
+use crate::wal::Layout;
 
 const LISTINGS_AT_ONCE: usize = 8;
 
@@ -26,7 +25,7 @@ pub enum Resumption {
 }
 
 /// For a leader that has this history, and the log in `kept` on its volume. Only those segments are looked for.
-pub async fn find(branch: &Store, lineage: &TermHistory, layout: &Layout, kept: Range<u64>) -> Result<Resumption> {
+pub async fn find(branch: &Store, term_history: &TermHistory, layout: &Layout, kept: Range<u64>) -> Result<Resumption> {
     let log = branch.below("log");
     let (runs, _) = log.children().await?;
     // A run that ends with a whole segment is continued from the next.
@@ -34,11 +33,11 @@ pub async fn find(branch: &Store, lineage: &TermHistory, layout: &Layout, kept: 
     for name in runs.iter().rev() {
         let header = log.find(&format!("{name}.json")).await?;
         let header = header.and_then(|content| serde_json::from_slice::<RunHeader>(&content).ok());
-        let is_ours = |header: &RunHeader| lineage.0.iter().any(|fork| fork.term == header.term);
+        let is_ours = |header: &RunHeader| term_history.0.iter().any(|fork| fork.term == header.term);
         let Some(header) = header.filter(|header| header.layout.is_valid() && is_ours(header)) else { continue };
         let began = header.from;
-        let run = last_segment(&log, Run::new(name.clone(), header), lowest.max(began)..kept.end).await?;
-        match history::continuation(&[run], lineage, layout) {
+        let run = last_segment(&log, WalStream::new(name.clone(), header), lowest.max(began)..kept.end).await?;
+        match history::continuation(&[run], term_history, layout) {
             Some((parent, from)) if from >= kept.start => return Ok(Resumption::After(parent, from)),
             // Earlier runs end no later than this one.
             _ if began < kept.start => break,
@@ -48,8 +47,8 @@ pub async fn find(branch: &Store, lineage: &TermHistory, layout: &Layout, kept: 
     Ok(if runs.is_empty() { Resumption::First } else { Resumption::Gap })
 }
 
-/// Gives `run` the pieces of the last segment within `range` that has any.
-async fn last_segment(log: &Store, mut run: Run, range: Range<u64>) -> Result<Run> {
+/// Gives `run` the partial segments of the last segment within `range` that has any.
+async fn last_segment(log: &Store, mut run: WalStream, range: Range<u64>) -> Result<WalStream> {
     let (directory, layout) = (log.below(&run.name), run.header.layout.clone());
     let size = layout.segment_size;
     let list = |number: u64| {
@@ -61,7 +60,8 @@ async fn last_segment(log: &Store, mut run: Run, range: Range<u64>) -> Result<Ru
     while run.extent().is_none()
         && let Some((start, files)) = segments.try_next().await?
     {
-        for Piece { bytes, written_at, .. } in files.iter().filter_map(|file| Piece::parse("", file)) {
+        for PartialSegment { bytes, written_at, .. } in files.iter().filter_map(|file| PartialSegment::parse("", file))
+        {
             run.add(start + bytes.start..start + bytes.end, written_at);
         }
     }
@@ -73,7 +73,8 @@ mod tests {
     use protocol::leadership::Fork;
 
     use super::*;
-    use crate::store::{catalog, mock::Mock};
+    use crate::store::catalog;
+    use crate::store::mock::Mock;
 
     const SEGMENT: u64 = 1 << 20;
 
@@ -87,12 +88,12 @@ mod tests {
         bucket.objects.insert(format!("v1/log/{term}.json"), protocol::json(&header).to_string().into());
         for start in stored.clone().step_by(SEGMENT as usize) {
             let (segment, bytes) = (layout().segment_name(start), 0..SEGMENT.min(stored.end - start));
-            let piece = Piece { segment, bytes, written_at: Default::default() };
-            bucket.objects.insert(format!("v1/log/{term}/{}.zst", piece.name()), "".into());
+            let partial = PartialSegment { segment, bytes, written_at: Default::default() };
+            bucket.objects.insert(format!("v1/log/{term}/{}.zst", partial.name()), "".into());
         }
     }
 
-    fn lineage(forks: &[(u64, u64)]) -> TermHistory {
+    fn term_history(forks: &[(u64, u64)]) -> TermHistory {
         TermHistory(forks.iter().map(|&(term, offset)| Fork { term, offset, leader: "a".into() }).collect())
     }
 
@@ -101,7 +102,8 @@ mod tests {
         for segments in [10, 50_000] {
             let ((mock, branch), end) = (Mock::start(None).await, segments * SEGMENT + 5);
             add_run(&mock, 1, 0..end);
-            let found = find(&branch, &lineage(&[(1, 0), (2, end + 9)]), &layout(), end - 5 - SEGMENT..end + 20).await;
+            let found =
+                find(&branch, &term_history(&[(1, 0), (2, end + 9)]), &layout(), end - 5 - SEGMENT..end + 20).await;
             assert_eq!(found, Ok(Resumption::After(Parent { run: "1".into(), fork: Some(end + 9) }, end - 5)));
             assert!(mock.count(|_| true) <= 5);
         }
@@ -120,14 +122,19 @@ mod tests {
             add_run(&mock, 1, 0..first_end);
             add_run(&mock, 2, second_from..second_end);
             let forks = [(1, 0), (2, fork), (3, next_fork)];
-            let lineage = lineage(&if position(0..3) == 0 { vec![forks[0], (3, fork)] } else { forks.to_vec() });
-            let end = lineage.0.last().unwrap().offset + position(0..3);
+            let term_history =
+                term_history(&if position(0..3) == 0 { vec![forks[0], (3, fork)] } else { forks.to_vec() });
+            let end = term_history.0.last().unwrap().offset + position(0..3);
             let kept = layout().segment_start(end.saturating_sub(position(0..8)))..end;
 
-            let whole = history::continuation(&catalog::runs(&branch).await.unwrap(), &lineage, &layout());
+            let whole = history::continuation(&catalog::runs(&branch).await.unwrap(), &term_history, &layout());
             let whole = whole.filter(|(_, from)| *from >= kept.start);
             let expected = whole.map_or(Resumption::Gap, |(parent, from)| Resumption::After(parent, from));
-            assert_eq!(find(&branch, &lineage, &layout(), kept.clone()).await, Ok(expected), "{lineage:?} {kept:?}");
+            assert_eq!(
+                find(&branch, &term_history, &layout(), kept.clone()).await,
+                Ok(expected),
+                "{term_history:?} {kept:?}"
+            );
         }
     }
 }

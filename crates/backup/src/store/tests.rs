@@ -1,22 +1,22 @@
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
+use std::sync::Arc;
 
 use age::secrecy::ExposeSecret;
 use futures::TryStreamExt;
 use jiff::Timestamp;
-use object_store::{ObjectStoreExt, memory::InMemory};
-use protocol::{
-    backup::{Source, Target},
-    branch::Branch,
-    location::Location,
-    problem::Cause,
-};
+use object_store::ObjectStoreExt;
+use object_store::memory::InMemory;
+use protocol::backup::{RestorePoint, Target};
+use protocol::branch::Branch;
+use protocol::location::Location;
+use protocol::problem::Cause;
 
-use super::{Access, Codec, Result, Store, catalog, log::Reader, prune::prune, stream};
-use crate::{
-    format::{self, Manifest, NeededLog, Piece, RunHeader},
-    history,
-    wal::Layout,
-};
+use super::log::Reader;
+use super::prune::prune;
+use super::{Access, Codec, Result, Store, catalog, stream};
+use crate::format::{self, Manifest, NeededLog, PartialSegment, RunHeader};
+use crate::history;
+use crate::wal::Layout;
 
 const SEGMENT: u64 = 1 << 20;
 
@@ -83,14 +83,15 @@ async fn an_object_is_never_overwritten() {
 }
 
 /// A branch with a run of log whose every byte says which segment it is in, and a backup for each range.
-async fn branch_with(shard: &Store, pieces: &[(u64, Range<u64>)], backups: &[Range<u64>]) -> Store {
+async fn branch_with(shard: &Store, partials: &[(u64, Range<u64>)], backups: &[Range<u64>]) -> Store {
     let (branch, layout) = (shard.below("1"), Layout { segment_size: SEGMENT, timeline: 1, history: String::new() });
     catalog::add_branch(shard, &Branch { name: "1".into(), ..Branch::default() }).await.unwrap();
     branch.create_json("log/run.json", &RunHeader { layout: layout.clone(), ..RunHeader::default() }).await.unwrap();
-    for (number, bytes) in pieces.iter().cloned() {
+    for (number, bytes) in partials.iter().cloned() {
         let content = branch.encode(vec![number as u8 + 1; bytes.clone().count()]).await.unwrap();
-        let piece = Piece { segment: layout.segment_name(number * SEGMENT), bytes, written_at: Timestamp::UNIX_EPOCH };
-        branch.create(&format!("log/run/{}.zst", piece.name()), content).await.unwrap();
+        let partial =
+            PartialSegment { segment: layout.segment_name(number * SEGMENT), bytes, written_at: Timestamp::UNIX_EPOCH };
+        branch.create(&format!("log/run/{}.zst", partial.name()), content).await.unwrap();
     }
     for (index, range) in backups.iter().cloned().enumerate() {
         let stream = stream::upload(&branch, index.to_string(), &b"data"[..], |_| ()).await.unwrap();
@@ -104,7 +105,8 @@ async fn branch_with(shard: &Store, pieces: &[(u64, Range<u64>)], backups: &[Ran
 
 async fn latest(shard: &Store) -> Result<history::Choice> {
     let (location, name) = (Location::default(), String::new);
-    let source = Source { location, namespace: name(), shard: name(), branches: Vec::new(), target: Target::Latest };
+    let source =
+        RestorePoint { location, namespace: name(), shard: name(), branches: Vec::new(), target: Target::Latest };
     Ok(history::choose(&catalog::histories(shard).await?, &source, Timestamp::now())?.unwrap())
 }
 
@@ -124,16 +126,16 @@ async fn a_segment_is_put_together_from_pieces_that_overlap_and_filled_up_with_z
 #[tokio::test]
 async fn pruning_leaves_the_newest_backup_with_its_log_and_nothing_else() {
     let shard = store(None);
-    let pieces = [0, 1, 2].map(|number| (number, 0..SEGMENT));
-    let branch = branch_with(&shard, &pieces, &[0..1, SEGMENT + 5..2 * SEGMENT + 5]).await;
+    let partials = [0, 1, 2].map(|number| (number, 0..SEGMENT));
+    let branch = branch_with(&shard, &partials, &[0..1, SEGMENT + 5..2 * SEGMENT + 5]).await;
     upload(&branch, b"given up").await;
     let (all, later) =
         (catalog::histories(&shard).await.unwrap(), Timestamp::now() + jiff::SignedDuration::from_hours(2));
     prune(&shard, &all[0], &history::expired(&all, &all[0], 1, later), later).await.unwrap();
 
     let left: Vec<String> = branch.list().map_ok(|entry| entry.name).try_collect().await.unwrap();
-    let piece = |number| format!("log/run/00000001000000000000000{number}/0000000000-0001048576-0.zst");
-    assert_eq!(left, ["backups/1.json", "data/1/00000000.zst", "log/run.json", &piece(1), &piece(2)]);
+    let partial = |number| format!("log/run/00000001000000000000000{number}/0000000000-0001048576-0.zst");
+    assert_eq!(left, ["backups/1.json", "data/1/00000000.zst", "log/run.json", &partial(1), &partial(2)]);
     assert_eq!(latest(&shard).await.unwrap().log.unwrap().range, SEGMENT..3 * SEGMENT);
 }
 

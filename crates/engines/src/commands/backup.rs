@@ -2,15 +2,11 @@
 
 use std::time::Duration;
 
-use agent::{
-    During, Error, Result,
-    backup::{
-        Worker,
-        driver::{BackUp, Data, Dump, Replay},
-    },
-    driver::Driver,
-    inputs::Inputs,
-};
+use agent::backup::Worker;
+use agent::backup::driver::{BackUp, Data, Dump, Replay};
+use agent::driver::Driver;
+use agent::inputs::Inputs;
+use agent::{During, Error, Result};
 use api::engine::Command;
 use backup::store;
 use futures::FutureExt;

@@ -1,18 +1,18 @@
 //! What a command finds when it starts: its variables, and the files in its working directory.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
 
-use agent::{
-    During, Error, Options, Result,
-    driver::Context,
-    inputs::Inputs,
-    tls::Files,
-    volume::{Volume, write_atomically},
-};
-use api::{
-    engine::{self, EngineSpec, files},
-    object::entries,
-};
+use agent::driver::Context;
+use agent::inputs::Inputs;
+use agent::tls::Files;
+use agent::volume::{Volume, write_atomically};
+use agent::{During, Error, Options, Result};
+use api::engine::{self, EngineSpec, files};
+use api::object::entries;
 use protocol::pod_layout::{ENGINE_DIRECTORY, INIT_SCRIPTS_DIRECTORY};
 use serde_json::{Value, json};
 

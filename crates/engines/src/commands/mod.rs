@@ -5,38 +5,32 @@ mod environment;
 mod probe;
 mod trim;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
-use agent::{
-    During, Error, Result,
-    backup::peers,
-    driver::{
-        Context, Driver,
-        access::Progress,
-        join::{self, Join},
-        replicate::{self, Replicate},
-        work::{Percent, Work},
-    },
-    inputs::Accounts,
-    process::Signal,
-    tablet::{Action, Checkup, EngineMember, Observation, Outcome},
-};
-use api::{
-    engine::{Coordination, EngineSpec, Verb},
-    pod_settings::Settings,
-};
-use protocol::{
-    access::{Access, Stage},
-    leadership::Quorum,
-    pod_layout::RUN_DIRECTORY,
-    split::Duty,
-};
-use tokio::{
-    net::TcpStream,
-    time::{Instant, sleep, timeout},
-};
+use agent::backup::peers;
+use agent::driver::access::Progress;
+use agent::driver::join::{self, Join};
+use agent::driver::replicate::{self, Replicate};
+use agent::driver::work::{Percent, Work};
+use agent::driver::{Context, Driver};
+use agent::inputs::Accounts;
+use agent::process::Signal;
+use agent::tablet::{Action, EngineMember, HealthCheck, Observation, Outcome};
+use agent::{During, Error, Result};
+use api::engine::{Coordination, EngineSpec, Verb};
+use api::pod_settings::Settings;
+use protocol::access::{Access, TlsStage};
+use protocol::leadership::Quorum;
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::split::MaintenanceTask;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
 
-use self::{environment::Extra, probe::Probe};
+use self::environment::Extra;
+use self::probe::Probe;
 
 /// Every look starts a process, so this is slower than the other drivers' pace.
 const POLL: Duration = Duration::from_millis(100);
@@ -79,7 +73,7 @@ pub struct Commands {
     /// What the running engine has of TLS.
     access: Arc<Access>,
     /// What the last probe had to say beyond the role.
-    checkup: Checkup,
+    health_check: HealthCheck,
 }
 
 impl Commands {
@@ -249,7 +243,7 @@ impl Driver for Commands {
             role: AssignedRole::Idle,
             accounts: None,
             access: Arc::default(),
-            checkup: Checkup::default(),
+            health_check: HealthCheck::default(),
         }
     }
 
@@ -295,7 +289,7 @@ impl Driver for Commands {
 
     async fn observe(&mut self) -> Result<Observation> {
         let probe = self.probe().await?;
-        self.checkup = probe.checkup();
+        self.health_check = probe.health_check();
         Ok(probe.into())
     }
 
@@ -309,11 +303,11 @@ impl Driver for Commands {
         ran.during("commands.check")?.flatten().during("commands.check").map(drop)
     }
 
-    async fn check_up(&mut self) -> Result<Checkup> {
-        if self.checkup.accounts_drifted {
+    async fn check_up(&mut self) -> Result<HealthCheck> {
+        if self.health_check.accounts_drifted {
             self.accounts = None;
         }
-        Ok(self.checkup.clone())
+        Ok(self.health_check.clone())
     }
 
     async fn reload(&mut self, before: &Settings) -> Result {
@@ -343,7 +337,7 @@ impl Driver for Commands {
         let (running, wanted) = (self.access.clone(), self.context.inputs.access.clone());
         if (running.stage, &running.certificates) != (wanted.stage, &wanted.certificates) {
             // Only a restart is sure to change what it listens on, and to end plain sessions.
-            let listening = |stage: Stage| (stage.accepts_tls(), stage.accepts_plain_clients());
+            let listening = |stage: TlsStage| (stage.accepts_tls(), stage.accepts_plain_clients());
             if listening(running.stage) != listening(wanted.stage) || !self.has(Verb::Reload) {
                 return Ok(Progress::NeedsRestart);
             }
@@ -361,15 +355,15 @@ impl Driver for Commands {
 
     async fn apply_acknowledging(&mut self) -> Result {
         match self.role {
-            AssignedRole::Following { acknowledges, .. } if acknowledges != self.context.situation.acknowledges => {
+            AssignedRole::Following { acknowledges, .. } if acknowledges != self.context.driver_inputs.acknowledges => {
                 self.repeat_role().await
             }
             _ => Ok(()),
         }
     }
 
-    fn work_on(&mut self, duty: Duty, _: Percent) -> Work {
-        self.trim(duty)
+    fn work_on(&mut self, maintenance: MaintenanceTask, _: Percent) -> Work {
+        self.trim(maintenance)
     }
 
     async fn coordinate(&mut self, action: &Action) -> Result<Outcome> {
@@ -396,7 +390,7 @@ impl Replicate for Commands {
     }
 
     async fn follow(&mut self, address: &str, term: u64) -> Result {
-        let acknowledges = self.context.situation.acknowledges;
+        let acknowledges = self.context.driver_inputs.acknowledges;
         let extra =
             [("LEADER_IP", address.into()), ("TERM", term.to_string()), ("ACKNOWLEDGES", acknowledges.to_string())];
         self.change_role(Verb::Follow, &extra, AssignedRole::Following { address: address.into(), term, acknowledges })

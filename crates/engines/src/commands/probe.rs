@@ -1,10 +1,9 @@
 //! What an Engine's `probe` prints. Anything that is not exactly this says nothing about the engine.
 
-use agent::{
-    Error, Result,
-    tablet::{Checkup, EngineMember, Observation},
-};
-use protocol::{problem::Cause, report::Vitals};
+use agent::tablet::{EngineMember, HealthCheck, Observation};
+use agent::{Error, Result};
+use protocol::problem::Cause;
+use protocol::report::AgentStatus;
 use serde::Deserialize;
 
 #[derive(Debug, Default, Deserialize)]
@@ -60,11 +59,11 @@ impl Probe {
         Ok(probe)
     }
 
-    pub(super) fn checkup(&self) -> Checkup {
+    pub(super) fn health_check(&self) -> HealthCheck {
         let why = self.refusal.as_ref().filter(|why| !why.is_empty());
         let refusal = why.map(|why| Cause::EngineRefuses.because(why.chars().take(300).collect::<String>()));
-        let vitals = Vitals { refusal, written: self.written, ..Vitals::default() };
-        Checkup { vitals, accounts_drifted: self.accounts_changed, ..Checkup::default() }
+        let status = AgentStatus { refusal, written: self.written, ..AgentStatus::default() };
+        HealthCheck { status, accounts_drifted: self.accounts_changed, ..HealthCheck::default() }
     }
 
     pub fn writable(writable: bool) -> Self {

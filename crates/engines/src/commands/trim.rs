@@ -1,23 +1,21 @@
 //! An Engine's `trim`. Before a split it runs on the parent, with nothing to delete, so that it can refuse.
 
-use agent::{During, Error, driver::work::Work};
-use protocol::split::{Duty, Trim};
+use agent::driver::work::Work;
+use agent::{During, Error};
+use protocol::split::{MaintenanceTask, Trim};
 use tokio::time::timeout;
 
-use super::{
-    Commands,
-    backup::{missing, patience},
-    environment,
-};
+use super::backup::{missing, patience};
+use super::{Commands, environment};
 
 const NAME: &str = "commands.trim";
 
 impl Commands {
-    pub(super) fn trim(&self, duty: Duty) -> Work {
-        let Trim { sharding, keep, within } = match duty {
-            Duty::Check { sharding, range, .. } => Trim { sharding, keep: range.clone(), within: range },
-            Duty::Trim(trim) => trim,
-            Duty::Analyze => return Box::pin(async { Err(Error::Unsupported) }),
+    pub(super) fn trim(&self, maintenance: MaintenanceTask) -> Work {
+        let Trim { sharding, keep, within } = match maintenance {
+            MaintenanceTask::Check { sharding, range, .. } => Trim { sharding, keep: range.clone(), within: range },
+            MaintenanceTask::Trim(trim) => trim,
+            MaintenanceTask::Analyze => return Box::pin(async { Err(Error::Unsupported) }),
         };
         let Some(declared) = &self.engine.commands.trim else { return Box::pin(async { Err(missing(NAME)) }) };
         let extra = [

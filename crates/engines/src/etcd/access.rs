@@ -2,16 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use agent::{
-    Result,
-    driver::access::{Chore, Progress},
-    tls,
-};
+use agent::driver::access::{ConvergeTask, Progress};
+use agent::{Result, tls};
 use api::object::{items, text};
 use protocol::access::Access;
 use serde_json::json;
 
-use super::{Etcd, network, users::Users};
+use super::users::Users;
+use super::{Etcd, network};
 
 impl Etcd {
     pub(super) async fn bring_access_in_line(&mut self, leading: bool) -> Result<Progress> {
@@ -31,7 +29,7 @@ impl Etcd {
             return Ok(Progress::Underway);
         }
         let superusers = self.superusers()?;
-        self.users.get_or_insert_with(|| Chore::new(Users::new(superusers))).poll(&access).await
+        self.users.get_or_insert_with(|| ConvergeTask::new(Users::new(superusers))).poll(&access).await
     }
 
     fn fixed_at_start(&self, access: &Access) -> impl PartialEq + use<> {

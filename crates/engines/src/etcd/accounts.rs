@@ -1,14 +1,15 @@
 //! etcd's users and roles. Any write to them logs clients out, so each step looks before it changes anything.
 
-use agent::{Result, driver::Context, inputs::Account};
+use agent::Result;
+use agent::driver::Context;
+use agent::inputs::Account;
 use api::object::{items, text};
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::json;
 
-use super::{
-    Etcd,
-    gateway::{self, LOCAL, Refusal},
-};
+use super::Etcd;
+use super::gateway::{self, LOCAL, Refusal};
 
 /// Changing root's password takes the old one, so the last that worked is kept beside the data that it guards.
 pub const LAST_PASSWORD: &str = "root-password";

@@ -5,21 +5,15 @@ mod tests;
 
 use std::io;
 
-use agent::{
-    During, Error, Result,
-    backup::{
-        Worker,
-        driver::{BackUp, Data, Dump, Replay},
-    },
-    driver::{Driver, write_run_file},
-    inputs::Inputs,
-};
+use agent::backup::Worker;
+use agent::backup::driver::{BackUp, Data, Dump, Replay};
+use agent::driver::{Driver, write_run_file};
+use agent::inputs::Inputs;
+use agent::{During, Error, Result};
 use api::object::text;
 use backup::store;
-use base64::{
-    Engine,
-    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
-};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use bytes::Bytes;
 use futures::{FutureExt, stream};
 use ring::hmac;
@@ -27,12 +21,10 @@ use serde_json::{Value, json};
 use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;
 
-use super::{
-    Etcd, RULES,
-    accounts::LAST_PASSWORD,
-    gateway::{self, LOCAL},
-    rebuild::DATABASE,
-};
+use super::accounts::LAST_PASSWORD;
+use super::gateway::{self, LOCAL};
+use super::rebuild::DATABASE;
+use super::{Etcd, RULES};
 
 impl BackUp for Etcd {
     fn server() -> Option<&'static str> {

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use agent::{During, Error, Result, http::Server, inputs::Account};
+use agent::http::Server;
+use agent::inputs::Account;
+use agent::{During, Error, Result};
 use api::object::text;
 use serde_json::{Value, json};
-use tokio::{task::JoinHandle, time::timeout};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 pub const CLIENT_PORT: u16 = 2379;
 pub static LOCAL: Server = Server::local(CLIENT_PORT);

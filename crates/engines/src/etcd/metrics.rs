@@ -1,7 +1,9 @@
 //! A member's state from `/metrics`, which needs no login. Later versions want one for everything else, and neither a
 //! learner nor a member without a quorum can give one.
 
-use agent::{Result, driver::statistics::Statistics, tablet::Observation};
+use agent::Result;
+use agent::driver::statistics::Statistics;
+use agent::tablet::Observation;
 
 use super::gateway::LOCAL;
 

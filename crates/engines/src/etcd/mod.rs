@@ -11,39 +11,35 @@ mod revision;
 mod space;
 mod users;
 
-use std::{collections::BTreeMap, process::Command, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
 
-use agent::{
-    During, Error, Result,
-    driver::{
-        Context, Driver,
-        access::{Chore, Progress},
-        join::{self, Join},
-        statistics::Statistics,
-        version::{self, Rules},
-    },
-    inputs::Inputs,
-    process::Signal,
-    tablet::{Action, Checkup, EngineMember, Observation, Outcome},
-};
-use api::{
-    engine::Coordination,
-    object::{items, text},
-    pod_settings::Settings,
-};
-use protocol::{access::Access, problem::Cause, report::Vitals, values::bytes};
+use agent::driver::access::{ConvergeTask, Progress};
+use agent::driver::join::{self, Join};
+use agent::driver::statistics::Statistics;
+use agent::driver::version::{self, Rules};
+use agent::driver::{Context, Driver};
+use agent::inputs::Inputs;
+use agent::process::Signal;
+use agent::tablet::{Action, EngineMember, HealthCheck, Observation, Outcome};
+use agent::{During, Error, Result};
+use api::engine::Coordination;
+use api::object::{items, text};
+use api::pod_settings::Settings;
+use protocol::access::Access;
+use protocol::problem::Cause;
+use protocol::report::AgentStatus;
+use protocol::values::bytes;
 use serde_json::{Value, json};
-use tokio::{
-    task::JoinHandle,
-    time::{Instant, timeout},
-};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout};
 
-use self::{
-    accounts::LAST_PASSWORD,
-    gateway::{LOCAL, Refusal, Session, number},
-    metrics::Metrics,
-    users::Users,
-};
+use self::accounts::LAST_PASSWORD;
+use self::gateway::{LOCAL, Refusal, Session, number};
+use self::metrics::Metrics;
+use self::users::Users;
 
 /// etcd upgrades one minor version at a time, and does not go back.
 const RULES: Rules =
@@ -58,7 +54,7 @@ pub struct Etcd {
     /// What the running member has of TLS.
     access: Arc<Access>,
     /// While it leads.
-    users: Option<Chore<Users>>,
+    users: Option<ConvergeTask<Users>>,
     /// A token of the application's.
     application: Option<String>,
     /// The member's status as last seen.
@@ -154,7 +150,7 @@ impl Etcd {
         }
         let followers = self
             .context
-            .situation
+            .driver_inputs
             .peers
             .iter()
             .map(|peer| network::gateway_of(&self.host(peer), &self.context.tls))
@@ -260,10 +256,10 @@ impl Driver for Etcd {
         self.context.processes.run(Command::new("etcd").args(flags(config)).arg("--version"), false).await.map(drop)
     }
 
-    async fn check_up(&mut self) -> Result<Checkup> {
+    async fn check_up(&mut self) -> Result<HealthCheck> {
         self.note_cluster_version().await?;
         if number(&self.status["leader"]) == 0 || self.status["leader"] != self.status["header"]["member_id"] {
-            return Ok(Checkup::default());
+            return Ok(HealthCheck::default());
         }
         let quota = space::quota(self.context.inputs.settings.config.get("quota-backend-bytes"));
         let has_alarm = |name: &str| items(&self.status["errors"]).iter().any(|error| text(error).contains(name));
@@ -284,10 +280,15 @@ impl Driver for Etcd {
             Cause::DiskFilling.because(format!("the database is over 90% of its quota of {}; {fix}", bytes(quota)))
         });
         let written = Some(number(&self.status["header"]["revision"]) > 1);
-        Ok(Checkup {
-            vitals: Vitals { refusal, written, warnings: nearly_full.into_iter().collect(), ..Vitals::default() },
+        Ok(HealthCheck {
+            status: AgentStatus {
+                refusal,
+                written,
+                warnings: nearly_full.into_iter().collect(),
+                ..AgentStatus::default()
+            },
             accounts_drifted: self.accounts_drifted().await?,
-            ..Checkup::default()
+            ..HealthCheck::default()
         })
     }
 

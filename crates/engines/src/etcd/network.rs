@@ -1,13 +1,11 @@
 //! Where a member listens and is called, at each stage of TLS.
 
-use agent::{
-    Options,
-    driver::version::Version,
-    http::Server,
-    tls::{self, Files},
-};
+use agent::Options;
+use agent::driver::version::Version;
+use agent::http::Server;
+use agent::tls::{self, Files};
 use api::engine::tls::{ETCD_CLIENT_PORT, ETCD_PEER_PORT};
-use protocol::access::Stage;
+use protocol::access::TlsStage;
 
 use super::gateway::{CLIENT_PORT, LOCAL};
 
@@ -18,7 +16,7 @@ fn url(scheme: &str, host: &str, port: u16) -> String {
 }
 
 /// A member's URL in the membership.
-pub fn peer_url(host: &str, stage: Stage) -> String {
+pub fn peer_url(host: &str, stage: TlsStage) -> String {
     if stage.dials_tls() { url("https", host, ETCD_PEER_PORT) } else { url("http", host, PLAIN_PEER_PORT) }
 }
 
@@ -27,7 +25,7 @@ pub fn tablet_of(peer_url: &str) -> &str {
 }
 
 /// The flags that only a restart changes. etcd reads its own certificate anew for each connection.
-pub fn listening(tablet: &Options, stage: Stage, version: Option<Version>) -> Vec<(&'static str, String)> {
+pub fn listening(tablet: &Options, stage: TlsStage, version: Option<Version>) -> Vec<(&'static str, String)> {
     let any = if tablet.address.contains(':') { "::" } else { "0.0.0.0" };
     let (plain_clients, plain_peers) = (url("http", any, CLIENT_PORT), url("http", any, PLAIN_PEER_PORT));
     if !stage.accepts_tls() {
@@ -64,7 +62,7 @@ pub fn listening(tablet: &Options, stage: Stage, version: Option<Version>) -> Ve
 }
 
 /// It follows what the member listens on, so that it too changes only with a restart.
-pub fn client_url(host: &str, stage: Stage) -> String {
+pub fn client_url(host: &str, stage: TlsStage) -> String {
     url(if stage.accepts_plain_clients() { "http" } else { "https" }, host, CLIENT_PORT)
 }
 

@@ -1,16 +1,12 @@
 //! Makes a new cluster of one out of a member's data.
 
-use std::{
-    fs::{self, File},
-    io::Read,
-    process::Command,
-};
+use std::fs::{self, File};
+use std::io::Read;
+use std::process::Command;
 
-use agent::{
-    During, Result,
-    driver::{Driver, is_on_path},
-    volume::remove,
-};
+use agent::driver::{Driver, is_on_path};
+use agent::volume::remove;
+use agent::{During, Result};
 
 use super::Etcd;
 

@@ -1,17 +1,20 @@
 //! Rebuilt data lacks revisions that clients have seen. So its revision is raised above all of those, and the ones
 //! below count as compacted, which tells a client that resumes a watch to list again.
 
-use std::{fs::File, io, os::unix::fs::FileExt, path::Path, process::Command};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::Command;
 
-use agent::{During, Error, Result, driver::Driver};
+use agent::driver::Driver;
+use agent::{During, Error, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{
-    Etcd, RULES,
-    gateway::number,
-    rebuild::{DATABASE, snapshot_tool},
-};
+use super::gateway::number;
+use super::rebuild::{DATABASE, snapshot_tool};
+use super::{Etcd, RULES};
 
 /// For a clock that is behind, and data from elsewhere whose revisions are ahead of any clock.
 const LEAST_STEP: u64 = 1_000_000_000;

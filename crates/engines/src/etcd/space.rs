@@ -1,22 +1,19 @@
 //! Gives compacted space back, and lifts the alarm that a full quota raised. The leader's agent does it for all members.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use agent::{During, Error, Result, http::Server, inputs::Account};
+use agent::http::Server;
+use agent::inputs::Account;
+use agent::{During, Error, Result};
 use api::object::items;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{
-    gateway::{self, LOCAL, number},
-    metrics::Metrics,
-};
+use super::gateway::{self, LOCAL, number};
+use super::metrics::Metrics;
 
 const DEFAULT_QUOTA: u64 = 2 << 30;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,17 +1,14 @@
 //! Named users, which the leader makes. Any write to accounts logs clients out, so each step looks first.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use agent::{
-    During, Result,
-    driver::access::{Converge, Failures, note},
-    inputs::Account,
-};
+use agent::driver::access::{Converge, Failures, note};
+use agent::inputs::Account;
+use agent::{During, Result};
 use api::object::{items, text};
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use protocol::access::{Access, Login, Rights};
 use serde_json::{Value, json};
 use tokio::time::Instant;

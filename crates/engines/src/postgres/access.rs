@@ -1,21 +1,15 @@
 //! TLS and host rules, which every tablet applies, and the sessions that they no longer admit.
 
-use agent::{
-    Error, Result,
-    driver::{
-        access::{Chore, Progress},
-        write_run_file,
-    },
-    volume::Volume,
-};
+use agent::driver::access::{ConvergeTask, Progress};
+use agent::driver::write_run_file;
+use agent::volume::Volume;
+use agent::{Error, Result};
 use postgres_protocol::escape::escape_literal;
 
-use super::{
-    Postgres,
-    config::ServerRole,
-    hba::{self, Hba},
-    users::{REMOVED, Users},
-};
+use super::Postgres;
+use super::config::ServerRole;
+use super::hba::{self, Hba};
+use super::users::{REMOVED, Users};
 
 /// The user's rules as the server last accepted them, for a start while the spec has a bad one. They are among the data,
 /// so that a clone has them too.
@@ -29,7 +23,7 @@ impl Postgres {
     pub(super) fn hba(&self) -> Hba<'_> {
         let inputs = &self.context.inputs;
         let rules = if inputs.access.hba.is_empty() { Some(&[][..]) } else { self.rules.as_deref() };
-        let rules = rules.filter(|_| !self.is_unguarded && !self.context.situation.follows_parent);
+        let rules = rules.filter(|_| !self.is_unguarded && !self.context.driver_inputs.follows_parent);
         Hba { access: &inputs.access, rules, database: &inputs.settings.database, databases: &self.databases }
     }
 
@@ -49,8 +43,9 @@ impl Postgres {
             return Ok(Progress::InForce(bad_rule.into_iter().collect()));
         }
         let inputs = &self.context.inputs;
-        let users =
-            self.users.get_or_insert_with(|| Chore::new(Users::new(&inputs.accounts, &inputs.settings.database)));
+        let users = self
+            .users
+            .get_or_insert_with(|| ConvergeTask::new(Users::new(&inputs.accounts, &inputs.settings.database)));
         Ok(match users.poll(&access).await? {
             Progress::InForce(failures) => Progress::InForce(bad_rule.into_iter().chain(failures).collect()),
             other => other,

@@ -3,40 +3,31 @@
 //! `archive_command` would see only whole segments, and none that a promoted follower had received. A replication slot
 //! keeps the log until it is stored. While nothing is written, heartbeats show that the store has all of it.
 
-use std::{
-    fs::{self, File},
-    io::{self, ErrorKind},
-    ops::Range,
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use agent::{
-    During,
-    backup::{Destination, Worker},
-    inputs::Inputs,
-    tablet::AgentState,
-};
-use backup::{
-    format::{HEARTBEAT_PACE, Piece, RunHeader},
-    history,
-    store::{
-        self, Result, Store, catalog,
-        resume::{self, Resumption},
-    },
-    wal::Layout,
-};
+use agent::During;
+use agent::backup::{Destination, Worker};
+use agent::inputs::Inputs;
+use agent::tablet::AgentState;
+use backup::format::{HEARTBEAT_PACE, PartialSegment, RunHeader};
+use backup::history;
+use backup::store::resume::{self, Resumption};
+use backup::store::{self, Result, Store, catalog};
+use backup::wal::Layout;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use protocol::{
-    leadership::TermHistory,
-    problem::{Cause, Finding},
-};
+use protocol::leadership::TermHistory;
+use protocol::problem::{Cause, Problem};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{control::Control, sql::Session};
+use super::control::Control;
+use super::sql::Session;
 
 /// With the time that a write to the store takes, this is how much a loss of every volume can cost.
 const PACE: Duration = Duration::from_secs(2);
@@ -44,8 +35,8 @@ const SECRETS_PACE: Duration = Duration::from_secs(60);
 /// A bucket that expires objects by age would otherwise remove a run's header while its log is needed.
 const LONGEST_RUN: Duration = Duration::from_secs(24 * 3600);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
-/// One piece is compressed while the one before is stored.
-const PIECES_AT_ONCE: usize = 2;
+/// One partial segment is compressed while the one before is stored.
+const PARTIALS_AT_ONCE: usize = 2;
 
 const POSITIONS: &str = "SELECT pg_current_wal_flush_lsn() - '0/0', redo_lsn - '0/0',
     ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::bigint, bytes_per_wal_segment
@@ -57,21 +48,21 @@ const LAST_POSITIONS: &str =
     FROM pg_control_checkpoint(), pg_control_recovery(), pg_control_init()";
 
 #[derive(Clone, PartialEq)]
-struct Duty {
+struct ArchiverConfig {
     destination: Destination,
     term: u64,
-    lineage: TermHistory,
+    term_history: TermHistory,
     /// When the leader stopped for a split. No successor will store the end of its log.
     split_at: Option<Timestamp>,
 }
 
-impl Duty {
+impl ArchiverConfig {
     fn of(state: &AgentState) -> Option<Self> {
-        let (term, lineage, split_at) = match state.leadership_before_split() {
-            Some((lineage, split_at)) => (lineage.last_term(), lineage, Some(split_at)),
-            None => state.leadership().map(|(term, lineage)| (term, lineage, None))?,
+        let (term, term_history, split_at) = match state.leadership_before_split() {
+            Some((term_history, split_at)) => (term_history.last_term(), term_history, Some(split_at)),
+            None => state.leadership().map(|(term, term_history)| (term, term_history, None))?,
         };
-        Some(Self { destination: Destination::of(state)?, term, lineage: lineage.clone(), split_at })
+        Some(Self { destination: Destination::of(state)?, term, term_history: term_history.clone(), split_at })
     }
 }
 
@@ -87,20 +78,20 @@ struct Positions {
 }
 
 /// The run that is being written.
-struct Run {
-    duty: Duty,
+struct OpenStream {
+    config: ArchiverConfig,
     branch: Store,
     began: Instant,
     /// When the store's Secrets were last read.
     opened: Option<Instant>,
     name: String,
     layout: Layout,
-    /// Where the next piece begins.
+    /// Where the next partial segment begins.
     position: u64,
-    /// What is stored of the segment that is not whole yet: where each piece begins, its level, and its object.
-    open_pieces: Vec<(u64, u8, String)>,
+    /// What is stored of the segment that is not whole yet: where each partial segment begins, its level, and its object.
+    open_partials: Vec<(u64, u8, String)>,
     has_log: bool,
-    /// The latest time that a piece or a heartbeat has in its name.
+    /// The latest time that a partial segment or a heartbeat has in its name.
     complete_at: Timestamp,
     /// The object of the last heartbeat.
     heartbeat: Option<String>,
@@ -109,8 +100,8 @@ struct Run {
 struct Archiver {
     worker: Worker,
     session: Option<Session>,
-    run: Option<Run>,
-    /// When the last duty ended, unless one is under way.
+    run: Option<OpenStream>,
+    /// When the last maintenance task ended, unless one is under way.
     led_until: Option<Timestamp>,
 }
 
@@ -127,12 +118,12 @@ impl Archiver {
     async fn serve(&mut self) {
         let worker = self.worker.clone();
         loop {
-            let duty = worker.until(Duty::of).await;
+            let config = worker.until(ArchiverConfig::of).await;
             self.led_until = None;
             worker.state(|state| state.backups.caught_up_at = Some(Timestamp::now()));
             tokio::select! {
-                () = self.keep_up(&duty) => {}
-                () = worker.until(|state| (Duty::of(state).as_ref() != Some(&duty)).then_some(())) => {}
+                () = self.keep_up(&config) => {}
+                () = worker.until(|state| (ArchiverConfig::of(state).as_ref() != Some(&config)).then_some(())) => {}
             }
             (self.session, self.led_until) = (None, Some(Timestamp::now()));
             worker.state(|state| (state.backups.archived, state.backups.caught_up_at) = (None, None));
@@ -140,18 +131,18 @@ impl Archiver {
         }
     }
 
-    async fn keep_up(&mut self, duty: &Duty) {
+    async fn keep_up(&mut self, config: &ArchiverConfig) {
         loop {
             let (began, now) = (Instant::now(), Timestamp::now());
             // An engine that does not answer is the supervisor's to report.
-            if let Ok(Some(positions)) = timeout(QUERY_TIMEOUT, self.positions(duty)).await {
-                let failure = self.catch_up(duty, positions).await.err();
+            if let Ok(Some(positions)) = timeout(QUERY_TIMEOUT, self.positions(config)).await {
+                let failure = self.catch_up(config, positions).await.err();
                 match &mut self.run {
                     Some(run) if failure.is_some() => run.opened = None,
                     _ if failure.is_none() => self.worker.state(|state| state.backups.caught_up_at = Some(now)),
                     _ => {}
                 }
-                if duty.split_at.is_some() && failure.is_none() {
+                if config.split_at.is_some() && failure.is_none() {
                     self.worker.report(|report| report.has_unstored_log = false);
                 }
                 self.report(failure);
@@ -160,16 +151,16 @@ impl Archiver {
         }
     }
 
-    fn report(&self, failure: Option<Finding>) {
+    fn report(&self, failure: Option<Problem>) {
         if self.worker.state(|state| state.backups.report.archive_failure != failure) {
             failure.iter().for_each(|failure| tracing::warn!("cannot archive the log: {failure}"));
             self.worker.report(|report| report.archive_failure = failure);
         }
     }
 
-    async fn positions(&mut self, duty: &Duty) -> Option<Positions> {
+    async fn positions(&mut self, config: &ArchiverConfig) -> Option<Positions> {
         let session = Session::reuse(&mut self.session, &Inputs::read().ok()?.accounts.admin).await.ok()?;
-        let (sql, as_of) = duty.split_at.map_or_else(|| (POSITIONS, Timestamp::now()), |time| (LAST_POSITIONS, time));
+        let (sql, as_of) = config.split_at.map_or_else(|| (POSITIONS, Timestamp::now()), |time| (LAST_POSITIONS, time));
         let [end, redo, timeline, segment_size] = session.numbers(sql).await.ok()?;
         Some(Positions { end, as_of, redo, timeline: timeline.try_into().ok()?, segment_size })
     }
@@ -178,37 +169,37 @@ impl Archiver {
         self.worker.volume.data().join("pg_wal")
     }
 
-    async fn catch_up(&mut self, duty: &Duty, positions: Positions) -> Result {
+    async fn catch_up(&mut self, config: &ArchiverConfig, positions: Positions) -> Result {
         let directory = self.log_directory();
-        let goes_on = |run: &Run| {
+        let goes_on = |run: &OpenStream| {
             let is_kept =
                 run.position >= positions.end || directory.join(run.layout.segment_name(run.position)).exists();
             // At the end of a segment, its successor would have no log for heartbeats to go with.
             let is_over = run.began.elapsed() >= LONGEST_RUN && run.layout.segment_start(run.position) != run.position;
-            run.duty == *duty && run.layout.timeline == positions.timeline && is_kept && !is_over
+            run.config == *config && run.layout.timeline == positions.timeline && is_kept && !is_over
         };
         let run = match self.run.take().filter(goes_on) {
             Some(run) => run,
-            None => self.begin_run(duty, positions).await?,
+            None => self.begin_run(config, positions).await?,
         };
         let run = self.run.insert(run);
         if run.opened.is_none_or(|at| at.elapsed() >= SECRETS_PACE) {
             run.branch =
-                self.worker.shard_store(&duty.destination.location).await?.below(&duty.destination.branch.name);
+                self.worker.shard_store(&config.destination.location).await?.below(&config.destination.branch.name);
             run.opened = Some(Instant::now());
         }
         run.extend(&self.worker, &directory, positions.end, positions.as_of).await?;
-        let is_awaited = duty.split_at.is_some() || self.worker.state(|state| state.is_checking_a_restore());
+        let is_awaited = config.split_at.is_some() || self.worker.state(|state| state.is_checking_a_restore());
         if is_awaited || positions.as_of.duration_since(run.complete_at).unsigned_abs() >= HEARTBEAT_PACE {
             run.store_heartbeat(positions.as_of).await?;
         }
         Ok(())
     }
 
-    async fn begin_run(&self, duty: &Duty, positions: Positions) -> Result<Run> {
-        let shard = self.worker.shard_store(&duty.destination.location).await?;
-        catalog::add_branch(&shard, &duty.destination.branch).await?;
-        let (branch, directory) = (shard.below(&duty.destination.branch.name), self.log_directory());
+    async fn begin_run(&self, config: &ArchiverConfig, positions: Positions) -> Result<OpenStream> {
+        let shard = self.worker.shard_store(&config.destination.location).await?;
+        catalog::add_branch(&shard, &config.destination.branch).await?;
+        let (branch, directory) = (shard.below(&config.destination.branch.name), self.log_directory());
         let history = match positions.timeline {
             1 => String::new(),
             timeline => {
@@ -219,7 +210,7 @@ impl Archiver {
 
         let kept = oldest_kept(&directory, &layout, positions.end)..positions.end;
         let first = layout.segment_start(positions.redo);
-        let (parent, from) = match resume::find(&branch, &duty.lineage, &layout, kept).await? {
+        let (parent, from) = match resume::find(&branch, &config.term_history, &layout, kept).await? {
             Resumption::After(parent, from) => (Some(parent), from),
             Resumption::First => (None, first),
             Resumption::Gap => {
@@ -228,19 +219,19 @@ impl Archiver {
                 (None, first)
             }
         };
-        let name = format!("{:010}-{:015}", duty.term, Timestamp::now().as_millisecond());
-        let header = RunHeader { term: duty.term, from, parent, layout: layout.clone() };
+        let name = format!("{:010}-{:015}", config.term, Timestamp::now().as_millisecond());
+        let header = RunHeader { term: config.term, from, parent, layout: layout.clone() };
         branch.create_json(&format!("log/{name}.json"), &header).await?;
-        let (duty, opened) = (duty.clone(), Some(Instant::now()));
-        Ok(Run {
-            duty,
+        let (config, opened) = (config.clone(), Some(Instant::now()));
+        Ok(OpenStream {
+            config,
             branch,
             began: Instant::now(),
             opened,
             name,
             layout,
             position: from,
-            open_pieces: Vec::new(),
+            open_partials: Vec::new(),
             has_log: false,
             complete_at: Timestamp::UNIX_EPOCH,
             heartbeat: None,
@@ -250,7 +241,7 @@ impl Archiver {
     /// A clean shutdown ends in a checkpoint, before which lies every commit.
     async fn store_the_rest(&mut self) -> Result {
         let (directory, stopped_at) = (self.log_directory(), self.led_until.unwrap_or_else(Timestamp::now));
-        let Some(run) = self.run.as_mut().filter(|run| run.duty.split_at.is_none()) else { return Ok(()) };
+        let Some(run) = self.run.as_mut().filter(|run| run.config.split_at.is_none()) else { return Ok(()) };
         let control = Control::read(&self.worker.processes, &self.worker.volume).await?;
         // A later term proves nothing: when all tablets stop at once, nobody wins it.
         if control.number("Latest checkpoint's TimeLineID")? != run.layout.timeline {
@@ -269,7 +260,7 @@ fn oldest_kept(directory: &Path, layout: &Layout, end: u64) -> u64 {
     std::iter::successors(Some(layout.segment_start(end)), earlier).last().unwrap_or(end)
 }
 
-/// A piece that is ready to be stored.
+/// A partial segment that is ready to be stored.
 struct Encoded {
     range: Range<u64>,
     level: u8,
@@ -278,23 +269,23 @@ struct Encoded {
     content: Bytes,
 }
 
-impl Run {
-    /// The pieces that bring the run up to `end`, each with its level. The first may take in earlier ones.
-    fn pieces_up_to(&self, end: u64) -> Vec<(Range<u64>, u8)> {
-        let (mut pieces, mut position) = (Vec::new(), self.position);
+impl OpenStream {
+    /// The partial segments that bring the run up to `end`, each with its level. The first may take in earlier ones.
+    fn partials_up_to(&self, end: u64) -> Vec<(Range<u64>, u8)> {
+        let (mut partials, mut position) = (Vec::new(), self.position);
         while position < end {
             let segment_end = self.layout.segment_start(position) + self.layout.segment_size;
-            let earlier = if pieces.is_empty() { &self.open_pieces[..] } else { &[] };
+            let earlier = if partials.is_empty() { &self.open_partials[..] } else { &[] };
             let levels: Vec<u8> = earlier.iter().map(|(_, level, _)| *level).collect();
             let (absorbed, level) = history::absorbed(&levels, end >= segment_end);
             let start = earlier.get(earlier.len() - absorbed).map_or(position, |(start, ..)| *start);
             position = segment_end.min(end);
-            pieces.push((start..position, level));
+            partials.push((start..position, level));
         }
-        pieces
+        partials
     }
 
-    /// Pieces are stored in order, so that a hole can only mean a lost object.
+    /// Partial segments are stored in order, so that a hole can only mean a lost object.
     async fn extend(&mut self, worker: &Worker, directory: &Path, end: u64, as_of: Timestamp) -> Result {
         let (log, layout, directory) =
             (self.branch.below("log").below(&self.name), self.layout.clone(), directory.to_owned());
@@ -304,16 +295,16 @@ impl Run {
                 store::stream::eagerly(encode(log.clone(), directory.clone(), layout.clone(), range, level, as_of))
             }
         };
-        let mut pieces = stream::iter(self.pieces_up_to(end)).map(encode).buffered(PIECES_AT_ONCE).boxed();
-        while let Some(Encoded { range, level, written_at, name, content }) = pieces.try_next().await? {
+        let mut partials = stream::iter(self.partials_up_to(end)).map(encode).buffered(PARTIALS_AT_ONCE).boxed();
+        while let Some(Encoded { range, level, written_at, name, content }) = partials.try_next().await? {
             log.create(&name, content).await?;
-            let absorbed = self.open_pieces.extract_if(.., |(start, ..)| *start >= range.start);
+            let absorbed = self.open_partials.extract_if(.., |(start, ..)| *start >= range.start);
             let absorbed: Vec<String> = absorbed.map(|(.., name)| name).collect();
             (self.position, self.complete_at) = (range.end, self.complete_at.max(written_at));
             if self.layout.segment_start(range.end) == range.end {
-                self.open_pieces.clear();
+                self.open_partials.clear();
             } else {
-                self.open_pieces.push((range.start, level, name));
+                self.open_partials.push((range.start, level, name));
             }
             let is_first = !std::mem::replace(&mut self.has_log, true);
             worker.state(|state| {
@@ -337,8 +328,8 @@ impl Run {
         // It goes with the last stored byte, and expires with that.
         let (log, last) = (self.branch.below("log").below(&self.name), self.position - 1);
         let end = self.position - self.layout.segment_start(last);
-        let piece = Piece { segment: self.layout.segment_name(last), bytes: end..end, written_at: time };
-        let name = piece.name() + log.codec.own_suffix();
+        let partial = PartialSegment { segment: self.layout.segment_name(last), bytes: end..end, written_at: time };
+        let name = partial.name() + log.codec.own_suffix();
         log.create(&name, log.encode(Vec::new()).await?).await?;
         self.complete_at = time;
         if let Some(earlier) = self.heartbeat.replace(name)
@@ -365,9 +356,9 @@ async fn encode(
         read(&path, part).map_err(|error| Cause::BackupFailed.because(format!("reading {}: {error}", path.display())))
     })
     .await?;
-    // The server may have written more since the end of the piece was chosen.
+    // The server may have written more since the end of the partial segment was chosen.
     let written_at = written_at.min(as_of);
-    let name = Piece { segment, bytes, written_at }.name() + log.codec.own_suffix();
+    let name = PartialSegment { segment, bytes, written_at }.name() + log.codec.own_suffix();
     Ok(Encoded { range, level, written_at, name, content: log.encode(plain).await? })
 }
 

@@ -5,47 +5,33 @@ mod commits;
 mod tests;
 mod verify;
 
-use std::{
-    fs,
-    io::{self, Read},
-    path::Path,
-    time::Duration,
-};
+use std::fs;
+use std::io::{self, Read};
+use std::path::Path;
+use std::time::Duration;
 
-use agent::{
-    During,
-    backup::{
-        Worker,
-        driver::{BackUp, Data, Dump, Replay},
-    },
-    driver::{Driver, version::Version},
-    inputs::Inputs,
-    volume::remove,
-};
-use backup::{
-    format::NeededLog,
-    store::{Result, Store, catalog, log},
-};
+use agent::During;
+use agent::backup::Worker;
+use agent::backup::driver::{BackUp, Data, Dump, Replay};
+use agent::driver::Driver;
+use agent::driver::version::Version;
+use agent::inputs::Inputs;
+use agent::volume::remove;
+use backup::format::NeededLog;
+use backup::store::{Result, Store, catalog, log};
 use futures::TryStreamExt;
-use protocol::{
-    pod_layout::RUN_DIRECTORY,
-    problem::{Cause, Finding},
-};
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::problem::{Cause, Problem};
 use rustix::fs::{CWD, Mode, mkfifoat};
-use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    net::unix::pipe,
-    sync::mpsc,
-    time::timeout,
-};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{
-    Postgres, RULES, archive,
-    config::{ServerRole, Setting},
-    options,
-    sql::{self, Session},
-};
+use super::config::{ServerRole, Setting};
+use super::sql::{self, Session};
+use super::{Postgres, RULES, archive, options};
 
 /// How long the archive may stand still while a backup waits for it.
 const ARCHIVE_PATIENCE: Duration = Duration::from_secs(60);
@@ -219,7 +205,7 @@ fn open_pipes() -> io::Result<(pipe::Receiver, pipe::Sender)> {
     Ok((options.open_receiver(requests)?, options.open_sender(answers)?))
 }
 
-async fn serve_log(mut log: log::Reader, data: &Path, requests: pipe::Receiver, mut answers: pipe::Sender) -> Finding {
+async fn serve_log(mut log: log::Reader, data: &Path, requests: pipe::Receiver, mut answers: pipe::Sender) -> Problem {
     let mut requests = BufReader::new(requests).lines();
     let mut serve = async || -> Result {
         let request = requests.next_line().await.during("reading a request for log")?.unwrap_or_default();

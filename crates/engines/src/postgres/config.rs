@@ -1,10 +1,15 @@
 //! PostgreSQL's configuration files.
 
-use std::{collections::BTreeMap, fmt::Write, path::Path};
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::path::Path;
 
-use agent::{inputs::Account, tablet::Space, tls::Files};
+use agent::inputs::Account;
+use agent::tablet::Space;
+use agent::tls::Files;
 use api::names;
-use protocol::{leadership::Quorum, pod_layout::RUN_DIRECTORY};
+use protocol::leadership::Quorum;
+use protocol::pod_layout::RUN_DIRECTORY;
 
 pub const PORT: u16 = 5432;
 /// The role that followers log in as.

@@ -1,6 +1,8 @@
 //! What `pg_controldata` says of the data.
 
-use agent::{Error, Result, process::Processes, volume::Volume};
+use agent::process::Processes;
+use agent::volume::Volume;
+use agent::{Error, Result};
 use backup::wal::parse_lsn;
 
 use super::upgrade;

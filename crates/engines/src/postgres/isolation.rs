@@ -5,13 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use agent::{During, Result, driver::Driver};
+use agent::driver::Driver;
+use agent::{During, Result};
 
-use super::{
-    Postgres,
-    config::{ServerRole, Setting},
-    sql::Session,
-};
+use super::Postgres;
+use super::config::{ServerRole, Setting};
+use super::sql::Session;
 
 /// Without its slot's name, a subscription cannot be enabled by mistake, and dropping it leaves the slot alone.
 const DETACH_SUBSCRIPTIONS: &str =
@@ -59,7 +58,8 @@ mod tests {
     use std::fs;
 
     use agent::driver::replicate::Replicate;
-    use protocol::{leadership::Quorum, pod_layout::AGENT_DIRECTORY};
+    use protocol::leadership::Quorum;
+    use protocol::pod_layout::AGENT_DIRECTORY;
 
     use super::*;
     use crate::postgres::loopback::{Pod, Server, eventually, in_pod};
@@ -96,7 +96,7 @@ mod tests {
     fn a_lone_leader_that_has_stopped_for_a_cut_over_adds_nothing_to_its_log() {
         in_pod(&["postgresql=18"], async |pod| {
             let mut tablet = pod.postgres(&[]).await;
-            (tablet.context.situation.alone, tablet.context.situation.is_cutting_over) = (true, true);
+            (tablet.context.driver_inputs.alone, tablet.context.driver_inputs.is_cutting_over) = (true, true);
             let mut positions = Vec::new();
             for _ in 0..2 {
                 tablet.demote().await.unwrap();
@@ -111,7 +111,7 @@ mod tests {
     fn a_lone_leader_that_has_stopped_takes_no_rows_and_archives_nothing_until_it_leads_again() {
         in_pod(&["postgresql=18"], async |pod| {
             let (mut tablet, publisher) = subscriber(&pod, "on").await;
-            tablet.context.situation.alone = true;
+            tablet.context.driver_inputs.alone = true;
             tablet.demote().await.unwrap();
             publisher.admin("postgres", "INSERT INTO t VALUES (1)").await;
             tablet.start(true).await.unwrap();
@@ -140,7 +140,7 @@ mod tests {
             tablet.stop().await.unwrap();
             assert!(!archived().contains(&segment));
 
-            tablet.context.situation.is_copy = true;
+            tablet.context.driver_inputs.is_copy = true;
             tablet.start(false).await.unwrap();
             assert_eq!(tablet.ask("SHOW archive_command").await.unwrap(), ["exit 0"]);
             tablet.promote(2, &Quorum::default(), false).await.unwrap();

@@ -1,23 +1,20 @@
 //! The server's files, and starting it.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-    time::Duration,
-};
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
 
-use agent::{During, Error, Result, driver::write_run_file, process::Signal, tls};
+use agent::driver::write_run_file;
+use agent::process::Signal;
+use agent::{During, Error, Result, tls};
 use protocol::pod_layout::RUN_DIRECTORY;
 use tokio::time::Instant;
 
-use super::{
-    Postgres, access, backup,
-    config::{self, AGENT, FLOORS, REPLICATOR, ServerRole, Setting, WANTED_LOG},
-    control::Control,
-    hba, isolation, slots, upgrade,
-};
+use super::config::{self, AGENT, FLOORS, REPLICATOR, ServerRole, Setting, WANTED_LOG};
+use super::control::Control;
+use super::{Postgres, access, backup, hba, isolation, slots, upgrade};
 
 /// A standby that is out of log asks for it once a second. After this many times without opening, it never will.
 const OPENING_PATIENCE: u32 = 5;
@@ -56,7 +53,7 @@ impl Wanted {
 impl Postgres {
     /// Whom to log in to the leader as. One with an older agent has no account for replication.
     pub(super) fn replicator(&self) -> &str {
-        if self.upstream.as_ref().is_some_and(|offer| offer.account) {
+        if self.upstream.as_ref().is_some_and(|replication_info| replication_info.account) {
             REPLICATOR
         } else {
             &self.context.inputs.accounts.admin.username
@@ -71,7 +68,7 @@ impl Postgres {
         let tablet = &self.context.tablet.name;
         overrides.extend(self.floors.iter().map(|(name, floor)| (*name, floor.to_string())));
         if matches!(self.role, ServerRole::Following { .. })
-            && self.upstream.as_ref().is_some_and(|offer| offer.slots.contains_key(tablet))
+            && self.upstream.as_ref().is_some_and(|replication_info| replication_info.slots.contains_key(tablet))
         {
             overrides.push(("primary_slot_name", slots::name(tablet)));
         }
@@ -92,7 +89,7 @@ impl Postgres {
             overrides.push(("default_transaction_read_only", "on".into()));
         }
         // A user's own list of standbys stands, but a follower could not copy a slot without its settings.
-        let mut defaults = config::log_sizes(self.context.situation.space);
+        let mut defaults = config::log_sizes(self.context.driver_inputs.space);
         if self.major() >= 18 {
             // Earlier versions allowed as many subscriptions as replication slots.
             defaults.push(("max_active_replication_origins", "42".into()));
@@ -121,7 +118,7 @@ impl Postgres {
             ServerRole::Private | ServerRole::OldLeader | ServerRole::Recovering { .. } => hba::LOCAL.into(),
             _ => self.hba().render(),
         };
-        (self.render(config, isolation::settings(&self.role, self.context.situation.is_copy, config)), rules)
+        (self.render(config, isolation::settings(&self.role, self.context.driver_inputs.is_copy, config)), rules)
     }
 
     pub(super) fn write_files(&mut self) -> Result<PathBuf> {
@@ -270,7 +267,8 @@ impl Postgres {
 
 #[cfg(test)]
 mod tests {
-    use agent::driver::{Driver, replicate::Replicate};
+    use agent::driver::Driver;
+    use agent::driver::replicate::Replicate;
 
     use super::*;
     use crate::postgres::loopback::{Server, in_pod};

@@ -4,17 +4,21 @@ pub mod comparison;
 pub mod databases;
 mod pairs;
 
-use std::{fs, path::PathBuf, process::Command};
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
 
+use agent::Result;
+use agent::driver::Driver;
+use agent::driver::replicate::Replicate;
 pub use agent::loopback::{PASSWORD, eventually};
-use agent::{
-    Result,
-    driver::{Driver, replicate::Replicate},
-};
-use protocol::{access::Access, leadership::Quorum, pod_layout::AGENT_DIRECTORY};
+use protocol::access::Access;
+use protocol::leadership::Quorum;
+use protocol::pod_layout::AGENT_DIRECTORY;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
-use super::{Postgres, config::PORT, sql};
+use super::config::PORT;
+use super::{Postgres, sql};
 
 /// A pod that has PostgreSQL's programs.
 #[derive(Clone)]

@@ -3,10 +3,10 @@
 mod access;
 mod archive;
 mod backup;
-mod checkup;
 mod config;
 mod control;
 mod hba;
+mod health_check;
 mod import;
 mod isolation;
 mod launch;
@@ -21,40 +21,38 @@ pub mod statistics;
 mod upgrade;
 mod users;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    path::Path,
-    process::Command,
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
-use agent::{
-    During, Error, Result,
-    catalog::Catalog,
-    driver::{
-        Context, Driver,
-        access::{Chore, Progress},
-        replicate::{self, Replicate},
-        statistics::Statistics,
-        version::Rules,
-        work::{Percent, Work},
-    },
-    inputs::{Account, Inputs},
-    process::Signal,
-    tablet::{Action, Checkup, Observation, Outcome},
-};
-use api::{engine::Coordination, import::Method, pod_settings::Settings};
-use protocol::{leadership::Quorum, pooler::Verifiers, report::Offer, split::Duty, split_preview::Proposal};
+use agent::catalog::Catalog;
+use agent::driver::access::{ConvergeTask, Progress};
+use agent::driver::replicate::{self, Replicate};
+use agent::driver::statistics::Statistics;
+use agent::driver::version::Rules;
+use agent::driver::work::{Percent, Work};
+use agent::driver::{Context, Driver};
+use agent::inputs::{Account, Inputs};
+use agent::process::Signal;
+use agent::tablet::{Action, HealthCheck, Observation, Outcome};
+use agent::{During, Error, Result};
+use api::engine::Coordination;
+use api::import::Method;
+use api::pod_settings::Settings;
+use protocol::leadership::Quorum;
+use protocol::pooler::Verifiers;
+use protocol::report::ReplicationInfo;
+use protocol::split::MaintenanceTask;
+use protocol::split_preview::Proposal;
 use tokio::time::Instant;
 
-use self::{
-    config::{AGENT, ServerRole, Setting},
-    import::Import,
-    options::Privilege,
-    sql::Session,
-    users::Users,
-};
+use self::config::{AGENT, ServerRole, Setting};
+use self::import::Import;
+use self::options::Privilege;
+use self::sql::Session;
+use self::users::Users;
 
 const RULES: Rules = Rules { program: "postgres", oldest: [14, 0], can_open: |[written, _], [own, _]| written == own };
 /// Once it has written everything out, a clean shutdown still waits for every follower, dead ones too.
@@ -93,14 +91,14 @@ pub struct Postgres {
     rules: Option<Vec<String>>,
     databases: BTreeSet<String>,
     /// While it leads.
-    users: Option<Chore<Users>>,
+    users: Option<ConvergeTask<Users>>,
     /// The settings that have changed during this run.
     reloaded: BTreeSet<String>,
     /// Whether a standby has yet to take connections.
     opening: bool,
     short_of_room: bool,
     /// What the leader last offered.
-    upstream: Option<Offer>,
+    upstream: Option<ReplicationInfo>,
     slot_settings: Vec<Setting>,
     /// Our accounts as they were last set.
     logins: BTreeMap<String, String>,
@@ -131,15 +129,15 @@ impl Postgres {
     }
 
     fn note_leader(&mut self) {
-        if let Some((_, offer)) = &self.context.situation.leader {
-            self.upstream = offer.clone();
+        if let Some((_, replication_info)) = &self.context.driver_inputs.leader {
+            self.upstream = replication_info.clone();
         }
     }
 
     fn following(&mut self, address: &str, term: u64) -> ServerRole {
         self.note_leader();
         self.is_unguarded = false;
-        match self.context.situation.standby {
+        match self.context.driver_inputs.standby {
             Some(_) => ServerRole::Standby,
             None => ServerRole::Following { address: address.into(), term },
         }
@@ -147,7 +145,7 @@ impl Postgres {
 
     /// A tablet that is to upgrade its copy has the programs of both versions.
     async fn guard_version(&mut self) -> Result {
-        if self.context.situation.is_upgrade_replica {
+        if self.context.driver_inputs.is_upgrade_replica {
             Ok(())
         } else {
             self.context.guard_version(&RULES).await.map(drop)
@@ -232,7 +230,7 @@ impl Postgres {
     /// Whom to log in to the leader as, for more than its log. One with an older agent has no account for that.
     fn remote_account(&self) -> Account {
         let accounts = &self.context.inputs.accounts;
-        let is_offered = self.upstream.as_ref().is_some_and(|offer| offer.agent_account);
+        let is_offered = self.upstream.as_ref().is_some_and(|replication_info| replication_info.agent_account);
         if is_offered { accounts.derived(AGENT) } else { accounts.admin.clone() }
     }
 
@@ -312,7 +310,7 @@ impl Driver for Postgres {
     async fn start(&mut self, led: bool) -> Result<Outcome> {
         self.guard_version().await?;
         // A server that takes writes adds to its log as it starts, and no successor in a cut-over would ever have that.
-        if led && self.context.situation.alone && !self.context.situation.is_cutting_over {
+        if led && self.context.driver_inputs.alone && !self.context.driver_inputs.is_cutting_over {
             // Nobody else can come to lead, and a start as a standby would empty the unlogged tables.
             return self.launch(ServerRole::OldLeader).await.map(|()| Outcome::Done);
         }
@@ -320,7 +318,7 @@ impl Driver for Postgres {
             return Ok(Outcome::Done);
         }
         if !led {
-            return Ok(Outcome::Stranded);
+            return Ok(Outcome::NeedsReclone);
         }
         // Crash recovery ends that transaction. It adds to the log, which only the log's own writer may do.
         self.launch(ServerRole::OldLeader).await?;
@@ -366,8 +364,8 @@ impl Driver for Postgres {
         self.check_libraries(config).await
     }
 
-    async fn check_up(&mut self) -> Result<Checkup> {
-        self.look_around().await
+    async fn check_up(&mut self) -> Result<HealthCheck> {
+        self.check_health().await
     }
 
     async fn apply_accounts(&mut self, leading: bool) -> Result {
@@ -390,15 +388,15 @@ impl Driver for Postgres {
         users::verifiers().await
     }
 
-    fn work_on(&mut self, duty: Duty, percent: Percent) -> Work {
+    fn work_on(&mut self, maintenance: MaintenanceTask, percent: Percent) -> Work {
         let admin = self.context.inputs.accounts.admin.clone();
         Box::pin(async move {
-            match duty {
-                Duty::Check { sharding, range, children, .. } => {
+            match maintenance {
+                MaintenanceTask::Check { sharding, range, children, .. } => {
                     split::check(&admin, &Proposal::new(sharding, range, children)).await
                 }
-                Duty::Trim(trim) => split::trim::run(&admin, &trim, &percent).await,
-                Duty::Analyze => upgrade::analyze(&admin).await,
+                MaintenanceTask::Trim(trim) => split::trim::run(&admin, &trim, &percent).await,
+                MaintenanceTask::Analyze => upgrade::analyze(&admin).await,
             }
         })
     }
@@ -412,12 +410,12 @@ impl Replicate for Postgres {
     async fn start_following(&mut self, address: &str, term: u64) -> Result<Outcome> {
         self.guard_version().await?;
         let role = self.following(address, term);
-        Ok(if self.try_launch(role).await? { Outcome::Done } else { Outcome::Stranded })
+        Ok(if self.try_launch(role).await? { Outcome::Done } else { Outcome::NeedsReclone })
     }
 
     /// The engine is left stopped, so that the copy counts as whole however long its replay takes.
     async fn clone_from(&mut self, address: &str, _: u64) -> Result {
-        if self.context.situation.standby.is_some() {
+        if self.context.driver_inputs.standby.is_some() {
             return self.copy_physically().await;
         }
         self.guard_version().await?;
@@ -527,7 +525,7 @@ impl Replicate for Postgres {
         if !resume && let Some(receipt) = self.pending_cut_over().await? {
             return self.cut_over(leading, &receipt).await;
         }
-        let Some(trim) = self.context.situation.trim.clone() else {
+        let Some(trim) = self.context.driver_inputs.trim.clone() else {
             self.is_unguarded = false;
             return self.take_writes(leading, resume).await;
         };

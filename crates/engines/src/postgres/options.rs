@@ -3,12 +3,15 @@
 //! Settings that come with a login win over those of the server, the database and the role, and hold from before the
 //! first statement, when libraries are loaded and login triggers fire.
 
-use std::{fs, path::Path, process::Command};
+use std::fs;
+use std::path::Path;
+use std::process::Command;
 
 use agent::inputs::Account;
 use protocol::pod_layout::{RUN_DIRECTORY, VOLUME_DIRECTORY};
 
-use super::{RULES, config::PORT};
+use super::RULES;
+use super::config::PORT;
 
 /// Any role may set these.
 const FOR_ANY_ROLE: &[&str] = &[
@@ -116,10 +119,8 @@ mod tests {
     use agent::driver::Driver;
 
     use super::*;
-    use crate::postgres::{
-        loopback::{Pod, Server, in_pod},
-        sql::Session,
-    };
+    use crate::postgres::loopback::{Pod, Server, in_pod};
+    use crate::postgres::sql::Session;
 
     /// What a manifest may set for the whole server, and a superuser for a database or a role.
     const AWKWARD: [(&str, &str); 12] = [

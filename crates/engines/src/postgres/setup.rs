@@ -1,18 +1,15 @@
 //! The first data, and the accounts in it.
 
-use std::{fs, process::Command};
+use std::fs;
+use std::process::Command;
 
 use agent::{During, Error, Result};
-use postgres_protocol::{
-    escape::{escape_identifier, escape_literal},
-    password::scram_sha_256,
-};
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+use postgres_protocol::password::scram_sha_256;
 use protocol::pod_layout::{INIT_SCRIPTS_DIRECTORY, RUN_DIRECTORY};
 
-use super::{
-    Postgres,
-    config::{AGENT, REPLICATOR},
-};
+use super::Postgres;
+use super::config::{AGENT, REPLICATOR};
 
 /// The comment that marks the application's role, so that it can be told from users' own once its name changes.
 pub const APPLICATION: &str = "'The application''s account, managed by Shardwright'";
@@ -34,7 +31,7 @@ fn locale_flags(locale: Option<&str>) -> Vec<String> {
 impl Postgres {
     pub(super) async fn initdb(&self) -> Result {
         self.context.volume.prepare()?;
-        let locale = self.context.situation.locale.as_deref();
+        let locale = self.context.driver_inputs.locale.as_deref();
         let mut initdb = Command::new("initdb");
         initdb.args(["--encoding=UTF8", "--auth=reject", "--data-checksums", "--no-instructions"]);
         initdb.args(locale_flags(locale)).arg("--username").arg(&self.context.inputs.accounts.admin.username);

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use agent::tablet::Situation;
+use agent::tablet::DriverInputs;
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 
@@ -87,23 +87,28 @@ impl Change {
 }
 
 /// `redo` is where the tablet's last checkpoint began: it keeps the log from there anyway, and a rewind starts there.
-pub fn plan(slots: &[Slot], situation: &Situation, leading: bool, redo: u64) -> Vec<Change> {
-    let upstream = if leading { None } else { situation.leader.as_ref() };
+pub fn plan(slots: &[Slot], driver_inputs: &DriverInputs, leading: bool, redo: u64) -> Vec<Change> {
+    let upstream = if leading { None } else { driver_inputs.leader.as_ref() };
     let wanted = |peer: &String| match upstream {
         None => Keep::AsItIs,
-        Some((leader, Some(offer))) if leader != peer => {
-            offer.slots.get(peer).copied().flatten().map_or(Keep::Nothing, |position| Keep::From(position.min(redo)))
-        }
+        Some((leader, Some(replication_info))) if leader != peer => replication_info
+            .slots
+            .get(peer)
+            .copied()
+            .flatten()
+            .map_or(Keep::Nothing, |position| Keep::From(position.min(redo))),
         Some(_) => Keep::From(redo),
     };
-    let peers = if leading || situation.may_lead { &situation.peers[..] } else { &[] };
+    let peers = if leading || driver_inputs.may_lead { &driver_inputs.peers[..] } else { &[] };
     let mut wanted: BTreeMap<String, Keep> = peers.iter().map(|peer| (name(peer), wanted(peer))).collect();
-    if let Some(position) = situation.unarchived_from.filter(|_| leading || situation.may_lead) {
+    if let Some(position) = driver_inputs.unarchived_from.filter(|_| leading || driver_inputs.may_lead) {
         wanted.insert(name(ARCHIVE), Keep::From(position));
     }
     // Writes matter more than sparing a follower a fresh copy.
     let crowds = |position: u64| {
-        situation.space.is_some_and(|space| space.is_filling() && redo.saturating_sub(position) > space.capacity / 10)
+        driver_inputs
+            .space
+            .is_some_and(|space| space.is_filling() && redo.saturating_sub(position) > space.capacity / 10)
     };
 
     let mut changes = Vec::new();
@@ -112,7 +117,7 @@ pub fn plan(slots: &[Slot], situation: &Situation, leading: bool, redo: u64) -> 
         let stays = match (keep, slot.position) {
             _ if slot.active => true,
             // The old leader's own, which would keep the new leader's from being copied here.
-            _ if !slot.is_ours() => leading || situation.leader.is_none() || !slot.failover || slot.synced,
+            _ if !slot.is_ours() => leading || driver_inputs.leader.is_none() || !slot.failover || slot.synced,
             (None, _) => false,
             _ if slot.is_lost() => false,
             // Left from when this tablet led. Nothing would move it on, and the new leader could never vacuum.
@@ -139,7 +144,7 @@ pub fn plan(slots: &[Slot], situation: &Situation, leading: bool, redo: u64) -> 
 #[cfg(test)]
 mod tests {
     use agent::tablet::Space;
-    use protocol::report::Offer;
+    use protocol::report::ReplicationInfo;
 
     use super::*;
 
@@ -147,8 +152,12 @@ mod tests {
         Slot { name: name(tablet), position: Some(position), ..Slot::default() }
     }
 
-    fn beside(peers: &[&str]) -> Situation {
-        Situation { may_lead: true, peers: peers.iter().map(ToString::to_string).collect(), ..Situation::default() }
+    fn beside(peers: &[&str]) -> DriverInputs {
+        DriverInputs {
+            may_lead: true,
+            peers: peers.iter().map(ToString::to_string).collect(),
+            ..DriverInputs::default()
+        }
     }
 
     #[test]
@@ -161,17 +170,19 @@ mod tests {
 
     #[test]
     fn a_follower_keeps_what_the_leader_keeps_and_what_a_rewind_of_the_leader_would_need() {
-        let offer = Offer { slots: [("away".into(), Some(40))].into(), ..Offer::default() };
-        let situation = Situation { leader: Some(("leader".into(), Some(offer))), ..beside(&["away", "leader"]) };
+        let replication_info =
+            ReplicationInfo { slots: [("away".into(), Some(40))].into(), ..ReplicationInfo::default() };
+        let driver_inputs =
+            DriverInputs { leader: Some(("leader".into(), Some(replication_info))), ..beside(&["away", "leader"]) };
         assert_eq!(
-            plan(&[slot("away", 10), slot("leader", 10)], &situation, false, 900),
+            plan(&[slot("away", 10), slot("leader", 10)], &driver_inputs, false, 900),
             [Change::Advance { name: name("away"), to: 40 }, Change::Advance { name: name("leader"), to: 900 }]
         );
     }
 
     #[test]
     fn a_dead_followers_slot_gives_way_before_it_fills_the_disk() {
-        let with = |free| Situation { space: Some(Space { capacity: 1000, free }), ..beside(&["dead"]) };
+        let with = |free| DriverInputs { space: Some(Space { capacity: 1000, free }), ..beside(&["dead"]) };
         assert_eq!(plan(&[slot("dead", 10)], &with(500), true, 400), []);
         assert_eq!(plan(&[slot("dead", 390)], &with(100), true, 400), []);
         assert_eq!(plan(&[slot("dead", 10)], &with(100), true, 400)[0], Change::Drop { name: name("dead") });
@@ -180,7 +191,7 @@ mod tests {
     #[test]
     fn whoever_may_lead_keeps_the_log_that_the_store_lacks_unless_that_would_fill_the_disk() {
         let space = |free| Some(Space { capacity: 1000, free });
-        let with = |free| Situation { unarchived_from: Some(40), space: space(free), ..beside(&[]) };
+        let with = |free| DriverInputs { unarchived_from: Some(40), space: space(free), ..beside(&[]) };
         for leading in [true, false] {
             assert_eq!(plan(&[], &with(500), leading, 900), [Change::Create { name: name(ARCHIVE), reserved: true }]);
             let advance = Change::Advance { name: name(ARCHIVE), to: 40 };
@@ -191,9 +202,9 @@ mod tests {
 
     #[test]
     fn an_old_leaders_slots_do_not_hold_back_vacuum() {
-        let situation = Situation { leader: Some(("leader".into(), None)), ..beside(&["leader"]) };
+        let driver_inputs = DriverInputs { leader: Some(("leader".into(), None)), ..beside(&["leader"]) };
         assert_eq!(
-            plan(&[Slot { xmin: Some("7".into()), ..slot("leader", 10) }], &situation, false, 900),
+            plan(&[Slot { xmin: Some("7".into()), ..slot("leader", 10) }], &driver_inputs, false, 900),
             [Change::Drop { name: name("leader") }, Change::Create { name: name("leader"), reserved: true }]
         );
     }

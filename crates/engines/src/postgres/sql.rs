@@ -1,15 +1,18 @@
 //! SQL sessions.
 
-use agent::{During, Error, Result, inputs::Account, tls::Tls};
+use agent::inputs::Account;
+use agent::tls::Tls;
+use agent::{During, Error, Result};
 use protocol::pod_layout::RUN_DIRECTORY;
 use serde::de::DeserializeOwned;
-use tokio_postgres::{Config, NoTls, SimpleQueryMessage, Socket, config::SslMode, tls::MakeTlsConnect, types::ToSql};
+use tokio_postgres::config::SslMode;
+use tokio_postgres::tls::MakeTlsConnect;
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Config, NoTls, SimpleQueryMessage, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::{
-    config::PORT,
-    options::{self, Privilege},
-};
+use super::config::PORT;
+use super::options::{self, Privilege};
 
 /// The statements that turn off, and on again, the event triggers which the login's options cannot silence.
 const AROUND_DDL: &str = "SELECT string_agg(format('ALTER EVENT TRIGGER %I DISABLE;', evtname), ''),

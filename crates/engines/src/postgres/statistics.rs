@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use agent::{Result, driver::statistics::Statistics, inputs::Account};
+use agent::Result;
+use agent::driver::statistics::Statistics;
+use agent::inputs::Account;
 use serde::Deserialize;
 
 use super::sql::{self, Session};

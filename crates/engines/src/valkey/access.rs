@@ -1,10 +1,7 @@
 //! TLS and named users. Neither is replicated, so every tablet applies them.
 
-use agent::{
-    Result,
-    driver::access::{Failures, Progress, note},
-    tls,
-};
+use agent::driver::access::{Failures, Progress, note};
+use agent::{Result, tls};
 use protocol::access::{Access, Login};
 
 use super::{PORT, Valkey, config};

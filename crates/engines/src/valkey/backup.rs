@@ -4,15 +4,12 @@
 mod tests;
 mod transfer;
 
-use agent::{
-    Result,
-    backup::{
-        Worker,
-        driver::{BackUp, Data, Dump, Replay},
-    },
-    driver::{Driver, version::Version},
-    inputs::Inputs,
-};
+use agent::Result;
+use agent::backup::Worker;
+use agent::backup::driver::{BackUp, Data, Dump, Replay};
+use agent::driver::Driver;
+use agent::driver::version::Version;
+use agent::inputs::Inputs;
 use backup::store;
 use futures::FutureExt;
 use tokio_util::io::StreamReader;

@@ -1,16 +1,13 @@
 //! Valkey's configuration file.
 
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
+use std::path::Path;
 
-use agent::{
-    inputs::{Account, Accounts},
-    tls::Files,
-};
+use agent::inputs::{Account, Accounts};
+use agent::tls::Files;
 use api::engine::tls::VALKEY_PORT;
-use protocol::{
-    access::{Access, Login, Rights, Stage},
-    pod_layout::RUN_DIRECTORY,
-};
+use protocol::access::{Access, Login, Rights, TlsStage};
+use protocol::pod_layout::RUN_DIRECTORY;
 use sha2::{Digest, Sha256};
 
 pub const PORT: &str = "6379";
@@ -55,7 +52,7 @@ pub fn rules(user: &Login) -> Vec<String> {
     ["on".into(), hashed(&user.password)].into_iter().chain(patterns).chain(commands).collect()
 }
 
-pub fn listening(stage: Stage) -> Vec<(&'static str, String)> {
+pub fn listening(stage: TlsStage) -> Vec<(&'static str, String)> {
     let mut settings = vec![("port", if stage.accepts_plain_clients() { PORT } else { "0" }.into())];
     if stage.accepts_tls() {
         let Files { certificate, key, authorities } = Files::paths();
@@ -72,7 +69,7 @@ pub fn listening(stage: Stage) -> Vec<(&'static str, String)> {
 }
 
 /// Where a follower reaches its leader.
-pub fn peer_port(stage: Stage) -> String {
+pub fn peer_port(stage: TlsStage) -> String {
     if stage.dials_tls() { VALKEY_PORT.to_string() } else { PORT.into() }
 }
 

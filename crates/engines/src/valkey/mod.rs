@@ -2,40 +2,36 @@
 
 mod access;
 mod backup;
-mod checkup;
 mod config;
+mod health_check;
 mod snapshot;
 pub mod split;
 pub mod statistics;
 
-use std::{collections::BTreeMap, process::Command, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
 
-use agent::{
-    During, Error, Result,
-    driver::{
-        Context, Driver, POLL,
-        access::Progress,
-        is_on_path,
-        replicate::{self, Replicate},
-        statistics::Statistics,
-        version::Rules,
-        work::{Percent, Work},
-        write_run_file,
-    },
-    inputs::{Account, Accounts, Inputs},
-    memory,
-    process::Signal,
-    tablet::{Action, Checkup, Observation, Outcome},
-    volume::remove,
-};
-use api::{engine::Coordination, pod_settings::Settings};
-use protocol::{
-    access::{Access, Login},
-    leadership::Quorum,
-    pod_layout::RUN_DIRECTORY,
-    split::Duty,
-};
-use redis::{RedisResult, aio::MultiplexedConnection};
+use agent::driver::access::Progress;
+use agent::driver::replicate::{self, Replicate};
+use agent::driver::statistics::Statistics;
+use agent::driver::version::Rules;
+use agent::driver::work::{Percent, Work};
+use agent::driver::{Context, Driver, POLL, is_on_path, write_run_file};
+use agent::inputs::{Account, Accounts, Inputs};
+use agent::process::Signal;
+use agent::tablet::{Action, HealthCheck, Observation, Outcome};
+use agent::volume::remove;
+use agent::{During, Error, Result, memory};
+use api::engine::Coordination;
+use api::pod_settings::Settings;
+use protocol::access::{Access, Login};
+use protocol::leadership::Quorum;
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::split::MaintenanceTask;
+use redis::RedisResult;
+use redis::aio::MultiplexedConnection;
 use tokio::time::{Instant, sleep};
 
 use self::config::{NEVER, NOWHERE, PORT, REPLICATOR};
@@ -149,7 +145,7 @@ impl Valkey {
 
     /// Sets whom it logs in to the leader as. One with an older agent has no user for replication.
     async fn set_login(&mut self) -> Result {
-        let older = matches!(self.context.situation.leader, Some((_, None)));
+        let older = matches!(self.context.driver_inputs.leader, Some((_, None)));
         let Account { username, password } =
             if older { self.accounts.admin.clone() } else { self.accounts.derived(REPLICATOR) };
         self.command(&["CONFIG", "SET", "masteruser", &username, "masterauth", &password]).await
@@ -236,8 +232,8 @@ impl Driver for Valkey {
         self.context.spawn(Command::new(program()).arg(write_run_file("valkey.conf", &file)?))?;
         if let Err(error) = self.wait_until(|info| is(info, "loading", "0")).await {
             // With nobody to copy from, the file stays where its owner can repair it.
-            let can_copy = self.context.situation.leader.is_some();
-            return if can_copy && self.has_damaged_file().await { Ok(Outcome::Stranded) } else { Err(error) };
+            let can_copy = self.context.driver_inputs.leader.is_some();
+            return if can_copy && self.has_damaged_file().await { Ok(Outcome::NeedsReclone) } else { Err(error) };
         }
         self.context.note_version(version).await?;
         if !settings.contains_key("save") {
@@ -256,7 +252,7 @@ impl Driver for Valkey {
 
     async fn stop(&mut self) -> Result {
         // A lone tablet has no offset to keep, and one that is still loading has nothing to save.
-        let has_offset = self.placed && !self.context.situation.peers.is_empty();
+        let has_offset = self.placed && !self.context.driver_inputs.peers.is_empty();
         // The server answers only if it cannot shut down.
         let saving = has_offset
             && matches!(self.attempt::<()>(&["SHUTDOWN", "SAVE"]).await, Ok(Err(error)) if error.code().is_none());
@@ -302,8 +298,8 @@ impl Driver for Valkey {
         self.ask_blank_server(config, "port").await.map(drop)
     }
 
-    async fn check_up(&mut self) -> Result<Checkup> {
-        self.look_around().await
+    async fn check_up(&mut self) -> Result<HealthCheck> {
+        self.check_health().await
     }
 
     async fn apply_accounts(&mut self, _: bool) -> Result {
@@ -324,8 +320,8 @@ impl Driver for Valkey {
         self.bring_access_in_line().await
     }
 
-    fn work_on(&mut self, duty: Duty, percent: Percent) -> Work {
-        Box::pin(split::work_on(self.accounts.admin.password.clone(), duty, percent))
+    fn work_on(&mut self, maintenance: MaintenanceTask, percent: Percent) -> Work {
+        Box::pin(split::work_on(self.accounts.admin.password.clone(), maintenance, percent))
     }
 
     async fn read_statistics(inputs: &Inputs, lag: Option<u64>, figures: &mut Statistics) -> Result {

@@ -1,11 +1,10 @@
 //! A clean stop leaves a snapshot, which alone holds the replication offset. Starting from it spares a full copy.
 
-use std::{fs, path::Path};
+use std::fs;
+use std::path::Path;
 
-use agent::{
-    During, Result,
-    volume::{remove, write_atomically},
-};
+use agent::volume::{remove, write_atomically};
+use agent::{During, Result};
 
 /// Says that the snapshot holds all that the append-only file does, as that file stood then.
 const MARK: &str = "stopped-cleanly";

@@ -2,16 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use agent::{
-    During, Error, Result,
-    driver::work::{Percent, throttled},
-};
-use protocol::{
-    key_range::KeyRange,
-    shard_map::KeyFunction,
-    split::{Duty, Trim},
-    split_preview::{Blocker, Proposal, Size, SplitPreview, TablePreview},
-};
+use agent::driver::work::{Percent, throttled};
+use agent::{During, Error, Result};
+use protocol::key_range::KeyRange;
+use protocol::shard_map::KeyFunction;
+use protocol::split::{MaintenanceTask, Trim};
+use protocol::split_preview::{Blocker, Proposal, Size, SplitPreview, TablePreview};
 use redis::aio::MultiplexedConnection;
 
 use super::connect;
@@ -28,12 +24,12 @@ fn keys_outside(range: &KeyRange) -> String {
     format!("it has keys outside {range}; move them to their shard")
 }
 
-pub async fn work_on(password: String, duty: Duty, percent: Percent) -> Result {
-    match duty {
-        Duty::Check { range, .. } if range.is_full() => Ok(()),
-        Duty::Check { range, .. } => check(Scan::begin(&password, percent).await?, &range).await,
-        Duty::Trim(order) => trim(Scan::begin(&password, percent).await?, &order).await,
-        Duty::Analyze => Err(Error::Unsupported),
+pub async fn work_on(password: String, maintenance: MaintenanceTask, percent: Percent) -> Result {
+    match maintenance {
+        MaintenanceTask::Check { range, .. } if range.is_full() => Ok(()),
+        MaintenanceTask::Check { range, .. } => check(Scan::begin(&password, percent).await?, &range).await,
+        MaintenanceTask::Trim(order) => trim(Scan::begin(&password, percent).await?, &order).await,
+        MaintenanceTask::Analyze => Err(Error::Unsupported),
     }
 }
 

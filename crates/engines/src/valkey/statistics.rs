@@ -1,6 +1,7 @@
 //! Valkey's figures for Prometheus.
 
-use agent::{During, Result, driver::statistics::Statistics};
+use agent::driver::statistics::Statistics;
+use agent::{During, Result};
 
 use super::{connect, number, parse_info};
 

@@ -1,11 +1,9 @@
 //! The objects that make pods for us: Jobs and StatefulSets.
 
-use api::{
-    keys,
-    object::{Object, entries, items},
-    parts::Storage,
-    quantity::{Quantity, amount},
-};
+use api::keys;
+use api::object::{Object, entries, items};
+use api::parts::Storage;
+use api::quantity::{Quantity, amount};
 use serde_json::Value;
 
 use super::{condition_named, view};

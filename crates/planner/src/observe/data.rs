@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    names,
-    object::{Kind, Object, entries, text},
-};
+use api::names;
+use api::object::{Kind, Object, entries, text};
 use k8s_openapi::ByteString;
-use protocol::{packing, report::Report};
-use serde::{Serialize, de::DeserializeOwned};
+use protocol::packing;
+use protocol::report::Report;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::view;
 

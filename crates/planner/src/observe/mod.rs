@@ -15,29 +15,25 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
-use api::{
-    object::{Kind, Object, text, time},
-    reason::{ConditionType, Explanation, Reason},
-    tablets,
-    validate::{Invalid, Path, parse},
-};
+use api::object::{Kind, Object, text, time};
+use api::reason::{ConditionType, Explanation, Reason};
+use api::tablets;
+use api::validate::{Invalid, Path, parse};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
-pub use self::{
-    batch::{Job, JobEnd, StatefulSet},
-    data::{ConfigMap, Secret, SecretData, reports, restart_content},
-    network::{EndpointSlice, NetworkPolicy, Service},
-    node::Node,
-    pod::{Exit, Pod, PodPhase, mounts_secret, secrets_in_variables},
-    relations::{is_urgent, subjects},
-    requests::{Rebalance, Request, Switchover, Workload, ended_before},
-    resources::{
-        Activity, Cluster, Engine, Scheduler, Shard, awaits_approval, awaits_retry, awaits_window, completed,
-        components, expects_no_leader, is_stopped,
-    },
-    storage::PersistentVolumeClaim,
+pub use self::batch::{Job, JobEnd, StatefulSet};
+pub use self::data::{ConfigMap, Secret, SecretData, reports, restart_content};
+pub use self::network::{EndpointSlice, NetworkPolicy, Service};
+pub use self::node::Node;
+pub use self::pod::{Exit, Pod, PodPhase, mounts_secret, secrets_in_variables};
+pub use self::relations::{is_urgent, subjects};
+pub use self::requests::{Rebalance, Request, Switchover, Workload, ended_before};
+pub use self::resources::{
+    Activity, Cluster, Engine, Scheduler, Shard, awaits_approval, awaits_retry, awaits_window, completed, components,
+    expects_no_leader, is_stopped,
 };
+pub use self::storage::PersistentVolumeClaim;
 
 pub trait View<'w> {
     const KIND: Kind;

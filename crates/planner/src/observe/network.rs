@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    keys,
-    object::{Object, text},
-};
+use api::keys;
+use api::object::{Object, text};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 

@@ -1,9 +1,7 @@
 //! Nodes.
 
-use api::{
-    keys,
-    object::{Object, text},
-};
+use api::keys;
+use api::object::{Object, text};
 use k8s_openapi::api::core::v1::Taint;
 
 use super::{condition_named, view};

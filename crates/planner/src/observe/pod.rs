@@ -2,14 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use api::{
-    names::ENGINE_CONTAINER,
-    object::{Key, Kind, Object, items},
-    reason::{Explanation, Reason},
-};
+use api::names::ENGINE_CONTAINER;
+use api::object::{Key, Kind, Object, items};
+use api::reason::{Explanation, Reason};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, ContainerStatus, PodSpec};
-use protocol::problem::Finding;
+use protocol::problem::Problem;
 use serde_json::Value;
 
 use super::{condition_named, view};
@@ -52,7 +50,7 @@ pub struct Exit {
 
 impl Exit {
     /// What our own program has left as its last words.
-    pub fn finding(&self) -> Option<Finding> {
+    pub fn problem(&self) -> Option<Problem> {
         serde_json::from_str(&self.output).ok()
     }
 }

@@ -1,9 +1,7 @@
 //! Which resource has to be reconciled when an object changes, and how soon.
 
-use api::{
-    keys,
-    object::{Key, Kind, Object},
-};
+use api::keys;
+use api::object::{Key, Kind, Object};
 use protocol::report::Report;
 
 use super::{Request, Switchover, View, reports};

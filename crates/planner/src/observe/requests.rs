@@ -1,13 +1,11 @@
 //! What users ask of our resources: Switchovers, Rebalances, Backups, Restores and Workloads.
 
-use api::{
-    keys,
-    object::{Key, Kind, Object},
-    reason::{Explanation, Reason},
-    rebalance::RebalanceStatus,
-    status::Phase,
-    workload::PodUnits,
-};
+use api::keys;
+use api::object::{Key, Kind, Object};
+use api::reason::{Explanation, Reason};
+use api::rebalance::RebalanceStatus;
+use api::status::Phase;
+use api::workload::PodUnits;
 use jiff::Timestamp;
 
 use super::view;

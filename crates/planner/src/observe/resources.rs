@@ -1,14 +1,13 @@
 //! Our long-lived resources. Where a child's status says something only in a reason or a message, it is decoded here.
 
-use api::{
-    keys, names,
-    object::Object,
-    reason::{ConditionType, Reason},
-    shard::{ShardSpec, ShardStatus},
-    status::Component,
-    workload::Placement,
-};
-use protocol::{key_range::KeyRange, split::Order};
+use api::object::Object;
+use api::reason::{ConditionType, Reason};
+use api::shard::{ShardSpec, ShardStatus};
+use api::status::Component;
+use api::workload::Placement;
+use api::{keys, names};
+use protocol::key_range::KeyRange;
+use protocol::split::SplitOrder;
 use serde_json::Value;
 
 use super::{Condition, condition, true_condition, view};
@@ -145,7 +144,7 @@ impl<'w> Shard<'w> {
         Some(self.status.data_set.as_str()).filter(|name| !name.is_empty())
     }
 
-    pub fn split_order(&self) -> Option<Order> {
+    pub fn split_order(&self) -> Option<SplitOrder> {
         serde_json::from_str(self.annotation(keys::SPLIT)?).ok()
     }
 

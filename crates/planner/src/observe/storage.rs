@@ -1,6 +1,7 @@
 //! Volume claims.
 
-use api::{keys, object::Object};
+use api::keys;
+use api::object::Object;
 use jiff::Timestamp;
 
 use super::{condition_named, view};

@@ -1,9 +1,10 @@
 //! The objects here are built from k8s-openapi's structs, so a view that misspells a field fails.
 
-use k8s_openapi::{
-    api::{apps::v1 as apps, batch::v1 as batch, core::v1 as core},
-    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::Time},
-};
+use k8s_openapi::api::apps::v1 as apps;
+use k8s_openapi::api::batch::v1 as batch;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::*;
 

@@ -5,17 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    engine::{Description, Feature},
-    parts::{PodDefaults, Process, Task},
-    pooler::Pooler,
-    shard::{
-        Impact::{self, Live, Recreate, Restart},
-        ShardSpec,
-    },
-    tablets::{Pool, Tablets},
-    template::PodTemplate,
-};
+use api::engine::{Description, Feature};
+use api::parts::{PodDefaults, Process, Task};
+use api::pooler::Pooler;
+use api::shard::Impact::{self, Live, Recreate, Restart};
+use api::shard::ShardSpec;
+use api::tablets::{Pool, Tablets};
+use api::template::PodTemplate;
 use serde_json::Value;
 
 use crate::render;

@@ -2,16 +2,15 @@
 //! not need to know what the API server defaults.
 #![allow(clippy::disallowed_fields, clippy::disallowed_macros, clippy::disallowed_methods)]
 
-use api::{
-    keys,
-    object::{Kind, Object, entries, items, merge},
-    quantity::amount,
-};
+use api::keys;
+use api::object::{Kind, Object, entries, items, merge};
+use api::quantity::amount;
 use protocol::{digest, digest_json};
 use serde_json::{Value, json};
 
 use super::Step;
-use crate::{observe::Pod, render};
+use crate::observe::Pod;
+use crate::render;
 
 /// Annotations that a Shard has only for a time. Applying would leave them, since a write of status makes the API server
 /// forget whose they are.

@@ -3,21 +3,15 @@
 //! It does no I/O itself. The operator, the preview and the simulator each ask an [`Execution`] for the next step, try
 //! it on their API server, and report how that went.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    time::Duration,
-};
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
 
-use api::{
-    object::{Key, Kind, Object},
-    reason::Reason,
-};
+use api::object::{Key, Kind, Object};
+use api::reason::Reason;
 use jiff::Timestamp;
 
-use super::{
-    Dependence, Plan, Step, World, drift,
-    status::{Stall, Summary},
-};
+use super::status::{Stall, Summary};
+use super::{Dependence, Plan, Step, World, drift};
 
 /// Why a write did not take effect, or may not have.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -36,7 +30,7 @@ pub enum Failure {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum WriteStage {
     /// The record. Nothing else is written unless it is.
     Commit,
     /// The plan's steps. One that fails stops only those that depend on it.
@@ -47,7 +41,7 @@ enum Stage {
 
 #[derive(Clone)]
 pub struct Execution {
-    stage: Stage,
+    stage: WriteStage,
     /// What is left of the present stage. The plan's own steps come with their position in it.
     queue: VecDeque<(Option<usize>, Step)>,
     steps: Vec<Step>,
@@ -65,7 +59,7 @@ impl Execution {
     pub fn new(subject: &Key, world: &World, plan: Plan) -> Self {
         let subject = world.objects.get(subject).cloned().flatten();
         Self {
-            stage: Stage::Commit,
+            stage: WriteStage::Commit,
             queue: plan.commit.into_iter().map(|step| (None, step)).collect(),
             has_one_off_steps: plan.steps.iter().any(Step::is_one_off),
             steps: plan.steps,
@@ -85,15 +79,15 @@ impl Execution {
                     _ = self.unwritten.insert(step.key())
                 }
                 (Some((_, step)), _) => return Some(step),
-                (None, Stage::Commit) => {
-                    self.stage = Stage::Steps;
+                (None, WriteStage::Commit) => {
+                    self.stage = WriteStage::Steps;
                     self.queue.extend(self.steps.drain(..).enumerate().map(|(position, step)| (Some(position), step)));
                 }
-                (None, Stage::Steps) => {
-                    self.stage = Stage::Status;
+                (None, WriteStage::Steps) => {
+                    self.stage = WriteStage::Status;
                     self.queue = self.status_steps().into_iter().map(|step| (None, step)).collect();
                 }
-                (None, Stage::Status) => return None,
+                (None, WriteStage::Status) => return None,
             }
         }
     }
@@ -122,7 +116,7 @@ impl Execution {
             return;
         }
         match self.stage {
-            Stage::Commit => {
+            WriteStage::Commit => {
                 self.steps.clear();
                 // The summary describes decisions that were not recorded. Status is written only to name an obstacle.
                 self.status = match (self.status.take(), &failure) {
@@ -132,15 +126,15 @@ impl Execution {
                     _ => None,
                 };
             }
-            Stage::Steps => _ = self.unwritten.insert(step.key()),
-            Stage::Status => self.queue.clear(),
+            WriteStage::Steps => _ = self.unwritten.insert(step.key()),
+            WriteStage::Status => self.queue.clear(),
         }
         self.failures.push((step, failure));
     }
 
     /// Drops the steps that are left if they only bring labels and status up to date, so that an election need not wait.
     pub fn skip_routine_steps(&mut self) {
-        if self.stage == Stage::Steps && !self.has_one_off_steps && !self.queue.is_empty() {
+        if self.stage == WriteStage::Steps && !self.has_one_off_steps && !self.queue.is_empty() {
             self.queue.clear();
             self.status = None;
         }

@@ -26,20 +26,19 @@ pub mod status;
 mod tests;
 mod volumes;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Range,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use api::{
-    object::{Key, Kind, Object},
-    reason::Reason,
-};
+use api::object::{Key, Kind, Object};
+use api::reason::Reason;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use self::{pass::Pass, requests::Standing, status::Summary};
-use crate::{observe::View, render::platform::Platform};
+use self::pass::Pass;
+use self::requests::RequestProgress;
+use self::status::Summary;
+use crate::observe::View;
+use crate::render::platform::Platform;
 
 /// What is known of one namespace, and of the nodes.
 #[derive(Clone)]
@@ -197,7 +196,7 @@ fn plan_for<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Option<Summary> {
     let outcome = planner(pass, subject);
     if let Err(stall) = &outcome {
         let why = stall.reason.because(format!("{} is stalled: {}", subject.key(), stall.message));
-        requests::answer_all(pass, &Standing::pending(why));
+        requests::answer_all(pass, &RequestProgress::pending(why));
     }
     pass.note_spec_in_record();
     Some(outcome.unwrap_or_else(|stall| Summary::stalled(subject, stall)))
@@ -210,11 +209,11 @@ fn plan_for_orphans(pass: &mut Pass, subject: &Key) {
         Kind::Shard => {
             let why = Reason::UnknownShard.because(format!("spec.shard: there is no Shard named {}", subject.name));
             shard::fail_requests(pass, &why);
-            requests::answer_all(pass, &Standing::failed(why));
+            requests::answer_all(pass, &RequestProgress::failed(why));
         }
         Kind::Cluster => {
             let message = format!("spec.cluster: there is no Cluster named {}", subject.name);
-            requests::answer_all(pass, &Standing::failed(Reason::UnknownCluster.because(message)));
+            requests::answer_all(pass, &RequestProgress::failed(Reason::UnknownCluster.because(message)));
         }
         Kind::Scheduler => placement::orphan_workloads(pass, &subject.name),
         _ => {}

@@ -1,27 +1,24 @@
 //! One run of a planner: its view of the world, and the steps that it has decided on so far.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use api::{
-    engine::{self, Description},
-    object::{Key, Kind, Object},
-    parts::{Source, SourceKind},
-    reason::Reason,
-    validate::{Invalid, Path},
-};
+use api::engine::{self, Description};
+use api::object::{Key, Kind, Object};
+use api::parts::{ConfigSource, SourceKind};
+use api::reason::Reason;
+use api::validate::{Invalid, Path};
 use jiff::Timestamp;
 use protocol::digest;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{
-    Dependence, Plan, Step, World, drift,
-    status::{Stall, Summary},
-};
-use crate::{
-    observe::{self, Engine, View},
-    render::{self, platform::Platform, secret::DERIVED_KEYS},
-};
+use super::status::{Stall, Summary};
+use super::{Dependence, Plan, Step, World, drift};
+use crate::observe::{self, Engine, View};
+use crate::render::platform::Platform;
+use crate::render::secret::DERIVED_KEYS;
+use crate::render::{self};
 
 pub struct Pass<'w> {
     pub world: &'w World,
@@ -102,7 +99,7 @@ impl<'w> Pass<'w> {
     }
 
     /// A digest of the content of `sources` and of a restart request; empty if there are neither.
-    pub fn restart_inputs(&mut self, sources: &[Source], request: Option<&impl Serialize>) -> String {
+    pub fn restart_inputs(&mut self, sources: &[ConfigSource], request: Option<&impl Serialize>) -> String {
         let mut inputs: Vec<Value> = request.iter().map(protocol::json).collect();
         for source in sources {
             let kind = match source.kind {

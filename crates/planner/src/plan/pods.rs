@@ -2,18 +2,15 @@
 
 use std::time::Duration;
 
-use api::{
-    object::Object,
-    reason::{Explanation, Reason},
-    status::State,
-};
+use api::object::Object;
+use api::reason::{Explanation, Reason};
+use api::status::State;
 use jiff::Timestamp;
 
-use super::{Pass, execute::Failure};
-use crate::{
-    observe::{PersistentVolumeClaim, Pod},
-    render::rehearsal,
-};
+use super::Pass;
+use super::execute::Failure;
+use crate::observe::{PersistentVolumeClaim, Pod};
+use crate::render::rehearsal;
 
 /// A new pod is briefly unschedulable, or unmounted, while its volume is made.
 const GRACE: Duration = Duration::from_secs(15);
@@ -23,13 +20,13 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const CREATION_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub struct Trouble {
+pub struct PodProblem {
     pub why: Explanation,
     /// Whether waiting is unlikely to mend it.
     pub is_lasting: bool,
 }
 
-impl Trouble {
+impl PodProblem {
     pub fn lasting(why: Explanation) -> Self {
         Self { why, is_lasting: true }
     }
@@ -39,21 +36,24 @@ impl Trouble {
     }
 }
 
-pub fn trouble(pass: &mut Pass, pod: &Pod) -> Option<Trouble> {
-    pod.container_failure().map(Trouble::lasting).or_else(|| unscheduled(pass, pod)).or_else(|| unprepared(pass, pod))
+pub fn problem(pass: &mut Pass, pod: &Pod) -> Option<PodProblem> {
+    pod.container_failure()
+        .map(PodProblem::lasting)
+        .or_else(|| unscheduled(pass, pod))
+        .or_else(|| unprepared(pass, pod))
 }
 
 /// The worst of several pods'.
-pub fn worst_trouble(pass: &mut Pass, pods: &[Pod]) -> Option<Trouble> {
-    pods.iter().filter_map(|pod| trouble(pass, pod)).min_by_key(|trouble| !trouble.is_lasting)
+pub fn worst_problem(pass: &mut Pass, pods: &[Pod]) -> Option<PodProblem> {
+    pods.iter().filter_map(|pod| problem(pass, pod)).min_by_key(|problem| !problem.is_lasting)
 }
 
-fn unscheduled(pass: &mut Pass, pod: &Pod) -> Option<Trouble> {
+fn unscheduled(pass: &mut Pass, pod: &Pod) -> Option<PodProblem> {
     let (since, why) = pod.unschedulable().filter(|(since, _)| pass.elapsed(*since, GRACE))?;
     let is_overdue = pass.elapsed(since, PATIENCE);
     let mut claims = pod.awaited_claims().into_iter().filter_map(|name| pass.get::<PersistentVolumeClaim>(name));
     let Some(claim) = claims.find(|claim| !claim.is_bound) else {
-        return Some(Trouble { why, is_lasting: is_overdue });
+        return Some(PodProblem { why, is_lasting: is_overdue });
     };
     let cause = match claim.class {
         Some(class) if claim.has_provisioner => format!("StorageClass {class} has made none yet"),
@@ -61,18 +61,18 @@ fn unscheduled(pass: &mut Pass, pod: &Pod) -> Option<Trouble> {
         None => "there is no default StorageClass; set storage.className".into(),
     };
     let why = Reason::VolumeUnbound.because(format!("claim {} has no volume: {cause}", claim.name()));
-    Some(Trouble { why, is_lasting: is_overdue || !claim.has_provisioner })
+    Some(PodProblem { why, is_lasting: is_overdue || !claim.has_provisioner })
 }
 
-fn unprepared(pass: &mut Pass, pod: &Pod) -> Option<Trouble> {
+fn unprepared(pass: &mut Pass, pod: &Pod) -> Option<PodProblem> {
     let since = pod.unprepared_since().filter(|since| pass.elapsed(*since, GRACE))?;
     let name = pod.name();
     if let Some(missing) = pod.mounted_objects().into_iter().find(|key| pass.look_up(key).is_none()) {
         let message = format!("pod {name} mounts {missing}, which does not exist; create it, or correct the template");
-        return Some(Trouble::lasting(Reason::PodNotStarted.because(message)));
+        return Some(PodProblem::lasting(Reason::PodNotStarted.because(message)));
     }
     let message = format!("pod {name} waits for its volumes or its network; see kubectl describe pod {name}");
-    Some(Trouble { why: Reason::PodNotStarted.because(message), is_lasting: pass.elapsed(since, PATIENCE) })
+    Some(PodProblem { why: Reason::PodNotStarted.because(message), is_lasting: pass.elapsed(since, PATIENCE) })
 }
 
 /// For a Job or a StatefulSet that has lacked a pod for a while: what the API server says against one. Kubernetes

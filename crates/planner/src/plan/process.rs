@@ -1,19 +1,16 @@
 //! Keeps the StatefulSet of an exec pool or a scheduler process in line with its spec.
 
-use api::{
-    keys, names,
-    object::Kind,
-    parts::{Process, UpdateStrategy},
-    reason::{Explanation, Reason},
-    status::{Component, State},
-};
+use api::object::Kind;
+use api::parts::{Process, UpdateStrategy};
+use api::reason::{Explanation, Reason};
+use api::status::{Component, State};
+use api::{keys, names};
 use serde_json::Value;
 
-use super::{Pass, pods, status::PartStatus, volumes};
-use crate::{
-    observe::{self, Activity, PersistentVolumeClaim, Pod, Service, StatefulSet, View},
-    render::{self, Owner, patch},
-};
+use super::status::PartStatus;
+use super::{Pass, pods, volumes};
+use crate::observe::{self, Activity, PersistentVolumeClaim, Pod, Service, StatefulSet, View};
+use crate::render::{self, Owner, patch};
 
 #[derive(Clone)]
 pub struct Wanted<'a> {
@@ -97,8 +94,8 @@ pub fn run(pass: &mut Pass, owner: &Owner, wanted: &Wanted) -> PartStatus {
         } else {
             status(State::Updating, Reason::Stopping, message, Activity::Other)
         }
-    } else if let Some(trouble) = pods::worst_trouble(pass, &pods) {
-        status(trouble.state(), trouble.why.reason, trouble.why.message, Activity::PodNotReady)
+    } else if let Some(problem) = pods::worst_problem(pass, &pods) {
+        status(problem.state(), problem.why.reason, problem.why.message, Activity::PodNotReady)
     } else if let Some(why) =
         applied.filter(|_| pods.len() < replicas as usize).and_then(|set| refusal(pass, &set, name))
     {

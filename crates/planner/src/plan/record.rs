@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use api::{names, object::Object, parts::Retention, reason::Reason};
+use api::names;
+use api::object::Object;
+use api::parts::Retention;
+use api::reason::Reason;
 use jiff::Timestamp;
 use protocol::packing;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Pass, Step, drift, status::Stall};
-use crate::{
-    observe::ConfigMap,
-    render::{self, Owner, patch},
-};
+use super::status::Stall;
+use super::{Pass, Step, drift};
+use crate::observe::ConfigMap;
+use crate::render::{self, Owner, patch};
 
 /// The key with the [`SpecVersion`] that the record was written for.
 const SPEC_KEY: &str = "spec";

@@ -1,28 +1,24 @@
 //! The queues of Backups and Restores, and their status. Also what all requests share.
 
-use api::{
-    backup::requests::RequestStatus,
-    keys,
-    object::{Kind, Object},
-    reason::{Explanation, Reason},
-    status::Phase,
-    validate::Invalid,
-};
+use api::backup::requests::RequestStatus;
+use api::keys;
+use api::object::{Kind, Object};
+use api::reason::{Explanation, Reason};
+use api::status::Phase;
+use api::validate::Invalid;
 
 use super::{Pass, status};
-use crate::{
-    observe::{self, Request},
-    render::patch,
-};
+use crate::observe::{self, Request};
+use crate::render::patch;
 
 /// How a request stands.
 #[derive(Clone)]
-pub struct Standing {
+pub struct RequestProgress {
     pub phase: Phase,
     pub why: Explanation,
 }
 
-impl Standing {
+impl RequestProgress {
     pub fn pending(why: Explanation) -> Self {
         Self { phase: Phase::Pending, why }
     }
@@ -44,7 +40,7 @@ impl Standing {
     }
 }
 
-impl From<Invalid> for Standing {
+impl From<Invalid> for RequestProgress {
     fn from(invalid: Invalid) -> Self {
         Self::failed(Reason::InvalidSpec.because(invalid.to_string()))
     }
@@ -69,13 +65,18 @@ pub fn queue<'w>(pass: &Pass<'w>, kind: Kind, begun: Option<&str>) -> Vec<Reques
 }
 
 /// For a subject that cannot serve any.
-pub fn answer_all(pass: &mut Pass, standing: &Standing) {
+pub fn answer_all(pass: &mut Pass, progress: &RequestProgress) {
     for request in [Kind::Backup, Kind::Restore].map(|kind| queue(pass, kind, None)).concat() {
-        publish(pass, &request, standing, RequestStatus::default());
+        publish(pass, &request, progress, RequestStatus::default());
     }
 }
 
-pub fn publish(pass: &mut Pass, request: &Request, Standing { phase, why }: &Standing, status: RequestStatus) {
+pub fn publish(
+    pass: &mut Pass,
+    request: &Request,
+    RequestProgress { phase, why }: &RequestProgress,
+    status: RequestStatus,
+) {
     let status = RequestStatus {
         phase: *phase,
         reason: why.reason.as_str().into(),

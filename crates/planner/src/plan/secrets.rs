@@ -2,22 +2,18 @@
 //!
 //! A value is generated only while nothing can depend on an earlier one.
 
-use api::{
-    cluster::Encoding,
-    object::Object,
-    reason::{Explanation, Reason},
-    status::{Component, State},
-};
+use api::cluster::Encoding;
+use api::object::Object;
+use api::reason::{Explanation, Reason};
+use api::status::{Component, State};
 use k8s_openapi::ByteString;
 
 use super::Pass;
-use crate::{
-    observe::{Secret, SecretData},
-    render,
-};
+use crate::observe::{Secret, SecretData};
+use crate::render;
 
 /// Where the values of a Secret come from.
-pub enum Source<'a> {
+pub enum SecretSource<'a> {
     /// A Secret of the user's, which the spec names at `field`.
     User { field: &'a str, name: &'a str },
     /// What earlier passes generated and stored.
@@ -43,10 +39,11 @@ enum SecretState {
 }
 
 impl SecretState {
-    fn observe(pass: &mut Pass, source: Source, keys: &[WantedKey]) -> Self {
+    fn observe(pass: &mut Pass, source: SecretSource, keys: &[WantedKey]) -> Self {
         let mut data = match source {
-            Source::Generated(stored) => stored,
-            Source::User { field, name } => match user_secret(pass, field, name, keys.iter().map(|key| key.name)) {
+            SecretSource::Generated(stored) => stored,
+            SecretSource::User { field, name } => match user_secret(pass, field, name, keys.iter().map(|key| key.name))
+            {
                 Ok(secret) => secret.data(),
                 Err(missing) => return Self::AwaitingUser(missing),
             },
@@ -65,7 +62,7 @@ impl SecretState {
 
 /// The values that a Secret should have. The caller stores them by create or compare-and-swap, so that of two
 /// operators that generate at once, one loses.
-pub fn values(pass: &mut Pass, source: Source, keys: &[WantedKey]) -> Result<SecretData, Unavailable> {
+pub fn values(pass: &mut Pass, source: SecretSource, keys: &[WantedKey]) -> Result<SecretData, Unavailable> {
     match SecretState::observe(pass, source, keys) {
         SecretState::AwaitingUser(why) => Err(Unavailable::Blocked(why)),
         SecretState::Lost(why) => Err(Unavailable::Failed(why)),

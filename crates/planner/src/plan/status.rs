@@ -2,21 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    object::Object,
-    reason::{ConditionType, Explanation, Reason},
-    status::{Component, Condition, Phase, State},
-    validate::Invalid,
-};
+use api::object::Object;
+use api::reason::{ConditionType, Explanation, Reason};
+use api::status::{Component, Condition, Phase, State};
+use api::validate::Invalid;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Pass, Step};
-use crate::{
-    observe::{self, Activity, components},
-    render::status::{self as render, Severity, stamp},
-};
+use crate::observe::{self, Activity, components};
+use crate::render::status::{self as render, Severity, stamp};
 
 const WARNINGS_SHOWN: usize = 4;
 
@@ -50,8 +46,8 @@ pub(super) fn warning(all: Vec<Explanation>) -> Option<Condition> {
 }
 
 /// The condition for a resource that has a backup policy.
-pub(super) fn backed_up(trouble: Option<Explanation>) -> Condition {
-    match trouble {
+pub(super) fn backed_up(problem: Option<Explanation>) -> Condition {
+    match problem {
         Some(why) => Condition::explained(ConditionType::BackedUp, false, why),
         None => Condition::of(ConditionType::BackedUp, true, Reason::Stored, ""),
     }

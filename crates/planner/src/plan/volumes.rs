@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use api::{
-    keys,
-    parts::Storage,
-    quantity::{Quantity, amount},
-    reason::{Explanation, Reason},
-};
+use api::keys;
+use api::parts::Storage;
+use api::quantity::{Quantity, amount};
+use api::reason::{Explanation, Reason};
 
 use super::Pass;
-use crate::{observe::PersistentVolumeClaim, render::patch};
+use crate::observe::PersistentVolumeClaim;
+use crate::render::patch;
 
 /// Some drivers give their errors only in Events, so a resize that takes this long counts as failed.
 const RESIZE_PATIENCE: Duration = Duration::from_secs(1800);

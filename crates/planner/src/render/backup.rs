@@ -2,29 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use api::{
-    access::{Exposure, Tls},
-    backup::RestoreFrom,
-    keys, names,
-    object::{Kind, Object},
-    parts::{PodDefaults, Retention, Storage},
-    shard::ShardSpec,
-    tablets::{NetworkPolicy, Tablets},
-    template::PodTemplate,
-};
-use k8s_openapi::{
-    api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceRequirements},
-    apimachinery::pkg::api::resource::Quantity,
-};
-use protocol::{access::TlsMode, backup::SecretsOrder, values::Duration};
+use api::access::{Exposure, Tls};
+use api::backup::RestoreFrom;
+use api::object::{Kind, Object};
+use api::parts::{PodDefaults, Retention, Storage};
+use api::shard::ShardSpec;
+use api::tablets::{NetworkPolicy, Tablets};
+use api::template::PodTemplate;
+use api::{keys, names};
+use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use protocol::access::TlsMode;
+use protocol::backup::SecretsOrder;
+use protocol::values::Duration;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{
-    Owner,
-    account::{self, StoreAccess},
-    annotate, pod, resources,
-};
+use super::account::{self, StoreAccess};
+use super::{Owner, annotate, pod, resources};
 
 const SECRETS_TIMEOUT: Duration = Duration(std::time::Duration::from_secs(600));
 

@@ -1,17 +1,16 @@
 //! How pods learn to reach the parts that they depend on. Secrets travel by reference only.
 
-use api::{cluster::MAX_MOUNTED, names};
+use api::cluster::MAX_MOUNTED;
+use api::names;
 use k8s_openapi::api::core::v1::{ConfigMapProjection, EnvVar, SecretKeySelector, VolumeProjection};
 use protocol::key_range::KeyRange;
 use serde_json::Value;
 
-use super::{
-    pod::{containers, mount_everywhere, prepend_env},
-    secret::{CA_KEY, TLS_PORT_KEY, TLS_URI_KEY},
-    shard::MAP_KEY,
-    sources::{from_secret, key_file, literal, projected, secret_files, secret_key},
-    to_json,
-};
+use super::pod::{containers, mount_everywhere, prepend_env};
+use super::secret::{CA_KEY, TLS_PORT_KEY, TLS_URI_KEY};
+use super::shard::MAP_KEY;
+use super::sources::{from_secret, key_file, literal, projected, secret_files, secret_key};
+use super::to_json;
 
 pub const TOKEN_VARIABLE: &str = "SHARDWRIGHT_TOKEN";
 pub const TOKEN_KEY: &str = "token";

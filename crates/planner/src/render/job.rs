@@ -2,29 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    keys,
-    names::{self, ENGINE_CONTAINER},
-    object::{Kind, Object, items, merge, text},
-    parts::{PodDefaults, SwitchoverJob},
-    quantity::amount,
-};
-use k8s_openapi::{
-    api::{
-        batch::v1::{Job, JobSpec},
-        core::v1::{Container, EnvVar, HostAlias, PodSpec, PodTemplateSpec, ResourceRequirements},
-    },
-    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ObjectMeta},
-};
-use protocol::{pod_layout::ENGINE_DIRECTORY, values::Duration};
+use api::keys;
+use api::names::{self, ENGINE_CONTAINER};
+use api::object::{Kind, Object, items, merge, text};
+use api::parts::{PodDefaults, SwitchoverJob};
+use api::quantity::amount;
+use k8s_openapi::api::batch::v1::{Job, JobSpec};
+use k8s_openapi::api::core::v1::{Container, EnvVar, HostAlias, PodSpec, PodTemplateSpec, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use protocol::pod_layout::ENGINE_DIRECTORY;
+use protocol::values::Duration;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{
-    Owner,
-    connections::{Access, Connections, account_env, ca_file},
-    pod, sources, to_json,
-};
+use super::connections::{Access, Connections, account_env, ca_file};
+use super::{Owner, pod, sources, to_json};
 
 /// Long enough to read the logs of a finished Job.
 const TTL_SECONDS: i32 = 3600;
@@ -60,13 +53,13 @@ pub fn job(owner: &Owner, name: &str, template: &Value, timeout: Duration, retri
 }
 
 /// A tablet as a switchover Job sees it.
-pub struct Party<'a> {
+pub struct JobTablet<'a> {
     pub pod: &'a Object,
     pub address: &'a str,
     pub member_id: &'a str,
 }
 
-impl Party<'_> {
+impl JobTablet<'_> {
     fn host(&self, owner: &Owner) -> String {
         names::tablet_host(self.pod.name(), owner.name(), &owner.namespace)
     }
@@ -88,8 +81,8 @@ impl Party<'_> {
 pub fn switchover(
     owner: &Owner,
     action: &SwitchoverJob,
-    leader: &Party,
-    candidate: Option<&Party>,
+    leader: &JobTablet,
+    candidate: Option<&JobTablet>,
     defaults: &PodDefaults,
 ) -> Value {
     let login = Login { secret: &names::credentials(owner.name()), tls: None };
@@ -112,8 +105,8 @@ pub struct TlsLogin<'a> {
 pub fn switchover_with_login(
     owner: &Owner,
     action: &SwitchoverJob,
-    leader: &Party,
-    candidate: Option<&Party>,
+    leader: &JobTablet,
+    candidate: Option<&JobTablet>,
     defaults: &PodDefaults,
     login: &Login,
 ) -> Value {
@@ -150,7 +143,9 @@ pub fn switchover_with_login(
         containers: vec![container],
         volumes: Some(leaders.volumes.into_iter().flatten().filter(|volume| is_shared(&volume.name)).collect()),
         automount_service_account_token: Some(false),
-        host_aliases: Some([leader].into_iter().chain(candidate).filter_map(|party| party.alias(owner)).collect()),
+        host_aliases: Some(
+            [leader].into_iter().chain(candidate).filter_map(|job_tablet| job_tablet.alias(owner)).collect(),
+        ),
         tolerations: leaders.tolerations,
         image_pull_secrets: leaders.image_pull_secrets,
         security_context: leaders.security_context,

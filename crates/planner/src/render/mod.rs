@@ -23,11 +23,9 @@ pub mod tablet;
 
 use std::collections::BTreeMap;
 
-use api::{
-    keys,
-    object::{Key, Kind, Object, merge},
-    parts::Retention,
-};
+use api::keys;
+use api::object::{Key, Kind, Object, merge};
+use api::parts::Retention;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use serde::Serialize;
 use serde_json::Value;

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    keys,
-    object::{Object, merge, text},
-    quantity::Quantity,
-};
+use api::keys;
+use api::object::{Object, merge, text};
+use api::quantity::Quantity;
 use serde::Serialize;
 use serde_json::{Value, json};
 

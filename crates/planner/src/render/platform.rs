@@ -1,9 +1,7 @@
 //! What the operator's installation says about the Kubernetes that it runs on.
 
-use api::{
-    object::{Object, items},
-    tablets::NetworkPolicy,
-};
+use api::object::{Object, items};
+use api::tablets::NetworkPolicy;
 use serde_json::{Value, json};
 
 use super::pod;

@@ -1,11 +1,10 @@
 //! Edits that every generated pod gets. They work on raw templates, and leave what users wrote as it is spelt.
 
-use api::{
-    object::{items, merge},
-    parts::PodDefaults,
-    template::PodTemplate,
-};
-use k8s_openapi::{DeepMerge, api::core::v1::PodTemplateSpec};
+use api::object::{items, merge};
+use api::parts::PodDefaults;
+use api::template::PodTemplate;
+use k8s_openapi::DeepMerge;
+use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};
 
 /// The user of pods whose template names none; images that would run as root need one.

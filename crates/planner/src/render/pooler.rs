@@ -2,44 +2,31 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    keys,
-    names::{self, POOLER},
-    object::{Kind, Object},
-    parts::PodDefaults,
-    pooler::Pooler,
-    tablets::ZoneSpread,
-    template::PodTemplate,
+use api::keys;
+use api::names::{self, POOLER};
+use api::object::{Kind, Object};
+use api::parts::PodDefaults;
+use api::pooler::Pooler;
+use api::tablets::ZoneSpread;
+use api::template::PodTemplate;
+use k8s_openapi::api::core::v1::{
+    ClientIPConfig, ConfigMap, Container, ContainerPort, EmptyDirVolumeSource, Pod, PodSpec, PodTemplateSpec, Probe,
+    Service, ServiceSpec, SessionAffinityConfig, Volume,
 };
-use k8s_openapi::{
-    api::{
-        core::v1::{
-            ClientIPConfig, ConfigMap, Container, ContainerPort, EmptyDirVolumeSource, Pod, PodSpec, PodTemplateSpec,
-            Probe, Service, ServiceSpec, SessionAffinityConfig, Volume,
-        },
-        networking::v1::{NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicySpec},
-        policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
-    },
-    apimachinery::pkg::{
-        apis::meta::v1::{LabelSelector, ObjectMeta},
-        util::intstr::IntOrString,
-    },
-};
-use protocol::{
-    digest,
-    pod_layout::{AGENT_PORT, CREDENTIALS_DIRECTORY, METRICS_PORT, RUN_DIRECTORY},
-    pooler::{ORDERS_KEY, PORT},
-};
+use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicySpec};
+use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use protocol::digest;
+use protocol::pod_layout::{AGENT_PORT, CREDENTIALS_DIRECTORY, METRICS_PORT, RUN_DIRECTORY};
+use protocol::pooler::{POOLER_CONFIG_KEY, PORT};
 
-use super::{
-    Owner,
-    account::{self, StoreAccess},
-    platform::Platform,
-    pod, shard, sources, string_map,
-    tablet::{self, AGENT_CONTAINER, RUN_VOLUME, scheduling},
-};
+use super::account::{self, StoreAccess};
+use super::platform::Platform;
+use super::tablet::{self, AGENT_CONTAINER, RUN_VOLUME, scheduling};
+use super::{Owner, pod, shard, sources, string_map};
 
-const ORDERS_VOLUME: &str = "shardwright-credentials";
+const POOLER_CONFIG_VOLUME: &str = "shardwright-credentials";
 /// The most that Kubernetes allows, in seconds.
 const LONGEST_AFFINITY: i32 = 86400;
 
@@ -114,19 +101,21 @@ impl Blueprint<'_> {
             command: Some(vec![agent, "pooler".into()]),
             env: Some(tablet::agent_env(shard)),
             ports: Some([("client", PORT), ("agent", AGENT_PORT), ("agent-metrics", METRICS_PORT)].map(port).into()),
-            volume_mounts: Some(vec![run, sources::mount(ORDERS_VOLUME, CREDENTIALS_DIRECTORY)]),
+            volume_mounts: Some(vec![run, sources::mount(POOLER_CONFIG_VOLUME, CREDENTIALS_DIRECTORY)]),
             readiness_probe: Some(tablet::probe("/ready", 1)),
             // An agent that hangs may have left PgBouncer paused.
             liveness_probe: Some(Probe { initial_delay_seconds: Some(5), ..tablet::probe("/live", 2) }),
             ..Container::default()
         };
-        let orders =
-            sources::secret_files(names::pooler_orders(shard), [sources::key_file(ORDERS_KEY, ORDERS_KEY.into())]);
+        let pooler_config = sources::secret_files(
+            names::pooler_config(shard),
+            [sources::key_file(POOLER_CONFIG_KEY, POOLER_CONFIG_KEY.into())],
+        );
         PodSpec {
             service_account_name: Some(names::pooler(shard)),
             volumes: Some(vec![
                 Volume { name: RUN_VOLUME.into(), ..sources::empty_dir(EmptyDirVolumeSource::default()) },
-                Volume { name: ORDERS_VOLUME.into(), ..sources::projected(vec![orders]) },
+                Volume { name: POOLER_CONFIG_VOLUME.into(), ..sources::projected(vec![pooler_config]) },
             ]),
             init_containers: Some(vec![installer]),
             containers: vec![main],

@@ -1,22 +1,16 @@
 //! The StatefulSet and Services of an exec pool or a scheduler process.
 
-use api::{
-    keys, names,
-    object::{Kind, Object, merge},
-    parts::{Process, Storage},
-    workload::{ASSIGNMENTS_DIRECTORY, ASSIGNMENTS_FILE, NO_ASSIGNMENTS},
+use api::object::{Kind, Object, merge};
+use api::parts::{Process, Storage};
+use api::workload::{ASSIGNMENTS_DIRECTORY, ASSIGNMENTS_FILE, NO_ASSIGNMENTS};
+use api::{keys, names};
+use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetPersistentVolumeClaimRetentionPolicy, StatefulSetSpec};
+use k8s_openapi::api::core::v1::{
+    PersistentVolumeClaimSpec, Service, ServicePort, ServiceSpec, VolumeResourceRequirements,
 };
-use k8s_openapi::{
-    api::{
-        apps::v1::{StatefulSet, StatefulSetPersistentVolumeClaimRetentionPolicy, StatefulSetSpec},
-        core::v1::{PersistentVolumeClaimSpec, Service, ServicePort, ServiceSpec, VolumeResourceRequirements},
-    },
-    apimachinery::pkg::{
-        api::resource::Quantity,
-        apis::meta::v1::{LabelSelector, ObjectMeta},
-        util::intstr::IntOrString,
-    },
-};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use protocol::digest;
 use serde::Deserialize;
 use serde_json::{Value, json};

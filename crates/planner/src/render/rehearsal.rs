@@ -19,7 +19,7 @@ pub fn children(workload: &Object) -> Vec<Object> {
     };
     let claims = workload.list("/spec/volumeClaimTemplates");
     let mut pod = child(Kind::Pod, workload.at("/spec/template"));
-    // A policy may refuse pods that no controller owns. A Job that is itself on trial has no UID yet.
+    // A policy may refuse pods that no controller owns. A Job that is itself on config check has no UID yet.
     let uid = if workload.uid().is_empty() { "trial" } else { workload.uid() };
     pod.body["metadata"]["ownerReferences"] = json!([{
         "apiVersion": workload.kind.api_version(),

@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    keys, names,
-    object::{Kind, Object},
-    parts::Retention,
-    rebalance::RebalanceSpec,
-    scheduler::SchedulerSpec,
-    shard::ShardSpec,
-};
+use api::object::{Kind, Object};
+use api::parts::Retention;
+use api::rebalance::RebalanceSpec;
+use api::scheduler::SchedulerSpec;
+use api::shard::ShardSpec;
+use api::{keys, names};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Serialize;
 use serde_json::json;

@@ -2,18 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    cluster::Encoding,
-    engine::Description,
-    names,
-    object::{Kind, Object},
-    parts::Retention,
-};
-use base64::{
-    Engine,
-    engine::general_purpose::{STANDARD, URL_SAFE, URL_SAFE_NO_PAD},
-};
-use k8s_openapi::{ByteString, api::core::v1::Secret};
+use api::cluster::Encoding;
+use api::engine::Description;
+use api::names;
+use api::object::{Kind, Object};
+use api::parts::Retention;
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE, URL_SAFE_NO_PAD};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use protocol::access::TlsMode;
 use serde_json::{Value, json};

@@ -2,37 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use api::{
-    access::{Exposure, ServiceType},
-    engine::Description,
-    keys, names,
-    object::{Kind, Object},
-    tablets::{NetworkPolicy, Tablets},
+use api::access::{Exposure, ServiceType};
+use api::engine::Description;
+use api::object::{Kind, Object};
+use api::tablets::{NetworkPolicy, Tablets};
+use api::{keys, names};
+use k8s_openapi::api::core::v1::{ConfigMap, Service, ServicePort, ServiceSpec};
+use k8s_openapi::api::networking::v1::{
+    self as networking, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
 };
-use k8s_openapi::{
-    api::{
-        core::v1::{ConfigMap, Service, ServicePort, ServiceSpec},
-        networking::v1::{
-            self as networking, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
-        },
-        policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
-    },
-    apimachinery::pkg::{
-        apis::meta::v1::{LabelSelector, LabelSelectorRequirement, ObjectMeta},
-        util::intstr::IntOrString,
-    },
-};
-use protocol::{
-    key_range::KeyRange,
-    pod_layout::{AGENT_PORT, METRICS_PORT},
-    shard_map::{Entry, KeyFunction, ShardMap},
-};
+use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use protocol::key_range::KeyRange;
+use protocol::pod_layout::{AGENT_PORT, METRICS_PORT};
+use protocol::shard_map::{Entry, KeyFunction, ShardMap};
 
-use super::{
-    Owner,
-    account::{self, StoreAccess},
-    string_map,
-};
+use super::account::{self, StoreAccess};
+use super::{Owner, string_map};
 
 pub const MAP_KEY: &str = "shards.json";
 /// Selects no pod: tablet names end in a number.

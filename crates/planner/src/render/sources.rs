@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 
 use api::parts::{Resources, Storage, Variable};
-use k8s_openapi::{
-    api::core::v1::{
-        DownwardAPIVolumeFile, DownwardAPIVolumeSource, EmptyDirVolumeSource, EnvVar, EnvVarSource, KeyToPath,
-        ObjectFieldSelector, ProjectedVolumeSource, ResourceRequirements, SecretKeySelector, SecretProjection, Volume,
-        VolumeMount, VolumeProjection,
-    },
-    apimachinery::pkg::api::resource::Quantity,
+use k8s_openapi::api::core::v1::{
+    DownwardAPIVolumeFile, DownwardAPIVolumeSource, EmptyDirVolumeSource, EnvVar, EnvVarSource, KeyToPath,
+    ObjectFieldSelector, ProjectedVolumeSource, ResourceRequirements, SecretKeySelector, SecretProjection, Volume,
+    VolumeMount, VolumeProjection,
 };
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 pub fn resources(resources: &Resources) -> ResourceRequirements {
     let quantities = |amounts: &BTreeMap<String, api::quantity::Quantity>| {

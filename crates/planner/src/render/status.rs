@@ -1,14 +1,10 @@
 //! The objects that a status write and an Event send.
 
-use api::{
-    object::{Kind, Object, merge},
-    status::{Component, Condition},
-};
+use api::object::{Kind, Object, merge};
+use api::status::{Component, Condition};
 use jiff::Timestamp;
-use k8s_openapi::{
-    api::core::v1::{Event, EventSource, ObjectReference},
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
-};
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]

@@ -7,15 +7,13 @@ use std::time::Duration;
 use api::object::{Key, Kind, Object};
 use futures::{Stream, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api,
-    api::{
-        ApiResource, DeleteParams, DynamicObject, EvictParams, GroupVersionKind, ListParams, Patch, PatchParams,
-        PostParams, Preconditions, PropagationPolicy,
-    },
-    client::ClientBuilder,
-    runtime::{WatchStreamExt, watcher},
+use kube::Api;
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, EvictParams, GroupVersionKind, ListParams, Patch, PatchParams,
+    PostParams, Preconditions, PropagationPolicy,
 };
+use kube::client::ClientBuilder;
+use kube::runtime::{WatchStreamExt, watcher};
 use serde::Deserialize;
 use serde_json::Value;
 use tower::util::MapResponseLayer;

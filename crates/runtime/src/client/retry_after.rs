@@ -1,8 +1,10 @@
 //! The `Retry-After` header, which kube leaves out of its errors.
 
-use std::{cell::Cell, time::Duration};
+use std::cell::Cell;
+use std::time::Duration;
 
-use http::{Response, header::RETRY_AFTER};
+use http::Response;
+use http::header::RETRY_AFTER;
 
 tokio::task_local! {
     static NOTED: Cell<Option<Duration>>;

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use agent::tablet::{Action, AgentState, Completion, Disk, Identity, Outcome};
-use api::{
-    engine::Coordination,
-    keys, names,
-    object::{Kind, Object},
-};
-use protocol::{leadership::Quorum, report::Report};
+use api::engine::Coordination;
+use api::object::{Kind, Object};
+use api::{keys, names};
+use protocol::leadership::Quorum;
+use protocol::report::Report;
 use serde_json::json;
 
-use super::{API, Shard, consensus::Seat};
+use super::consensus::Seat;
+use super::{API, Shard};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Entry {

@@ -3,22 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agent::tablet::EngineMember;
-use api::{
-    engine::Coordination,
-    keys,
-    object::{Kind, Object},
-};
-use planner::plan::{Step, preview::Store};
-use protocol::{
-    lock::LockHolder,
-    member::{Membership, PoolType},
-    record::ShardRecord,
-};
+use api::engine::Coordination;
+use api::keys;
+use api::object::{Kind, Object};
+use planner::plan::Step;
+use planner::plan::preview::Store;
+use protocol::lock::LockHolder;
+use protocol::member::{Membership, PoolType};
+use protocol::record::ShardRecord;
 
-use super::{
-    agents::{Entry, Volume},
-    read_record,
-};
+use super::agents::{Entry, Volume};
+use super::read_record;
 
 #[derive(Clone, Default)]
 pub struct Checker {
@@ -90,7 +85,7 @@ impl Checker {
             }
             (Kind::PersistentVolumeClaim, Step::Delete { .. }) => {
                 let in_use =
-                    self.record.tablets.get(&key.name).is_some_and(|member| member.standing != Membership::Leaving);
+                    self.record.tablets.get(&key.name).is_some_and(|member| member.membership != Membership::Leaving);
                 assert!(!in_use, "guarantee 3: the volume of {}, which is a member, is deleted", key.name);
             }
             (Kind::Pod, Step::Evict { pod, uid, successor: Some(_) }) => {
@@ -105,7 +100,7 @@ impl Checker {
     /// The desired tablet that has yet to return from a restart.
     fn away(&self) -> Option<&String> {
         let (name, _) = self.evicted.as_ref()?;
-        (self.record.tablets.get(name)?.standing == Membership::Desired).then_some(name)
+        (self.record.tablets.get(name)?.membership == Membership::Desired).then_some(name)
     }
 
     fn recorded(&mut self, record: ShardRecord) {
@@ -116,23 +111,23 @@ impl Checker {
         let changed = record.leader().zip(before.leader()).is_some_and(|(new, old)| new != old);
         assert!(!changed || record.term > before.term, "guarantee 2: one term has two leaders");
         let away = self.away();
-        for (name, member) in record.tablets.iter().filter(|(_, member)| member.standing == Membership::Leaving) {
-            let begins = before.tablets.get(name).is_some_and(|old| old.standing != member.standing);
+        for (name, member) in record.tablets.iter().filter(|(_, member)| member.membership == Membership::Leaving) {
+            let begins = before.tablets.get(name).is_some_and(|old| old.membership != member.membership);
             assert!(!begins || away.is_none(), "guarantee 4: {name} is turned down while {away:?} restarts");
         }
         if let Some(leader) = record.leader() {
             assert!(record.tablets.contains_key(leader), "guarantee 3: the leader is no member");
             let leaves = |record: &ShardRecord| {
-                record.tablets.get(leader).is_some_and(|member| member.standing == Membership::Leaving)
+                record.tablets.get(leader).is_some_and(|member| member.membership == Membership::Leaving)
             };
             // A consensus engine may elect a member that is on its way out.
             let excused = self.coordination == Coordination::Consensus && leaves(&before);
             assert!(!leaves(record) || excused, "guarantee 3: the leader is turned down");
-            let begins = record.turn.as_ref().filter(|turn| turn.begun && before.turn.as_ref() != Some(turn));
+            let begins = record.lock.as_ref().filter(|lock| lock.begun && before.lock.as_ref() != Some(lock));
             let restarts = begins
-                .is_some_and(|turn| matches!(&turn.purpose, LockHolder::Restart { tablet, .. } if tablet == leader));
+                .is_some_and(|lock| matches!(&lock.purpose, LockHolder::Restart { tablet, .. } if tablet == leader));
             let has_successor = record.tablets.iter().any(|(name, member)| {
-                name != leader && member.standing != Membership::Leaving && member.kind == PoolType::Replica
+                name != leader && member.membership != Membership::Leaving && member.kind == PoolType::Replica
             });
             assert!(!(restarts && has_successor), "guarantee 4: the leader is restarted without a switchover");
         }

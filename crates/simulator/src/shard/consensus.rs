@@ -7,7 +7,8 @@ use agent::tablet::{Action, EngineMember, Observation, Outcome};
 use api::object::{Kind, Object, text};
 use serde_json::json;
 
-use super::{Shard, agents::Engine};
+use super::Shard;
+use super::agents::Engine;
 
 const ELECTION_TIMEOUT: Duration = Duration::from_millis(1500);
 

@@ -2,16 +2,16 @@
 
 use std::sync::LazyLock;
 
-use api::{
-    keys,
-    object::{Key, Kind, Object},
-};
+use api::keys;
+use api::object::{Key, Kind, Object};
 use fastrand::Rng;
 use protocol::report::Report;
 use serde_json::json;
 
-use super::{API, REPORTS, Shard, agents::Engine};
-use crate::{control::Trace, hashes::PlanHash};
+use super::agents::Engine;
+use super::{API, REPORTS, Shard};
+use crate::control::Trace;
+use crate::hashes::PlanHash;
 
 static READY: LazyLock<Vec<Shard>> = LazyLock::new(|| {
     let replicated =

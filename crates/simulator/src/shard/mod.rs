@@ -10,29 +10,23 @@ mod replication;
 mod split;
 mod stories;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use agent::tablet::EngineMember;
-use api::{
-    engine::Coordination,
-    keys,
-    object::{Kind, Object, text},
-};
+use api::engine::Coordination;
+use api::keys;
+use api::object::{Kind, Object, text};
 use planner::plan::preview::Store;
-use protocol::{
-    record::{RECORD_KEY, ShardRecord},
-    report::Report,
-};
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::report::Report;
 use serde_json::{Value, json};
 
-use self::{
-    agents::{Agent, Volume},
-    checker::Checker,
-};
-pub use self::{faults::schedule, poolers::schedule as pooled, split::schedule as split};
+use self::agents::{Agent, Volume};
+use self::checker::Checker;
+pub use self::faults::schedule;
+pub use self::poolers::schedule as pooled;
+pub use self::split::schedule as split;
 use crate::control::Control;
 
 const TICK: Duration = Duration::from_millis(250);

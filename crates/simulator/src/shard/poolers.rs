@@ -1,18 +1,19 @@
 //! A shard with poolers: their real decisions around a model of PgBouncer, under faults that crowd around a handover.
 
-use std::{sync::LazyLock, time::Duration};
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use agent::pooler::state::{Action, PoolerState};
-use api::{
-    keys,
-    object::{Kind, Object},
-};
+use api::keys;
+use api::object::{Kind, Object};
 use fastrand::Rng;
 use planner::plan::preview::ideal;
 use serde_json::json;
 
-use super::{API, Shard, TICK, agents::Engine};
-use crate::{control::Trace, hashes::PlanHash};
+use super::agents::Engine;
+use super::{API, Shard, TICK};
+use crate::control::Trace;
+use crate::hashes::PlanHash;
 
 pub const GRACE_PERIOD: Duration = Duration::from_secs(30);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -178,14 +179,14 @@ impl Shard {
         let mut writer = None;
         for (tablet, address) in pooler.state.tablets() {
             let is_reached = self.is_open(name, &address) && !self.frozen.contains(&address);
-            let standing = self.agents.get_mut(&address).filter(|_| is_reached).map(|agent| {
+            let leader_status = self.agents.get_mut(&address).filter(|_| is_reached).map(|agent| {
                 agent.state.on_pooler_call(pooler.state.call(&tablet), self.elapsed - agent.born);
-                agent.state.standing(self.elapsed - agent.born)
+                agent.state.leader_status(self.elapsed - agent.born)
             });
-            if standing.is_some() && self.engine_leads(&address) {
+            if leader_status.is_some() && self.engine_leads(&address) {
                 writer = Some(address.clone());
             }
-            pooler.state.on_standing(&tablet, &address, standing, self.elapsed - pooler.born);
+            pooler.state.on_leader_status(&tablet, &address, leader_status, self.elapsed - pooler.born);
         }
         let since =
             pooler.in_touch.take().filter(|(tablet, _)| Some(tablet) == writer.as_ref()).map(|(_, since)| since);

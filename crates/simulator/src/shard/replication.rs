@@ -2,7 +2,8 @@
 
 use agent::tablet::{Action, Observation, Outcome};
 
-use super::{Shard, agents::Engine};
+use super::Shard;
+use super::agents::Engine;
 
 impl Shard {
     fn can_copy(&self, follower: &str, leader: &str) -> bool {
@@ -58,7 +59,7 @@ impl Shard {
             Action::Prepare | Action::CheckUpstream { .. } => return Some(outcome),
             Action::Initialize { .. } | Action::Stop => Engine::Stopped,
             Action::Start { .. } => Engine::Fenced,
-            Action::Measure => {
+            Action::ReadFinalPosition => {
                 outcome = Outcome::EndOfLog(Some(self.log(name).len() as u64));
                 Engine::Fenced
             }

@@ -1,25 +1,21 @@
 //! A Cluster's one shard is split in two under faults, while clients write to every tablet that lets them.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use api::{
-    names,
-    object::{Key, Kind, Object, text},
-    reason::Reason,
-};
+use api::names;
+use api::object::{Key, Kind, Object, text};
+use api::reason::Reason;
 use fastrand::Rng;
-use protocol::{
-    key_range::KeyRange,
-    record::{RECORD_KEY, ShardRecord},
-    split::Stage,
-};
+use protocol::key_range::KeyRange;
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::split::SplitStage;
 use serde_json::json;
 
-use super::{
-    API, Shard, TICK,
-    agents::{Engine, Entry},
-};
-use crate::{control::Trace, hashes::PlanHash};
+use super::agents::{Engine, Entry};
+use super::{API, Shard, TICK};
+use crate::control::Trace;
+use crate::hashes::PlanHash;
 
 const PARENT: &str = "shop-db";
 /// The ids of a key in each half.
@@ -174,8 +170,8 @@ impl Group {
             let elapsed = self.sim.elapsed;
             let Some(agent) = self.sim.agents.get_mut(name) else { continue };
             let now = elapsed - agent.born;
-            if let Some(duty) = agent.state.duty(now) {
-                agent.state.on_duty(duty, Ok(0), now, now);
+            if let Some(maintenance) = agent.state.maintenance(now) {
+                agent.state.on_maintenance(maintenance, Ok(0), now, now);
             }
             self.write(name);
         }
@@ -202,7 +198,7 @@ impl Group {
                 let is_taken_back =
                     before.is_some_and(|before| before.identity == record.identity && before.was_split());
                 assert!(
-                    !is_taken_back || record.split_stage() == Some(&Stage::Done),
+                    !is_taken_back || record.split_stage() == Some(&SplitStage::Done),
                     "guarantee 11: a cut-over is taken back"
                 );
             }

@@ -1,6 +1,7 @@
 //! Particular sequences, with outcomes beyond the guarantees.
 
-use api::{keys, object::Kind};
+use api::keys;
+use api::object::Kind;
 use planner::plan::Step;
 use protocol::member::Member;
 use serde_json::json;
@@ -277,7 +278,7 @@ fn an_outdated_leader_that_is_lost_holds_up_no_other_disruption() {
     shard.lost.insert(old.clone());
     shard.pass(20);
     assert_ne!(shard.leader(), old);
-    assert_eq!(shard.record().turn, None);
+    assert_eq!(shard.record().lock, None);
     shard.settle();
 }
 

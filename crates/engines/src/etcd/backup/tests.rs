@@ -1,17 +1,20 @@
 //! Leases and revisions through a restore of a real member.
 
-use agent::{backup::loopback::Shard, inputs::Inputs, loopback::in_pod};
+use agent::backup::loopback::Shard;
+use agent::inputs::Inputs;
+use agent::loopback::in_pod;
 use api::object::items;
-use base64::{Engine, engine::general_purpose::STANDARD};
-use protocol::{access::Access, backup::Target, record::Source};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use protocol::access::Access;
+use protocol::backup::Target;
+use protocol::record::SourceTablet;
 use serde_json::{Value, json};
 use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;
 
-use crate::etcd::{
-    Etcd,
-    gateway::{self, LOCAL, number},
-};
+use crate::etcd::Etcd;
+use crate::etcd::gateway::{self, LOCAL, number};
 
 /// The application's client.
 struct Client(String);
@@ -91,7 +94,7 @@ fn restores_twice_and_rebuilds(packages: &[&str]) {
 
         // An undo, and the loss of a majority, go on from the data of one member.
         let before = Client::new().await.keys().await;
-        shard.change(|record| record.source = Some(Source { tablet: "db-0".into(), serial: 99 }));
+        shard.change(|record| record.source = Some(SourceTablet { tablet: "db-0".into(), serial: 99 }));
         let member = shard.until(|_| true).await.member_id;
         shard.until(|report| report.member_id.is_some() && report.member_id != member).await;
         let client = Client::new().await;

@@ -3,13 +3,12 @@
 //! `recovery_target_time` would replay everything up to the first commit after the moment. That includes what no
 //! rollback takes back, such as all of a `DROP DATABASE` but its commit.
 
-use backup::{
-    history::Reach,
-    store::{Result, Store, log::Reader},
-};
+use backup::history::RecoverableRange;
+use backup::store::log::Reader;
+use backup::store::{Result, Store};
 use jiff::{SignedDuration, Timestamp};
 
-/// How far a piece's time may lie before its last write: the leader takes it before it asks for its position.
+/// How far a partial segment's time may lie before its last write: the leader takes it before it asks for its position.
 const TIME_MARGIN: SignedDuration = SignedDuration::from_secs(60);
 
 /// `XLogPageHeaderData`, and the longer form that begins a segment.
@@ -52,7 +51,7 @@ mod record {
 const EPOCH: i64 = 946_684_800_000_000;
 
 /// The position after the last commit at or before `moment`, or a later one that was also written by then.
-pub async fn end_of_moment(branch: &Store, reach: &Reach, moment: Timestamp) -> Result<u64> {
+pub async fn end_of_moment(branch: &Store, reach: &RecoverableRange, moment: Timestamp) -> Result<u64> {
     let (mut log, layout) = (Reader::new(branch.clone(), reach.clone()), reach.chain.layout());
     let surely_before = log.written_before(moment.checked_sub(TIME_MARGIN).unwrap_or(moment)).await?;
     let mut end = surely_before.max(reach.consistent_at);

@@ -1,27 +1,19 @@
 //! Backups and restores of real servers.
 
 use agent::backup::loopback::{Shard, source};
-use backup::{
-    format::Manifest,
-    history::History,
-    store::{
-        catalog,
-        mock::{Mock, error},
-        stream,
-    },
-};
+use backup::format::Manifest;
+use backup::history::History;
+use backup::store::mock::{Mock, error};
+use backup::store::{catalog, stream};
 use jiff::Timestamp;
-use protocol::{
-    access::Access,
-    backup::{Origin, Target},
-    problem::Cause,
-    split::{Order, Sharding, Split, Stage, Step},
-};
+use protocol::access::Access;
+use protocol::backup::{Origin, Target};
+use protocol::problem::Cause;
+use protocol::split::{Sharding, Split, SplitOrder, SplitStage, SplitStep};
 
-use crate::postgres::{
-    Postgres,
-    loopback::{Pod, Server, databases::Part, in_pod},
-};
+use crate::postgres::Postgres;
+use crate::postgres::loopback::databases::Part;
+use crate::postgres::loopback::{Pod, Server, in_pod};
 
 const TABLET: Server = Server::TABLET;
 
@@ -144,11 +136,12 @@ fn a_shard_that_was_split_while_the_store_was_away_stores_its_last_log_even_from
         shard.kill().await;
 
         let (sharding, range, children) = (Sharding::default(), Default::default(), Default::default());
-        let order = Order { serial: 1, step: Step::Retire, data_set: String::new(), sharding, range, children };
-        let split = Split { order, stage: Stage::Done, checked_for: 1, guests: Default::default() };
+        let order =
+            SplitOrder { serial: 1, step: SplitStep::Retire, data_set: String::new(), sharding, range, children };
+        let split = Split { order, stage: SplitStage::Done, checked_for: 1, targets: Default::default() };
         shard.change(|record| (record.split, record.backups.location) = (Some(Box::new(split)), location));
         shard.start_agent().await;
-        shard.until(|report| report.position.is_some() && !report.vitals.backups.has_unstored_log).await;
+        shard.until(|report| report.position.is_some() && !report.status.backups.has_unstored_log).await;
 
         shard.restore(Target::Time(moment)).await.unwrap();
         assert_eq!(notes().await, "1");
@@ -287,7 +280,7 @@ fn a_login_that_may_not_delete_backs_up_and_restores_with_a_warning() {
         shard.branch().create("data/abandoned/00000000.zst", "part".into()).await.unwrap();
         shard.change(|record| record.backups.ended += 1);
 
-        let report = shard.until(|report| report.vitals.backups.prune_failure.is_some()).await.vitals.backups;
+        let report = shard.until(|report| report.status.backups.prune_failure.is_some()).await.status.backups;
         assert!(report.prune_failure.unwrap().message.contains("AccessDenied"));
         assert_eq!((report.upkeep_failure, report.archive_failure), (None, None));
         assert!(report.inventory.unwrap().last.is_some());

@@ -3,17 +3,12 @@
 use agent::{During, Result};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
-use super::{
-    obstacles,
-    receipt::Receipt,
-    settings::{self, Assignment},
-};
-use crate::postgres::{
-    Postgres,
-    setup::APPLICATION,
-    split,
-    sql::{self, Session},
-};
+use super::obstacles;
+use super::receipt::Receipt;
+use super::settings::{self, Assignment};
+use crate::postgres::setup::APPLICATION;
+use crate::postgres::sql::{self, Session};
+use crate::postgres::{Postgres, split};
 
 /// A new account has this name until it has all of its rights, so that an attempt that is cut short is taken up again.
 const SUCCESSOR: &str = "shardwright_successor";

@@ -1,10 +1,13 @@
 //! What a dump leaves out of a database: its encoding, collation, owner, grants and comment.
 
-use agent::{Result, inputs::Account};
+use agent::Result;
+use agent::inputs::Account;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::Deserialize;
 
-use super::{obstacles::Obstacles, roles::Grant, source::Source};
+use super::obstacles::Obstacles;
+use super::roles::Grant;
+use super::source::OldServer;
 use crate::postgres::sql::{self, Session};
 
 /// C libraries differ on what a locale's name means, and musl takes any name to mean byte order.
@@ -31,7 +34,7 @@ pub struct Database {
 }
 
 impl Database {
-    pub async fn read(source: &Source) -> Result<Self> {
+    pub async fn read(source: &OldServer) -> Result<Self> {
         source.json(&include_str!("database.sql").replace("$sort_order", SORT_ORDER)).await
     }
 

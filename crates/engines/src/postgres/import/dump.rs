@@ -6,20 +6,15 @@ use agent::{During, Error, Result};
 use protocol::digest;
 use tokio::time::Instant;
 
-use super::{
-    database::Database,
-    obstacles::{self, Obstacles},
-    receipt::{Mark, Receipt},
-    roles,
-    settings::{Assignment, ServerSettings},
-    source::Source,
-};
-use crate::postgres::{
-    Postgres,
-    config::ServerRole,
-    options,
-    sql::{self, Session},
-};
+use super::database::Database;
+use super::obstacles::{self, Obstacles};
+use super::receipt::{Mark, Receipt};
+use super::roles;
+use super::settings::{Assignment, ServerSettings};
+use super::source::OldServer;
+use crate::postgres::config::ServerRole;
+use crate::postgres::sql::{self, Session};
+use crate::postgres::{Postgres, options};
 
 /// A try may read the whole database, on a server that is still in use, before it fails.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -34,10 +29,10 @@ pub struct Failure {
 impl Postgres {
     /// Creates the data, and runs the init scripts on it. If one fails, the whole copy is made again.
     pub(in crate::postgres) async fn import_dump(&mut self) -> Result {
-        let (source, context) = (Source::of(&self.context)?, &self.context);
+        let (source, context) = (OldServer::of(&self.context)?, &self.context);
         let inputs = &context.inputs;
         let inputs =
-            digest(&(&*inputs.access, &context.situation.locale, &inputs.digest, &inputs.accounts.app.username));
+            digest(&(&*inputs.access, &context.driver_inputs.locale, &inputs.digest, &inputs.accounts.app.username));
         if let Some(failure) = &self.import.failure
             && failure.inputs == inputs
             && failure.at.elapsed() < RETRY_AFTER
@@ -57,7 +52,7 @@ impl Postgres {
         result
     }
 
-    async fn copy_logically(&mut self, source: &Source) -> Result {
+    async fn copy_logically(&mut self, source: &OldServer) -> Result {
         let (version, mut obstacles) = (source.version().await?, Obstacles::default());
         let settings = ServerSettings::seen_in_database(source).await?;
         let source = source.with_our_settings(version);
@@ -66,7 +61,7 @@ impl Postgres {
         self.check_settings(&settings, &assignments, &mut obstacles).await;
         self.keep_settings(&settings, &[])?;
         self.launch(ServerRole::Private).await?;
-        let (inputs, locale) = (self.context.inputs.clone(), self.context.situation.locale.clone());
+        let (inputs, locale) = (self.context.inputs.clone(), self.context.driver_inputs.locale.clone());
         let (admin, name) = (&inputs.accounts.admin, &inputs.settings.database);
         let server = Session::open_database(admin, "template1").await.map_err(sql::explain)?;
         database.create(&server, admin, name, locale.is_some(), &mut obstacles).await?;
@@ -90,7 +85,7 @@ impl Postgres {
     }
 
     /// The dump is never on disk.
-    async fn restore_database(&self, source: &Source, encoding: &str, time_zone: &str) -> Result {
+    async fn restore_database(&self, source: &OldServer, encoding: &str, time_zone: &str) -> Result {
         let (inputs, processes) = (&self.context.inputs, &self.context.processes);
         let mut dump = source.client("pg_dump")?;
         dump.args(["--format=custom", "--compress=0", "--lock-wait-timeout=60s", "--encoding", encoding]);

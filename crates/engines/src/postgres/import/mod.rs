@@ -17,17 +17,19 @@ mod stream;
 pub(super) mod tests;
 mod watch;
 
-use protocol::problem::Finding;
+use protocol::problem::Problem;
 
-use self::{dump::Failure, periodic::Periodic, stream::Lull};
+use self::dump::Failure;
+use self::periodic::Periodic;
+use self::stream::IdleSince;
 
 /// What the driver keeps in memory of an import.
 #[derive(Default)]
 pub struct Import {
     failure: Option<Failure>,
-    lull: Option<Lull>,
+    idle: Option<IdleSince>,
     /// A standby's obstacles, and how far it had replayed when it looked for them.
     obstacles: Periodic<(u64, Option<String>)>,
     /// A leader's warning about the old server.
-    warning: Periodic<Option<Finding>>,
+    warning: Periodic<Option<Problem>>,
 }

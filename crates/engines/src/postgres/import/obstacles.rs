@@ -1,13 +1,12 @@
 //! What would not arrive as it is, and so holds an import.
 
-use agent::{Error, Result, inputs::Inputs};
+use agent::inputs::Inputs;
+use agent::{Error, Result};
 use postgres_protocol::escape::escape_literal;
 
-use super::source::Source;
-use crate::postgres::{
-    options,
-    sql::{self, Session},
-};
+use super::source::OldServer;
+use crate::postgres::options;
+use crate::postgres::sql::{self, Session};
 
 /// Status has limited room.
 const NAMED: usize = 100;
@@ -181,7 +180,7 @@ impl Obstacles {
 
 /// A database to run checks in: the old server's, or this tablet's copy.
 enum Subject<'a> {
-    There(&'a Source, u32),
+    There(&'a OldServer, u32),
     Here(&'a Session),
 }
 
@@ -238,7 +237,7 @@ impl Subject<'_> {
     }
 }
 
-pub async fn of_dump(source: &Source, version: u32, inputs: &Inputs, obstacles: &mut Obstacles) -> Result {
+pub async fn of_dump(source: &OldServer, version: u32, inputs: &Inputs, obstacles: &mut Obstacles) -> Result {
     let subject = Subject::There(source, version);
     obstacles.0.extend(subject.check_account(&inputs.accounts.app.username).await?);
     subject.check_passwords(inputs, obstacles).await?;

@@ -1,4 +1,4 @@
-//! A question that is too slow for a checkup, and so is asked beside the checkups.
+//! A question that is too slow for a health check, and so is asked in a task of its own.
 
 use std::time::Duration;
 

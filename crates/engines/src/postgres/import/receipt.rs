@@ -5,8 +5,9 @@ use jiff::Timestamp;
 use postgres_protocol::escape::escape_literal;
 use serde::{Deserialize, Serialize};
 
-use super::source::Source;
-use crate::postgres::{config::AGENT, sql::Session};
+use super::source::OldServer;
+use crate::postgres::config::AGENT;
+use crate::postgres::sql::Session;
 
 const SNAPSHOT: &str = "SELECT txid_current_snapshot()";
 /// Autovacuum writes statistics, and shared catalogs change as people shut the application out. A standby counts nothing.
@@ -62,17 +63,17 @@ impl Mark {
         Ok(Self { snapshot: session.row(SNAPSHOT).await?.concat(), changed_rows: Vec::new() })
     }
 
-    pub async fn of_database(source: &Source) -> Result<Self> {
+    pub async fn of_database(source: &OldServer) -> Result<Self> {
         Self::of(source, vec![source.clone()]).await
     }
 
-    pub async fn of_server(source: &Source) -> Result<Self> {
+    pub async fn of_server(source: &OldServer) -> Result<Self> {
         let names: Vec<String> = source.json(DATABASES).await?;
         Self::of(source, names.iter().map(|name| source.with("dbname", name)).collect()).await
     }
 
     /// The snapshot comes last, so that it has every transaction whose rows were counted.
-    async fn of(source: &Source, databases: Vec<Source>) -> Result<Self> {
+    async fn of(source: &OldServer, databases: Vec<OldServer>) -> Result<Self> {
         let mut changed_rows = Vec::new();
         for database in databases {
             changed_rows.push(database.text(CHANGED_ROWS).await?);

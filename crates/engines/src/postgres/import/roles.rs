@@ -6,7 +6,7 @@ use agent::{During, Result};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::Deserialize;
 
-use super::source::Source;
+use super::source::OldServer;
 use crate::postgres::sql::Session;
 
 const SHOWS_PASSWORDS: &str = "SELECT has_table_privilege('pg_authid', 'SELECT')";
@@ -79,7 +79,7 @@ enum Privilege {
 }
 
 /// Creates every role as it is there, except `admin`, which is here already.
-pub async fn copy(source: &Source, version: u32, server: &Session, admin: &str) -> Result {
+pub async fn copy(source: &OldServer, version: u32, server: &Session, admin: &str) -> Result {
     let (verifier, table) = if source.text(SHOWS_PASSWORDS).await? == "t" {
         ("rolpassword", "pg_authid")
     } else {

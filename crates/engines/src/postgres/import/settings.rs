@@ -1,21 +1,19 @@
 //! Which of another server's settings come along, by either method.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    io::Write,
-    path::Path,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::Write;
+use std::path::Path;
 
 use agent::{During, Result};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::Deserialize;
 
-use super::{
-    obstacles::Obstacles,
-    source::{Source, as_json},
-};
-use crate::postgres::{Postgres, config::quote, sql::Session};
+use super::obstacles::Obstacles;
+use super::source::{OldServer, as_json};
+use crate::postgres::Postgres;
+use crate::postgres::config::quote;
+use crate::postgres::sql::Session;
 
 /// The server's settings that change what a statement returns, or whether it succeeds. The rest suit its machine.
 const KEPT_OF_SERVER: &str =
@@ -75,7 +73,7 @@ struct Row {
 
 impl ServerSettings {
     /// The database's own settings hide the server's too, but a dump brings nothing outside that database.
-    pub async fn seen_in_database(source: &Source) -> Result<Self> {
+    pub async fn seen_in_database(source: &OldServer) -> Result<Self> {
         let mut settings = Self::default();
         for Row { name, setting, source } in source.rows(IN_FORCE).await? {
             match source.as_str() {
@@ -91,7 +89,7 @@ impl ServerSettings {
     }
 
     /// No settings of a role or a database apply to a connection for replication.
-    pub async fn seen_in_replication(source: &Source) -> Result<Self> {
+    pub async fn seen_in_replication(source: &OldServer) -> Result<Self> {
         let mut settings = Self::default();
         for line in source.with("replication", "true").text("SHOW ALL").await?.lines() {
             if let [name, value, _] = line.split('\0').collect::<Vec<_>>()[..]
@@ -108,7 +106,7 @@ impl ServerSettings {
     }
 
     /// Only the files list the settings that applications make up.
-    async fn read_files(&mut self, source: &Source) -> Result {
+    async fn read_files(&mut self, source: &OldServer) -> Result {
         if source.text(SHOWS_FILES).await? == "t" {
             self.hidden.clear();
             source.rows(IN_FILES).await?.iter().for_each(|Row { name, setting, .. }| self.note(name, setting));
@@ -142,7 +140,7 @@ impl Postgres {
     }
 
     fn locale_decides(&self, name: &str) -> bool {
-        names_a_locale(name) && self.context.situation.locale.is_some()
+        names_a_locale(name) && self.context.driver_inputs.locale.is_some()
     }
 
     pub(super) async fn check_settings(&self, server: &ServerSettings, own: &[Assignment], obstacles: &mut Obstacles) {
@@ -198,7 +196,7 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    pub async fn read(source: &Source) -> Result<Vec<Self>> {
+    pub async fn read(source: &OldServer) -> Result<Vec<Self>> {
         source.rows(ASSIGNMENTS).await
     }
 

@@ -2,13 +2,12 @@
 
 use std::process::Command;
 
-use agent::{
-    During, Error, Result,
-    driver::{Context, write_run_file},
-    process::Processes,
-};
+use agent::driver::{Context, write_run_file};
+use agent::process::Processes;
+use agent::{During, Error, Result};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use protocol::{import::Upstream, pod_layout::RUN_DIRECTORY};
+use protocol::import::Upstream;
+use protocol::pod_layout::RUN_DIRECTORY;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 
@@ -17,13 +16,13 @@ const AUTHORITY: &str = "import-ca.crt";
 const OPTIONS: &str = r"-cstatement_timeout=0 -clc_monetary=C -cdefault_transaction_isolation=read\ committed";
 
 #[derive(Clone)]
-pub struct Source {
+pub struct OldServer {
     pub upstream: Upstream,
     processes: Processes,
     options: String,
 }
 
-impl Source {
+impl OldServer {
     pub fn of(context: &Context) -> Result<Self> {
         let upstream = context.inputs.access.import_from.clone();
         let upstream =

@@ -1,25 +1,22 @@
 //! A physical copy of another server, which goes on following it.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::Path, time::Duration};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
 
-use agent::{During, Error, Result, driver::write_run_file};
-use protocol::{
-    import::{Reception, Standby},
-    pod_layout::RUN_DIRECTORY,
-    report::Vitals,
-};
+use agent::driver::write_run_file;
+use agent::{During, Error, Result};
+use protocol::import::{ReplicationStatus, Standby};
+use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::report::AgentStatus;
 
-use super::{
-    obstacles::{self, Obstacles},
-    receipt::{Mark, Receipt},
-    settings::{self, ServerSettings},
-    source::Source,
-};
-use crate::postgres::{
-    Postgres, RULES,
-    config::{self, ServerRole},
-    slots,
-};
+use super::obstacles::{self, Obstacles};
+use super::receipt::{Mark, Receipt};
+use super::settings::{self, ServerSettings};
+use super::source::OldServer;
+use crate::postgres::config::{self, ServerRole};
+use crate::postgres::{Postgres, RULES, slots};
 
 const PASSFILE: &str = "import-pgpass";
 /// Among the data of a physical copy: the identity of the shard that made it.
@@ -33,13 +30,13 @@ const QUIET_MILLISECONDS: u64 = 2000;
 const OBSTACLES_PACE: Duration = Duration::from_secs(10);
 
 /// Every message of the server says where its log ends, and it answers a question every five seconds.
-const RECEPTION: &str = "SELECT latest_end_lsn - '0/0', pg_last_wal_replay_lsn() - '0/0',
+const REPLICATION_STATUS: &str = "SELECT latest_end_lsn - '0/0', pg_last_wal_replay_lsn() - '0/0',
     (1000 * extract(epoch FROM last_msg_receipt_time))::int8, (1000 * extract(epoch FROM clock_timestamp()))::int8
     FROM pg_stat_wal_receiver WHERE status = 'streaming' AND latest_end_lsn IS NOT NULL";
 
 /// Where the server's log has ended, and since when.
 #[derive(Clone, Copy)]
-pub struct Lull {
+pub struct IdleSince {
     end: u64,
     since: u64,
 }
@@ -59,11 +56,11 @@ impl Postgres {
     pub(in crate::postgres) async fn copy_physically(&mut self) -> Result {
         let [own, _] = self.context.guard_version(&RULES).await?;
         self.context.volume.prepare()?;
-        let source = Source::of(&self.context)?;
+        let source = OldServer::of(&self.context)?;
         self.copy_files(&source, own).await.during("importFrom")
     }
 
-    async fn copy_files(&mut self, source: &Source, own_major: u32) -> Result {
+    async fn copy_files(&mut self, source: &OldServer, own_major: u32) -> Result {
         let version = source.with("replication", "true").version().await?;
         let major = version / 10_000;
         if major != own_major {
@@ -86,56 +83,56 @@ impl Postgres {
         fs::write(data.join("postgresql.conf"), "lc_messages = 'C.UTF-8'\n")
             .during("clearing the server's settings")?;
         self.keep_settings(&settings, &custom_lines)?;
-        self.context.volume.write(STREAMED_BY, self.context.situation.identity.clone()).await
+        self.context.volume.write(STREAMED_BY, self.context.driver_inputs.identity.clone()).await
     }
 
     /// Nothing, while the server is unknown.
     pub(in crate::postgres) fn connection_to_server(&self) -> String {
         let name = slots::name(&self.context.tablet.name);
         // A standby that has fallen behind would seem to have stopped writing.
-        let with_login = |source: Source| {
+        let with_login = |source: OldServer| {
             format!(
                 "{}&passfile={RUN_DIRECTORY}/{PASSFILE}&application_name={name}&target_session_attrs=primary",
                 source.uri()
             )
         };
-        Source::of(&self.context).map(with_login).unwrap_or_default()
+        OldServer::of(&self.context).map(with_login).unwrap_or_default()
     }
 
     pub(in crate::postgres) fn write_login_to_server(&self) -> Result {
-        let Ok(source) = Source::of(&self.context) else { return Ok(()) };
+        let Ok(source) = OldServer::of(&self.context) else { return Ok(()) };
         source.write_authority()?;
         write_run_file(PASSFILE, &config::passfile_line("*", &source.upstream.password)).map(drop)
     }
 
     /// How this standby stands to the server: its reception, its lag and its obstacles.
-    pub(in crate::postgres) async fn standby_vitals(&mut self) -> Result<Vitals> {
-        let last = self.import.lull.take();
-        let Ok([end, replayed, heard_at, now]) = self.upkeep().await?.numbers(RECEPTION).await else {
-            return Ok(Vitals { reception: Some(Reception::Detached), ..Vitals::default() });
+    pub(in crate::postgres) async fn standby_status(&mut self) -> Result<AgentStatus> {
+        let last = self.import.idle.take();
+        let Ok([end, replayed, heard_at, now]) = self.upkeep().await?.numbers(REPLICATION_STATUS).await else {
+            return Ok(AgentStatus { replication_status: Some(ReplicationStatus::Detached), ..AgentStatus::default() });
         };
-        if self.context.situation.standby == Some(Standby::CuttingOver) {
-            self.import.lull = Some(last.filter(|lull| lull.end == end).unwrap_or(Lull { end, since: now }));
+        if self.context.driver_inputs.standby == Some(Standby::CuttingOver) {
+            self.import.idle = Some(last.filter(|idle| idle.end == end).unwrap_or(IdleSince { end, since: now }));
         }
-        let is_quiet = self.import.lull.is_some_and(|lull| heard_at >= lull.since + QUIET_MILLISECONDS);
+        let is_quiet = self.import.idle.is_some_and(|idle| heard_at >= idle.since + QUIET_MILLISECONDS);
 
         let inputs = self.context.inputs.clone();
         let search =
             async move { (replayed, obstacles::of_stream(&inputs).await.err().map(|found| found.to_string())) };
-        let pace = if self.import.lull.is_some() { Duration::ZERO } else { OBSTACLES_PACE };
+        let pace = if self.import.idle.is_some() { Duration::ZERO } else { OBSTACLES_PACE };
         let found = self.import.obstacles.poll(pace, search).await;
         let is_clear = found.is_some_and(|(searched_at, obstacles)| *searched_at >= end && obstacles.is_none());
         let lag = end.saturating_sub(replayed);
-        let reception = match lag {
-            0 if is_quiet && is_clear => Reception::Complete,
-            ..=NEAR if found.is_some() => Reception::CaughtUp,
-            _ => Reception::Behind,
+        let replication_status = match lag {
+            0 if is_quiet && is_clear => ReplicationStatus::Complete,
+            ..=NEAR if found.is_some() => ReplicationStatus::CaughtUp,
+            _ => ReplicationStatus::Behind,
         };
-        Ok(Vitals {
-            reception: Some(reception),
+        Ok(AgentStatus {
+            replication_status: Some(replication_status),
             lag_under: lag.saturating_add(1).max(LEAST_LAG).checked_next_power_of_two(),
             import_held: found.and_then(|(_, obstacles)| obstacles.clone()),
-            ..Vitals::default()
+            ..AgentStatus::default()
         })
     }
 

@@ -1,29 +1,24 @@
 //! Both methods, from real servers.
 
-use std::{fs, os::unix::fs::PermissionsExt, process::Command, time::Duration};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::time::Duration;
 
-use agent::{
-    Result,
-    driver::{Driver, replicate::Replicate},
-};
+use agent::Result;
+use agent::driver::Driver;
+use agent::driver::replicate::Replicate;
 use api::import::Method;
-use protocol::{
-    access::Access,
-    import::{Reception, Standby, Upstream},
-    leadership::Quorum,
-    problem::Cause,
-    report::Vitals,
-};
+use protocol::access::Access;
+use protocol::import::{ReplicationStatus, Standby, Upstream};
+use protocol::leadership::Quorum;
+use protocol::problem::Cause;
+use protocol::report::AgentStatus;
 
 use super::Import;
-use crate::postgres::{
-    Postgres,
-    loopback::{
-        Pod, Server,
-        databases::{AWKWARD, Part},
-        eventually, in_pod,
-    },
-};
+use crate::postgres::Postgres;
+use crate::postgres::loopback::databases::{AWKWARD, Part};
+use crate::postgres::loopback::{Pod, Server, eventually, in_pod};
 
 pub const OLD: Server = Server { port: 5433 };
 const NEW: Server = Server::TABLET;
@@ -53,8 +48,8 @@ async fn tablet(pod: &Pod, method: Method, uri: &str, config: &[(&str, &str)]) -
     let import_from = Some(Upstream::parse(uri, None).unwrap());
     pod.mount("postgres", config, &Access { import_from, ..Access::default() });
     let mut tablet: Postgres = pod.driver().await;
-    tablet.context.situation.identity = jiff::Timestamp::now().to_string();
-    tablet.context.situation.standby = (method == Method::Stream).then_some(Standby::Following);
+    tablet.context.driver_inputs.identity = jiff::Timestamp::now().to_string();
+    tablet.context.driver_inputs.standby = (method == Method::Stream).then_some(Standby::Following);
     tablet
 }
 
@@ -62,34 +57,34 @@ impl Postgres {
     /// Copies the old server, as the supervisor would. A standby goes on to follow it.
     async fn copy(&mut self) -> Result {
         let result =
-            self.import(if self.context.situation.standby.is_some() { Method::Stream } else { Method::Dump }).await;
+            self.import(if self.context.driver_inputs.standby.is_some() { Method::Stream } else { Method::Dump }).await;
         if result.is_err() {
             self.stop().await?;
             self.context.volume.discard().await?;
-        } else if self.context.situation.standby.is_some() {
+        } else if self.context.driver_inputs.standby.is_some() {
             self.start_following("", 1).await?;
         }
         result
     }
 
-    async fn vitals_when(&mut self, test: impl Fn(&Vitals) -> bool) -> Vitals {
-        eventually(async || Some(self.check_up().await.unwrap().vitals).filter(&test)).await
+    async fn status_when(&mut self, test: impl Fn(&AgentStatus) -> bool) -> AgentStatus {
+        eventually(async || Some(self.check_up().await.unwrap().status).filter(&test)).await
     }
 
     async fn promote_standby(&mut self) {
-        self.context.situation.standby = None;
+        self.context.driver_inputs.standby = None;
         self.measure().await.unwrap();
         self.promote(2, &Quorum::default(), false).await.unwrap();
     }
 
     /// Cuts a standby over, and leads.
     async fn take_over_from_old_server(&mut self) {
-        if self.context.situation.standby.is_some() {
-            self.context.situation.standby = Some(Standby::CuttingOver);
+        if self.context.driver_inputs.standby.is_some() {
+            self.context.driver_inputs.standby = Some(Standby::CuttingOver);
             // The server answers at once, where it would otherwise be asked after five seconds.
             OLD.admin("postgres", "ALTER SYSTEM SET wal_sender_timeout = '3s'").await;
             OLD.admin("postgres", "SELECT pg_reload_conf()").await;
-            self.vitals_when(|vitals| vitals.reception == Some(Reception::Complete)).await;
+            self.status_when(|status| status.replication_status == Some(ReplicationStatus::Complete)).await;
             self.promote_standby().await;
         } else {
             self.lead().await.unwrap();
@@ -253,7 +248,7 @@ fn a_dump_keeps_the_collation_and_is_held_while_the_image_lacks_it() {
         let mut tablet = tablet(&pod, Method::Dump, &OLD.uri("postgres", "shop"), &[]).await;
         let held = tablet.copy().await.unwrap_err().to_string();
         assert!(held.contains("en_US.UTF-8") && held.contains("set locale"), "{held}");
-        tablet.context.situation.locale = Some("sv-SE-x-icu".into());
+        tablet.context.driver_inputs.locale = Some("sv-SE-x-icu".into());
         tablet.copy().await.unwrap();
         tablet.lead().await.unwrap();
         assert_eq!(NEW.app(WORDS).await, "a\nB\nz\nä");
@@ -272,10 +267,10 @@ fn new_data_has_the_locale_of_the_spec_and_a_missing_one_is_named() {
     in_pod(&["postgresql=18"], async |pod| {
         pod.mount("postgres", &[], &Access::default());
         let mut tablet: Postgres = pod.driver().await;
-        tablet.context.situation.locale = Some("xx_XX.UTF-8".into());
-        assert!(tablet.copy().await.unwrap_err().to_string().starts_with("locale: creating data in xx_XX.UTF-8"));
-        tablet.context.situation.locale = Some("sv-SE-x-icu".into());
-        tablet.copy().await.unwrap();
+        tablet.context.driver_inputs.locale = Some("xx_XX.UTF-8".into());
+        assert!(tablet.initialize().await.unwrap_err().to_string().starts_with("locale: creating data in xx_XX.UTF-8"));
+        tablet.context.driver_inputs.locale = Some("sv-SE-x-icu".into());
+        tablet.initialize().await.unwrap();
         tablet.lead().await.unwrap();
         assert_eq!(NEW.app(WORDS).await, "a\nB\nz\nä");
     });
@@ -338,13 +333,13 @@ fn a_cut_over_is_held_by_all_obstacles_at_once_and_goes_ahead_on_their_advice() 
         OLD.admin("app", more).await;
         let mut tablet = tablet(&pod, Method::Stream, &OLD.uri("postgres", "app"), &[]).await;
         tablet.copy().await.unwrap();
-        tablet.context.situation.standby = Some(Standby::CuttingOver);
-        let vitals = tablet.vitals_when(|vitals| vitals.import_held.is_some()).await;
+        tablet.context.driver_inputs.standby = Some(Standby::CuttingOver);
+        let status = tablet.status_when(|status| status.import_held.is_some()).await;
         assert_names(
-            &vitals.import_held.unwrap(),
+            &status.import_held.unwrap(),
             &[&OBSTACLES_NAMED[..], &["public.carts", "collations dated"]].concat(),
         );
-        assert_eq!(vitals.lag_under, Some(1 << 20));
+        assert_eq!(status.lag_under, Some(1 << 20));
 
         OLD.admin("app", &format!("{ADVICE_FOLLOWED}; ALTER TABLE carts SET LOGGED; DROP TABLE names")).await;
         tablet.take_over_from_old_server().await;
@@ -425,7 +420,7 @@ impl Postgres {
         self.import = Import::default();
         self.check_up().await.unwrap();
         eventually(async || self.import.warning.poll(Duration::MAX, std::future::pending()).await.map(drop)).await;
-        self.check_up().await.unwrap().vitals.warnings.first().map(|warning| warning.cause)
+        self.check_up().await.unwrap().status.warnings.first().map(|warning| warning.cause)
     }
 }
 
@@ -517,8 +512,8 @@ fn a_cut_over_is_held_by_a_tablespace_and_by_a_missing_database() {
         fs::create_dir(&directory).unwrap();
         // The standby replays this on the same file system, and takes the directory as it is.
         OLD.admin("postgres", &format!("CREATE TABLESPACE cold LOCATION '{}'", directory.display())).await;
-        tablet.context.situation.standby = Some(Standby::CuttingOver);
-        let held = tablet.vitals_when(|it| it.import_held.as_ref().is_some_and(|why| why.contains("cold"))).await;
+        tablet.context.driver_inputs.standby = Some(Standby::CuttingOver);
+        let held = tablet.status_when(|it| it.import_held.as_ref().is_some_and(|why| why.contains("cold"))).await;
         assert_names(&held.import_held.unwrap(), &["tablespaces cold", "no database app"]);
     });
 }

@@ -2,26 +2,23 @@
 
 use std::time::Duration;
 
-use agent::{During, Result, inputs::Account};
+use agent::inputs::Account;
+use agent::{During, Result};
 use jiff::Timestamp;
-use protocol::problem::{Cause, Finding};
+use protocol::problem::{Cause, Problem};
 
-use super::{
-    receipt::{Mark, Receipt},
-    source::Source,
-};
-use crate::postgres::{
-    Postgres,
-    sql::{self, Session},
-};
+use super::receipt::{Mark, Receipt};
+use super::source::OldServer;
+use crate::postgres::Postgres;
+use crate::postgres::sql::{self, Session};
 
 const PACE: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Postgres {
     /// For a leader, which is told of the old server for as long as `importFrom` stands.
-    pub(in crate::postgres) async fn import_warning(&mut self) -> Option<Finding> {
-        let (source, inputs) = (Source::of(&self.context).ok()?, self.context.inputs.clone());
+    pub(in crate::postgres) async fn import_warning(&mut self) -> Option<Problem> {
+        let (source, inputs) = (OldServer::of(&self.context).ok()?, self.context.inputs.clone());
         let question = async move {
             let answer = tokio::time::timeout(TIMEOUT, look(&source, &inputs.accounts.admin)).await;
             answer.during("asking it").flatten().unwrap_or_else(|error| {
@@ -35,7 +32,7 @@ impl Postgres {
     }
 }
 
-async fn look(source: &Source, admin: &Account) -> Result<Option<Finding>> {
+async fn look(source: &OldServer, admin: &Account) -> Result<Option<Problem>> {
     let session = Session::open(admin).await.map_err(sql::explain)?;
     let Some(mut receipt) = Receipt::read(&session).await? else { return Ok(None) };
     if receipt.outdated_at.is_none() {

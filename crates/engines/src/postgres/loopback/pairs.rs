@@ -1,19 +1,25 @@
 //! Whole databases through one operation after another.
 
-use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Command;
 
-use agent::{backup::loopback as backups, driver::Driver, volume::remove};
+use agent::backup::loopback as backups;
+use agent::driver::Driver;
+use agent::volume::remove;
 use api::import::Method;
-use protocol::{backup::Target, pod_layout::VOLUME_DIRECTORY};
+use protocol::backup::Target;
+use protocol::pod_layout::VOLUME_DIRECTORY;
 
 use self::Operation::{Dump, Restore, Split, Stream, Upgrade};
-use super::{Pod, Server, comparison::Description, databases::AWKWARD, in_pod};
-use crate::postgres::{
-    Postgres,
-    import::tests::{self as imports, OLD},
-    split::tests as splits,
-    upgrade::tests as upgrades,
-};
+use super::comparison::Description;
+use super::databases::AWKWARD;
+use super::{Pod, Server, in_pod};
+use crate::postgres::Postgres;
+use crate::postgres::import::tests::{self as imports, OLD};
+use crate::postgres::split::tests as splits;
+use crate::postgres::upgrade::tests as upgrades;
 
 const DB: Server = Server::TABLET;
 const PACKAGES: &[&str] = &["postgresql=18", "postgresql=17", "django"];

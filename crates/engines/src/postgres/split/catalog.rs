@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use agent::{Result, inputs::Account};
-use protocol::{key_range::KeyRange, split::Sharding};
+use agent::Result;
+use agent::inputs::Account;
+use protocol::key_range::KeyRange;
+use protocol::split::Sharding;
 use serde::Deserialize;
 
 use crate::postgres::sql::Session;

@@ -4,19 +4,14 @@ use std::collections::BTreeSet;
 
 use agent::Result;
 use postgres_protocol::escape::escape_literal;
-use protocol::{
-    key_range::KeyRange,
-    split::{Sharding, Trim},
-    split_preview::{Blocker, Proposal},
-};
+use protocol::key_range::KeyRange;
+use protocol::split::{Sharding, Trim};
+use protocol::split_preview::{Blocker, Proposal};
 
-use super::{
-    catalog::{Database, KeyType, Table, TableKind},
-    guard, keys,
-    owners::{self, Owners},
-    references, sequences, unique,
-    views::{self, View},
-};
+use super::catalog::{Database, KeyType, Table, TableKind};
+use super::owners::{self, Owners};
+use super::views::{self, View};
+use super::{guard, keys, references, sequences, unique};
 use crate::postgres::slots::Slot;
 
 /// All that holds a split. The parent checks this before the copy, and again before the cut-over.

@@ -3,12 +3,12 @@
 
 use agent::{During, Result};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
-use protocol::{digest, key_range::KeyRange, split::Trim};
+use protocol::digest;
+use protocol::key_range::KeyRange;
+use protocol::split::Trim;
 
-use super::{
-    catalog::{Column, Database, KeyType, Table, constraint_name},
-    later_objects, sequences,
-};
+use super::catalog::{Column, Database, KeyType, Table, constraint_name};
+use super::{later_objects, sequences};
 
 /// A setting of the database, until the trim is over: the order, and the last sequence that has been divided for it.
 const PROGRESS: &str = "shardwright.divided_sequences";

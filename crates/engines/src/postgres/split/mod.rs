@@ -16,17 +16,14 @@ pub mod trim;
 mod unique;
 mod views;
 
-use agent::{Error, Result, inputs::Account};
-use protocol::{
-    split::{Sharding, Trim},
-    split_preview::{Blocker, Proposal, SplitPreview},
-};
+use agent::inputs::Account;
+use agent::{Error, Result};
+use protocol::split::{Sharding, Trim};
+use protocol::split_preview::{Blocker, Proposal, SplitPreview};
 
 use self::catalog::Database;
-use super::{
-    Postgres,
-    config::{AGENT, REPLICATOR},
-};
+use super::Postgres;
+use super::config::{AGENT, REPLICATOR};
 
 pub async fn check(admin: &Account, proposal: &Proposal) -> Result {
     let databases = Database::all(admin, &proposal.sharding).await?;

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
-use protocol::{key_range::KeyRange, split::Sharding, split_preview::Blocker};
+use protocol::key_range::KeyRange;
+use protocol::split::Sharding;
+use protocol::split_preview::Blocker;
 
 use super::catalog::{Column, ForeignKey, Oid, Schema, Table};
 

@@ -6,13 +6,12 @@
 use std::ops::Range;
 
 use agent::Result;
-use protocol::{key_range::KeyRange, split_preview::Blocker};
+use protocol::key_range::KeyRange;
+use protocol::split_preview::Blocker;
 use serde::Deserialize;
 
-use super::{
-    catalog::{Database, Oid, before_changing_types},
-    destinations::{Destination, Destinations},
-};
+use super::catalog::{Database, Oid, before_changing_types};
+use super::destinations::{Destination, Destinations};
 
 /// A statement or a transaction locks each sequence that it touches, and the table of locks is small.
 pub const AT_ONCE: usize = 100;

@@ -3,15 +3,11 @@
 use std::collections::BTreeMap;
 
 use agent::{During, Result};
-use protocol::{
-    key_range::KeyRange,
-    split_preview::{Size, TablePreview},
-};
+use protocol::key_range::KeyRange;
+use protocol::split_preview::{Size, TablePreview};
 
-use super::{
-    catalog::{Database, Oid, Table, TableKind},
-    owners::Owners,
-};
+use super::catalog::{Database, Oid, Table, TableKind};
+use super::owners::Owners;
 
 /// Partitions count towards their table.
 pub async fn measure(database: &Database, children: &[KeyRange]) -> Result<Vec<TablePreview>> {

@@ -1,18 +1,13 @@
 //! Deletes the rows that a child's siblings have.
 
-use agent::{
-    During, Result,
-    driver::work::{Percent, throttled},
-    inputs::Account,
-};
+use agent::driver::work::{Percent, throttled};
+use agent::inputs::Account;
+use agent::{During, Result};
 use protocol::split::Trim;
 
-use super::{
-    catalog::{Column, Database, Table},
-    check, guard,
-    owners::{self, Owners},
-    views,
-};
+use super::catalog::{Column, Database, Table};
+use super::owners::{self, Owners};
+use super::{check, guard, views};
 
 /// 2 MiB.
 const PAGES_AT_ONCE: u64 = 256;

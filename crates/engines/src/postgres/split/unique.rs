@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agent::Result;
-use protocol::{split::Sharding, split_preview::Blocker};
+use protocol::split::Sharding;
+use protocol::split_preview::Blocker;
 use serde::Deserialize;
 
-use super::{
-    catalog::{Database, ForeignKey, Oid, Schema, Table},
-    references::Key,
-};
+use super::catalog::{Database, ForeignKey, Oid, Schema, Table};
+use super::references::Key;
 
 #[derive(Deserialize)]
 pub struct Index {

@@ -5,31 +5,26 @@ mod slots;
 #[cfg(test)]
 pub(super) mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use agent::{
-    During, Error, Result,
-    catalog::{Catalog, OldFiles},
-    driver::{Driver, write_run_file},
-    inputs::Account,
-    volume::{Volume, remove},
-};
+use agent::catalog::{Catalog, OldFiles};
+use agent::driver::{Driver, write_run_file};
+use agent::inputs::Account;
+use agent::volume::{Volume, remove};
+use agent::{During, Error, Result};
 use protocol::pod_layout::{OLD_PROGRAMS, RUN_DIRECTORY};
-use tokio::{io::AsyncReadExt, time::Instant};
+use tokio::io::AsyncReadExt;
+use tokio::time::Instant;
 
-use self::{obstacles::Obstacles, slots::LogicalSlot};
-use super::{
-    Postgres, RULES,
-    config::{self, ServerRole},
-    isolation,
-    options::{self, Privilege},
-    sql::{self, Session},
-};
+use self::obstacles::Obstacles;
+use self::slots::LogicalSlot;
+use super::config::{self, ServerRole};
+use super::options::{self, Privilege};
+use super::sql::{self, Session};
+use super::{Postgres, RULES, isolation};
 
 /// On the volume: the new data, until it is whole.
 const DRAFT: &str = "upgraded";

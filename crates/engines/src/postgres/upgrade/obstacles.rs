@@ -1,6 +1,7 @@
 //! What an upgrade would lose or fail at. `pg_upgrade` stops at its first finding, and drops some things without a word.
 
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
+use std::path::Path;
 
 use agent::{Error, Result};
 use serde::Deserialize;

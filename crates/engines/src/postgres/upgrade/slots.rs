@@ -11,11 +11,9 @@ use serde::Deserialize;
 use tokio::time::Instant;
 
 use super::obstacles::{Obstacle, Obstacles};
-use crate::postgres::{
-    Postgres,
-    slots::Slot,
-    sql::{self, Session},
-};
+use crate::postgres::Postgres;
+use crate::postgres::slots::Slot;
+use crate::postgres::sql::{self, Session};
 
 const SLOTS: &str =
     "SELECT coalesce(json_agg(s ORDER BY slot_name), '[]') FROM pg_replication_slots s WHERE NOT temporary";
@@ -45,12 +43,12 @@ pub struct LogicalSlot {
 impl Postgres {
     /// Whether the leader, once it has stopped for the conversion, acts on nothing and can be asked about its slots.
     pub(super) fn leader_isolates(&self) -> bool {
-        self.upstream.as_ref().is_none_or(|offer| offer.isolation)
+        self.upstream.as_ref().is_none_or(|replication_info| replication_info.isolation)
     }
 
     /// The leader's slots that can go on. The others are obstacles.
     pub(super) async fn slots_to_keep(&self, obstacles: &mut Obstacles) -> Result<Vec<LogicalSlot>> {
-        let (is_final, mut kept) = (self.context.situation.is_cutting_over, Vec::new());
+        let (is_final, mut kept) = (self.context.driver_inputs.is_cutting_over, Vec::new());
         if is_final && !self.leader_isolates() {
             // The rehearsal has found none.
             return Ok(kept);
@@ -93,8 +91,12 @@ impl Postgres {
     }
 
     async fn last_leader(&self, database: &str) -> Result<Session> {
-        let address =
-            self.context.situation.last_leader.as_ref().ok_or_else(|| Error::Failed("no leader is known".into()))?;
+        let address = self
+            .context
+            .driver_inputs
+            .last_leader
+            .as_ref()
+            .ok_or_else(|| Error::Failed("no leader is known".into()))?;
         let (account, tls, began) = (self.remote_account(), self.context.tls.for_dialing(), Instant::now());
         loop {
             let open = Session::open_peer(address, database, self.major(), &account, tls.as_deref());

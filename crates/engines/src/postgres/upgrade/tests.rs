@@ -1,24 +1,23 @@
 //! Upgrades of a plain server's data, which stands in for the shard's leader.
 
-use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Command;
 
-use agent::{
-    Result,
-    catalog::Catalog,
-    driver::{Driver, replicate::Replicate},
-    tablet::Situation,
-};
-use protocol::{
-    access::Access,
-    leadership::Quorum,
-    pod_layout::{AGENT_DIRECTORY, OLD_PROGRAMS, VOLUME_DIRECTORY},
-    report::Offer,
-};
+use agent::Result;
+use agent::catalog::Catalog;
+use agent::driver::Driver;
+use agent::driver::replicate::Replicate;
+use agent::tablet::DriverInputs;
+use protocol::access::Access;
+use protocol::leadership::Quorum;
+use protocol::pod_layout::{AGENT_DIRECTORY, OLD_PROGRAMS, VOLUME_DIRECTORY};
+use protocol::report::ReplicationInfo;
 
-use crate::postgres::{
-    Postgres,
-    loopback::{Pod, Server, databases::Part, eventually, in_pod},
-};
+use crate::postgres::Postgres;
+use crate::postgres::loopback::databases::Part;
+use crate::postgres::loopback::{Pod, Server, eventually, in_pod};
 
 /// Tablets know their peers by address alone, so the leader gets a socket directory with the usual port's name in it.
 const LEADER: &str = "/.shardwright/leader";
@@ -44,12 +43,12 @@ pub async fn copy(pod: &Pod) -> Postgres {
     let mut tablet: Postgres = pod.driver().await;
     tablet.context.volume.prepare().unwrap();
     tablet.context.volume.discard().await.unwrap();
-    tablet.context.situation = Situation {
+    tablet.context.driver_inputs = DriverInputs {
         is_upgrade_replica: true,
         is_copy: true,
         is_cutting_over: true,
         last_leader: Some(LEADER.into()),
-        ..Situation::default()
+        ..DriverInputs::default()
     };
     tablet.clone_from(LEADER, 1).await.unwrap();
     tablet.start(false).await.unwrap();
@@ -62,7 +61,7 @@ pub async fn upgrade(mut tablet: Postgres) -> Result<Postgres> {
         tablet.stop().await?;
         return Err(error);
     }
-    tablet.context.situation = Situation::default();
+    tablet.context.driver_inputs = DriverInputs::default();
     tablet.lead().await.map(|()| tablet)
 }
 
@@ -181,7 +180,7 @@ fn a_follower_keeps_its_own_tables_and_acknowledges_the_new_versions_first_commi
         let socket = format!("{LEADER}/.s.PGSQL.5432");
         fs::remove_file(&socket).unwrap();
         symlink(format!("{AGENT_DIRECTORY}/.s.PGSQL.5435"), socket).unwrap();
-        tablet.context.situation = Situation::default();
+        tablet.context.driver_inputs = DriverInputs::default();
         tablet.start_following(LEADER, 2).await.unwrap();
         converted.app("SET synchronous_commit = remote_apply; DELETE FROM big WHERE n > 10").await;
         converted.app("VACUUM big").await;
@@ -219,7 +218,7 @@ fn subscriptions_slots_and_settings_go_on_from_17_and_no_change_is_lost_or_repea
         assert_held(upgrade(copy(&pod).await).await, &["could not deliver (follows)"]);
 
         let mut tablet = copy(&pod).await;
-        (tablet.upstream, tablet.context.situation.is_cutting_over) = (Some(Offer::default()), false);
+        (tablet.upstream, tablet.context.driver_inputs.is_cutting_over) = (Some(ReplicationInfo::default()), false);
         assert_held(upgrade(tablet).await, &["(subscription feed, slot follows, slot stays); restart the tablets"]);
 
         let lagging = fs::read(leader.data().join("pg_replslot/follows/state")).unwrap();

@@ -5,26 +5,18 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use agent::{
-    Error, Result,
-    driver::access::{Converge, Failures, note},
-    inputs::{Account, Accounts, Inputs},
-};
-use postgres_protocol::{
-    escape::{escape_identifier, escape_literal},
-    password::scram_sha_256,
-};
-use protocol::{
-    access::{Access, Database, Login, Rights},
-    digest,
-    pooler::Verifiers,
-};
+use agent::driver::access::{Converge, Failures, note};
+use agent::inputs::{Account, Accounts, Inputs};
+use agent::{Error, Result};
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+use postgres_protocol::password::scram_sha_256;
+use protocol::access::{Access, Database, Login, Rights};
+use protocol::digest;
+use protocol::pooler::Verifiers;
 
-use super::{
-    config::REPLICATOR,
-    hba::databases_of,
-    sql::{self, Session},
-};
+use super::config::REPLICATOR;
+use super::hba::databases_of;
+use super::sql::{self, Session};
 
 /// Comments that tell our roles from others, and from those that have left the spec or have no database.
 const MANAGED: &str = "'A user, managed by Shardwright'";

@@ -1,10 +1,9 @@
-use agent::driver::{Driver, access::Progress};
+use agent::driver::Driver;
+use agent::driver::access::Progress;
 
 use super::*;
-use crate::postgres::{
-    Postgres,
-    loopback::{PASSWORD, Pod, Server, in_pod},
-};
+use crate::postgres::Postgres;
+use crate::postgres::loopback::{PASSWORD, Pod, Server, in_pod};
 
 const SERVER: Server = Server::TABLET;
 

@@ -1,23 +1,23 @@
 //! Whatever a real server can hold comes through a backup, a copy to a follower, and a split.
 
-use std::{collections::BTreeMap, process::Command};
+use std::collections::BTreeMap;
+use std::process::Command;
 
-use agent::{
-    backup::loopback::{Shard, source},
-    driver::{Driver, version::FILE, work::Percent},
-    loopback::{PASSWORD, eventually, in_pod},
-    tablet::Outcome,
-};
+use agent::backup::loopback::{Shard, source};
+use agent::driver::Driver;
+use agent::driver::version::FILE;
+use agent::driver::work::Percent;
+use agent::loopback::{PASSWORD, eventually, in_pod};
+use agent::tablet::Outcome;
 use backup::format::Manifest;
-use protocol::{
-    access::Access,
-    backup::{Group, Origin, Source, Target},
-    key_range::KeyRange,
-    pod_layout::AGENT_DIRECTORY,
-    shard_map::KeyFunction,
-    split::{Duty, Sharding, Trim},
-};
-use redis::{Value, aio::MultiplexedConnection};
+use protocol::access::Access;
+use protocol::backup::{Group, Origin, RestorePoint, Target};
+use protocol::key_range::KeyRange;
+use protocol::pod_layout::AGENT_DIRECTORY;
+use protocol::shard_map::KeyFunction;
+use protocol::split::{MaintenanceTask, Sharding, Trim};
+use redis::Value;
+use redis::aio::MultiplexedConnection;
 
 use crate::valkey::{Valkey, connect, split};
 
@@ -107,7 +107,7 @@ fn every_type_with_its_expiries_groups_and_functions_is_backed_up_restored_clone
         half.retain(|(_, key), _| keep.contains(KeyFunction::Sha256HashTag.id(key.as_bytes()).as_str()));
         assert!((1..original.len()).contains(&half.len()));
         let trim = Trim { sharding: Sharding::default(), keep, within: KeyRange::default() };
-        split::work_on(PASSWORD.into(), Duty::Trim(trim), Percent::default()).await.unwrap();
+        split::work_on(PASSWORD.into(), MaintenanceTask::Trim(trim), Percent::default()).await.unwrap();
         assert_eq!(contents(&mut leader).await, half, "after a split");
     });
 }
@@ -119,7 +119,7 @@ fn a_new_shard_does_not_start_empty_while_the_store_has_its_keys_under_another_r
         let mut shard = Shard::<Valkey>::new(&pod).await;
         shard.store.create_json("test/shop-cache/1/backups/first.json", &Manifest::default()).await.unwrap();
         let origin = |group: &str| {
-            let recovery = Some(Source { shard: format!("shop-{group}-x-80"), ..source(Target::Latest) });
+            let recovery = Some(RestorePoint { shard: format!("shop-{group}-x-80"), ..source(Target::Latest) });
             let group = Some(Group { cluster: "shop".into(), name: group.into(), range: "-80".parse().unwrap() });
             Some(Origin { recovery, group, may_start_empty: true, ..Origin::default() })
         };
@@ -139,10 +139,10 @@ fn a_follower_with_a_damaged_file_is_copied_anew_although_the_server_logs_nothin
         let mut tablet: Valkey = pod.driver().await;
         tablet.initialize().await.unwrap();
         tablet.stop().await.unwrap();
-        tablet.context.situation.leader = Some(("db-1".into(), None));
+        tablet.context.driver_inputs.leader = Some(("db-1".into(), None));
         let log = tablet.context.volume.data().join("appendonlydir/appendonly.aof.1.incr.aof");
         std::fs::write(log, "*1\r\nnoise\r\n*1\r\n$4\r\nPING\r\n").unwrap();
-        assert_eq!(tablet.start(false).await.unwrap(), Outcome::Stranded);
+        assert_eq!(tablet.start(false).await.unwrap(), Outcome::NeedsReclone);
     });
 }
 

@@ -9,10 +9,8 @@ use agent::{During, Error, Result};
 use bytes::{Bytes, BytesMut};
 use futures::{Stream, stream};
 use protocol::pod_layout::RUN_DIRECTORY;
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::UnixStream,
-};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
 
 use crate::valkey::{connect, parse_info};
 
@@ -44,14 +42,14 @@ enum End {
     Mark(Vec<u8>),
 }
 
-struct Transfer {
+struct SnapshotStream {
     connection: Connection,
     end: End,
     /// What has been read and not passed on, since it may begin the mark.
     held: BytesMut,
 }
 
-impl Transfer {
+impl SnapshotStream {
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
         match &self.end {
             End::After(0) => return Ok(None),
@@ -91,7 +89,7 @@ pub async fn snapshot(password: &str) -> Result<impl Stream<Item = io::Result<By
         Some(mark) => End::Mark(mark.into()),
         None => End::After(header.trim_start_matches('$').parse().during("reading the snapshot's length")?),
     };
-    Ok(stream::try_unfold(Transfer { connection, end, held: BytesMut::new() }, async |mut transfer| {
+    Ok(stream::try_unfold(SnapshotStream { connection, end, held: BytesMut::new() }, async |mut transfer| {
         Ok(transfer.next().await?.map(|bytes| (bytes, transfer)))
     }))
 }

@@ -1,22 +1,16 @@
 //! The generated certificate authority. It changes at once here; each shard then moves over in safe steps.
 
-use api::{
-    keys, names,
-    object::{Key, Object},
-    parts::Retention,
-};
+use api::object::{Key, Object};
+use api::parts::Retention;
+use api::{keys, names};
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    observe::Secret,
-    plan::Pass,
-    render::{
-        self, Owner,
-        certificate::{Authority, DAY},
-        secret::CA_KEY,
-    },
-};
+use crate::observe::Secret;
+use crate::plan::Pass;
+use crate::render::certificate::{Authority, DAY};
+use crate::render::secret::CA_KEY;
+use crate::render::{self, Owner};
 
 const KEY: &str = "authority.json";
 pub const SEED_BYTES: usize = 32;

@@ -3,10 +3,8 @@
 pub mod authority;
 pub mod users;
 
-use api::{
-    reason::{ConditionType, Explanation, Reason},
-    status::Condition,
-};
+use api::reason::{ConditionType, Explanation, Reason};
+use api::status::Condition;
 
 /// The condition for a resource whose spec states TLS, users, databases or rules.
 pub fn applied(obstacle: Option<Explanation>) -> Condition {

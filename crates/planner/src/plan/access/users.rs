@@ -1,20 +1,17 @@
 //! The connection Secrets of a group's named users.
 
-use api::{
-    access::{User, is_password_hash},
-    cluster::Encoding,
-    engine::Feature,
-    keys, names,
-    parts::Retention,
-    reason::{Explanation, Reason},
-    tablets::Tablets,
-};
+use api::access::{User, is_password_hash};
+use api::cluster::Encoding;
+use api::engine::Feature;
+use api::parts::Retention;
+use api::reason::{Explanation, Reason};
+use api::tablets::Tablets;
+use api::{keys, names};
 
-use crate::{
-    observe::Secret,
-    plan::{Pass, secrets},
-    render::{self, Owner, secret::Connection},
-};
+use crate::observe::Secret;
+use crate::plan::{Pass, secrets};
+use crate::render::secret::Connection;
+use crate::render::{self, Owner};
 
 pub const PASSWORD: &str = "password";
 pub const PASSWORD_BYTES: usize = 24;

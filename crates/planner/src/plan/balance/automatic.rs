@@ -1,14 +1,15 @@
 //! The Rebalances that a Cluster with `balance.leaders: Automatic` asks for.
 
-use api::{names, rebalance::RebalanceSpec};
-use protocol::{digest, values::Duration};
+use api::names;
+use api::rebalance::RebalanceSpec;
+use protocol::digest;
+use protocol::values::Duration;
 
-use super::{plan_leaders, survey::survey_in};
-use crate::{
-    observe::{Rebalance, Shard},
-    plan::{Pass, Step},
-    render::{self, Owner},
-};
+use super::plan_leaders;
+use super::survey::survey_in;
+use crate::observe::{Rebalance, Shard};
+use crate::plan::{Pass, Step};
+use crate::render::{self, Owner};
 
 const DEFAULT_COOL_DOWN: Duration = Duration::seconds(300);
 /// How many requests are kept.

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    rebalance::NodeCounts,
-    validate::{Invalid, Path},
-};
+use api::rebalance::NodeCounts;
+use api::validate::{Invalid, Path};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Default)]

@@ -5,7 +5,9 @@
 //! shortest paths keeps that so. Each round finds those paths and uses those that gain most. When none does, the
 //! residual graph has no negative cycle, so the assignment is optimal.
 
-use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
 
 use super::{Layout, Shard, Shift};
 

@@ -9,10 +9,10 @@ mod schedulable;
 mod steps;
 pub mod survey;
 
-pub(super) use self::{automatic::request_if_uneven, rebalance::plan, schedulable::admits};
-pub use self::{
-    layout::{Layout, LayoutFile, Node, Shard, Shift, Tablet},
-    leaders::plan_leaders,
-    replicas::plan_replicas,
-    survey::{Survey, survey},
-};
+pub(super) use self::automatic::request_if_uneven;
+pub use self::layout::{Layout, LayoutFile, Node, Shard, Shift, Tablet};
+pub use self::leaders::plan_leaders;
+pub(super) use self::rebalance::plan;
+pub use self::replicas::plan_replicas;
+pub(super) use self::schedulable::admits;
+pub use self::survey::{Survey, survey};

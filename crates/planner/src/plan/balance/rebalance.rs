@@ -1,17 +1,14 @@
 //! The rebalance state machine: runs a Rebalance a few steps at a time, and plans each batch afresh from what is there.
 
-use api::{
-    reason::{Explanation, Reason},
-    rebalance::{BalanceStep, RebalanceSpec, RebalanceStatus},
-    status::Phase,
-};
+use api::reason::{Explanation, Reason};
+use api::rebalance::{BalanceStep, RebalanceSpec, RebalanceStatus};
+use api::status::Phase;
 use protocol::values::Duration;
 
-use super::{Layout, Shift, Survey, plan_leaders, plan_replicas, survey::survey_in};
-use crate::{
-    observe::{self, Cluster, Rebalance, Shard},
-    plan::{Pass, requests, status},
-};
+use super::survey::survey_in;
+use super::{Layout, Shift, Survey, plan_leaders, plan_replicas};
+use crate::observe::{self, Cluster, Rebalance, Shard};
+use crate::plan::{Pass, requests, status};
 
 const DEFAULT_TIMEOUT: Duration = Duration::seconds(3600);
 
@@ -34,7 +31,7 @@ enum RebalanceState {
     Planning(Survey),
 }
 
-pub(super) struct Run<'a, 'w> {
+pub(super) struct RebalanceRun<'a, 'w> {
     pub pass: &'a mut Pass<'w>,
     pub request: Rebalance<'w>,
     pub spec: RebalanceSpec,
@@ -49,7 +46,7 @@ pub fn plan<'w>(pass: &mut Pass<'w>, request: Rebalance<'w>) {
     let ((phase, why), mut status) = match observe::spec(&request) {
         Ok(spec) => {
             let shards = &pass.all();
-            let mut run = Run { pass, request, spec, status: request.status(), shards };
+            let mut run = RebalanceRun { pass, request, spec, status: request.status(), shards };
             (run.advance(), run.status)
         }
         Err(invalid) => ((Phase::Failed, Reason::InvalidSpec.because(invalid.to_string())), request.status()),
@@ -61,7 +58,7 @@ pub fn plan<'w>(pass: &mut Pass<'w>, request: Rebalance<'w>) {
     status::publish_request(pass, &request, phase, &why, &status);
 }
 
-impl Run<'_, '_> {
+impl RebalanceRun<'_, '_> {
     /// Also copies the progress of the steps into the status.
     fn state(&mut self) -> RebalanceState {
         if self.pass.elapsed(self.request.created(), self.timeout().0) {

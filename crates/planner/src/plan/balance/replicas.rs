@@ -1,48 +1,53 @@
 //! Parts a shard's tablets that share a node. Then evens out data replicas, then voters, then totals, to within
 //! one a node where the constraints allow.
 
-use std::{cmp::Reverse, collections::VecDeque};
+use std::cmp::Reverse;
+use std::collections::VecDeque;
 
 use super::{Layout, Shift};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum SearchStage {
     Replicas,
     Voters,
     Totals,
 }
 
 /// A shard's index and a tablet's.
-type Piece = (usize, usize);
+type TabletIndex = (usize, usize);
 
-struct Board<'a> {
+struct Search<'a> {
     original: &'a Layout,
     now: Layout,
     /// What each node holds: its replicas, and its voters.
-    held: Vec<[Vec<Piece>; 2]>,
+    held: Vec<[Vec<TabletIndex>; 2]>,
 }
 
 /// Each tablet moves at most once, and never to a node that another tablet of its shard is on, or was. So the moves
 /// can be made in any order.
 pub fn plan_replicas(layout: &Layout) -> Vec<Shift> {
-    let mut board = Board { original: layout, now: layout.clone(), held: vec![Default::default(); layout.nodes.len()] };
-    for piece in pieces(layout) {
-        let tablet = &layout.shards[piece.0].tablets[piece.1];
-        board.held[tablet.node][usize::from(tablet.voter)].push(piece);
+    let mut search =
+        Search { original: layout, now: layout.clone(), held: vec![Default::default(); layout.nodes.len()] };
+    for tablet_index in pieces(layout) {
+        let tablet = &layout.shards[tablet_index.0].tablets[tablet_index.1];
+        search.held[tablet.node][usize::from(tablet.voter)].push(tablet_index);
     }
-    board.part_shards();
+    search.part_shards();
     // A later stage can open a way for an earlier one, and never undoes it.
-    while [Stage::Replicas, Stage::Voters, Stage::Totals].map(|stage| board.even_out(stage)).contains(&true) {}
+    while [SearchStage::Replicas, SearchStage::Voters, SearchStage::Totals]
+        .map(|stage| search.even_out(stage))
+        .contains(&true)
+    {}
     let shifts = pieces(layout).map(|(shard, tablet)| Shift {
         shard,
         tablet,
         from: layout.shards[shard].tablets[tablet].node,
-        to: board.now.shards[shard].tablets[tablet].node,
+        to: search.now.shards[shard].tablets[tablet].node,
     });
     shifts.filter(|shift| shift.from != shift.to).collect()
 }
 
-fn pieces(layout: &Layout) -> impl Iterator<Item = Piece> {
+fn pieces(layout: &Layout) -> impl Iterator<Item = TabletIndex> {
     layout
         .shards
         .iter()
@@ -50,63 +55,66 @@ fn pieces(layout: &Layout) -> impl Iterator<Item = Piece> {
         .flat_map(|(index, shard)| (0..shard.tablets.len()).map(move |tablet| (index, tablet)))
 }
 
-impl Board<'_> {
-    fn count(&self, stage: Stage, node: usize) -> usize {
+impl Search<'_> {
+    fn count(&self, stage: SearchStage, node: usize) -> usize {
         let [replicas, voters] = self.held[node].each_ref().map(Vec::len);
         match stage {
-            Stage::Replicas => replicas,
-            Stage::Voters => voters,
-            Stage::Totals => replicas + voters,
+            SearchStage::Replicas => replicas,
+            SearchStage::Voters => voters,
+            SearchStage::Totals => replicas + voters,
         }
     }
 
-    fn relocate(&mut self, (shard, index): Piece, to: usize) {
+    fn relocate(&mut self, (shard, index): TabletIndex, to: usize) {
         let tablet = &mut self.now.shards[shard].tablets[index];
         let (from, class) = (std::mem::replace(&mut tablet.node, to), usize::from(tablet.voter));
-        self.held[from][class].retain(|piece| *piece != (shard, index));
+        self.held[from][class].retain(|tablet_index| *tablet_index != (shard, index));
         self.held[to][class].push((shard, index));
     }
 
     /// Moves each follower that shares its node with another tablet of its shard to the emptiest node that takes it.
     fn part_shards(&mut self) {
-        for piece in pieces(self.original) {
-            let (shard, is_open) = (&self.now.shards[piece.0], |node: usize| self.now.nodes[node].is_open());
-            let from = shard.tablets[piece.1].node;
+        for tablet_index in pieces(self.original) {
+            let (shard, is_open) = (&self.now.shards[tablet_index.0], |node: usize| self.now.nodes[node].is_open());
+            let from = shard.tablets[tablet_index.1].node;
             let is_shared = shard.tablets.iter().filter(|tablet| tablet.node == from).count() > 1;
-            if !is_shared || shard.leader == Some(piece.1) || !is_open(from) {
+            if !is_shared || shard.leader == Some(tablet_index.1) || !is_open(from) {
                 continue;
             }
-            let free = (0..self.held.len()).filter(|to| is_open(*to) && self.may_move(piece, *to));
-            if let Some(to) = free.min_by_key(|to| self.count(Stage::Totals, *to)) {
-                self.relocate(piece, to);
+            let free = (0..self.held.len()).filter(|to| is_open(*to) && self.may_move(tablet_index, *to));
+            if let Some(to) = free.min_by_key(|to| self.count(SearchStage::Totals, *to)) {
+                self.relocate(tablet_index, to);
             }
         }
     }
 
     /// Returns whether anything moved.
-    fn even_out(&mut self, stage: Stage) -> bool {
+    fn even_out(&mut self, stage: SearchStage) -> bool {
         let mut open: Vec<usize> = (0..self.held.len()).filter(|node| self.now.nodes[*node].is_open()).collect();
         let (mut stuck, mut moved) = (vec![false; self.held.len()], false);
         loop {
-            open.sort_by_key(|node| (self.count(stage, *node), self.count(Stage::Totals, *node), *node));
+            open.sort_by_key(|node| (self.count(stage, *node), self.count(SearchStage::Totals, *node), *node));
             let Some(&source) = open.iter().rev().find(|node| !stuck[**node]) else { return moved };
             let chain = self.chain(stage, source, &open);
             stuck[source] = chain.is_empty();
             moved |= !chain.is_empty();
-            chain.into_iter().for_each(|(piece, to)| self.relocate(piece, to));
+            chain.into_iter().for_each(|(tablet_index, to)| self.relocate(tablet_index, to));
         }
     }
 
     /// The fewest moves that take one tablet off `source` and leave one more on a node that has at least two fewer.
     /// `open` is emptiest first.
-    fn chain(&self, stage: Stage, source: usize, open: &[usize]) -> Vec<(Piece, usize)> {
+    fn chain(&self, stage: SearchStage, source: usize, open: &[usize]) -> Vec<(TabletIndex, usize)> {
         let is_goal = |node: usize| self.count(stage, node) + 2 <= self.count(stage, source);
         let mut unreached: Vec<usize> = open.iter().copied().filter(|node| *node != source).collect();
         let mut chains = VecDeque::from([(source, Vec::new())]);
         let has_goal = open.first().is_some_and(|emptiest| is_goal(*emptiest));
         while has_goal && let Some((from, chain)) = chains.pop_front() {
             for to in std::mem::take(&mut unreached) {
-                match self.best_piece(stage, from, to, &chain).map(|piece| [&chain[..], &[(piece, to)]].concat()) {
+                match self
+                    .best_tablet_index(stage, from, to, &chain)
+                    .map(|tablet_index| [&chain[..], &[(tablet_index, to)]].concat())
+                {
                     Some(longer) if is_goal(to) => return longer,
                     Some(longer) => chains.push_back((to, longer)),
                     None => unreached.push(to),
@@ -117,21 +125,28 @@ impl Board<'_> {
     }
 
     /// One that is moving anyway costs nothing more, a voter is light, and a follower needs no switchover.
-    fn best_piece(&self, stage: Stage, from: usize, to: usize, chain: &[(Piece, usize)]) -> Option<Piece> {
-        let classes = [Stage::Replicas, Stage::Voters].into_iter().enumerate();
+    fn best_tablet_index(
+        &self,
+        stage: SearchStage,
+        from: usize,
+        to: usize,
+        chain: &[(TabletIndex, usize)],
+    ) -> Option<TabletIndex> {
+        let classes = [SearchStage::Replicas, SearchStage::Voters].into_iter().enumerate();
         let classes = classes.filter(|(_, class)| {
-            *class == stage || (stage == Stage::Totals && self.count(*class, from) > self.count(*class, to))
+            *class == stage || (stage == SearchStage::Totals && self.count(*class, from) > self.count(*class, to))
         });
         let pieces = classes.flat_map(|(class, _)| &self.held[from][class]).copied();
-        let free =
-            pieces.filter(|piece| chain.iter().all(|(other, _)| other.0 != piece.0) && self.may_move(*piece, to));
+        let free = pieces.filter(|tablet_index| {
+            chain.iter().all(|(other, _)| other.0 != tablet_index.0) && self.may_move(*tablet_index, to)
+        });
         free.max_by_key(|&(shard, index)| {
             let (before, tablet) = (&self.original.shards[shard], &self.original.shards[shard].tablets[index]);
             (tablet.node != from, tablet.voter, before.leader != Some(index), Reverse(shard))
         })
     }
 
-    fn may_move(&self, (shard, index): Piece, to: usize) -> bool {
+    fn may_move(&self, (shard, index): TabletIndex, to: usize) -> bool {
         let (now, before) = (&self.now.shards[shard], &self.original.shards[shard]);
         let taken = now
             .tablets

@@ -1,22 +1,23 @@
 //! A Rebalance's steps, which Shards carry out. A move is asked for by an annotation, a switchover by a Switchover.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use api::{keys, names, rebalance::BalanceStep, status::Phase};
+use api::rebalance::BalanceStep;
+use api::status::Phase;
+use api::{keys, names};
 use protocol::digest;
 
-use super::rebalance::Run;
-use crate::{
-    observe::{Shard, Switchover},
-    plan::Step,
-    render::{self, Owner, patch},
-};
+use super::rebalance::RebalanceRun;
+use crate::observe::{Shard, Switchover};
+use crate::plan::Step;
+use crate::render::{self, Owner, patch};
 
 const DEFAULT_CONCURRENCY: u16 = 2;
 /// How long after its switchover a shard is waited for, before it counts as unhealthy.
 const RECOVERY: Duration = Duration::from_secs(60);
 
-impl Run<'_, '_> {
+impl RebalanceRun<'_, '_> {
     /// Starts the next few steps, one to a shard, and returns how many. Every move comes before any switchover.
     pub(super) fn start_steps(&mut self, moves: &[BalanceStep], switchovers: &[BalanceStep]) -> usize {
         let limit = self.spec.concurrency.unwrap_or(DEFAULT_CONCURRENCY).into();

@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use api::{keys, object::Object, reason::ConditionType, rebalance::RebalanceSpec, shard::TabletStatus};
+use api::keys;
+use api::object::Object;
+use api::reason::ConditionType;
+use api::rebalance::RebalanceSpec;
+use api::shard::TabletStatus;
 use jiff::Timestamp;
 use protocol::member::PoolType;
 
 use super::{Layout, Node, Shard, Tablet, schedulable};
-use crate::{
-    observe::{self, Pod, View},
-    plan::Pass,
-};
+use crate::observe::{self, Pod, View};
+use crate::plan::Pass;
 
 pub struct Survey {
     pub layout: Layout,

@@ -2,30 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use api::{
-    access::certificate,
-    cluster::Part,
-    engine::Description,
-    keys,
-    parts::Retention,
-    reason::{ConditionType, Explanation},
-    status::Condition,
-    tablets::Tablets,
-};
+use api::access::certificate;
+use api::cluster::Part;
+use api::engine::Description;
+use api::keys;
+use api::parts::Retention;
+use api::reason::{ConditionType, Explanation};
+use api::status::Condition;
+use api::tablets::Tablets;
 use protocol::access::TlsMode;
 
 use super::ClusterState;
-use crate::{
-    observe::{Secret, Shard},
-    plan::{
-        Pass,
-        access::{self, authority, users},
-    },
-    render::{
-        connections::ca_file,
-        secret::{CA_KEY, Connection},
-    },
-};
+use crate::observe::{Secret, Shard};
+use crate::plan::Pass;
+use crate::plan::access::{self, authority, users};
+use crate::render::connections::ca_file;
+use crate::render::secret::{CA_KEY, Connection};
 
 impl ClusterState<'_, '_> {
     /// The mode that every shard of a group serves.

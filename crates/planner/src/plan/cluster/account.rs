@@ -1,9 +1,12 @@
 //! The ServiceAccount that a Cluster's tablets share, so that a cloud has one name to grant the store to.
 
-use api::{backup::workload_identity, names, object::Kind};
+use api::backup::workload_identity;
+use api::names;
+use api::object::Kind;
 
 use super::ClusterState;
-use crate::{plan::Pass, render::account::service_account};
+use crate::plan::Pass;
+use crate::render::account::service_account;
 
 /// Once made, it lasts as long as the Cluster: pods go on running under it.
 pub fn ensure_store_account(cluster: &ClusterState, pass: &mut Pass) {

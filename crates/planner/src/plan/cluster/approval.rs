@@ -1,9 +1,11 @@
 //! Whether a user has approved what an update would do, and whether its window is open.
 
-use api::{keys, parts::Policy};
+use api::keys;
+use api::parts::Policy;
 use jiff::Timestamp;
 
-use super::{ClusterState, record::Pin, release};
+use super::record::Pin;
+use super::{ClusterState, release};
 use crate::plan::Pass;
 
 pub struct Approval {

@@ -1,30 +1,24 @@
 //! A Cluster's backups: what holds for all of its shards, and Backups, which become one for each shard.
 
-use api::{
-    backup::{
-        BackupsStatus, RestoreFrom,
-        requests::{BackupSpec, RequestStatus},
-    },
-    cluster::Part,
-    keys, names,
-    object::{Kind, Object},
-    reason::{ConditionType, Explanation, Reason},
-    status::{Condition, Phase},
-    validate::Path,
-};
-use protocol::{branch::backup_name, digest, key_range::KeyRange, values::Time};
+use api::backup::requests::{BackupSpec, RequestStatus};
+use api::backup::{BackupsStatus, RestoreFrom};
+use api::cluster::Part;
+use api::object::{Kind, Object};
+use api::reason::{ConditionType, Explanation, Reason};
+use api::status::{Condition, Phase};
+use api::validate::Path;
+use api::{keys, names};
+use protocol::branch::backup_name;
+use protocol::digest;
+use protocol::key_range::KeyRange;
+use protocol::values::Time;
 use serde::Serialize;
 
 use super::ClusterState;
-use crate::{
-    observe::{self, Request, Shard},
-    plan::{
-        Pass, Step,
-        requests::{self, Standing},
-        status,
-    },
-    render::{self, Owner},
-};
+use crate::observe::{self, Request, Shard};
+use crate::plan::requests::{self, RequestProgress};
+use crate::plan::{Pass, Step, status};
+use crate::render::{self, Owner};
 
 /// One shard's part of a Cluster's request.
 pub struct RequestPart<'w> {
@@ -51,7 +45,7 @@ impl RequestPart<'_> {
 }
 
 /// Running until all have ended, and then failed if any has. `done` is what has happened to a shard that succeeded.
-pub fn standing_of(parts: &[RequestPart], done: &str) -> Standing {
+pub fn progress_of(parts: &[RequestPart], done: &str) -> RequestProgress {
     let count = parts.iter().filter(|part| part.phase() == Phase::Succeeded).count();
     let with = |part: &RequestPart| {
         let Explanation { reason, message } = part.explanation();
@@ -59,11 +53,11 @@ pub fn standing_of(parts: &[RequestPart], done: &str) -> Standing {
     };
     let unfinished = parts.iter().find(|part| !part.phase().is_finished());
     match (unfinished, parts.iter().find(|part| part.phase() == Phase::Failed), parts.first()) {
-        (Some(part), ..) => Standing::running(with(part)),
-        (None, Some(part), _) => Standing::failed(with(part)),
-        (None, None, Some(part)) => Standing::succeeded(with(part)),
+        (Some(part), ..) => RequestProgress::running(with(part)),
+        (None, Some(part), _) => RequestProgress::failed(with(part)),
+        (None, None, Some(part)) => RequestProgress::succeeded(with(part)),
         (None, None, None) => {
-            Standing::failed(Reason::NotConfigured.because("the Cluster has no shard that is backed up"))
+            RequestProgress::failed(Reason::NotConfigured.because("the Cluster has no shard that is backed up"))
         }
     }
 }
@@ -92,7 +86,7 @@ impl<'w> ClusterState<'_, 'w> {
     }
 
     /// Why the data is not as safe as the spec asks. A failure explains more than a wait for the first backup does.
-    pub fn backup_trouble(&self) -> Option<Explanation> {
+    pub fn backup_problem(&self) -> Option<Explanation> {
         let of_shards = self.backed_up_shards().filter_map(|(name, shard)| {
             match shard.and_then(|shard| shard.condition(ConditionType::BackedUp)) {
                 Some(backed_up) if backed_up.is_true => None,
@@ -100,12 +94,12 @@ impl<'w> ClusterState<'_, 'w> {
                 None => Some(Reason::FirstBackup.because(format!("{name} has not been backed up yet"))),
             }
         });
-        of_shards.chain(self.secret_backup_trouble()).min_by_key(|why| why.reason == Reason::FirstBackup)
+        of_shards.chain(self.secret_backup_problem()).min_by_key(|why| why.reason == Reason::FirstBackup)
     }
 
     pub fn backed_up(&self) -> Option<Condition> {
         self.spec.backup.as_ref()?;
-        Some(status::backed_up(self.backup_trouble()))
+        Some(status::backed_up(self.backup_problem()))
     }
 
     pub fn backups_status(&self) -> Option<BackupsStatus> {
@@ -127,9 +121,13 @@ impl<'w> ClusterState<'_, 'w> {
 }
 
 /// The groups that a request is for: `only`, or else all that are backed up.
-pub fn groups_of_request(cluster: &ClusterState, pass: &Pass, only: Option<&str>) -> Result<Vec<String>, Standing> {
+pub fn groups_of_request(
+    cluster: &ClusterState,
+    pass: &Pass,
+    only: Option<&str>,
+) -> Result<Vec<String>, RequestProgress> {
     if cluster.spec.backup.is_none() {
-        return Err(Standing::failed(requests::not_configured(pass)));
+        return Err(RequestProgress::failed(requests::not_configured(pass)));
     }
     let all: Vec<String> = cluster.backed_up_groups().map(Into::into).collect();
     let Some(group) = only else { return Ok(all) };
@@ -143,11 +141,11 @@ pub fn parts_of<'w>(
     pass: &mut Pass<'w>,
     whole: &Request,
     groups: &[String],
-) -> Result<Vec<RequestPart<'w>>, Standing> {
+) -> Result<Vec<RequestPart<'w>>, RequestProgress> {
     let mut shards = Vec::new();
     for (name, shard) in groups.iter().flat_map(|group| cluster.backed_up_shards_of(group)) {
         if shard.is_none() {
-            return Err(Standing::pending(Reason::Starting.because(format!("waiting for Shard {name}"))));
+            return Err(RequestProgress::pending(Reason::Starting.because(format!("waiting for Shard {name}"))));
         }
         shards.push(name);
     }
@@ -161,13 +159,18 @@ pub fn parts_of<'w>(
 pub fn serve_backups(cluster: &ClusterState, pass: &mut Pass) {
     for request in requests::queue(pass, Kind::Backup, None) {
         let name = backup_name(request.created(), request.name());
-        let standing = back_up(cluster, pass, &request, &name).unwrap_or_else(|standing| standing);
-        let backup = (standing.phase == Phase::Succeeded).then_some(name);
-        requests::publish(pass, &request, &standing, RequestStatus { backup, ..RequestStatus::default() });
+        let progress = back_up(cluster, pass, &request, &name).unwrap_or_else(|progress| progress);
+        let backup = (progress.phase == Phase::Succeeded).then_some(name);
+        requests::publish(pass, &request, &progress, RequestStatus { backup, ..RequestStatus::default() });
     }
 }
 
-fn back_up(cluster: &ClusterState, pass: &mut Pass, request: &Request, name: &str) -> Result<Standing, Standing> {
+fn back_up(
+    cluster: &ClusterState,
+    pass: &mut Pass,
+    request: &Request,
+    name: &str,
+) -> Result<RequestProgress, RequestProgress> {
     let BackupSpec { verify, .. } = observe::spec(request)?;
     let parts = parts_of(cluster, pass, request, &groups_of_request(cluster, pass, None)?)?;
     for part in parts.iter().filter(|part| part.request.is_none()) {
@@ -175,11 +178,11 @@ fn back_up(cluster: &ClusterState, pass: &mut Pass, request: &Request, name: &st
         render::annotate(&mut new, keys::BACKUP_NAME, Some(name));
         pass.push(Step::Create(new));
     }
-    let standing = standing_of(&parts, "backed up");
-    Ok(match cluster.secret_backup_trouble().filter(|_| standing.phase == Phase::Succeeded) {
-        Some(why) if why.reason == Reason::FirstBackup => Standing::running(why),
-        Some(why) => Standing::failed(why),
-        None => standing,
+    let progress = progress_of(&parts, "backed up");
+    Ok(match cluster.secret_backup_problem().filter(|_| progress.phase == Phase::Succeeded) {
+        Some(why) if why.reason == Reason::FirstBackup => RequestProgress::running(why),
+        Some(why) => RequestProgress::failed(why),
+        None => progress,
     })
 }
 

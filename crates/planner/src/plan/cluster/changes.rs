@@ -5,10 +5,8 @@ use std::collections::BTreeSet;
 use api::object::entries;
 use serde_json::Value;
 
-use super::{
-    ClusterState,
-    release::{Content, Release},
-};
+use super::ClusterState;
+use super::release::{Content, Release};
 
 const SHOWN: usize = 3;
 /// A longer value, such as a script, is only named.

@@ -2,21 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    cluster::{Part, Run},
-    keys,
-};
-use protocol::{
-    backup::{CompletedJobs, RestoredJob},
-    branch::Completions,
-    digest,
-};
+use api::cluster::{Part, Run};
+use api::keys;
+use protocol::backup::{CompletedJobs, RestoredJob};
+use protocol::branch::Completions;
+use protocol::digest;
 
-use super::{ClusterState, per_shard::ShardJob};
-use crate::{
-    plan::{Pass, scheduler},
-    render::patch,
-};
+use super::ClusterState;
+use super::per_shard::ShardJob;
+use crate::plan::{Pass, scheduler};
+use crate::render::patch;
 
 /// Each shard's data set.
 type DataSets = BTreeMap<String, String>;

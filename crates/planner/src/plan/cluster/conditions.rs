@@ -1,17 +1,14 @@
 //! A Cluster's conditions beyond the standard ones.
 
-use api::{
-    cluster::Part,
-    names::{self, ARCHIVE},
-    reason::{ConditionType, Explanation, Reason},
-    status::Condition,
-};
+use api::cluster::Part;
+use api::names::{self, ARCHIVE};
+use api::reason::{ConditionType, Explanation, Reason};
+use api::status::Condition;
 
 use super::ClusterState;
-use crate::{
-    observe,
-    plan::{scheduler::archive::ArchiveState, status},
-};
+use crate::observe;
+use crate::plan::scheduler::archive::ArchiveState;
+use crate::plan::status;
 
 impl ClusterState<'_, '_> {
     pub fn conditions(&self, retained_shards: &[String]) -> Vec<Condition> {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    cluster::{Part, Run},
-    reason::{Explanation, Reason},
-};
+use api::cluster::{Part, Run};
+use api::reason::{Explanation, Reason};
 
-use super::{ClusterState, completions::prepares_data};
-use crate::plan::{Pass, cluster::completions};
+use super::ClusterState;
+use super::completions::prepares_data;
+use crate::plan::Pass;
+use crate::plan::cluster::completions;
 
 impl ClusterState<'_, '_> {
     pub fn missed_jobs(&self) -> impl Iterator<Item = Explanation> {

@@ -2,13 +2,12 @@
 //!
 //! The same [`ClusterState::blockers`] also keep a started part from updating, and a job from running.
 
-use api::{
-    cluster::Part,
-    reason::Reason,
-    status::{Component, State},
-};
+use api::cluster::Part;
+use api::reason::Reason;
+use api::status::{Component, State};
 
-use super::{ClusterState, release::release, secrets};
+use super::release::release;
+use super::{ClusterState, secrets};
 
 enum GateState {
     /// Something that it depends on does not meet its [`Requirement`].

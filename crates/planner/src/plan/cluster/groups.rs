@@ -2,29 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    cluster::Part,
-    engine::Description,
-    keys,
-    names::MASTER,
-    object::{Key, Kind, Object},
-    reason::{ConditionType, Reason},
-    shard::{Impact, ShardSpec},
-    status::{Component, State},
-};
+use api::cluster::Part;
+use api::engine::Description;
+use api::keys;
+use api::names::MASTER;
+use api::object::{Key, Kind, Object};
+use api::reason::{ConditionType, Reason};
+use api::shard::{Impact, ShardSpec};
+use api::status::{Component, State};
 use protocol::access::TlsMode;
 
-use super::{ClusterState, ranges::with_serving};
-use crate::{
-    observe::{self, Shard, View},
-    plan::{
-        Pass,
-        cluster::{access, logins},
-        diff,
-        status::root_cause,
-    },
-    render::{self, patch},
-};
+use super::ClusterState;
+use super::ranges::with_serving;
+use crate::observe::{self, Shard, View};
+use crate::plan::cluster::{access, logins};
+use crate::plan::status::root_cause;
+use crate::plan::{Pass, diff};
+use crate::render::{self, patch};
 
 /// Every Shard that a pass can see, parsed once: a Cluster may have thousands.
 pub struct Shards<'w> {

@@ -2,13 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use api::{cluster::Part, keys, names, object::Kind, parts::Retention};
+use api::cluster::Part;
+use api::object::Kind;
+use api::parts::Retention;
+use api::{keys, names};
 use k8s_openapi::ByteString;
-use protocol::{access::TlsMode, digest, key_range::KeyRange};
+use protocol::access::TlsMode;
+use protocol::digest;
+use protocol::key_range::KeyRange;
 use serde_json::Value;
 
-use super::{ClusterState, record::Login, release::Content, shard_of};
-use crate::{observe::{Secret, Shard, mounts_secret, secrets_in_variables}, plan::{Pass, cluster::access}, render::{self, connections::CREDENTIALS_KEY, secret::{CA_KEY, TLS_URI_KEY}}};
+use super::record::Login;
+use super::release::Content;
+use super::{ClusterState, shard_of};
+use crate::observe::{Secret, Shard, mounts_secret, secrets_in_variables};
+use crate::plan::Pass;
+use crate::plan::cluster::access;
+use crate::render::connections::CREDENTIALS_KEY;
+use crate::render::secret::{CA_KEY, TLS_URI_KEY};
+use crate::render::{self};
 
 impl ClusterState<'_, '_> {
     fn running_template(&self, name: &str) -> Option<&Value> {

@@ -32,33 +32,27 @@ mod update;
 
 use std::collections::BTreeMap;
 
-use api::{
-    cluster::{ClusterSpec, ClusterStatus, Part, Parts, Run, Size},
-    keys, names,
-    object::{Kind, Object},
-    parts::{Policy, Process, Retention, Task},
-    reason::{Explanation, Reason},
-    status::{Component, State},
-};
-use protocol::{digest, key_range::KeyRange, record::RECORD_KEY};
+use api::cluster::{ClusterSpec, ClusterStatus, Part, Parts, Run, Size};
+use api::object::{Kind, Object};
+use api::parts::{Policy, Process, Retention, Task};
+use api::reason::{Explanation, Reason};
+use api::status::{Component, State};
+use api::{keys, names};
+use protocol::digest;
+use protocol::key_range::KeyRange;
+use protocol::record::RECORD_KEY;
 use serde_json::Value;
 
+use self::groups::Shards;
+use self::record::ClusterRecord;
 pub use self::release::revision;
-use self::{
-    groups::Shards,
-    record::ClusterRecord,
-    release::{Content, Release},
-    scheduling::SchedulerReport,
-};
-use super::{
-    Pass, balance, jobs, process,
-    requests::{self, Standing},
-    status::{self, PartStatus, Stall, Summary, root_cause},
-};
-use crate::{
-    observe::{self, Activity, Secret, Shard},
-    render::{Owner, patch},
-};
+use self::release::{Content, Release};
+use self::scheduling::SchedulerReport;
+use super::requests::{self, RequestProgress};
+use super::status::{self, PartStatus, Stall, Summary, root_cause};
+use super::{Pass, balance, jobs, process};
+use crate::observe::{self, Activity, Secret, Shard};
+use crate::render::{Owner, patch};
 
 pub struct ClusterState<'a, 'w> {
     subject: &'w Object,
@@ -86,7 +80,7 @@ pub(super) fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summa
         for child in pass.related_of_kind(Kind::Shard).chain(pass.related_of_kind(Kind::Scheduler)) {
             pass.patch(child, patch::paused(true));
         }
-        requests::answer_all(pass, &Standing::pending(status::paused()));
+        requests::answer_all(pass, &RequestProgress::pending(status::paused()));
         return Ok(Summary::paused(subject));
     }
     let parts = spec.validate(&mut |name, path| pass.engine(name, path))?;
@@ -162,7 +156,7 @@ fn run(cluster: &mut ClusterState, pass: &mut Pass) -> Summary {
     pass.commit(&cluster.owner, Retention::Retain, &[(RECORD_KEY, protocol::json(&cluster.record))]);
 
     let conditions = cluster.conditions(&retained_shards);
-    let unprotected = cluster.backup_trouble().filter(|_| root_cause(&cluster.components).is_none());
+    let unprotected = cluster.backup_problem().filter(|_| root_cause(&cluster.components).is_none());
     let wait = restore.or(stop).or(update.wait()).or(ranges::cut_over_wait(&held_cut_overs)).or(unprotected);
     let stall = cluster.access_failure().map(|why| Stall::of(why.reason, why.message));
     let stall = cluster.refused_ranges.values().next().cloned().or(stall);

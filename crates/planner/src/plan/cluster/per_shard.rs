@@ -2,23 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    reason::Reason,
-    status::{Component, State},
-};
+use api::reason::Reason;
+use api::status::{Component, State};
 use protocol::key_range::KeyRange;
 use serde::{Deserialize, Serialize};
 
 use super::ClusterState;
-use crate::{
-    observe::{Activity, Shard},
-    plan::{
-        Pass,
-        jobs::{History, JobState, Wanted},
-        status::{PartStatus, root_cause},
-    },
-    render::connections,
-};
+use crate::observe::{Activity, Shard};
+use crate::plan::Pass;
+use crate::plan::jobs::{History, JobState, Wanted};
+use crate::plan::status::{PartStatus, root_cause};
+use crate::render::connections;
 
 /// Status names at most this many of the shards that are done.
 const NAMED: usize = 8;

@@ -1,23 +1,17 @@
 //! Which key ranges of a group have shards and which serve, and the cut-over from old ranges to new.
 
-use api::{
-    cluster::Part,
-    keys, names,
-    object::Kind,
-    reason::{Explanation, Reason},
-};
+use api::cluster::Part;
+use api::object::Kind;
+use api::reason::{Explanation, Reason};
+use api::{keys, names};
 use protocol::key_range::KeyRange;
 
 use super::{ClusterState, shard_of};
-use crate::{
-    observe::Shard,
-    plan::{
-        Pass,
-        cluster::{resharding, split, stored_ranges},
-        shard::mark_retired,
-    },
-    render::patch,
-};
+use crate::observe::Shard;
+use crate::plan::Pass;
+use crate::plan::cluster::{resharding, split, stored_ranges};
+use crate::plan::shard::mark_retired;
+use crate::render::patch;
 
 /// Pairs each range with whether it serves. Rows do not move by themselves, so the oldest range for a key does.
 pub fn with_serving(ranges: &[KeyRange]) -> Vec<(KeyRange, bool)> {

@@ -2,17 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use api::{
-    cluster::{Parts, UpdatePhase},
-    names,
-    object::{Kind, Object},
-};
+use api::cluster::{Parts, UpdatePhase};
+use api::names;
+use api::object::{Kind, Object};
 use jiff::Timestamp;
-use protocol::{backup::RestoredJob, is_default, key_range::KeyRange, record::RECORD_KEY, split::Order};
+use protocol::backup::RestoredJob;
+use protocol::is_default;
+use protocol::key_range::KeyRange;
+use protocol::record::RECORD_KEY;
+use protocol::split::SplitOrder;
 use serde::{Deserialize, Serialize};
 
-use super::{per_shard::ShardJob, release::Release, secret_backup::SecretBackup};
-use crate::plan::{Pass, jobs::History, status::Stall};
+use super::per_shard::ShardJob;
+use super::release::Release;
+use super::secret_backup::SecretBackup;
+use crate::plan::Pass;
+use crate::plan::jobs::History;
+use crate::plan::status::Stall;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -165,7 +171,7 @@ impl ClusterRecord {
 #[serde(rename_all = "camelCase")]
 pub struct Split {
     pub group: String,
-    pub order: Order,
+    pub order: SplitOrder,
     /// When a cut-over last came to nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failed_at: Option<Timestamp>,

@@ -2,30 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    cluster::{ClusterSpec, Part, Parts, Run},
-    engine::Description,
-    keys,
-    names::{self, ARCHIVE, INIT_USER, MASTER, SCHEDULER},
-    parts::PodDefaults,
-    shard::{Impact, ShardSpec},
-    tablets::Tablets,
-    template::PodTemplate,
-};
-use protocol::{access::TlsMode, digest, values::Time};
+use api::cluster::{ClusterSpec, Part, Parts, Run};
+use api::engine::Description;
+use api::keys;
+use api::names::{self, ARCHIVE, INIT_USER, MASTER, SCHEDULER};
+use api::parts::PodDefaults;
+use api::shard::{Impact, ShardSpec};
+use api::tablets::Tablets;
+use api::template::PodTemplate;
+use protocol::access::TlsMode;
+use protocol::digest;
+use protocol::values::Time;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::ClusterState;
-use crate::{
-    plan::{Pass, diff},
-    render::{
-        self,
-        connections::{Access, Connections},
-        pod,
-        tablet::Blueprint,
-    },
-};
+use crate::plan::{Pass, diff};
+use crate::render::connections::{Access, Connections};
+use crate::render::tablet::Blueprint;
+use crate::render::{self, pod};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Release {

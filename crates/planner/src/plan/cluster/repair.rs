@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use api::{
-    cluster::{Part, Run, UpdatePhase},
-    names::POOLER,
-    reason::ConditionType,
-    status::{Component, State},
-};
+use api::cluster::{Part, Run, UpdatePhase};
+use api::names::POOLER;
+use api::reason::ConditionType;
+use api::status::{Component, State};
 
-use super::{ClusterState, approval::window_opens_at, release::release};
-use crate::{observe::{self, Activity, Shard}, plan::{Pass, status::root_cause}};
+use super::ClusterState;
+use super::approval::window_opens_at;
+use super::release::release;
+use crate::observe::{self, Activity, Shard};
+use crate::plan::Pass;
+use crate::plan::status::root_cause;
 
 /// A part that has been unhealthy this long is broken, not merely restarting.
 const BROKEN_AFTER: Duration = Duration::from_secs(30);

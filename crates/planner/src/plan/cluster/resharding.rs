@@ -1,10 +1,14 @@
 //! Ranges that no split leads to. Their shards begin empty, and the rows are for the user to move.
 
-use api::{cluster::Part, keys, reason::Reason};
+use api::cluster::Part;
+use api::keys;
+use api::reason::Reason;
 use protocol::key_range::KeyRange;
 
 use super::{ClusterState, shard_of};
-use crate::plan::{Pass, shard::comes_from_split, status::Stall};
+use crate::plan::Pass;
+use crate::plan::shard::comes_from_split;
+use crate::plan::status::Stall;
 
 impl ClusterState<'_, '_> {
     /// Whether a shard of the group may have rows that came from a job or an init script, and not from the old shards.

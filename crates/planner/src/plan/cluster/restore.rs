@@ -1,27 +1,19 @@
 //! The state machine for a Cluster's Restore: every shard checks, dependents stop, and only then does any shard begin.
 
-use api::{
-    backup::requests::{RequestStatus, RestoreSpec},
-    cluster::Part,
-    keys,
-    object::Kind,
-    reason::{Explanation, Reason},
-    status::Phase,
-};
+use api::backup::requests::{RequestStatus, RestoreSpec};
+use api::cluster::Part;
+use api::keys;
+use api::object::Kind;
+use api::reason::{Explanation, Reason};
+use api::status::Phase;
 
-use super::{
-    ClusterState,
-    backups::{RequestPart, standing_of},
-};
-use crate::{
-    observe::{self, Activity, Request},
-    plan::{
-        Pass, Step,
-        cluster::{backups, stop},
-        requests::{self, Standing},
-    },
-    render::{self, patch},
-};
+use super::ClusterState;
+use super::backups::{RequestPart, progress_of};
+use crate::observe::{self, Activity, Request};
+use crate::plan::cluster::{backups, stop};
+use crate::plan::requests::{self, RequestProgress};
+use crate::plan::{Pass, Step};
+use crate::render::{self, patch};
 
 enum RestoreState {
     /// Some shard has yet to say whether it can be restored.
@@ -56,28 +48,28 @@ pub fn serve_restores(cluster: &mut ClusterState, pass: &mut Pass) -> Option<Exp
     let queue = requests::queue(pass, Kind::Restore, begun.as_deref());
     let mut wait = None;
     if let Some((first, others)) = queue.split_first() {
-        let standing = serve_restore(cluster, pass, first);
+        let progress = serve_restore(cluster, pass, first);
         // The shards give a Restore up once they are asked to undo it.
         let undo = others.iter().find(|other| other.undoes == Some(first.name()) && cluster.record.restore.is_some());
         for other in others {
             if undo.is_some_and(|undo| undo.uid() == other.uid()) {
                 serve_restore(cluster, pass, other);
             } else {
-                requests::publish(pass, other, &Standing::behind(first), RequestStatus::default());
+                requests::publish(pass, other, &RequestProgress::behind(first), RequestStatus::default());
             }
         }
-        let message = format!("Restore {}: {}", first.name(), standing.why.message);
+        let message = format!("Restore {}: {}", first.name(), progress.why.message);
         wait = cluster.record.restore.is_some().then(|| Reason::Restoring.because(message));
     }
     wait
 }
 
-fn serve_restore(cluster: &mut ClusterState, pass: &mut Pass, request: &Request) -> Standing {
-    let standing = advance_restore(cluster, pass, request).unwrap_or_else(|standing| standing);
+fn serve_restore(cluster: &mut ClusterState, pass: &mut Pass, request: &Request) -> RequestProgress {
+    let progress = advance_restore(cluster, pass, request).unwrap_or_else(|progress| progress);
     // A part that is still held would keep its shard from serving any other Restore.
     let prerequisites = pass.deleted_keys(Kind::Restore);
-    pass.after(prerequisites, |pass| requests::publish(pass, request, &standing, RequestStatus::default()));
-    standing
+    pass.after(prerequisites, |pass| requests::publish(pass, request, &progress, RequestStatus::default()));
+    progress
 }
 
 /// An undo is for the group of the Restore that it undoes, while that exists.
@@ -86,7 +78,11 @@ fn group_of(pass: &Pass, spec: &RestoreSpec) -> Option<String> {
     spec.group.clone().or_else(|| observe::spec::<RestoreSpec>(undone?).ok()?.group)
 }
 
-fn advance_restore(cluster: &mut ClusterState, pass: &mut Pass, request: &Request) -> Result<Standing, Standing> {
+fn advance_restore(
+    cluster: &mut ClusterState,
+    pass: &mut Pass,
+    request: &Request,
+) -> Result<RequestProgress, RequestProgress> {
     let spec: RestoreSpec = observe::spec(request)?;
     let groups = backups::groups_of_request(cluster, pass, group_of(pass, &spec).as_deref())?;
     let parts = backups::parts_of(cluster, pass, request, &groups)?;
@@ -94,23 +90,23 @@ fn advance_restore(cluster: &mut ClusterState, pass: &mut Pass, request: &Reques
     Ok(match restore_state(cluster, &parts, &groups) {
         RestoreState::Checking(why) => {
             create_missing(pass, request, &spec, &parts);
-            Standing::running(why)
+            RequestProgress::running(why)
         }
         RestoreState::Impossible(why) => {
             open().for_each(|part| pass.delete(&part));
-            Standing::failed(why.reason.because(format!("{}; nothing was changed", why.message)))
+            RequestProgress::failed(why.reason.because(format!("{}; nothing was changed", why.message)))
         }
         RestoreState::Stopping(running) => {
             cluster.record.restore = Some(request.uid().into());
             stop::halt(cluster, &running.iter().map(String::as_str).collect::<Vec<_>>());
-            Standing::running(Reason::Stopping.because(format!("stopping {}", running.join(", "))))
+            RequestProgress::running(Reason::Stopping.because(format!("stopping {}", running.join(", "))))
         }
         RestoreState::Restoring => {
             create_missing(pass, request, &spec, &parts);
             open().for_each(|part| pass.patch(&part, patch::without_annotations(&[keys::HELD])));
-            let standing = standing_of(&parts, "restored");
-            cluster.record.restore = (!standing.phase.is_finished()).then(|| request.uid().into());
-            standing
+            let progress = progress_of(&parts, "restored");
+            cluster.record.restore = (!progress.phase.is_finished()).then(|| request.uid().into());
+            progress
         }
     })
 }

@@ -1,23 +1,20 @@
 //! The Scheduler that a Cluster makes. Its parts enter its spec one by one, as they are released.
 
-use api::{
-    keys,
-    names::{self, ARCHIVE, INIT_USER, SCHEDULER},
-    object::{Kind, Object},
-    parts::{Process, Task},
-    reason::{ConditionType, Explanation, Reason},
-    scheduler::{SchedulerSpec, Scheduling},
-    status::{Component, State},
-    template::PodTemplate,
-    workload::Placement,
-};
+use api::keys;
+use api::names::{self, ARCHIVE, INIT_USER, SCHEDULER};
+use api::object::{Kind, Object};
+use api::parts::{Process, Task};
+use api::reason::{ConditionType, Explanation, Reason};
+use api::scheduler::{SchedulerSpec, Scheduling};
+use api::status::{Component, State};
+use api::template::PodTemplate;
+use api::workload::Placement;
 
-use super::{ClusterState, release::Content};
-use crate::{
-    observe::{self, Scheduler},
-    plan::{Pass, placement},
-    render,
-};
+use super::ClusterState;
+use super::release::Content;
+use crate::observe::{self, Scheduler};
+use crate::plan::{Pass, placement};
+use crate::render;
 
 /// What the Scheduler's status says of its parts.
 #[derive(Default)]

@@ -1,32 +1,29 @@
 //! Generated Secrets go to an encrypted store, and come back before anything starts. A Job carries them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use api::{
-    backup::Secrets,
-    cluster::Part,
-    keys, names,
-    object::{Key, Kind},
-    parts::Retention,
-    reason::{Explanation, Reason},
-    status::{Component, State},
-};
+use api::backup::Secrets;
+use api::cluster::Part;
+use api::object::{Key, Kind};
+use api::parts::Retention;
+use api::reason::{Explanation, Reason};
+use api::status::{Component, State};
+use api::{keys, names};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
-use protocol::{
-    backup::{CURRENT_KEY, Origin, SecretsOrder, SecretsTask, Source},
-    branch::cluster_directory,
-    digest, is_default,
-    record::{RECORD_KEY, ShardRecord},
-};
+use protocol::backup::{CURRENT_KEY, Origin, RestorePoint, SecretsOrder, SecretsTask};
+use protocol::branch::cluster_directory;
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::{digest, is_default};
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterState, secrets::PREFIX};
-use crate::{
-    observe::{ConfigMap, Job, Pod, Secret, SecretData, View},
-    plan::{Pass, Step, jobs},
-    render::{self, account::StoreAccess, patch},
-};
+use super::ClusterState;
+use super::secrets::PREFIX;
+use crate::observe::{ConfigMap, Job, Pod, Secret, SecretData, View};
+use crate::plan::{Pass, Step, jobs};
+use crate::render::account::StoreAccess;
+use crate::render::{self, patch};
 
 const FIRST_RETRY: Duration = Duration::from_secs(10);
 const LAST_RETRY: Duration = Duration::from_secs(300);
@@ -50,11 +47,11 @@ pub struct SecretBackup {
     not_found: Option<(Vec<String>, Option<String>)>,
     /// Whether the store has what the Cluster has.
     is_current: bool,
-    run: Option<Run>,
+    run: Option<SecretBackupRun>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct Run {
+struct SecretBackupRun {
     inputs: String,
     job: String,
     failures: u32,
@@ -79,7 +76,7 @@ impl ClusterState<'_, '_> {
         self.spec.secrets.iter().filter(|declared| declared.secret_name.is_none()).map(|declared| &declared.name)
     }
 
-    pub fn secret_backup_trouble(&self) -> Option<Explanation> {
+    pub fn secret_backup_problem(&self) -> Option<Explanation> {
         own_directory(self).filter(|_| !self.record.secret_backup.is_current)?;
         let failure = self.record.secret_backup.failure().map(|failure| failure.about("Secrets"));
         Some(failure.unwrap_or_else(|| Reason::FirstBackup.because("waiting for the generated Secrets to be stored")))
@@ -105,9 +102,9 @@ impl ClusterState<'_, '_> {
     }
 }
 
-fn own_directory(cluster: &ClusterState) -> Option<Source> {
+fn own_directory(cluster: &ClusterState) -> Option<RestorePoint> {
     let policy = cluster.spec.backup.as_ref().filter(|policy| policy.location.is_encrypted())?;
-    Some(Source::latest(&policy.location, &cluster.owner.namespace, &cluster_directory(cluster.owner.name())))
+    Some(RestorePoint::latest(&policy.location, &cluster.owner.namespace, &cluster_directory(cluster.owner.name())))
 }
 
 fn origin_of_secrets(cluster: &ClusterState) -> Origin {
@@ -349,7 +346,8 @@ fn carry(cluster: &mut ClusterState, pass: &mut Pass, order: &SecretsOrder, inpu
     let (stem, serial) = (format!("{}-secrets", cluster.owner.name()), pass.record_map().map(|it| it.object.version()));
     let unique = names::run(&stem, &digest(&(&inputs, cluster.subject.uid(), serial)));
     let begun = cluster.record.secret_backup.run.take().filter(|run| run.inputs == inputs);
-    let mut run = begun.unwrap_or(Run { inputs, job: unique.clone(), failures: 0, failed_at: None, failure: None });
+    let mut run =
+        begun.unwrap_or(SecretBackupRun { inputs, job: unique.clone(), failures: 0, failed_at: None, failure: None });
     let wait = FIRST_RETRY.saturating_mul(run.failures).min(LAST_RETRY);
     if run.failed_at.take_if(|at| pass.elapsed(*at, wait)).is_some() {
         run.job = unique;
@@ -359,7 +357,7 @@ fn carry(cluster: &mut ClusterState, pass: &mut Pass, order: &SecretsOrder, inpu
     has_succeeded
 }
 
-fn follow_job(cluster: &ClusterState, pass: &mut Pass, order: &SecretsOrder, run: &mut Run) -> bool {
+fn follow_job(cluster: &ClusterState, pass: &mut Pass, order: &SecretsOrder, run: &mut SecretBackupRun) -> bool {
     let Some(job) = pass.owned::<Job>(&run.job) else {
         let (image, defaults) = (&pass.world.agent_image, &cluster.spec.pod_defaults);
         let job = render::backup::secrets_job(&cluster.owner, &run.job, image, order, defaults);
@@ -370,12 +368,12 @@ fn follow_job(cluster: &ClusterState, pass: &mut Pass, order: &SecretsOrder, run
     match jobs::outcome(pass, &job) {
         Some(Ok(())) => return true,
         Some(Err(why)) => {
-            let finding = pods.iter().flat_map(Pod::failed_containers).find_map(|exit| exit.finding());
-            run.failure = Some(finding.map_or(why, |finding| Explanation::from(&finding)));
+            let problem = pods.iter().flat_map(Pod::failed_containers).find_map(|exit| exit.problem());
+            run.failure = Some(problem.map_or(why, |problem| Explanation::from(&problem)));
             (run.failures, run.failed_at) = (run.failures + 1, Some(pass.now));
         }
         None => {
-            run.failure = jobs::trouble(pass, &job).filter(|it| it.is_lasting).map(|it| it.why).or(run.failure.take())
+            run.failure = jobs::problem(pass, &job).filter(|it| it.is_lasting).map(|it| it.why).or(run.failure.take())
         }
     }
     false

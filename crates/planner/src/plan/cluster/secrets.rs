@@ -1,16 +1,15 @@
 //! Declared secrets.
 
-use api::{cluster::DeclaredSecret, keys, names, parts::Retention, reason::Reason};
+use api::cluster::DeclaredSecret;
+use api::parts::Retention;
+use api::reason::Reason;
+use api::{keys, names};
 
 use super::ClusterState;
-use crate::{
-    observe::{Secret, View},
-    plan::{
-        Pass,
-        secrets::{self, Source, Unavailable, WantedKey},
-    },
-    render,
-};
+use crate::observe::{Secret, View};
+use crate::plan::Pass;
+use crate::plan::secrets::{self, SecretSource, Unavailable, WantedKey};
+use crate::render;
 
 /// Starts the component names of declared secrets. No part's name has a slash.
 pub const PREFIX: &str = "secret/";
@@ -36,7 +35,7 @@ fn ensure_secret(
     let wanted = wanted_keys(cluster, name, declared);
     let data = match &declared.secret_name {
         Some(users) => {
-            let data = secrets::values(pass, Source::User { field, name: users }, &wanted)?;
+            let data = secrets::values(pass, SecretSource::User { field, name: users }, &wanted)?;
             if users == name {
                 return Ok(true);
             }
@@ -46,7 +45,7 @@ fn ensure_secret(
         None => {
             let stored = pass.owned::<Secret>(name).map(|secret| secret.data()).unwrap_or_default();
             note_in_use(cluster, declared, |key| stored.contains_key(key));
-            secrets::values(pass, Source::Generated(stored), &wanted)?
+            secrets::values(pass, SecretSource::Generated(stored), &wanted)?
         }
     };
     let stored = pass.create_or_patch(render::secret::secret(&cluster.owner, name, Retention::Retain, data.clone()));

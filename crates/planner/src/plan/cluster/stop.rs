@@ -4,14 +4,13 @@
 
 use std::time::Duration;
 
-use api::{
-    cluster::Part,
-    reason::{Explanation, Reason},
-    status::State,
-};
+use api::cluster::Part;
+use api::reason::{Explanation, Reason};
+use api::status::State;
 
 use super::ClusterState;
-use crate::{observe::Activity, plan::Pass};
+use crate::observe::Activity;
+use crate::plan::Pass;
 
 /// Time for new nodes, image pulls and crash recovery. A part that is not healthy by then counts as broken.
 const START_PATIENCE: Duration = Duration::from_secs(600);

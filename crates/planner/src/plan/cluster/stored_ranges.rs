@@ -4,11 +4,9 @@
 use protocol::key_range::KeyRange;
 
 use super::ClusterState;
-use crate::plan::{
-    Pass,
-    cluster::split,
-    shard::{record_of, stored_ranges},
-};
+use crate::plan::Pass;
+use crate::plan::cluster::split;
+use crate::plan::shard::{record_of, stored_ranges};
 
 /// Puts the store's ranges in the place of `ranges`, once a new shard has found its keys under those.
 pub fn take_in_stored_ranges(cluster: &mut ClusterState, pass: &mut Pass, group: &str, ranges: &mut Vec<KeyRange>) {

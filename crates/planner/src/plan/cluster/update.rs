@@ -3,29 +3,21 @@
 //! The record holds the phase, `Checking -> BeforeUpdate -> Stopping <-> Applying -> AfterUpdate`. Every phase works
 //! from the spec as it is now, so the spec may change or be reverted in any of them.
 
-use api::{
-    cluster::{Part, Run, UpdatePhase, UpdateStatus},
-    names::{ARCHIVE, SCHEDULER},
-    parts::UpdateStrategy,
-    reason::{Explanation, Reason},
-    status::{Component, State},
-};
+use api::cluster::{Part, Run, UpdatePhase, UpdateStatus};
+use api::names::{ARCHIVE, SCHEDULER};
+use api::parts::UpdateStrategy;
+use api::reason::{Explanation, Reason};
+use api::status::{Component, State};
 use jiff::Timestamp;
 
-use super::{
-    ClusterState,
-    approval::{Approval, window_opens_at},
-    record::Update,
-    release::release,
-};
-use crate::{
-    observe::Activity,
-    plan::{
-        Pass,
-        cluster::{gate, repair},
-        status::{describe, root_cause},
-    },
-};
+use super::ClusterState;
+use super::approval::{Approval, window_opens_at};
+use super::record::Update;
+use super::release::release;
+use crate::observe::Activity;
+use crate::plan::Pass;
+use crate::plan::cluster::{gate, repair};
+use crate::plan::status::{describe, root_cause};
 
 enum UpdateState<'a> {
     /// Every part runs what the spec says.

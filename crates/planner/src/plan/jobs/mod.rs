@@ -5,27 +5,22 @@
 mod history;
 mod outcome;
 
-use api::{
-    keys, names,
-    object::Object,
-    parts::Task,
-    reason::{Explanation, Reason},
-    status::{Component, State},
-};
+use api::object::Object;
+use api::parts::Task;
+use api::reason::{Explanation, Reason};
+use api::status::{Component, State};
+use api::{keys, names};
 use protocol::digest;
 use serde_json::Value;
 
+pub use self::history::History;
 use self::history::{Attempt, Failure};
-pub use self::{history::History, outcome::outcome};
-use super::{
-    Pass, Step,
-    pods::{self, Trouble},
-    status::PartStatus,
-};
-use crate::{
-    observe::{Activity, Job, Pod, PodPhase},
-    render::{self, Owner, patch},
-};
+pub use self::outcome::outcome;
+use super::pods::{self, PodProblem};
+use super::status::PartStatus;
+use super::{Pass, Step};
+use crate::observe::{Activity, Job, Pod, PodPhase};
+use crate::render::{self, Owner, patch};
 
 const JOB_LABEL: &str = "batch.kubernetes.io/job-name";
 
@@ -56,7 +51,7 @@ pub enum JobState<'w> {
     Running {
         job: Job<'w>,
         is_superseded: bool,
-        trouble: Option<Trouble>,
+        problem: Option<PodProblem>,
     },
     /// The Job was deleted, by a user or because it was superseded. The next run waits until its pods have ended.
     Deleted {
@@ -79,7 +74,7 @@ impl<'w> JobState<'w> {
                     let has_started =
                         pods.iter().any(|pod| matches!(pod.phase, PodPhase::Running | PodPhase::Succeeded));
                     let is_superseded = !has_started && attempt.shape != wanted.shape();
-                    return Self::Running { job, is_superseded, trouble: trouble(pass, &job) };
+                    return Self::Running { job, is_superseded, problem: problem(pass, &job) };
                 }
                 None if pods.iter().all(Pod::is_finished) => {}
                 None => return Self::Deleted { job: attempt.job },
@@ -112,13 +107,13 @@ impl<'w> JobState<'w> {
                     .into()
             }
             Self::Due => running(format!("Job {} is running", start(pass, subject, history, &wanted))),
-            Self::Running { job, is_superseded, trouble } => {
+            Self::Running { job, is_superseded, problem } => {
                 if is_superseded {
                     pass.delete(&job);
                 }
-                match trouble {
-                    Some(Trouble { why, is_lasting: true }) => Component::explained(name, State::Failed, why).into(),
-                    Some(Trouble { why, is_lasting: false }) => running(why.message),
+                match problem {
+                    Some(PodProblem { why, is_lasting: true }) => Component::explained(name, State::Failed, why).into(),
+                    Some(PodProblem { why, is_lasting: false }) => running(why.message),
                     None => running(format!("Job {} is running", job.name())),
                 }
             }
@@ -171,12 +166,12 @@ pub fn clean_up_except(pass: &mut Pass, is_awaited: impl Fn(&str) -> bool) {
 }
 
 /// What keeps an unfinished Job from running.
-pub fn trouble(pass: &mut Pass, job: &Job) -> Option<Trouble> {
+pub fn problem(pass: &mut Pass, job: &Job) -> Option<PodProblem> {
     let pods = job_pods(pass, job.name());
     if pods.iter().all(|pod| pod.phase == PodPhase::Failed) {
-        return pods::refusal(pass, job, job.created()).map(Trouble::lasting);
+        return pods::refusal(pass, job, job.created()).map(PodProblem::lasting);
     }
-    pods::worst_trouble(pass, &pods)
+    pods::worst_problem(pass, &pods)
 }
 
 pub fn job_pods<'w>(pass: &Pass<'w>, job: &str) -> Vec<Pod<'w>> {

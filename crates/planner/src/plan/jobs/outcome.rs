@@ -5,11 +5,9 @@ use std::cmp::Reverse;
 use api::reason::{Explanation, Reason};
 
 use super::job_pods;
-use crate::{
-    observe::{Exit, Job, JobEnd, Pod, Secret},
-    plan::Pass,
-    render::patch,
-};
+use crate::observe::{Exit, Job, JobEnd, Pod, Secret};
+use crate::plan::Pass;
+use crate::render::patch;
 
 const MESSAGE_LIMIT: usize = 400;
 /// Keys of a connection Secret that are no secret, and that an error is useless without.

@@ -1,29 +1,21 @@
 //! Carries a placement out: Workloads' statuses, workers' files, and the pool's size.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::time::Duration;
 
-use api::{
-    keys,
-    object::{Key, Object},
-    reason::Reason,
-    status::{Component, State},
-    workload::{Assignment, Assignments, NO_ASSIGNMENTS, Placement, Strategy, Totals},
-};
+use api::keys;
+use api::object::{Key, Object};
+use api::reason::Reason;
+use api::status::{Component, State};
+use api::workload::{Assignment, Assignments, NO_ASSIGNMENTS, Placement, Strategy, Totals};
 use serde_json::Value;
 
-use super::{
-    Autoscaler, Shortage, Worker, place,
-    pool::{Pool, observe_pool},
-    report::{report, report_unplaced},
-};
-use crate::{
-    observe::{Pod, PodPhase, Scheduler, Workload},
-    plan::{Pass, drift},
-    render::patch::{self, Metadata},
-};
+use super::pool::{Pool, observe_pool};
+use super::report::{report, report_unplaced};
+use super::{Autoscaler, Shortage, Worker, place};
+use crate::observe::{Pod, PodPhase, Scheduler, Workload};
+use crate::plan::{Pass, drift};
+use crate::render::patch::{self, Metadata};
 
 pub const NAME: &str = "placement";
 /// Placement is sticky, so units are not spread over a pool while more of it is just about to start.

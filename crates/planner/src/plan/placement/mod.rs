@@ -12,13 +12,9 @@ mod report;
 mod sizing;
 mod state;
 
-pub use self::{
-    autoscale::{compacted, pods_needed},
-    place::{Change, Shortage, place},
-    pool::snapshot,
-    state::{Demand, State, Worker},
-};
-pub(super) use self::{
-    deliver::{NAME, orphan_workloads, plan},
-    sizing::Autoscaler,
-};
+pub use self::autoscale::{compacted, pods_needed};
+pub(super) use self::deliver::{NAME, orphan_workloads, plan};
+pub use self::place::{Change, Shortage, place};
+pub use self::pool::snapshot;
+pub(super) use self::sizing::Autoscaler;
+pub use self::state::{Demand, State, Worker};

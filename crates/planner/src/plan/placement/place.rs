@@ -1,9 +1,7 @@
 //! Decides how many units of each Workload each pod holds, then which. Only Workloads that need it are touched.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, BinaryHeap},
-};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use api::workload::{Placement, Strategy};
 

@@ -1,23 +1,17 @@
 //! Reads the state of a pool off its StatefulSet, pods, nodes and Workloads.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use api::{
-    keys,
-    object::Kind,
-    validate::Invalid,
-    workload::{Assignments, MAX_UNITS, Placement, WorkloadSpec},
-};
+use api::keys;
+use api::object::Kind;
+use api::validate::Invalid;
+use api::workload::{Assignments, MAX_UNITS, Placement, WorkloadSpec};
 use serde_json::Value;
 
 use super::{Demand, State, Worker};
-use crate::{
-    observe::{self, Node, Pod, PodPhase, Scheduler, StatefulSet, Workload},
-    plan::{Pass, World},
-};
+use crate::observe::{self, Node, Pod, PodPhase, Scheduler, StatefulSet, Workload};
+use crate::plan::{Pass, World};
 
 const MAX_PODS: u32 = 10_000;
 const DEFAULT_UNREADY_AFTER: Duration = Duration::from_secs(60);

@@ -2,20 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use api::{
-    keys,
-    reason::{Explanation, Reason},
-    workload::{PodUnits, WorkloadStatus},
-};
+use api::keys;
+use api::reason::{Explanation, Reason};
+use api::workload::{PodUnits, WorkloadStatus};
 
-use super::{Demand, Shortage, pool::Pool};
-use crate::{
-    observe::Workload,
-    plan::{
-        Pass,
-        status::{Readiness, publish_plain},
-    },
-};
+use super::pool::Pool;
+use super::{Demand, Shortage};
+use crate::observe::Workload;
+use crate::plan::Pass;
+use crate::plan::status::{Readiness, publish_plain};
 
 fn selector(workload: &Workload) -> String {
     format!("{}={}", keys::WORKLOAD, workload.uid())

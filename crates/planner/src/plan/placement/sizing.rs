@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use api::{
-    keys,
-    object::Object,
-    workload::{Autoscale, Placement},
-};
+use api::keys;
+use api::object::Object;
+use api::workload::{Autoscale, Placement};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{compacted, pods_needed, pool::Pool};
-use crate::{plan::Pass, render::patch};
+use super::pool::Pool;
+use super::{compacted, pods_needed};
+use crate::plan::Pass;
+use crate::render::patch;
 
 const DEFAULT_QUIET_PERIOD: Duration = Duration::from_secs(300);
 

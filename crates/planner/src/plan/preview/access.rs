@@ -1,18 +1,14 @@
 //! Changes in who can connect to a shard, and how. None of them shows in a pod.
 
-use api::{
-    keys,
-    object::{Kind, Object},
-};
-use protocol::{
-    access::{ACCESS_KEY, Access, Login},
-    pooler::{ORDERS_KEY, Orders},
-};
+use api::keys;
+use api::object::{Kind, Object};
+use protocol::access::{ACCESS_KEY, Access, Login};
+use protocol::pooler::{POOLER_CONFIG_KEY, PoolerConfig};
 
 use super::Effect;
 use crate::observe::{Secret, Service, View};
 
-/// What a write to a shard's access Secret, its pooler's orders or a Service has changed.
+/// What a write to a shard's access Secret, its pooler's configuration or a Service has changed.
 pub(super) fn changes(before: &Object, after: &Object) -> Vec<Effect> {
     if after.kind == Kind::Service {
         let (old, new) = (Service::of(before).r#type, Service::of(after).r#type);
@@ -21,7 +17,8 @@ pub(super) fn changes(before: &Object, after: &Object) -> Vec<Effect> {
         );
     }
     if let Some(shard) = after.label(keys::POOLER) {
-        let settings = |secret| Secret::of(secret).decode::<Orders>(ORDERS_KEY).map(|it| (it.mode, it.config));
+        let settings =
+            |secret| Secret::of(secret).decode::<PoolerConfig>(POOLER_CONFIG_KEY).map(|it| (it.mode, it.config));
         return Vec::from_iter((settings(before) != settings(after)).then(|| Effect::new("reload pooler", shard, "")));
     }
     let read = |secret| Secret::of(secret).decode::<Access>(ACCESS_KEY);

@@ -1,24 +1,19 @@
 //! The steps that a user would want to be told of.
 
-use api::{
-    engine::{Feature, built_in, release::major_in_tag},
-    keys, names,
-    object::{Key, Kind, Object, text},
-    reason::Reason,
-    status::Phase,
-};
-use protocol::{
-    record::{RECORD_KEY, ShardRecord},
-    upgrade::{Stage, Upgrade},
-};
+use api::engine::release::major_in_tag;
+use api::engine::{Feature, built_in};
+use api::object::{Key, Kind, Object, text};
+use api::reason::Reason;
+use api::status::Phase;
+use api::{keys, names};
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::upgrade::{Upgrade, UpgradeStage};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::Store;
-use crate::{
-    observe::{Pod, Request, Shard, View},
-    plan::Step,
-};
+use crate::observe::{Pod, Request, Shard, View};
+use crate::plan::Step;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Effect {
@@ -147,7 +142,7 @@ fn is_plumbing(step: &Step, store: &Store) -> bool {
     let own = [
         names::secret_backup(""),
         names::access(""),
-        names::pooler_orders(""),
+        names::pooler_config(""),
         names::authority("cluster", ""),
         names::authority("shard", ""),
     ];
@@ -170,10 +165,10 @@ fn of_record(name: &str, before: &Value, after: &Value) -> Option<Effect> {
     if let Some(upgrade) = after.upgrade.as_ref().filter(|_| after.upgrade_stage() != before.upgrade_stage()) {
         let Upgrade { tablet, major, .. } = upgrade.as_ref();
         return match upgrade.stage {
-            Stage::Rehearsing => {
+            UpgradeStage::Rehearsing => {
                 Some(Effect::new("rehearse upgrade", shard, format!("to PostgreSQL {major}, on {tablet}")))
             }
-            Stage::Regrowing => {
+            UpgradeStage::Recloning => {
                 let detail =
                     format!("to PostgreSQL {major}, if the rehearsal passes; writes pause, and there is no way back");
                 Some(Effect::new("upgrade data", shard, detail))

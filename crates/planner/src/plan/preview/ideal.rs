@@ -1,31 +1,26 @@
 //! Kubelets, Kubernetes' controllers and agents that do at once whatever is asked of them. What is broken already
 //! stays broken until it is replaced.
 
-use api::{
-    engine::{Coordination, release::major_in_tag},
-    keys, names,
-    object::{Kind, Object, merge, text},
-    shard::ShardSpec,
-};
-use protocol::{
-    access::AccessReport,
-    backup::{Answer, BackupReport, Inventory, Origin, Restored, SecretsOrder, SecretsTask},
-    import::{Reception, Standby},
-    leadership::{Leadership, Position},
-    lock::LockHolder,
-    pooler::PoolerReport,
-    record::{RECORD_KEY, ShardRecord},
-    report::{Capability, Lag, Report, Role, Verdict, Vitals},
-    split::DutyReport,
-    upgrade::{Conversion, Stage},
-};
+use api::engine::Coordination;
+use api::engine::release::major_in_tag;
+use api::object::{Kind, Object, merge, text};
+use api::shard::ShardSpec;
+use api::{keys, names};
+use protocol::access::AccessReport;
+use protocol::backup::{BackupReport, Inventory, Origin, RequestResult, Restored, SecretsOrder, SecretsTask};
+use protocol::import::{ReplicationStatus, Standby};
+use protocol::leadership::{Leadership, Position};
+use protocol::lock::LockHolder;
+use protocol::pooler::PoolerReport;
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::report::{AgentStatus, Capability, Lag, Report, Role, Verdict};
+use protocol::split::MaintenanceReport;
+use protocol::upgrade::{Conversion, UpgradeStage};
 use serde_json::{Value, json};
 
 use super::Store;
-use crate::{
-    observe::{Pod, View, reports},
-    render,
-};
+use crate::observe::{Pod, View, reports};
+use crate::render;
 
 pub fn respond(store: &mut Store) {
     let picked = |store: &Store, kind, test: fn(&Object) -> bool| -> Vec<Object> {
@@ -124,8 +119,8 @@ pub fn run_poolers(store: &mut Store, shard: &str) {
 pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, before: Option<&Report>) -> Report {
     let record = &record.clone().through_parent();
     let (me, consensus) = (Some(pod.name()), coordination == Coordination::Consensus);
-    let bootstraps = matches!(&record.leadership, Leadership::Founding { founder } if founder.as_deref() == me);
-    let (leader, term) = match record.turn.as_ref().filter(|turn| consensus && turn.begun).map(|turn| &turn.purpose) {
+    let bootstraps = matches!(&record.leadership, Leadership::Bootstrapping { bootstrap_member } if bootstrap_member.as_deref() == me);
+    let (leader, term) = match record.lock.as_ref().filter(|lock| consensus && lock.begun).map(|lock| &lock.purpose) {
         Some(LockHolder::Switchover(transfer)) => (Some(transfer.to.as_str()), record.term.max(transfer.term + 1)),
         // A consensus engine that is rebuilt is led by the tablet that it is rebuilt from.
         _ if consensus && record.source.is_some() => (record.last_leader(), record.term),
@@ -137,21 +132,21 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
     let converts = record.upgrade.as_ref().is_some_and(|upgrade| {
         let is_due = upgrade.tablet == pod.name()
             || (upgrade.is_converted && upgrade.followers.iter().any(|it| it == pod.name()));
-        is_due && matches!(upgrade.stage, Stage::Rehearsing | Stage::Converting { .. })
+        is_due && matches!(upgrade.stage, UpgradeStage::Rehearsing | UpgradeStage::Converting { .. })
     });
-    let duty = record.duty().filter(|_| leads);
+    let maintenance = record.maintenance().filter(|_| leads);
     let before = before.filter(|before| before.pod_uid == pod.uid());
     // The operator changes a shard's Secrets once its agents have these, which an older one gains only in a new pod.
     let is_unlocked = |it: &Capability| {
         ![Capability::PoolerToken, Capability::BackupKeys].contains(it)
-            || before.is_none_or(|before| before.vitals.capabilities.contains(it))
+            || before.is_none_or(|before| before.status.capabilities.contains(it))
     };
     Report {
         pod_uid: pod.uid().into(),
         incarnation: before.map_or(pod.uid(), |before| &before.incarnation).into(),
         address: before.map(|before| before.address.clone()).unwrap_or_default(),
         term,
-        roll_call: record.roll_call,
+        freshness_check: record.freshness_check,
         role: if follows {
             Role::Follower
         } else if leads && !resigns {
@@ -169,42 +164,54 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
         }),
         quorum: if leads { record.quorums.last().map_or(0, |quorum| quorum.epoch) } else { 0 },
         members: members.map(|(name, _)| name.clone()).collect(),
-        vitals: Vitals {
-            written: before.and_then(|before| before.vitals.written),
+        status: AgentStatus {
+            written: before.and_then(|before| before.status.written),
             access: Box::new(AccessReport {
                 revision: pod.annotation(keys::ACCESS).unwrap_or_default().into(),
                 led: leads && pod.annotation(keys::ACCESS).is_some(),
                 ..AccessReport::default()
             }),
             capabilities: Capability::all().into_iter().filter(is_unlocked).collect(),
-            major: before.and_then(|before| before.vitals.major).or_else(|| major_in_tag(Pod::of(pod).engine_image()?)),
-            verdict: record.trial.as_ref().map(|trial| Verdict { trial: protocol::digest(trial), error: None }),
+            major: before.and_then(|before| before.status.major).or_else(|| major_in_tag(Pod::of(pod).engine_image()?)),
+            verdict: record
+                .config_check
+                .as_ref()
+                .map(|config_check| Verdict { config_check: protocol::digest(config_check), error: None }),
             conversion: converts.then(|| Box::new(Conversion { term, result: Ok("nothing was run".into()) })),
-            reception: record
-                .standby
-                .map(|it| if it == Standby::CuttingOver { Reception::Complete } else { Reception::CaughtUp }),
-            duty: duty.map(|duty| Box::new(DutyReport { duty: protocol::digest(&duty), result: Ok(0) })),
-            ..vitals(record, pod.name(), bootstraps)
+            replication_status: record.standby.map(|it| {
+                if it == Standby::CuttingOver { ReplicationStatus::Complete } else { ReplicationStatus::CaughtUp }
+            }),
+            maintenance: maintenance.map(|maintenance| {
+                Box::new(MaintenanceReport { maintenance: protocol::digest(&maintenance), result: Ok(0) })
+            }),
+            ..status(record, pod.name(), bootstraps)
         },
         ..Report::default()
     }
 }
 
-fn vitals(record: &ShardRecord, tablet: &str, bootstraps: bool) -> Vitals {
-    let orders = &record.backups;
-    if orders.location.is_none() && orders.origin.is_none() {
-        return Vitals::default();
+fn status(record: &ShardRecord, tablet: &str, bootstraps: bool) -> AgentStatus {
+    let backup_config = &record.backups;
+    if backup_config.location.is_none() && backup_config.origin.is_none() {
+        return AgentStatus::default();
     }
-    let take = orders.take.iter().filter(|take| take.tablet == tablet).map(protocol::digest);
-    let mut ordered = orders.check.iter().filter(|check| check.tablet == tablet).map(protocol::digest).chain(take);
-    let last = orders.branch.as_ref().filter(|_| orders.ended > 0).map(|it| (it.name.clone(), it.created_at));
+    let take = backup_config.take.iter().filter(|take| take.tablet == tablet).map(protocol::digest);
+    let mut ordered =
+        backup_config.check.iter().filter(|check| check.tablet == tablet).map(protocol::digest).chain(take);
+    let last =
+        backup_config.branch.as_ref().filter(|_| backup_config.ended > 0).map(|it| (it.name.clone(), it.created_at));
     let restorable_from = last.as_ref().map(|(_, finished_at)| *finished_at);
-    let restores = bootstraps && orders.origin.as_ref().is_some_and(Origin::must_have_data);
+    let restores = bootstraps && backup_config.origin.as_ref().is_some_and(Origin::must_have_data);
     let backups = BackupReport {
-        inventory: Some(Inventory { revision: orders.revision(), restorable_from, last, ..Inventory::default() }),
-        answer: ordered.next().map(|order| Answer { order, result: Ok(String::new()) }),
-        restored: restores.then(|| Restored { completed: orders.completed.clone(), ..Restored::default() }),
+        inventory: Some(Inventory {
+            revision: backup_config.revision(),
+            restorable_from,
+            last,
+            ..Inventory::default()
+        }),
+        answer: ordered.next().map(|order| RequestResult { order, result: Ok(String::new()) }),
+        restored: restores.then(|| Restored { completed: backup_config.completed.clone(), ..Restored::default() }),
         ..BackupReport::default()
     };
-    Vitals { backups: Box::new(backups), ..Vitals::default() }
+    AgentStatus { backups: Box::new(backups), ..AgentStatus::default() }
 }

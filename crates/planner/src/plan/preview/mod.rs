@@ -9,18 +9,18 @@ mod store;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use api::{
-    cluster::Window,
-    keys,
-    object::{Key, Kind, Object, entries, merge, text},
-    reason::{ConditionType, Reason},
-};
+use api::cluster::Window;
+use api::keys;
+use api::object::{Key, Kind, Object, entries, merge, text};
+use api::reason::{ConditionType, Reason};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
-pub use self::{effect::Effect, store::Store};
-use super::{Plan, World, execute::Execution};
+pub use self::effect::Effect;
+pub use self::store::Store;
+use super::execute::Execution;
+use super::{Plan, World};
 use crate::observe::{self, awaits_approval};
 
 /// Far more than the longest rollout takes, so that a plan which never settles still ends.
@@ -43,7 +43,7 @@ pub struct Preview {
 }
 
 #[derive(Default)]
-struct Run {
+struct PreviewRun {
     preview: Preview,
     /// What each subject's last plan looked up, and when time alone would change it.
     planned: BTreeMap<Key, (BTreeSet<Key>, Option<Timestamp>)>,
@@ -58,7 +58,7 @@ pub fn preview(store: &mut Store, manifests: &[Object]) -> Preview {
 }
 
 pub fn preview_each_plan(store: &mut Store, manifests: &[Object], observer: Observer) -> Preview {
-    let mut run = Run { pods: store.of_kind(Kind::Pod).map(Object::key).collect(), ..Run::default() };
+    let mut run = PreviewRun { pods: store.of_kind(Kind::Pod).map(Object::key).collect(), ..PreviewRun::default() };
     let stall = |store: &Store, key: &Key| {
         Some(observe::true_condition(store.at(key)?, ConditionType::Stalled)?.explanation().reason)
     };
@@ -132,7 +132,7 @@ fn affected(store: &Store, manifests: &[Object]) -> Vec<Key> {
     tops.filter(|subject| !store.plan(subject).reads.is_disjoint(&keys)).collect()
 }
 
-impl Run {
+impl PreviewRun {
     /// Plans for every subject, or child of one, that has news. Returns whether any had.
     fn round(&mut self, store: &mut Store, subjects: &[Key], observer: Observer) -> bool {
         let touched = std::mem::take(&mut store.touched);

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use api::object::{Key, Kind, Object, merge};
 use serde_json::{Value, json};
 
-use crate::plan::{self, Plan, Step, World, execute::Failure};
+use crate::plan::execute::Failure;
+use crate::plan::{self, Plan, Step, World};
 
 #[derive(Clone)]
 pub struct Store {

@@ -3,20 +3,14 @@
 //! The migration itself is an init job, which runs again when its template or `version` changes. In a Cluster, the
 //! update in `cluster::update` decides when a new version reaches the Scheduler.
 
-use api::{
-    object::Object,
-    reason::ConditionType::{ArchiveMigrated, ArchivePrepared, ArchiveRecorded},
-    status::{Component, Condition, State},
-};
+use api::object::Object;
+use api::reason::ConditionType::{ArchiveMigrated, ArchivePrepared, ArchiveRecorded};
+use api::status::{Component, Condition, State};
 
-use crate::{
-    observe::Activity,
-    plan::{
-        Pass,
-        jobs::{self, History, JobState},
-        status::PartStatus,
-    },
-};
+use crate::observe::Activity;
+use crate::plan::Pass;
+use crate::plan::jobs::{self, History, JobState};
+use crate::plan::status::PartStatus;
 
 #[derive(Clone, Copy)]
 pub enum ArchiveState {

@@ -4,36 +4,28 @@ pub(super) mod archive;
 
 use std::collections::BTreeMap;
 
-use api::{
-    cluster::Encoding,
-    keys,
-    names::{self, ARCHIVE, SCHEDULER},
-    object::{Kind, Object},
-    parts::Retention,
-    scheduler::{SchedulerSpec, SchedulerStatus},
-    status::Component,
-    template::PodTemplate,
-};
+use api::cluster::Encoding;
+use api::keys;
+use api::names::{self, ARCHIVE, SCHEDULER};
+use api::object::{Kind, Object};
+use api::parts::Retention;
+use api::scheduler::{SchedulerSpec, SchedulerStatus};
+use api::status::Component;
+use api::template::PodTemplate;
 use k8s_openapi::ByteString;
-use protocol::{backup::RestoredJob, digest, record::RECORD_KEY};
+use protocol::backup::RestoredJob;
+use protocol::digest;
+use protocol::record::RECORD_KEY;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{
-    Pass,
-    jobs::{self, History},
-    placement, process,
-    secrets::{self, Source, Unavailable, WantedKey},
-    status::{Stall, Summary},
-};
-use crate::{
-    observe::{self, ConfigMap, Secret, View},
-    render::{
-        self, Owner,
-        connections::{Connections, TOKEN_KEY},
-        pod,
-    },
-};
+use super::jobs::{self, History};
+use super::secrets::{self, SecretSource, Unavailable, WantedKey};
+use super::status::{Stall, Summary};
+use super::{Pass, placement, process};
+use crate::observe::{self, ConfigMap, Secret, View};
+use crate::render::connections::{Connections, TOKEN_KEY};
+use crate::render::{self, Owner, pod};
 
 pub const TOKEN: &str = "token";
 
@@ -156,11 +148,11 @@ fn ensure_token(pass: &mut Pass, owner: &Owner, spec: &SchedulerSpec) -> Result<
     let name = names::token(owner.name());
     let users = spec.scheduling.token.as_ref().map(|token| &token.secret_name);
     let source = match users {
-        Some(name) => Source::User { field: "token.secretName", name },
+        Some(name) => SecretSource::User { field: "token.secretName", name },
         None => {
             let mut stored = pass.owned::<Secret>(&name).map(|secret| secret.data()).unwrap_or_default();
             stored.retain(|_, value| !value.0.is_empty());
-            Source::Generated(stored)
+            SecretSource::Generated(stored)
         }
     };
     let key = WantedKey { name: TOKEN_KEY, bytes: 32, encoding: Encoding::Base64Url, if_lost: None };

@@ -1,20 +1,21 @@
 //! A shard's two accounts: the superuser's and the application's.
 
-use api::{access::APPLICATION_USER, cluster::Encoding, names, reason::Reason, status::Component};
+use api::access::APPLICATION_USER;
+use api::cluster::Encoding;
+use api::names;
+use api::reason::Reason;
+use api::status::Component;
 use k8s_openapi::ByteString;
 use protocol::access::TlsMode;
 
 use super::ShardState;
-use crate::{
-    observe::Secret,
-    plan::{
-        Pass,
-        access::users::{PASSWORD, PASSWORD_BYTES, why_unusable},
-        secrets::{self, Source, Unavailable, WantedKey},
-        shard::{access, transfer},
-    },
-    render::{self, patch, secret::Account},
-};
+use crate::observe::Secret;
+use crate::plan::Pass;
+use crate::plan::access::users::{PASSWORD, PASSWORD_BYTES, why_unusable};
+use crate::plan::secrets::{self, SecretSource, Unavailable, WantedKey};
+use crate::plan::shard::{access, transfer};
+use crate::render::secret::Account;
+use crate::render::{self, patch};
 
 pub const NAME: &str = "credentials";
 const USERS_FIELD: &str = "spec.credentials.secretName";
@@ -140,7 +141,7 @@ fn password(shard: &ShardState, pass: &mut Pass, secret: &str) -> Result<String,
     };
     let if_lost = (!shard.record.is_bootstrapping() || shard.record.parent.is_some()).then(lost);
     let key = WantedKey { name: PASSWORD, bytes: PASSWORD_BYTES, encoding: Encoding::Base64Url, if_lost };
-    let mut data = secrets::values(pass, Source::Generated(stored.into_iter().collect()), &[key])?;
+    let mut data = secrets::values(pass, SecretSource::Generated(stored.into_iter().collect()), &[key])?;
     Ok(String::from_utf8_lossy(&data.remove(PASSWORD).unwrap_or_default().0).into())
 }
 

@@ -1,17 +1,14 @@
 //! The gate before a tablet is restarted, drained or turned down.
 
-use api::{engine::Feature, shard::OrphanReason};
+use api::engine::Feature;
+use api::shard::OrphanReason;
 use protocol::lock::LockHolder;
 
-use super::{
-    ShardState,
-    lock::{Ticket, Wait},
-    tablets::Tablet,
-};
-use crate::plan::{
-    Pass,
-    shard::{lock, switchover},
-};
+use super::ShardState;
+use super::lock::{Ticket, Wait};
+use super::tablets::Tablet;
+use crate::plan::Pass;
+use crate::plan::shard::{lock, switchover};
 
 /// The checks that every voluntary disruption of a tablet passes: it is known not to lead, the others are
 /// available, and it has the lock. If it leads, this asks for a Switchover named after `cause`.

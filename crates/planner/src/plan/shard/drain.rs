@@ -1,19 +1,20 @@
 //! An outside tool's request to take a tablet's pod away, through the `drain` annotation.
 
 use api::keys;
-use protocol::{
-    lock::{DisruptionLock, LockHolder},
-    member::Membership,
-};
+use protocol::lock::{DisruptionLock, LockHolder};
+use protocol::member::Membership;
 
-use super::{ShardState, Waits, lock::Ticket, tablets::Tablet};
-use crate::plan::{Pass, shard::disruption};
+use super::lock::Ticket;
+use super::tablets::Tablet;
+use super::{ShardState, Waits};
+use crate::plan::Pass;
+use crate::plan::shard::disruption;
 
 impl ShardState<'_, '_> {
     /// Whether its pod may be taken away now.
     pub fn is_drained(&self, tablet: &Tablet) -> bool {
-        tablet.member.standing == Membership::Leaving
-            || self.record.turn.as_ref().is_some_and(|lock| grants_drain(lock, tablet))
+        tablet.member.membership == Membership::Leaving
+            || self.record.lock.as_ref().is_some_and(|lock| grants_drain(lock, tablet))
     }
 }
 

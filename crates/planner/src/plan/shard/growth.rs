@@ -3,21 +3,20 @@
 //! Nothing is recorded: the claims show how far a pool has grown. So growth that the StorageClass refuses is forgotten
 //! as soon as it is no longer asked for.
 
-use api::{
-    keys,
-    parts::Storage,
-    quantity::{Quantity, amount},
-};
+use api::keys;
+use api::parts::Storage;
+use api::quantity::{Quantity, amount};
 
 use super::{ShardState, record_of};
-use crate::{observe::PersistentVolumeClaim, plan::Pass};
+use crate::observe::PersistentVolumeClaim;
+use crate::plan::Pass;
 
 /// A pool's storage, with the size that its volumes should have now.
 pub fn grown_storage(shard: &ShardState, pass: &mut Pass, pool: &str) -> Storage {
     let storage = shard.blueprint(pool).pool.storage;
     let Some(limit) = &storage.grow_to else { return storage.clone() };
     // From the file system's size and not the claim's, so that a report from before it has grown asks for no more.
-    let outgrown = shard.tablets.iter().filter(|it| it.member.pool == pool).filter_map(|it| it.vitals()?.outgrown);
+    let outgrown = shard.tablets.iter().filter(|it| it.member.pool == pool).filter_map(|it| it.status()?.outgrown);
     let larger = outgrown.max().map(|bytes| Quantity::at_least(bytes.saturating_add(bytes / 2)));
     let larger = larger.map(|size| if size.amount() < limit.amount() { size } else { limit.clone() });
 

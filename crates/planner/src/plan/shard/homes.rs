@@ -4,7 +4,9 @@ use api::reason::Reason;
 use protocol::values::Deadline;
 
 use super::ShardState;
-use crate::{observe::Node, plan::{Pass, pods::Trouble}};
+use crate::observe::Node;
+use crate::plan::Pass;
+use crate::plan::pods::PodProblem;
 
 /// Where a tablet last ran.
 pub enum Home<'w> {
@@ -28,9 +30,9 @@ pub fn home<'w>(shard: &ShardState, pass: &mut Pass<'w>, tablet: &str) -> Home<'
 }
 
 /// For a pod that fits no node, a better explanation than the scheduler's, if its last node has one.
-pub fn blame_home(shard: &ShardState, pass: &mut Pass, tablet: &str, trouble: Trouble) -> Trouble {
-    if trouble.why.reason != Reason::Unschedulable {
-        return trouble;
+pub fn blame_home(shard: &ShardState, pass: &mut Pass, tablet: &str, problem: PodProblem) -> PodProblem {
+    if problem.why.reason != Reason::Unschedulable {
+        return problem;
     }
     let why = match home(shard, pass, tablet) {
         Home::Gone(node) => {
@@ -44,7 +46,7 @@ pub fn blame_home(shard: &ShardState, pass: &mut Pass, tablet: &str, trouble: Tr
             "its node {} is cordoned, and no other takes it; uncordon that, or replace the tablet",
             node.name()
         )),
-        Home::Node(_) | Home::Unknown => return trouble,
+        Home::Node(_) | Home::Unknown => return problem,
     };
-    Trouble { why, ..trouble }
+    PodProblem { why, ..problem }
 }

@@ -43,7 +43,7 @@ impl Wait {
 impl ShardState<'_, '_> {
     /// A ticket for a holder that has the lock already.
     pub fn keep_lock(&self, is_held: impl FnOnce(&DisruptionLock) -> bool) -> Option<Ticket> {
-        self.record.turn.as_ref().is_some_and(is_held).then_some(Ticket(()))
+        self.record.lock.as_ref().is_some_and(is_held).then_some(Ticket(()))
     }
 }
 
@@ -52,7 +52,7 @@ pub fn acquire_lock(shard: &mut ShardState, holder: LockHolder, witnesses: &[Str
     if shard.record.is_cutting_over() {
         return Err(Wait::draining("waiting for the cut-over to end", None));
     }
-    let Some(lock) = shard.record.turn.clone() else { return Err(begin_freshness_check(shard, holder)) };
+    let Some(lock) = shard.record.lock.clone() else { return Err(begin_freshness_check(shard, holder)) };
     if lock.purpose != holder {
         return Err(Wait::draining(format!("waiting for {} to end", describe(&lock.purpose)), None));
     }
@@ -63,30 +63,30 @@ pub fn acquire_lock(shard: &mut ShardState, holder: LockHolder, witnesses: &[Str
         if shard.now.duration_since(lock.since).unsigned_abs() >= CHECK_VALIDITY {
             return Err(begin_freshness_check(shard, holder));
         }
-        *shard.record.edit().turn = Some(DisruptionLock { begun: true, ..lock });
+        *shard.record.edit().lock = Some(DisruptionLock { begun: true, ..lock });
     }
     Ok(Ticket(()))
 }
 
 fn begin_freshness_check(shard: &mut ShardState, holder: LockHolder) -> Wait {
-    *shard.record.edit().roll_call += 1;
-    *shard.record.edit().turn = Some(DisruptionLock { purpose: holder, since: shard.now, begun: false });
+    *shard.record.edit().freshness_check += 1;
+    *shard.record.edit().lock = Some(DisruptionLock { purpose: holder, since: shard.now, begun: false });
     Wait::draining("calling the roll", Some(Ticket(())))
 }
 
 fn has_answered(shard: &ShardState, tablet: &str) -> bool {
     let report = shard.tablet(tablet).and_then(|tablet| tablet.report.as_ref());
-    report.is_some_and(|report| report.roll_call == shard.record.roll_call)
+    report.is_some_and(|report| report.freshness_check == shard.record.freshness_check)
 }
 
 /// Frees a lock for which there is no ticket, unless a pod that it took down is still on its way back.
 pub fn settle_lock(shard: &mut ShardState, pass: &mut Pass, ticket: Option<Ticket>) {
-    let (None, Some(lock)) = (ticket, shard.record.turn.clone()) else { return };
+    let (None, Some(lock)) = (ticket, shard.record.lock.clone()) else { return };
     if is_switching(shard) {
         shard.stored.switched = Some(pass.now);
     }
     if !awaits_return(shard, &lock) || pass.elapsed(lock.since, RESTART_DEADLINE) {
-        *shard.record.edit().turn = None;
+        *shard.record.edit().lock = None;
         *shard.record.edit().hand_over_to = None;
     }
 }
@@ -101,7 +101,7 @@ fn awaits_return(shard: &ShardState, lock: &DisruptionLock) -> bool {
 }
 
 fn is_switching(shard: &ShardState) -> bool {
-    shard.record.turn.as_ref().is_some_and(|lock| lock.begun && matches!(lock.purpose, LockHolder::Switchover(_)))
+    shard.record.lock.as_ref().is_some_and(|lock| lock.begun && matches!(lock.purpose, LockHolder::Switchover(_)))
 }
 
 /// Whether a switchover is under way or just over, so that a tablet can be unready with nothing wrong.

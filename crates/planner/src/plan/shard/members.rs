@@ -2,32 +2,36 @@
 
 use std::cmp::Reverse;
 
-use api::{engine::Feature, keys, names, object::Kind};
+use api::engine::Feature;
+use api::object::Kind;
+use api::{keys, names};
 use protocol::member::{Member, Membership, PoolType};
 
-use super::{ShardState, tablets::Tablet};
-use crate::plan::{Pass, shard::observation};
+use super::ShardState;
+use super::tablets::Tablet;
+use crate::plan::Pass;
+use crate::plan::shard::observation;
 
 impl ShardState<'_, '_> {
-    fn in_pool(&self, pool: &str, standing: Membership) -> impl Iterator<Item = &Tablet<'_>> {
-        let regular = self.tablets.iter().filter(|tablet| !tablet.member.is_understudy());
-        regular.filter(move |tablet| tablet.member.pool == pool && tablet.member.standing == standing)
+    fn in_pool(&self, pool: &str, membership: Membership) -> impl Iterator<Item = &Tablet<'_>> {
+        let regular = self.tablets.iter().filter(|tablet| !tablet.member.is_upgrade_replica());
+        regular.filter(move |tablet| tablet.member.pool == pool && tablet.member.membership == membership)
     }
 }
 
 pub fn resize_pools<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
     let pools = shard.spec.tablets.all_pools();
-    for tablet in shard.tablets.clone().into_iter().filter(|tablet| !tablet.member.is_understudy()) {
-        let standing = match tablet.member.standing {
+    for tablet in shard.tablets.clone().into_iter().filter(|tablet| !tablet.member.is_upgrade_replica()) {
+        let membership = match tablet.member.membership {
             Membership::Desired if pools.iter().all(|pool| pool.name != tablet.member.pool) => Membership::Surplus,
             Membership::Desired
                 if tablet.annotation(keys::REPLACE).is_some() && shard.engine.has(Feature::Replication) =>
             {
                 Membership::Replaced
             }
-            standing => standing,
+            membership => membership,
         };
-        set_membership(shard, &tablet.name, standing);
+        set_membership(shard, &tablet.name, membership);
     }
     for pool in pools {
         while size_of_pool(shard, pool.name) < pool.replicas {
@@ -66,9 +70,9 @@ fn expendability(shard: &ShardState, tablet: &Tablet) -> impl Ord + use<> {
     )
 }
 
-pub fn set_membership(shard: &mut ShardState, name: &str, standing: Membership) {
+pub fn set_membership(shard: &mut ShardState, name: &str, membership: Membership) {
     let seen = shard.tablets.iter_mut().filter(|tablet| tablet.name == name).map(|tablet| &mut tablet.member);
-    seen.chain(shard.record.edit().tablets.get_mut(name)).for_each(|member| member.standing = standing);
+    seen.chain(shard.record.edit().tablets.get_mut(name)).for_each(|member| member.membership = membership);
 }
 
 pub fn add_tablet<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>, pool: &str, kind: PoolType) -> String {

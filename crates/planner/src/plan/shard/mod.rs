@@ -33,33 +33,28 @@ mod writable;
 
 use std::collections::BTreeMap;
 
-use api::{
-    engine::{Coordination, Description},
-    object::Object,
-    parts::Retention,
-    reason::Explanation,
-    shard::ShardSpec,
-    status::Component,
-};
+use api::engine::{Coordination, Description};
+use api::object::Object;
+use api::parts::Retention;
+use api::reason::Explanation;
+use api::shard::ShardSpec;
+use api::status::Component;
 
+pub(super) use self::backups::wait_for_last_log;
+use self::leadership::Record;
+use self::lock::Ticket;
+pub(super) use self::reconcile::plan;
 pub use self::stored::OPERATOR_KEY;
-pub(super) use self::{
-    backups::wait_for_last_log,
-    reconcile::plan,
-    stored::{mark_retired, record_of},
-    switchover::fail_requests,
-    transfer::{comes_from_split, has_taken_over, stored_ranges},
-};
-use self::{
-    leadership::Record,
-    lock::Ticket,
-    stored::{OperatorState, state_of},
-    tablets::Tablet,
-    transfer::Replacement,
-    turndown::Turndowns,
-};
+use self::stored::{OperatorState, state_of};
+pub(super) use self::stored::{mark_retired, record_of};
+pub(super) use self::switchover::fail_requests;
+use self::tablets::Tablet;
+use self::transfer::Replacement;
+pub(super) use self::transfer::{comes_from_split, has_taken_over, stored_ranges};
+use self::turndown::Turndowns;
 use super::status::Stall;
-use crate::render::{Owner, tablet::Blueprint};
+use crate::render::Owner;
+use crate::render::tablet::Blueprint;
 
 pub struct ShardState<'a, 'w> {
     now: jiff::Timestamp,

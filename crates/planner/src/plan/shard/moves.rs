@@ -2,21 +2,20 @@
 
 use std::time::Duration;
 
-use api::{
-    engine::Feature,
-    keys,
-    reason::{Explanation, Reason},
-    shard::Move,
-    status::Phase,
-};
+use api::engine::Feature;
+use api::keys;
+use api::reason::{Explanation, Reason};
+use api::shard::Move;
+use api::status::Phase;
 use protocol::member::Membership;
 use serde::{Deserialize, Serialize};
 
-use super::{ShardState, tablets::Tablet};
-use crate::{
-    observe::Node,
-    plan::{Pass, balance::admits, shard::members},
-};
+use super::ShardState;
+use super::tablets::Tablet;
+use crate::observe::Node;
+use crate::plan::Pass;
+use crate::plan::balance::admits;
+use crate::plan::shard::members;
 
 /// For a clone that neither gets in sync nor shows a fault, if nobody withdraws the request first.
 const DEADLINE: Duration = Duration::from_secs(24 * 3600);
@@ -91,10 +90,10 @@ fn begin_move<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>, request: 
 }
 
 fn follow_move(shard: &mut ShardState, pass: &mut Pass, mut progress: Progress, asked: Option<&str>) -> Progress {
-    let standing = shard.tablet(&progress.report.tablet).map(|old| old.member.standing);
+    let membership = shard.tablet(&progress.report.tablet).map(|old| old.member.membership);
     let clone = progress.clone.as_ref().and_then(|name| shard.tablet(name)).cloned();
     let report = &mut progress.report;
-    match standing {
+    match membership {
         None => report.phase = Phase::Succeeded,
         // Undone; it has ended once the clone is gone.
         Some(_) if !report.message.is_empty() => {

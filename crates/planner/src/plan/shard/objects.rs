@@ -1,30 +1,21 @@
 //! Keeps a shard's pods, claims, budget and permissions in place.
 
-use api::{
-    keys, names,
-    object::{Kind, Object},
-    quantity::{Quantity, amount},
-    tablets::Tablets,
-};
+use api::object::{Kind, Object};
+use api::quantity::{Quantity, amount};
+use api::tablets::Tablets;
+use api::{keys, names};
 use protocol::lock::LockHolder;
 
-use super::{ShardState, tablets::Tablet};
-use crate::{
-    observe::PersistentVolumeClaim,
-    plan::{
-        Pass, Step,
-        shard::{access, growth, pod_metadata, reports, services},
-        status::Stall,
-        volumes,
-    },
-    render::{
-        self,
-        account::StoreAccess,
-        patch,
-        status::stamp,
-        tablet::{Blueprint, disregard_tablets, pin_to_node, with_old_programs},
-    },
-};
+use super::ShardState;
+use super::tablets::Tablet;
+use crate::observe::PersistentVolumeClaim;
+use crate::plan::shard::{access, growth, pod_metadata, reports, services};
+use crate::plan::status::Stall;
+use crate::plan::{Pass, Step, volumes};
+use crate::render::account::StoreAccess;
+use crate::render::status::stamp;
+use crate::render::tablet::{Blueprint, disregard_tablets, pin_to_node, with_old_programs};
+use crate::render::{self, patch};
 
 impl ShardState<'_, '_> {
     /// The Cluster's ServiceAccount, if new pods run under that.
@@ -35,7 +26,7 @@ impl ShardState<'_, '_> {
 
 pub fn ensure_supporting_objects(shard: &ShardState, pass: &mut Pass) {
     let members = shard.record.tablets.values().filter(|member| member.belongs()).count();
-    let is_switching = shard.record.turn.as_ref().is_some_and(|lock| matches!(lock.purpose, LockHolder::Switchover(_)));
+    let is_switching = shard.record.lock.as_ref().is_some_and(|lock| matches!(lock.purpose, LockHolder::Switchover(_)));
     let budget = render::shard::budget(&shard.owner, if is_switching { members } else { members.saturating_sub(1) });
     let (policy, source) = (shard.spec.backup.as_deref(), shard.spec.restore_from.as_deref());
     let mut store = StoreAccess::new(policy, source, shard.record.backups.origin.as_ref());
@@ -160,7 +151,7 @@ fn keep_retired_claims(shard: &ShardState, pass: &mut Pass) {
 pub fn new_pod(shard: &ShardState, pass: &Pass, tablet: &Tablet) -> Object {
     let blueprint = shard.blueprint(&tablet.member.pool);
     let render = |it: &Blueprint| it.pod_on(pass.platform(), &shard.owner, &tablet.name, &pass.world.agent_image);
-    let mut pod = match shard.image_of_understudy(tablet) {
+    let mut pod = match shard.image_of_upgrade_replica(tablet) {
         Some(image) => {
             let tablets = &Tablets { image: image.into(), ..shard.spec.tablets.clone() };
             with_old_programs(render(&Blueprint { tablets, ..blueprint }), &shard.spec.tablets.image)

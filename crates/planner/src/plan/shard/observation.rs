@@ -1,10 +1,16 @@
 //! Reads each tablet's pod, claim, node and report.
 
-use api::{names, reason::{Explanation, Reason}};
-use protocol::{member::Member, report::{Lag, Report}};
+use api::names;
+use api::reason::{Explanation, Reason};
+use protocol::member::Member;
+use protocol::report::{Lag, Report};
 
-use super::{ShardState, homes, tablets::Tablet};
-use crate::{observe::{self, ConfigMap, Pod}, plan::{Pass, pods::{self, Trouble}, shard::resize}};
+use super::tablets::Tablet;
+use super::{ShardState, homes};
+use crate::observe::{self, ConfigMap, Pod};
+use crate::plan::Pass;
+use crate::plan::pods::{self, PodProblem};
+use crate::plan::shard::resize;
 
 /// More elections than any shard will see, and far too few to run out of terms.
 const MAX_TERM_STEP: u64 = 1 << 32;
@@ -33,7 +39,7 @@ pub fn observe_tablets<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) 
 
 /// Any tablet of the shard can write any report, so none is believed where it could do lasting harm.
 fn vet(shard: &ShardState, report: Report, pod: &Pod) -> Option<Report> {
-    let term = report.term.max(report.lineage.0.iter().map(|fork| fork.term).max().unwrap_or(0));
+    let term = report.term.max(report.term_history.0.iter().map(|fork| fork.term).max().unwrap_or(0));
     let is_plausible = report.pod_uid == pod.uid() && term <= shard.record.term.saturating_add(MAX_TERM_STEP);
     is_plausible.then(|| Report { address: pod.address.map_or(report.address, Into::into), ..report })
 }
@@ -44,10 +50,10 @@ pub fn observe_tablet<'w>(shard: &ShardState, pass: &mut Pass<'w>, name: &str, m
     let is_ephemeral = shard.blueprint(&member.pool).pool.storage.ephemeral;
     let claim = if is_ephemeral { None } else { pass.owned(name) };
     let node = pod.and_then(|pod| pass.get(pod.node?));
-    let trouble = pod.filter(|pod| !pod.terminating()).and_then(|pod| pods::trouble(pass, &pod));
-    let (failure, delay) = match trouble.map(|trouble| homes::blame_home(shard, pass, name, trouble)) {
-        Some(Trouble { why, is_lasting: true }) => (Some(why), None),
-        Some(Trouble { why, .. }) => (pod.and_then(|pod| pod.unschedulable()).map(|_| why.clone()), Some(why)),
+    let problem = pod.filter(|pod| !pod.terminating()).and_then(|pod| pods::problem(pass, &pod));
+    let (failure, delay) = match problem.map(|problem| homes::blame_home(shard, pass, name, problem)) {
+        Some(PodProblem { why, is_lasting: true }) => (Some(why), None),
+        Some(PodProblem { why, .. }) => (pod.and_then(|pod| pod.unschedulable()).map(|_| why.clone()), Some(why)),
         None => (None, None),
     };
     let ready_since = pod.filter(|pod| pod.is_ready).and_then(|pod| pod.readiness_changed);

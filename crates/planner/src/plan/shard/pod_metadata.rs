@@ -1,11 +1,15 @@
 //! The labels and annotations that change while a tablet's pod runs.
 
-use api::{keys, names, object::Kind};
+use api::object::Kind;
+use api::{keys, names};
 use protocol::digest;
 use serde::{Deserialize, Serialize};
 
-use super::{ShardState, tablets::Tablet};
-use crate::{observe::Pod, plan::Pass, render::patch::Metadata};
+use super::ShardState;
+use super::tablets::Tablet;
+use crate::observe::Pod;
+use crate::plan::Pass;
+use crate::render::patch::Metadata;
 
 /// The keys that a pod has from the spec, so that those which the spec drops can be removed. It is kept in the pod's
 /// [`keys::APPLIED`] annotation.
@@ -70,7 +74,7 @@ fn credentials_version(shard: &ShardState, pass: &Pass) -> String {
 fn serves_reads(shard: &ShardState, tablet: &Tablet) -> bool {
     let leads = |tablet: &Tablet| shard.record.leader() == Some(&tablet.name);
     let is_fit = |tablet: &Tablet| {
-        !leads(tablet) && tablet.healthy && !shard.is_drained(tablet) && !tablet.member.is_understudy()
+        !leads(tablet) && tablet.healthy && !shard.is_drained(tablet) && !tablet.member.is_upgrade_replica()
     };
     let any_follower = shard.tablets.iter().any(is_fit);
     let should = |tablet: &Tablet| if any_follower { is_fit(tablet) } else { leads(tablet) };

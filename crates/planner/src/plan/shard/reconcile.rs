@@ -2,23 +2,22 @@
 
 use std::time::Duration;
 
-use api::{
-    object::{Kind, Object},
-    reason::Reason,
-    status::Component,
-};
-use protocol::{
-    leadership::Leadership,
-    record::{ORIGIN_KEY, RECORD_KEY, ShardRecord},
-};
+use api::object::{Kind, Object};
+use api::reason::Reason;
+use api::status::Component;
+use protocol::leadership::Leadership;
+use protocol::record::{ORIGIN_KEY, RECORD_KEY, ShardRecord};
 
-use super::{
-    Changes, OPERATOR_KEY, ShardState,
-    leadership::{self, Record},
-    stored,
-    switchover::fail_requests,
+use super::leadership::{self, Record};
+use super::switchover::fail_requests;
+use super::{Changes, OPERATOR_KEY, ShardState, stored};
+use crate::plan::Pass;
+use crate::plan::shard::{
+    backups, credentials, drain, lock, members, moves, objects, observation, pooler, reload, rollout, services, status,
+    stop, stranded, switchover, transfer, turndown,
 };
-use crate::{plan::{Pass, shard::{backups, credentials, drain, lock, members, moves, objects, observation, pooler, reload, rollout, services, status, stop, stranded, switchover, transfer, turndown}, status::{Stall, Summary}}, render::Owner};
+use crate::plan::status::{Stall, Summary};
+use crate::render::Owner;
 
 pub fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Stall> {
     let stored::Loaded { spec, engine, record, stored, invalid, target } =
@@ -72,7 +71,7 @@ fn run<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Summary {
 
     let switchover = switchover::serve_switchovers(shard, pass, &credentials);
     // In the pass that ends a conversion, new tablets would still get the old image.
-    let has_old_image = shard.target.is_some() && shard.is_regrowing() && shard.record.is_bootstrapping();
+    let has_old_image = shard.target.is_some() && shard.is_recloning() && shard.record.is_bootstrapping();
     let is_left_alone = shard.spec.paused || shard.record.was_split() || has_old_image;
     let mut changes = if is_left_alone { Changes::default() } else { make_changes(shard, pass) };
     changes.trim = transfer::advance_trim(shard, pass);
@@ -103,8 +102,8 @@ fn lead<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Component {
     let obstacle = match shard.record.leadership.clone() {
         _ if shard.record.is_led_from_outside() => None,
         Leadership::Electing { .. } if shard.record.is_cutting_over() => None,
-        Leadership::Founding { founder } => {
-            transfer::advance_bootstrap(shard, pass, founder);
+        Leadership::Bootstrapping { bootstrap_member } => {
+            transfer::advance_bootstrap(shard, pass, bootstrap_member);
             None
         }
         _ if shard.is_consensus() => leadership::follow_engine(shard),
@@ -143,7 +142,7 @@ fn make_changes<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Chan
     }
     switchover::leave_cordoned_node(shard, pass);
     let (drain, drain_waits) = drain::serve_drains(shard, pass);
-    let (turndown, turndowns) = turndown::turn_down(shard, pass);
+    let (turndown, turndowns) = turndown::lock_down(shard, pass);
     let reload_waits = reload::reload_settings(shard, pass);
     let (rollout, mut waits) = rollout::roll_out(shard, pass);
     waits.extend(drain_waits);
@@ -163,7 +162,7 @@ fn commit(shard: &mut ShardState, pass: &mut Pass, before: &ShardRecord) {
 fn defers_status(shard: &ShardState, pass: &mut Pass) -> bool {
     match shard.record.leadership {
         Leadership::Electing { planned: Some(since), .. } => !pass.elapsed(since, Duration::from_secs(1)),
-        Leadership::Founding { .. } => pass.created_kinds().any(|kind| kind != Kind::Event),
+        Leadership::Bootstrapping { .. } => pass.created_kinds().any(|kind| kind != Kind::Event),
         Leadership::Electing { planned: None, .. } | Leadership::Led { .. } => false,
     }
 }

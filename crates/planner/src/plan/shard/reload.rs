@@ -1,9 +1,12 @@
 //! Hands live settings to one tablet at a time, so that a bad one stops there.
 
-use api::{keys, shard::Impact};
+use api::keys;
+use api::shard::Impact;
 
-use super::{ShardState, Waits, tablets::Tablet};
-use crate::{plan::Pass, render::patch};
+use super::tablets::Tablet;
+use super::{ShardState, Waits};
+use crate::plan::Pass;
+use crate::render::patch;
 
 pub fn reload_settings(shard: &ShardState, pass: &mut Pass) -> Waits {
     let tablets = shard.in_update_order();

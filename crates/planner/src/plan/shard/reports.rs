@@ -1,13 +1,13 @@
 //! The ConfigMaps in which agents report. The right to patch one is also the right to spoil it.
 
-use api::{keys, names, object::Object};
+use api::object::Object;
+use api::{keys, names};
 use protocol::pooler::PoolerReport;
 
-use crate::{
-    observe::{ConfigMap, Pod, View},
-    plan::{Pass, shard::ShardState},
-    render::patch,
-};
+use crate::observe::{ConfigMap, Pod, View};
+use crate::plan::Pass;
+use crate::plan::shard::ShardState;
+use crate::render::patch;
 
 /// Leaves only the reports of `pods` in it. `is_ours` vouches for a ConfigMap that names another owner.
 pub fn ensure_reports(shard: &ShardState, pass: &mut Pass, desired: Object, pods: &[String], is_ours: bool) {

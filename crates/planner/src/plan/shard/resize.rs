@@ -6,9 +6,11 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use protocol::{problem::Cause, values::Time};
+use protocol::problem::Cause;
+use protocol::values::Time;
 
-use super::{ShardState, tablets::Tablet};
+use super::ShardState;
+use super::tablets::Tablet;
 use crate::plan::Pass;
 
 /// The kubelet looks at each pod about once a minute.

@@ -1,23 +1,21 @@
 //! The rollout state machine: gives tablets new pods. Broken ones go first, then followers one at a time, then the
 //! leader after a switchover. Changes that need no new pod are in `reload`.
 
-use api::{keys, pod_settings::Settings, shard::Impact};
-use protocol::{
-    digest,
-    lock::LockHolder,
-    problem::Cause,
-    record::Trial,
-    report::{Capability, Verdict},
-};
+use api::keys;
+use api::pod_settings::Settings;
+use api::shard::Impact;
+use protocol::digest;
+use protocol::lock::LockHolder;
+use protocol::problem::Cause;
+use protocol::record::ConfigCheck;
+use protocol::report::{Capability, Verdict};
 
-use super::{ShardState, Waits, lock::Ticket, tablets::Tablet};
-use crate::{
-    observe::{Pod, View},
-    plan::{
-        Pass, Step, drift,
-        shard::{disruption, lock, objects},
-    },
-};
+use super::lock::Ticket;
+use super::tablets::Tablet;
+use super::{ShardState, Waits};
+use crate::observe::{Pod, View};
+use crate::plan::shard::{disruption, lock, objects};
+use crate::plan::{Pass, Step, drift};
 
 /// Of a tablet that needs a new pod.
 enum RolloutState<'t> {
@@ -28,9 +26,9 @@ enum RolloutState<'t> {
     /// Another outdated tablet goes first.
     Queued { behind: &'t str },
     /// Its running engine has yet to confirm that it would start with the new settings.
-    CheckingSettings(Trial),
-    /// It is next. Any trial stays in the record, so that the agent goes on reporting its verdict.
-    Due(Option<Trial>),
+    CheckingSettings(ConfigCheck),
+    /// It is next. Any config check stays in the record, so that the agent goes on reporting its verdict.
+    Due(Option<ConfigCheck>),
 }
 
 impl<'w> ShardState<'_, 'w> {
@@ -53,7 +51,7 @@ impl<'w> ShardState<'_, 'w> {
         }
         let settings = blueprint.settings();
         let has_settings = pod.annotation(keys::SETTINGS) == Some(&settings);
-        let engine_wants_restart = has_settings && tablet.vitals().is_some_and(|vitals| !vitals.restart_for.is_empty());
+        let engine_wants_restart = has_settings && tablet.status().is_some_and(|status| !status.restart_for.is_empty());
         if engine_wants_restart
             || self.restarts_for_resize(tablet)
             || pod.annotation(keys::RESTART_REVISION) != Some(&blueprint.restart_revision())
@@ -104,11 +102,11 @@ fn rollout_state<'t>(
     if let Some(behind) = ahead {
         return RolloutState::Queued { behind };
     }
-    match trial(shard, pass, tablet, pod) {
-        Some(trial) if verdict(tablet, &trial).is_none_or(|verdict| verdict.error.is_some()) => {
-            RolloutState::CheckingSettings(trial)
+    match config_check(shard, pass, tablet, pod) {
+        Some(config_check) if verdict(tablet, &config_check).is_none_or(|verdict| verdict.error.is_some()) => {
+            RolloutState::CheckingSettings(config_check)
         }
-        trial => RolloutState::Due(trial),
+        config_check => RolloutState::Due(config_check),
     }
 }
 
@@ -118,7 +116,7 @@ pub fn roll_out(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Wai
         tablets.iter().partition(|tablet| shard.needs_new_pod(tablet));
     let mut awaits_updated = current.iter().any(|tablet| !tablet.is_ready());
     let (mut ahead, mut ticket, mut waits) = (None, None, Waits::new());
-    *shard.record.edit().trial = None;
+    *shard.record.edit().config_check = None;
     for tablet in outdated {
         let Some(pod) = tablet.pod else { continue };
         let wait = match rollout_state(shard, pass, tablet, &pod, ahead, awaits_updated) {
@@ -132,12 +130,12 @@ pub fn roll_out(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Wai
                 "replacing its pod, which is broken".into()
             }
             RolloutState::Queued { behind } => format!("waiting for {behind} to go first"),
-            RolloutState::CheckingSettings(trial) => {
-                *shard.record.edit().trial = Some(trial);
+            RolloutState::CheckingSettings(config_check) => {
+                *shard.record.edit().config_check = Some(config_check);
                 "checking the new settings".into()
             }
-            RolloutState::Due(trial) => {
-                *shard.record.edit().trial = trial;
+            RolloutState::Due(config_check) => {
+                *shard.record.edit().config_check = config_check;
                 let wait;
                 (ticket, wait) = evict(shard, pass, tablet, &pod);
                 wait
@@ -179,7 +177,7 @@ fn has_revision(shard: &ShardState, tablet: &Tablet, pod: &Pod) -> bool {
 }
 
 /// New settings that the running engine can check, because the next pod has the same programs and files.
-fn trial(shard: &ShardState, pass: &Pass, tablet: &Tablet, pod: &Pod) -> Option<Trial> {
+fn config_check(shard: &ShardState, pass: &Pass, tablet: &Tablet, pod: &Pod) -> Option<ConfigCheck> {
     let running: Settings = serde_json::from_str(pod.annotation(keys::SETTINGS)?).ok()?;
     let config = shard.blueprint(&tablet.member.pool).config();
     if !tablet.can(Capability::BASELINE) || config == running.config || running.definition != shard.engine.definition {
@@ -187,10 +185,10 @@ fn trial(shard: &ShardState, pass: &Pass, tablet: &Tablet, pod: &Pod) -> Option<
     }
     let is_alike = has_revision(shard, tablet, pod)
         || drift::has_same_engine_files(&Pod::of(&objects::new_pod(shard, pass, tablet)), pod);
-    is_alike.then(|| Trial { tablet: tablet.name.clone(), config })
+    is_alike.then(|| ConfigCheck { tablet: tablet.name.clone(), config })
 }
 
-/// A tablet's answer to a trial.
-pub fn verdict<'t>(tablet: &'t Tablet, trial: &Trial) -> Option<&'t Verdict> {
-    tablet.vitals()?.verdict.as_ref().filter(|verdict| verdict.trial == digest(trial))
+/// A tablet's answer to a config check.
+pub fn verdict<'t>(tablet: &'t Tablet, config_check: &ConfigCheck) -> Option<&'t Verdict> {
+    tablet.status()?.verdict.as_ref().filter(|verdict| verdict.config_check == digest(config_check))
 }

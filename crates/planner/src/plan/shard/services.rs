@@ -2,22 +2,20 @@
 
 use std::cmp::Reverse;
 
-use api::{
-    access::Exposure,
-    names,
-    object::{Kind, Object},
-};
+use api::access::Exposure;
+use api::names;
+use api::object::{Kind, Object};
 
-use super::{ShardState, tablets::Tablet};
-use crate::{
-    observe::Service,
-    plan::Pass,
-    render::{self, patch, shard::NOBODY},
-};
+use super::ShardState;
+use super::tablets::Tablet;
+use crate::observe::Service;
+use crate::plan::Pass;
+use crate::render::shard::NOBODY;
+use crate::render::{self, patch};
 
 impl ShardState<'_, '_> {
     /// Of a shard whose data comes from elsewhere: the tablet that its first election will choose, if nothing changes.
-    fn heir(&self) -> Option<&str> {
+    fn candidate(&self) -> Option<&str> {
         let record = &self.record;
         if record.upgrade.is_some() {
             return record.adopted();
@@ -33,7 +31,7 @@ impl ShardState<'_, '_> {
 
 /// During an election the Service stays where it was, so that moving it takes one write.
 pub fn point_leader_service(shard: &ShardState, pass: &mut Pass) {
-    let leader = &shard.record.last_leader().or(shard.heir()).unwrap_or(NOBODY).to_owned();
+    let leader = &shard.record.last_leader().or(shard.candidate()).unwrap_or(NOBODY).to_owned();
     let desired = render::shard::leader_service(&shard.owner, shard.engine, leader);
     let is_exposed = shard.spec.tablets.service != Exposure::default();
     match pass.owned::<Service>(desired.name()) {

@@ -2,32 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use api::{
-    engine::Feature,
-    reason::{ConditionType, Explanation, Reason},
-    shard::{Impact, ShardStatus, TabletStatus},
-    status::{Component, Condition, State},
-    tablets::Durability,
-};
+use api::engine::Feature;
+use api::reason::{ConditionType, Explanation, Reason};
+use api::shard::{Impact, ShardStatus, TabletStatus};
+use api::status::{Component, Condition, State};
+use api::tablets::Durability;
 use protocol::report::{Capability, Lag, Role};
 
-use super::{
-    Changes, ShardState,
-    credentials::{self, Credentials},
-    leadership,
-    rollout::verdict,
-    tablets::Tablet,
-    writable,
-};
-use crate::{
-    observe::{self, PodPhase, Shard, View},
-    plan::{
-        Pass,
-        shard::pooler,
-        status::{self, Stall, Summary, root_cause},
-    },
-    render::status::stamp,
-};
+use super::credentials::{self, Credentials};
+use super::rollout::verdict;
+use super::tablets::Tablet;
+use super::{Changes, ShardState, leadership, writable};
+use crate::observe::{self, PodPhase, Shard, View};
+use crate::plan::Pass;
+use crate::plan::shard::pooler;
+use crate::plan::status::{self, Stall, Summary, root_cause};
+use crate::render::status::stamp;
 
 pub fn summarise(
     shard: &ShardState,
@@ -61,7 +51,7 @@ pub fn summarise(
     // A Cluster reports these itself, so that a store which is away or one bad user keeps no other part from starting.
     let is_otherwise_ready = root_cause(&components).is_none();
     let stands_alone = shard.subject.owner().is_none() && is_otherwise_ready;
-    let unprotected = shard.backup_trouble().filter(|_| stands_alone);
+    let unprotected = shard.backup_problem().filter(|_| stands_alone);
     let stall = shard.access_failure().filter(|_| stands_alone).map(|why| Stall::of(why.reason, why.message));
     let access = shard.access_wait().filter(|_| is_otherwise_ready);
     let wait = wait(shard).or(refusal.map(|refusal| refusal.why)).or(access).or(unprotected);
@@ -224,7 +214,7 @@ fn tablet_component(shard: &ShardState, tablet: &Tablet, credentials: &Component
 /// Why the engine refused settings that it was given, or that it was asked to check.
 fn rejection<'t>(shard: &ShardState, tablet: &'t Tablet) -> Option<&'t String> {
     let given = tablet.report.as_ref()?.rejected.as_ref();
-    given.or_else(|| verdict(tablet, shard.record.trial.as_ref()?)?.error.as_ref())
+    given.or_else(|| verdict(tablet, shard.record.config_check.as_ref()?)?.error.as_ref())
 }
 
 /// For a tablet with no known fault.

@@ -1,12 +1,13 @@
 //! The stop state machine, on a Shard: `spec.stopped` takes the tablets down, and keeps all else.
 
-use api::{
-    object::Kind,
-    reason::{Explanation, Reason},
-};
+use api::object::Kind;
+use api::reason::{Explanation, Reason};
 
 use super::{ShardState, fail_requests};
-use crate::{observe::{Node, Pod}, plan::{Pass, requests::{self, Standing}, shard::reports::pooler_pods}};
+use crate::observe::{Node, Pod};
+use crate::plan::Pass;
+use crate::plan::requests::{self, RequestProgress};
+use crate::plan::shard::reports::pooler_pods;
 
 enum StopState<'w> {
     /// They go first, so that open transactions can end.
@@ -41,14 +42,14 @@ fn stop_state<'w>(shard: &ShardState<'_, 'w>, pass: &mut Pass<'w>) -> StopState<
 /// Returns what to say in place of leadership.
 pub fn stop<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Explanation {
     shard.stored.was_stopped = true;
-    (*shard.record.edit().turn, *shard.record.edit().hand_over_to) = (None, None);
+    (*shard.record.edit().lock, *shard.record.edit().hand_over_to) = (None, None);
     // Those verify backups, and are made again.
     for scratch in pass.related_of_kind(Kind::Shard).filter(|other| other.name() != shard.subject.name()) {
         pass.delete(scratch);
     }
     let why = Reason::Stopped.because(format!("{} is stopped", shard.subject.key()));
     fail_requests(pass, &why);
-    requests::answer_all(pass, &Standing::pending(why));
+    requests::answer_all(pass, &RequestProgress::pending(why));
 
     match stop_state(shard, pass) {
         StopState::Poolers(pods) => {

@@ -1,31 +1,27 @@
 //! Loads a shard's record, or makes one that fits whatever data is already there.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use api::{
-    backup::workload_identity,
-    engine::{Description, Feature},
-    keys, names,
-    object::{Kind, Object},
-    reason::Reason,
-    shard::{Failure, ShardSpec},
-    tablets::Durability,
-    validate::{Invalid, Path},
-};
-use protocol::{
-    is_default,
-    leadership::{Failover, Leadership, Quorum},
-    member::Member,
-    record::{ORIGIN_KEY, RECORD_KEY, ShardRecord},
-};
+use api::backup::workload_identity;
+use api::engine::{Description, Feature};
+use api::object::{Kind, Object};
+use api::reason::Reason;
+use api::shard::{Failure, ShardSpec};
+use api::tablets::Durability;
+use api::validate::{Invalid, Path};
+use api::{keys, names};
+use protocol::is_default;
+use protocol::leadership::{Failover, Leadership, Quorum};
+use protocol::member::Member;
+use protocol::record::{ORIGIN_KEY, RECORD_KEY, ShardRecord};
 use serde::{Deserialize, Serialize};
 
 use super::transfer::{Target, Version, hold_image};
-use crate::{
-    observe::{self, ConfigMap, PersistentVolumeClaim},
-    plan::{Pass, status::Stall},
-    render::patch,
-};
+use crate::observe::{self, ConfigMap, PersistentVolumeClaim};
+use crate::plan::Pass;
+use crate::plan::status::Stall;
+use crate::render::patch;
 
 /// The key of [`OperatorState`] in the record's ConfigMap.
 pub const OPERATOR_KEY: &str = "operator";
@@ -73,7 +69,8 @@ pub struct OperatorState {
     #[serde(skip_serializing_if = "is_default")]
     pub homes: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub heritage: super::transfer::Heritage,
+    #[serde(rename = "heritage")]
+    pub split_history: super::transfer::SplitHistory,
     #[serde(skip_serializing_if = "is_default")]
     pub version: Option<Version>,
     /// How long the rehearsal of a major upgrade took.
@@ -123,17 +120,17 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
         if let Some((record, map)) = record.as_mut().zip(map) {
             if has_retained_data(pass, record, &map) {
                 check_successor(&stored, spec, subject)?;
-                record.turn = None;
+                record.lock = None;
                 record.hand_over_to = None;
                 // Whoever applies `importFrom` again expects a new copy, and has to be told that there is none.
                 record.imports &= record.is_bootstrapping();
             } else {
                 let (ordinals, serial) = (std::mem::take(&mut record.ordinals), record.serial);
                 *record = ShardRecord { identity: subject.uid().into(), ordinals, serial, ..ShardRecord::default() };
-                (stored.backups, stored.tls, stored.heritage, stored.version) = Default::default();
+                (stored.backups, stored.tls, stored.split_history, stored.version) = Default::default();
             }
         }
-        let OperatorState { requests, restart, users_credentials, backups, tls, heritage, version, .. } = stored;
+        let OperatorState { requests, restart, users_credentials, backups, tls, split_history, version, .. } = stored;
         let uid = subject.uid().into();
         stored = OperatorState {
             uid,
@@ -143,7 +140,7 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
             backups,
             tls,
             confined: stored.confined,
-            heritage,
+            split_history,
             version,
             ..Default::default()
         };

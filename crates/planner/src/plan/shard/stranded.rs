@@ -1,14 +1,15 @@
 //! Tablets whose volume ties them to a place where they cannot or should not run. A clone is the only way to move one.
 
 use api::engine::Feature;
-use protocol::{member::Membership, values::Deadline};
+use protocol::member::Membership;
+use protocol::values::Deadline;
 
-use super::{
-    ShardState,
-    homes::{Home, home},
-    tablets::Tablet,
-};
-use crate::{observe::Node, plan::{Pass, shard::members}};
+use super::ShardState;
+use super::homes::{Home, home};
+use super::tablets::Tablet;
+use crate::observe::Node;
+use crate::plan::Pass;
+use crate::plan::shard::members;
 
 pub fn replace_stranded_tablets(shard: &mut ShardState, pass: &mut Pass) {
     if shard.record.is_bootstrapping() {

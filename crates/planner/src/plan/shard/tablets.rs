@@ -1,7 +1,11 @@
 //! What is known of each tablet, from its pod, claim, node and agent.
 
-use api::{keys, reason::{Explanation, Reason}};
-use protocol::{leadership::Leadership, member::{Member, Membership}, problem::Finding, report::{Capability, Report, Role, Vitals}};
+use api::keys;
+use api::reason::{Explanation, Reason};
+use protocol::leadership::Leadership;
+use protocol::member::{Member, Membership};
+use protocol::problem::Problem;
+use protocol::report::{AgentStatus, Capability, Report, Role};
 
 use super::ShardState;
 use crate::observe::{Node, PersistentVolumeClaim, Pod};
@@ -27,12 +31,12 @@ pub struct Tablet<'w> {
 
 impl Tablet<'_> {
     pub fn is_desired(&self) -> bool {
-        self.member.standing == Membership::Desired && !self.member.is_understudy()
+        self.member.membership == Membership::Desired && !self.member.is_upgrade_replica()
     }
 
     /// Whether it is to be turned down.
     pub fn is_orphan(&self) -> bool {
-        self.member.standing != Membership::Desired
+        self.member.membership != Membership::Desired
     }
 
     pub fn is_ready(&self) -> bool {
@@ -61,22 +65,22 @@ impl Tablet<'_> {
         self.pod?.object.annotation(key)
     }
 
-    pub fn vitals(&self) -> Option<&Vitals> {
-        self.report.as_ref().map(|report| &report.vitals)
+    pub fn status(&self) -> Option<&AgentStatus> {
+        self.report.as_ref().map(|report| &report.status)
     }
 
     pub fn can(&self, capability: Capability) -> bool {
-        self.vitals().is_some_and(|vitals| vitals.capabilities.contains(&capability))
+        self.status().is_some_and(|status| status.capabilities.contains(&capability))
     }
 
     /// What is wrong with its volume.
-    pub fn fault(&self) -> Option<&Finding> {
-        self.vitals()?.fault.as_ref()
+    pub fn fault(&self) -> Option<&Problem> {
+        self.status()?.fault.as_ref()
     }
 
     /// Why it should not be handed leadership, even if it is in sync.
     pub fn unfitness(&self) -> Option<&String> {
-        self.fault().map(|fault| &fault.message).or(self.vitals()?.unfit.as_ref())
+        self.fault().map(|fault| &fault.message).or(self.status()?.unfit.as_ref())
     }
 
     /// Whether leadership could be handed to it now.

@@ -1,22 +1,20 @@
 //! The turndown state machine: takes a tablet that is no longer desired out of its shard for good. Status calls such
 //! a tablet an orphan.
 
-use api::{keys, parts::Retention, shard::Orphan};
-use protocol::{lock::LockHolder, member::Membership};
+use api::keys;
+use api::parts::Retention;
+use api::shard::Orphan;
+use protocol::lock::LockHolder;
+use protocol::member::Membership;
 
-use super::{
-    ShardState,
-    lock::{Ticket, Wait},
-    tablets::Tablet,
-};
-use crate::{
-    observe::{PersistentVolumeClaim, Pod},
-    plan::{
-        Pass, Step,
-        shard::{disruption, members},
-    },
-    render::{patch, status::stamp},
-};
+use super::ShardState;
+use super::lock::{Ticket, Wait};
+use super::tablets::Tablet;
+use crate::observe::{PersistentVolumeClaim, Pod};
+use crate::plan::shard::{disruption, members};
+use crate::plan::{Pass, Step};
+use crate::render::patch;
+use crate::render::status::stamp;
 
 const LEAVING: &str = "leaving the engine's membership";
 
@@ -51,7 +49,7 @@ fn turndown_state<'w>(shard: &ShardState<'_, 'w>, tablet: &Tablet<'w>) -> Turndo
     }
 }
 
-pub fn turn_down(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Turndowns) {
+pub fn lock_down(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Turndowns) {
     let mut orphans: Vec<Tablet> = shard.tablets.iter().filter(|tablet| tablet.is_orphan()).cloned().collect();
     // Those that are leaving already go first, and then the unhealthy, which only weaken the quorum.
     orphans.sort_by_key(|tablet| (tablet.member.belongs(), tablet.healthy));
@@ -69,7 +67,7 @@ pub fn turn_down(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Tu
                 remove_pod(pass, &tablet, &pod);
                 Wait::draining("waiting for its pod to be gone", None)
             }
-            TurndownState::ReleasingVolume(_) if shard.is_regrowing() => {
+            TurndownState::ReleasingVolume(_) if shard.is_recloning() => {
                 Wait::draining("keeping its data until the new version is healthy", None)
             }
             TurndownState::ReleasingVolume(claim) => {
@@ -107,7 +105,7 @@ fn begin_leaving(shard: &mut ShardState, pass: &mut Pass, tablet: &Tablet) -> Wa
     members::set_membership(shard, &tablet.name, Membership::Leaving);
     if shard.is_consensus() {
         // The leader's last list of members may be older than this tablet's joining, so ask for a fresh one.
-        *shard.record.edit().roll_call += 1;
+        *shard.record.edit().freshness_check += 1;
     }
     Wait::draining(LEAVING, ticket)
 }
@@ -136,7 +134,8 @@ fn has_left(shard: &ShardState, name: &String) -> bool {
     let mut quorums = shard.record.quorums.iter();
     let is_counted = quorums.any(|quorum| quorum.members.contains(name) || quorum.leader.as_ref() == Some(name));
     // An empty list of members means that the leader's agent has not read it yet.
-    let is_unsure = shard.is_consensus() && (leader.members.is_empty() || leader.roll_call != shard.record.roll_call);
+    let is_unsure =
+        shard.is_consensus() && (leader.members.is_empty() || leader.freshness_check != shard.record.freshness_check);
     !(is_counted || is_unsure || leader.members.contains(name))
 }
 
@@ -156,7 +155,7 @@ fn release_volume(shard: &ShardState, pass: &mut Pass, tablet: &Tablet, claim: &
     let pool = shard.blueprint(&tablet.member.pool).pool;
     // A pool that has left the spec no longer says what it wanted, so its volumes are kept.
     let is_unwanted = pool.name == tablet.member.pool && pool.storage.when_retired == Retention::Delete;
-    if is_unwanted || tablet.member.is_understudy() {
+    if is_unwanted || tablet.member.is_upgrade_replica() {
         pass.delete(claim);
     } else {
         pass.patch(claim, patch::annotation(keys::RETIRED, Some(&stamp(pass.now))));

@@ -1,16 +1,13 @@
 //! Whether the leader takes writes now, and what may soon keep it from doing so.
 
-use api::{
-    reason::{ConditionType, Explanation, Reason},
-    status::{Component, Condition},
-    validate::Path,
-};
-use protocol::{
-    problem::Cause,
-    report::{Lag, Role},
-};
+use api::reason::{ConditionType, Explanation, Reason};
+use api::status::{Component, Condition};
+use api::validate::Path;
+use protocol::problem::Cause;
+use protocol::report::{Lag, Role};
 
-use super::{Changes, ShardState, tablets::Tablet};
+use super::tablets::Tablet;
+use super::{Changes, ShardState};
 use crate::plan::status;
 
 pub struct Refusal {
@@ -37,9 +34,9 @@ impl ShardState<'_, '_> {
         let Some(leader) = self.known_leader() else {
             return Refusal::secondary(Reason::NoLeader, leadership.message.clone());
         };
-        if let Some(finding) = leader.vitals().and_then(|vitals| vitals.refusal.as_ref()) {
-            let why = Explanation::from(finding).about(&leader.name);
-            return Some(Refusal { why, secondary: finding.cause == Cause::NoQuorum });
+        if let Some(problem) = leader.status().and_then(|status| status.refusal.as_ref()) {
+            let why = Explanation::from(problem).about(&leader.name);
+            return Some(Refusal { why, secondary: problem.cause == Cause::NoQuorum });
         }
         if !leader.is_ready() {
             return Refusal::secondary(Reason::LeaderNotReady, format!("{} is not ready", leader.name));
@@ -74,7 +71,7 @@ impl ShardState<'_, '_> {
 
     fn misses_the_leader(&self, tablet: &Tablet) -> bool {
         let misses = tablet.report.as_ref().is_some_and(|report| {
-            report.term == self.record.term && (report.suspects || report.vitals.refusal.is_some())
+            report.term == self.record.term && (report.suspects || report.status.refusal.is_some())
         });
         misses && tablet.is_ready() && !self.is_unreachable(tablet)
     }
@@ -87,10 +84,10 @@ impl ShardState<'_, '_> {
         warnings.extend(self.warning_of_empty_start());
         for tablet in self.tablets.iter().filter(|tablet| tablet.is_desired()) {
             let findings = tablet
-                .vitals()
+                .status()
                 .into_iter()
-                .flat_map(|vitals| vitals.warnings.iter().chain(&vitals.backups.prune_failure));
-            warnings.extend(findings.map(|finding| Explanation::from(finding).about(&tablet.name)));
+                .flat_map(|status| status.warnings.iter().chain(&status.backups.prune_failure));
+            warnings.extend(findings.map(|problem| Explanation::from(problem).about(&tablet.name)));
         }
         // A Cluster names the fields of its own manifest.
         if self.subject.owner().is_none() {

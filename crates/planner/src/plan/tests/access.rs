@@ -3,20 +3,15 @@
 use std::time::Duration;
 
 use age::secrecy::ExposeSecret;
-use api::{access::certificate, keys};
-use protocol::{
-    access::{ACCESS_KEY, Access, Certificates, Stage},
-    report::Capability,
-};
+use api::access::certificate;
+use api::keys;
+use protocol::access::{ACCESS_KEY, Access, Certificates, TlsStage};
+use protocol::report::Capability;
 
 use super::*;
-use crate::{
-    plan::execute::{Execution, Failure},
-    render::{
-        certificate::{Authority, DAY},
-        secret::data,
-    },
-};
+use crate::plan::execute::{Execution, Failure};
+use crate::render::certificate::{Authority, DAY};
+use crate::render::secret::data;
 
 const LEADER_HOST: &str = "shop-db-leader.test.svc";
 
@@ -48,7 +43,7 @@ impl Shop {
     fn take_in(&mut self, tablets: &[&str]) {
         let revision = self.access().revision;
         for tablet in tablets {
-            self.report(tablet, |report| report.vitals.access.revision = revision.clone());
+            self.report(tablet, |report| report.status.access.revision = revision.clone());
         }
     }
 
@@ -81,16 +76,16 @@ fn valkey(mode: Value) -> Value {
 #[test]
 fn the_tablets_of_a_new_shard_demand_each_others_certificate_unless_the_spec_has_its_own_way() {
     for (group, stage) in [
-        (json!({}), Stage::Optional),
-        (json!({"engine": "etcd"}), Stage::Optional),
-        (json!({"engine": "valkey"}), Stage::Optional),
-        (json!({"tls": {"mode": false}}), Stage::Off),
-        (json!({"config": {"ssl": "on"}}), Stage::Off),
+        (json!({}), TlsStage::Optional),
+        (json!({"engine": "etcd"}), TlsStage::Optional),
+        (json!({"engine": "valkey"}), TlsStage::Optional),
+        (json!({"tls": {"mode": false}}), TlsStage::Off),
+        (json!({"config": {"ssl": "on"}}), TlsStage::Off),
     ] {
         let shop = Shop::new(group, json!({}));
         shop.says("Ready", &["True"]);
         assert_eq!(shop.access().stage, stage);
-        assert_eq!(shop.is_published(), stage != Stage::Off);
+        assert_eq!(shop.is_published(), stage != TlsStage::Off);
     }
 }
 
@@ -98,7 +93,8 @@ fn the_tablets_of_a_new_shard_demand_each_others_certificate_unless_the_spec_has
 fn tls_moves_on_only_when_every_tablet_has_and_clients_are_told_before_plain_is_refused() {
     let mut shop = Shop::new(valkey("Off".into()), json!({}));
     shop.change(valkey("Required".into()));
-    for (stage, uri) in [(Stage::Accepting, "redis://"), (Stage::Dialing, "rediss://"), (Stage::Required, "rediss://")]
+    for (stage, uri) in
+        [(TlsStage::Accepting, "redis://"), (TlsStage::Dialing, "rediss://"), (TlsStage::Required, "rediss://")]
     {
         shop.take_in(&ALL[..2]);
         assert_eq!(shop.access().stage, stage);
@@ -119,25 +115,25 @@ fn tls_moves_on_only_when_every_tablet_has_and_clients_are_told_before_plain_is_
 fn a_step_that_a_tablet_cannot_take_is_named_and_can_be_taken_back() {
     let mut shop = Shop::new(valkey("Off".into()), json!({}));
     shop.change(valkey("Required".into()));
-    shop.report("shop-db-0", |report| report.vitals.access.obstacle = Some("no TLS in this build".into()));
+    shop.report("shop-db-0", |report| report.status.access.obstacle = Some("no TLS in this build".into()));
     shop.says("Ready", &["False", "shop-db-0", "no TLS in this build"]);
     shop.change(valkey("Off".into()));
-    assert_eq!(shop.access().stage, Stage::Off);
+    assert_eq!(shop.access().stage, TlsStage::Off);
 }
 
 #[test]
 fn an_older_agent_holds_tls_up_visibly_and_gets_no_rule_that_could_lock_it_out() {
     let mut shop = Shop::new(json!({"tls": {"mode": "Off"}}), json!({}));
-    shop.report("shop-db-1", |report| report.vitals = Default::default());
+    shop.report("shop-db-1", |report| report.status = Default::default());
     shop.change(json!({"tls": {}, "hba": ["host all all all reject"]}));
     shop.take_in(&["shop-db-0", "shop-db-2"]);
     shop.says("Ready", &["False", "shop-db-1", "restart the tablets"]);
     shop.says("AccessApplied", &["False", "shop-db-1"]);
-    assert!(shop.access().stage == Stage::Accepting && shop.access().hba.is_empty());
+    assert!(shop.access().stage == TlsStage::Accepting && shop.access().hba.is_empty());
 
     shop.annotate(Kind::Cluster, "shop", keys::RESTART, "now");
     shop.settle();
-    assert!(shop.access().stage == Stage::Required && shop.access().hba.len() == 1);
+    assert!(shop.access().stage == TlsStage::Required && shop.access().hba.len() == 1);
 }
 
 #[test]
@@ -233,7 +229,7 @@ fn tls_can_be_turned_off_after_every_certificate_was_lost() {
         shop.store.remove(&Kind::Secret.key(name));
     }
     shop.apply(json!({"tls": {"mode": "Off"}}), json!({}));
-    assert_eq!(shop.access().stage, Stage::Off);
+    assert_eq!(shop.access().stage, TlsStage::Off);
     shop.says("Ready", &["True"]);
 }
 
@@ -242,7 +238,9 @@ fn another_mode_waits_for_approval_together_with_the_pods_that_have_to_follow_it
     let rest =
         json!({"exec": [{"name": "workers", "dependsOn": ["db"], "template": pod()}], "update": {"policy": "Manual"}});
     let mut shop = Shop::new(valkey("Off".into()), rest.clone());
-    for (mode, before, after) in [("Required", Stage::Off, Stage::Required), ("Off", Stage::Required, Stage::Off)] {
+    for (mode, before, after) in
+        [("Required", TlsStage::Off, TlsStage::Required), ("Off", TlsStage::Required, TlsStage::Off)]
+    {
         shop.apply(valkey(mode.into()), rest.clone());
         assert_eq!(shop.access().stage, before);
         let revision = shop.get(Kind::Cluster, "shop").text("/status/revision").unwrap().to_owned();
@@ -473,6 +471,6 @@ fn a_serving_tablet_can_write_encrypted_backups_and_read_none() {
     assert!(!handed(&shop).contains(&secret));
 
     let leader = shop.record().leader().unwrap().to_owned();
-    shop.report(&leader, |report| report.vitals.capabilities.retain(|it| *it != Capability::BackupKeys));
+    shop.report(&leader, |report| report.status.capabilities.retain(|it| *it != Capability::BackupKeys));
     assert!(may_read_keys(&shop) && !handed(&shop).contains(&public), "an older agent reads them itself");
 }

@@ -3,10 +3,8 @@
 mod restores;
 
 use api::keys;
-use protocol::{
-    backup::Answer,
-    problem::{Cause, Finding},
-};
+use protocol::backup::RequestResult;
+use protocol::problem::{Cause, Problem};
 
 use super::*;
 use crate::plan::preview::preview;
@@ -57,9 +55,9 @@ impl Shop {
         unreachable!("it never happens");
     }
 
-    fn answer(&mut self, tablet: &str, order: &impl serde::Serialize, failure: Finding) {
-        let answer = Answer { order: protocol::digest(order), result: Err(failure) };
-        self.report(tablet, |report| report.vitals.backups.answer = Some(answer));
+    fn answer(&mut self, tablet: &str, order: &impl serde::Serialize, failure: Problem) {
+        let answer = RequestResult { order: protocol::digest(order), result: Err(failure) };
+        self.report(tablet, |report| report.status.backups.answer = Some(answer));
     }
 
     fn pod_uids(&self) -> Vec<String> {
@@ -127,14 +125,14 @@ fn a_verified_backup_leaves_no_scratch_shard_behind_and_one_that_does_not_restor
     assert_eq!(shop.store.of_kind(Kind::Shard).count(), 1);
 
     shop.ask(Kind::Backup, "bad", json!({"verify": true}));
-    let founder = |shop: &Shop| {
+    let bootstrap_member = |shop: &Shop| {
         let scratch = shop.store.of_kind(Kind::Shard).find(|shard| shard.name() != SHARD)?;
         let is_at_work = scratch.condition("Ready")?["reason"] == "Restoring";
         is_at_work.then(|| format!("{}-0", scratch.name()))
     };
-    shop.until(|shop| founder(shop).is_some());
+    shop.until(|shop| bootstrap_member(shop).is_some());
     let damage = Cause::BackupDamaged.because("a part is missing");
-    shop.report(&founder(&shop).unwrap(), |report| report.vitals.backups.restore_failure = Some(damage));
+    shop.report(&bootstrap_member(&shop).unwrap(), |report| report.status.backups.restore_failure = Some(damage));
     shop.settle();
     shop.says("BackedUp", &["False VerificationFailed", "a part is missing"]);
     assert_eq!(shop.get(Kind::Cluster, "shop").at("/status/backup/verificationFailed"), true);
@@ -212,10 +210,11 @@ fn a_restore_that_fails_half_way_is_never_ready_and_can_be_undone() {
     let mut shop = backed_up();
     shop.ask(Kind::Restore, "back", json!({"time": MOMENT}));
     shop.until(|shop| {
-        shop.record().leadership == protocol::leadership::Leadership::Founding { founder: Some("shop-db-3".into()) }
+        shop.record().leadership
+            == protocol::leadership::Leadership::Bootstrapping { bootstrap_member: Some("shop-db-3".into()) }
     });
     let failure = Cause::VolumeTooSmall.because("the volume filled up");
-    shop.report("shop-db-3", |report| report.vitals.backups.restore_failure = Some(failure));
+    shop.report("shop-db-3", |report| report.status.backups.restore_failure = Some(failure));
     shop.ended(Kind::Restore, "back", "Failed VolumeTooSmall");
     shop.says("Ready", &["False VolumeTooSmall"]);
     assert_eq!(shop.get(Kind::StatefulSet, "shop-api").count("/spec/replicas"), 0);
@@ -234,11 +233,12 @@ fn a_job_runs_again_only_if_the_restored_data_has_not_seen_it() {
         assert_eq!(shop.record().backups.completed["seed"], "once");
         shop.ask(Kind::Restore, "back", json!({"time": MOMENT}));
         shop.until(|shop| {
-            shop.record().leadership == protocol::leadership::Leadership::Founding { founder: Some("shop-db-3".into()) }
+            shop.record().leadership
+                == protocol::leadership::Leadership::Bootstrapping { bootstrap_member: Some("shop-db-3".into()) }
         });
         ideal::respond(&mut shop.store);
         shop.report("shop-db-3", |report| {
-            report.vitals.backups.restored.as_mut().unwrap().completed.retain(|_, _| has_seen)
+            report.status.backups.restored.as_mut().unwrap().completed.retain(|_, _| has_seen)
         });
         shop.settle();
         shop.says("Ready", &["True"]);
@@ -309,14 +309,14 @@ fn shards_from_a_later_split_are_not_looked_for_among_the_originals_backups() {
 fn a_shard_that_resharding_adds_never_recovers_what_an_earlier_one_of_its_name_left() {
     let (mut shop, manifest) = (backed_up(), Shop::manifest(json!({"shards": 2}), spec(json!({}))));
     shop.store.patch(manifest.key(), &manifest.body);
-    let orders = |shop: &Shop| {
+    let backup_config = |shop: &Shop| {
         let record = &shop.get(Kind::ConfigMap, "shop-db-x-80.shard-record").body["data"][RECORD_KEY];
         serde_json::from_str::<ShardRecord>(text(record)).unwrap().backups
     };
     shop.plan();
-    assert_eq!(orders(&shop).origin, None);
+    assert_eq!(backup_config(&shop).origin, None);
     shop.settle();
-    assert!(orders(&shop).branch.unwrap().starts_over);
+    assert!(backup_config(&shop).branch.unwrap().starts_over);
 }
 
 #[test]

@@ -11,13 +11,13 @@ fn split(retired: &[&str], when_deleted: &str) -> Value {
 
 fn with_rows(when_deleted: &str) -> Shop {
     let mut shop = Shop::new(json!({"storage": {"whenDeleted": when_deleted}}), json!({}));
-    shop.report("shop-db-0", |report| report.vitals.written = Some(true));
+    shop.report("shop-db-0", |report| report.status.written = Some(true));
     shop
 }
 
 fn note_children(shop: &mut Shop, written: bool) {
     for child in ["shop-db-x-80-0", "shop-db-80-x-0"] {
-        shop.report(child, |report| report.vitals.written = Some(written));
+        shop.report(child, |report| report.status.written = Some(written));
     }
     shop.settle();
 }

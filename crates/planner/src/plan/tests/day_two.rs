@@ -157,13 +157,13 @@ fn a_bad_window_is_named() {
 fn a_pool_grows_once_for_each_size_that_fills_up_to_its_limit_and_a_new_tablet_starts_large() {
     let storage = json!({"size": "10Gi", "growTo": "20Gi"});
     let mut shop = Shop::new(json!({"storage": storage}), json!({}));
-    shop.report("shop-db-1", |report| report.vitals.outgrown = Some(10 << 30));
+    shop.report("shop-db-1", |report| report.status.outgrown = Some(10 << 30));
     shop.wait(600);
     assert_eq!(shop.volume_sizes(), ["15Gi"; 3]);
     shop.apply(json!({"storage": storage, "replicas": 4}), json!({}));
     shop.says("Ready", &["True"]);
     assert_eq!(shop.volume_sizes(), ["15Gi"; 4]);
-    shop.report("shop-db-0", |report| report.vitals.outgrown = Some(15 << 30));
+    shop.report("shop-db-0", |report| report.status.outgrown = Some(15 << 30));
     assert_eq!(shop.volume_sizes(), ["20Gi"; 4]);
 }
 
@@ -171,7 +171,7 @@ fn a_pool_grows_once_for_each_size_that_fills_up_to_its_limit_and_a_new_tablet_s
 fn a_splits_children_start_with_volumes_as_large_as_their_parents_have_grown() {
     let group = |shards| json!({"shards": shards, "sharding": {"column": "tenant"}, "storage": {"growTo": "9Gi"}});
     let mut shop = Shop::new(group(1), json!({}));
-    shop.report("shop-db-1", |report| report.vitals.outgrown = Some(1 << 30));
+    shop.report("shop-db-1", |report| report.status.outgrown = Some(1 << 30));
     shop.apply(group(2), json!({}));
     assert_eq!(shop.volume_sizes(), ["2Gi"; 9]);
 }

@@ -1,10 +1,8 @@
 //! Importing from a server outside.
 
-use protocol::{
-    access::ACCESS_KEY,
-    problem::Cause,
-    report::{Lag, Role},
-};
+use protocol::access::ACCESS_KEY;
+use protocol::problem::Cause;
+use protocol::report::{Lag, Role};
 
 use super::*;
 use crate::render::secret::data;
@@ -44,7 +42,7 @@ fn a_shard_stays_ready_and_warns_while_the_old_server_has_later_writes_or_cannot
     let mut shop = Shop::new(importing(), json!({}));
     set_uri(&mut shop, "postgres://me@old/shop");
     shop.settle();
-    shop.report("shop-db-0", |report| report.vitals.warnings = vec![Cause::ImportOutdated.because("since noon")]);
+    shop.report("shop-db-0", |report| report.status.warnings = vec![Cause::ImportOutdated.because("since noon")]);
     shop.says("Warning", &["True ImportOutdated", "since noon"]);
     shop.store.delete(Kind::Secret.key("old"));
     shop.settle();
@@ -134,7 +132,7 @@ fn a_standby_says_when_it_has_caught_up_and_takes_writes_only_once_the_server_is
 fn a_standby_that_has_caught_up_says_how_far_behind_it_is_and_has_no_lagging_tablet() {
     let mut shop = standby();
     shop.report("shop-db-1", |report| {
-        (report.role, report.lag, report.vitals.lag_under) = (Role::Follower, Lag::Lagging, Some(4 << 20));
+        (report.role, report.lag, report.status.lag_under) = (Role::Follower, Lag::Lagging, Some(4 << 20));
     });
     shop.says("Ready", &["False CaughtUp", "less than 4", "behind"]);
     let status = shop.get(Kind::Shard, SHARD).at("/status").to_string();
@@ -144,7 +142,7 @@ fn a_standby_that_has_caught_up_says_how_far_behind_it_is_and_has_no_lagging_tab
 #[test]
 fn a_standby_names_what_holds_its_cut_over_before_that_is_asked_for() {
     let mut shop = standby();
-    shop.report("shop-db-1", |report| report.vitals.import_held = Some("public.carts are unlogged".into()));
+    shop.report("shop-db-1", |report| report.status.import_held = Some("public.carts are unlogged".into()));
     shop.says("Stalled", &["True ImportHeld", "public.carts"]);
 }
 

@@ -19,10 +19,8 @@ mod upgrade;
 mod volumes;
 
 use api::object::{Kind, Object, merge, text};
-use protocol::{
-    record::{RECORD_KEY, ShardRecord},
-    report::Report,
-};
+use protocol::record::{RECORD_KEY, ShardRecord};
+use protocol::report::Report;
 use serde_json::{Value, json};
 
 use super::preview::{Store, ideal};

@@ -1,10 +1,12 @@
 //! Clusters that refuse things, restore things, or differ from ours.
 
-use api::{keys, tablets::NetworkPolicy};
+use api::keys;
+use api::tablets::NetworkPolicy;
 use protocol::report::Role;
 
 use super::*;
-use crate::plan::{Step, execute::Failure};
+use crate::plan::Step;
+use crate::plan::execute::Failure;
 
 fn workers_and_job() -> Value {
     json!({"exec": [{"name": "workers", "template": pod()}], "jobs": [{"name": "load", "template": pod()}]})

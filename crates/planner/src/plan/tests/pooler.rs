@@ -1,11 +1,10 @@
 //! A shard's pooler.
 
-use api::{keys, shard::ShardSpec};
-use protocol::{
-    access::{ACCESS_KEY, Access, PoolerToken},
-    pooler::{ORDERS_KEY, Orders, PoolerReport},
-    report::Capability,
-};
+use api::keys;
+use api::shard::ShardSpec;
+use protocol::access::{ACCESS_KEY, Access, PoolerToken};
+use protocol::pooler::{POOLER_CONFIG_KEY, PoolerConfig, PoolerReport};
+use protocol::report::Capability;
 
 use super::*;
 use crate::observe::{Secret, View};
@@ -21,8 +20,8 @@ impl Shop {
         self.store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::POOLER).is_some() && !pod.terminating()).collect()
     }
 
-    fn pooler_orders(&self) -> Orders {
-        Secret::of(self.get(Kind::Secret, "shop-db.pooler")).decode(ORDERS_KEY).unwrap()
+    fn pooler_config(&self) -> PoolerConfig {
+        Secret::of(self.get(Kind::Secret, "shop-db.pooler")).decode(POOLER_CONFIG_KEY).unwrap()
     }
 }
 
@@ -44,7 +43,7 @@ fn a_pooler_comes_and_goes_without_a_restart_and_leaves_nothing() {
 
     let more = pooled(json!({"pooler": {"config": {"server_fast_close": true}}}));
     assert_eq!(shop.steps_of(more, json!({})), ["reload pooler shop-db"]);
-    assert_eq!(shop.pooler_orders().config["server_fast_close"], "1");
+    assert_eq!(shop.pooler_config().config["server_fast_close"], "1");
 
     let removal = ["remove pooler shop-db-pooler", "stop pooler shop-db-pooler-0", "stop pooler shop-db-pooler-1"];
     assert_eq!(shop.steps_of(json!({}), json!({})), removal);
@@ -55,10 +54,10 @@ fn a_pooler_comes_and_goes_without_a_restart_and_leaves_nothing() {
 #[test]
 fn a_pooler_holds_neither_the_superusers_password_nor_the_tablets_key_nor_a_vote() {
     let shop = Shop::new(pooled(json!({"users": [{"name": "web"}], "tls": {"mode": "Required"}})), json!({}));
-    let (orders, access) =
-        (shop.pooler_orders(), shop.get(Kind::Secret, "shop-db.access").secret("access.json").unwrap());
-    assert!(orders.passwords.keys().eq(["app", "web"]));
-    assert!(!access.contains(orders.certificates.unwrap().key.lines().nth(2).unwrap()));
+    let (pooler_config, access) =
+        (shop.pooler_config(), shop.get(Kind::Secret, "shop-db.access").secret("access.json").unwrap());
+    assert!(pooler_config.passwords.keys().eq(["app", "web"]));
+    assert!(!access.contains(pooler_config.certificates.unwrap().key.lines().nth(2).unwrap()));
     assert!(!shop.get(Kind::Role, "shop-db-pooler").body.to_string().contains("shop-db.reports"));
     assert!(shop.poolers().iter().all(|pod| !pod.at("/spec").to_string().contains("shop-db-admin")));
 }
@@ -97,7 +96,7 @@ fn ready_hides_no_failure_of_a_pooler() {
         shop.says("Stalled", &["True", words]);
     }
     let mut shop = Shop::new(pooled(json!({})), json!({}));
-    shop.report("shop-db-1", |report| report.vitals.capabilities.retain(|it| *it != Capability::Pooler));
+    shop.report("shop-db-1", |report| report.status.capabilities.retain(|it| *it != Capability::Pooler));
     shop.says("Ready", &["False", "shop-db-1 has an older agent"]);
 }
 
@@ -125,7 +124,7 @@ fn a_stop_takes_the_pooler_down_first() {
 fn pools_are_sized_to_fit_the_leader_unless_the_user_has_sized_them() {
     let users = json!([{"name": "a"}, {"name": "b"}]);
     let shop = Shop::new(pooled(json!({"users": users})), json!({}));
-    assert_eq!(shop.pooler_orders().config["default_pool_size"], "10");
+    assert_eq!(shop.pooler_config().config["default_pool_size"], "10");
     let sized = json!({"users": users, "pooler": {"config": {"default_pool_size": 20}}});
     assert!(refusal(sized.clone()).contains("may open 120 connections"));
     for cure in [json!({"config": {"max_connections": 130}}), json!({"pooler": {"config": {"max_db_connections": 45}}})]
@@ -140,7 +139,7 @@ fn pools_are_sized_to_fit_the_leader_unless_the_user_has_sized_them() {
 fn pools_grow_only_once_the_leader_has_room_for_them() {
     let with_limit = |limit| pooled(json!({"config": {"max_connections": limit}}));
     let mut shop = Shop::new(with_limit(40), json!({}));
-    let size = |shop: &Shop| shop.pooler_orders().config["default_pool_size"].clone();
+    let size = |shop: &Shop| shop.pooler_config().config["default_pool_size"].clone();
     let before = size(&shop);
     shop.store
         .edit(Kind::Cluster.key("shop"), |body| body["spec"]["tablets"][0]["config"]["max_connections"] = "200".into());
@@ -205,7 +204,7 @@ fn a_new_pooler_is_told_the_last_settings_that_worked() {
             body["spec"]["tablets"][0]["pooler"] = sized(size)["pooler"].take()
         });
         shop.plan();
-        assert_eq!(shop.pooler_orders().fallback.unwrap()["min_pool_size"], "1");
+        assert_eq!(shop.pooler_config().fallback.unwrap()["min_pool_size"], "1");
     }
 }
 
@@ -232,8 +231,8 @@ impl Shop {
 
     fn report_knowing_tokens(&mut self, tablet: &str, knows: bool) {
         self.report(tablet, |report| {
-            report.vitals.capabilities.retain(|it| *it != Capability::PoolerToken);
-            report.vitals.capabilities.extend(knows.then_some(Capability::PoolerToken));
+            report.status.capabilities.retain(|it| *it != Capability::PoolerToken);
+            report.status.capabilities.extend(knows.then_some(Capability::PoolerToken));
         });
     }
 
@@ -250,7 +249,7 @@ fn each_client_keeps_to_one_pooler_and_those_that_can_forward_cancels_know_each_
     }
     for (forwards, peers) in [(true, 2), (false, 0)] {
         shop.report_poolers(&PoolerReport { forwards_cancels: Some(forwards), ..Default::default() });
-        assert_eq!(shop.pooler_orders().peers.len(), peers);
+        assert_eq!(shop.pooler_config().peers.len(), peers);
         assert_eq!(shop.get(Kind::Service, "shop-db-pooler").text("/spec/sessionAffinity"), Some("ClientIP"));
         assert_eq!(shop.get(Kind::NetworkPolicy, "shop-db-pooler").list("/spec/ingress/0/from").len() == 2, forwards);
     }
@@ -266,15 +265,15 @@ fn a_new_shard_demands_its_poolers_token_and_an_older_one_once_every_agent_has_i
     shop.store.edit(manifest.key(), |body| body["spec"] = manifest.at("/spec").clone());
     (0..3).for_each(|_| shop.plan());
     let token = shop.pooler_token().unwrap();
-    assert!(token.is_required && shop.pooler_orders().token == Some(token.secret));
+    assert!(token.is_required && shop.pooler_config().token == Some(token.secret));
 
     shop.settle();
     shop.report_poolers(&PoolerReport::default());
     shop.report_knowing_tokens("shop-db-0", false);
-    let orders = shop.pooler_orders();
-    assert!(shop.pooler_token().is_none() && orders.token.is_none() && orders.connections.is_none());
+    let pooler_config = shop.pooler_config();
+    assert!(shop.pooler_token().is_none() && pooler_config.token.is_none() && pooler_config.connections.is_none());
     shop.report_knowing_tokens("shop-db-0", true);
-    assert!(!shop.pooler_token().unwrap().is_required && shop.pooler_orders().token.is_some());
+    assert!(!shop.pooler_token().unwrap().is_required && shop.pooler_config().token.is_some());
     shop.report_poolers(&PoolerReport { has_token: true, ..Default::default() });
     assert!(shop.pooler_token().unwrap().is_required);
 }
@@ -285,5 +284,5 @@ fn idle_users_take_nothing_from_the_connections_that_a_pooler_shares_out() {
     let mut shop = Shop::new(pooled(json!({"users": users})), json!({}));
     shop.says("Ready", &["True"]);
     shop.report_poolers(&PoolerReport { forwards_cancels: Some(true), ..Default::default() });
-    assert_eq!(shop.pooler_orders().connections, Some(30));
+    assert_eq!(shop.pooler_config().connections, Some(30));
 }

@@ -1,10 +1,8 @@
 //! Splits, as far as the operator decides.
 
 use api::keys;
-use protocol::{
-    backup::Target,
-    split::{DutyReport, Stage, Step},
-};
+use protocol::backup::Target;
+use protocol::split::{MaintenanceReport, SplitStage, SplitStep};
 
 use super::*;
 use crate::plan::preview::preview;
@@ -46,8 +44,10 @@ impl Shop {
 
     fn answer_check(&mut self, result: Result<u64, String>) {
         let (record, leader) = (self.record(), self.record().leader().unwrap().to_owned());
-        let duty = protocol::digest(&record.duty().unwrap());
-        self.report(&leader, |report| report.vitals.duty = Some(Box::new(DutyReport { duty, result })));
+        let maintenance = protocol::digest(&record.maintenance().unwrap());
+        self.report(&leader, |report| {
+            report.status.maintenance = Some(Box::new(MaintenanceReport { maintenance, result }))
+        });
     }
 }
 
@@ -100,7 +100,7 @@ fn what_the_leader_finds_holds_the_split_before_any_child_is_made() {
 #[test]
 fn an_older_agent_too_many_followers_or_an_earlier_shards_name_hold_the_split() {
     let mut shop = Shop::new(group(1), json!({}));
-    shop.report("shop-db-1", |report| report.vitals.capabilities.clear());
+    shop.report("shop-db-1", |report| report.status.capabilities.clear());
     shop.begin_split(group(2));
     shop.says("Stalled", &["SplitHeld", "shop-db-1 has an older agent"]);
 
@@ -127,7 +127,7 @@ fn under_a_manual_policy_the_cut_over_waits_and_a_revert_leaves_the_parent_as_it
     shop.apply(group(1), manual());
     shop.says("Ready", &["True"]);
     let after = shop.record();
-    assert_eq!((shop.shards(), after.split_stage()), (vec![SHARD], Some(&Stage::Withdrawn)));
+    assert_eq!((shop.shards(), after.split_stage()), (vec![SHARD], Some(&SplitStage::Withdrawn)));
     assert_eq!((after.term, after.leadership), (before.term, before.leadership));
     assert!(!shop.get(Kind::PersistentVolumeClaim, "shop-db-x-80-0").list("/metadata/ownerReferences").is_empty());
 }
@@ -159,7 +159,7 @@ fn about_to_cut_over() -> Shop {
     let mut shop = Shop::new(group(1), manual());
     shop.apply(group(2), manual());
     shop.begin_split(group(2));
-    assert_eq!(shop.record().split.unwrap().order.step, Step::CutOver);
+    assert_eq!(shop.record().split.unwrap().order.step, SplitStep::CutOver);
     shop
 }
 
@@ -256,7 +256,7 @@ fn halves(rest: &Value) -> Shop {
 impl Shop {
     fn note_rows(&mut self, shard: &str) {
         let leader = self.record_of(shard).leader().unwrap().to_owned();
-        self.report(&leader, |report| report.vitals.written = Some(true));
+        self.report(&leader, |report| report.status.written = Some(true));
     }
 }
 
@@ -339,8 +339,11 @@ fn a_trim_that_is_held_takes_in_what_its_advice_has_added_to_sharding() {
         .edit(Kind::Cluster.key("shop"), |body| body["spec"] = Shop::manifest(listed, json!({})).at("/spec").clone());
     ideal::respond(&mut shop.store);
     let record = shop.record_of(child);
-    let held = DutyReport { duty: protocol::digest(&record.duty().unwrap()), result: Err("people_email_key".into()) };
-    shop.report(record.leader().unwrap(), |report| report.vitals.duty = Some(Box::new(held)));
+    let held = MaintenanceReport {
+        maintenance: protocol::digest(&record.maintenance().unwrap()),
+        result: Err("people_email_key".into()),
+    };
+    shop.report(record.leader().unwrap(), |report| report.status.maintenance = Some(Box::new(held)));
     assert_eq!(
         protocol::json(&shop.record_of(child).trim.unwrap().sharding)["uniquePerShard"],
         json!(["people_email_key"])

@@ -1,7 +1,9 @@
 //! `Ready` means that it takes writes, and status gives the cause when it does not.
 
 use api::keys;
-use protocol::{leadership::Position, problem::Cause, report::{Lag, Role, Verdict}};
+use protocol::leadership::Position;
+use protocol::problem::Cause;
+use protocol::report::{Lag, Role, Verdict};
 
 use super::*;
 
@@ -9,7 +11,7 @@ use super::*;
 fn a_leader_that_refuses_writes_makes_the_cluster_unready_but_leaves_it_open_to_a_cure() {
     let mut shop = Shop::new(json!({}), json!({}));
     shop.says("Writable", &["True"]);
-    shop.report("shop-db-0", |report| report.vitals.refusal = Some(Cause::MemoryFull.because("no room")));
+    shop.report("shop-db-0", |report| report.status.refusal = Some(Cause::MemoryFull.because("no room")));
     shop.says("Writable", &["False MemoryFull", "shop-db-0: no room"]);
     shop.says("Ready", &["False MemoryFull"]);
     shop.says("Healthy", &["True"]);
@@ -41,7 +43,7 @@ fn a_tablet_whose_disk_is_full_is_not_elected_until_it_has_room() {
     for tablet in ["shop-db-0", "shop-db-1", "shop-db-2"] {
         shop.report(tablet, |report| {
             (report.term, report.role, report.waited) = (2, Role::None, true);
-            (report.position, report.vitals.fault) =
+            (report.position, report.status.fault) =
                 (Some(Position { exact: true, term: 1, offset: 1 }), Some(Cause::DiskFull.because("full")));
         });
     }
@@ -49,7 +51,7 @@ fn a_tablet_whose_disk_is_full_is_not_elected_until_it_has_room() {
     shop.says("Stalled", &["True DiskFull"]);
     assert!(!shop.get(Kind::Shard, SHARD).at("/status").to_string().contains(keys::FORCE_LEADER));
     assert_eq!((shop.record().leader(), shop.record().term), (None, 2));
-    shop.report("shop-db-2", |report| report.vitals.fault = None);
+    shop.report("shop-db-2", |report| report.status.fault = None);
     assert_eq!(shop.record().leader(), Some("shop-db-2"));
 }
 
@@ -91,15 +93,15 @@ fn settings_that_take_a_restart_are_checked_before_the_tablet_is_stopped() {
     let manifest = Shop::manifest(json!({"replicas": 1, "config": {"shared_buffers": "64mb"}}), json!({}));
     shop.store.patch(manifest.key(), &manifest.body);
     (0..3).for_each(|_| shop.plan());
-    let trial = protocol::digest(&shop.record().trial.unwrap());
+    let config_check = protocol::digest(&shop.record().config_check.unwrap());
     shop.report("shop-db-0", |report| {
-        report.vitals.verdict = Some(Verdict { trial: trial.clone(), error: Some("no such unit".into()) })
+        report.status.verdict = Some(Verdict { config_check: config_check.clone(), error: Some("no such unit".into()) })
     });
     shop.says("Stalled", &["True SettingsRejected", "no such unit"]);
-    assert_eq!(shop.record().turn, None);
+    assert_eq!(shop.record().lock, None);
 
-    shop.report("shop-db-0", |report| report.vitals.verdict = Some(Verdict { trial, error: None }));
-    assert!(shop.record().turn.is_some());
+    shop.report("shop-db-0", |report| report.status.verdict = Some(Verdict { config_check, error: None }));
+    assert!(shop.record().lock.is_some());
 }
 
 #[test]

@@ -29,8 +29,8 @@ impl Shop {
         self.store.patch(Kind::Pod.key(tablet), &pod);
     }
 
-    fn standing(&self, tablet: &str) -> Option<Membership> {
-        Some(self.record().tablets.get(tablet)?.standing)
+    fn membership(&self, tablet: &str) -> Option<Membership> {
+        Some(self.record().tablets.get(tablet)?.membership)
     }
 }
 
@@ -54,10 +54,10 @@ fn a_tablet_whose_node_was_deleted_is_replaced_in_time_and_one_on_a_drained_node
     shop.store.remove(&Kind::Node.key("node-2"));
     shop.wait(30);
     shop.says("Ready", &["NodeGone", "after 2m"]);
-    assert_eq!(shop.standing("shop-db-2"), Some(Membership::Desired));
+    assert_eq!(shop.membership("shop-db-2"), Some(Membership::Desired));
     shop.wait(60);
     shop.settle();
-    assert_eq!((shop.standing("shop-db-2"), shop.standing("shop-db-3")), (None, Some(Membership::Desired)));
+    assert_eq!((shop.membership("shop-db-2"), shop.membership("shop-db-3")), (None, Some(Membership::Desired)));
 }
 
 #[test]
@@ -84,5 +84,5 @@ fn under_never_a_tablet_waits_for_its_node_however_long() {
     shop.store.remove(&Kind::Node.key("node-2"));
     shop.wait(86400);
     shop.says("Ready", &["NodeGone", "bring the node back"]);
-    assert_eq!(shop.standing("shop-db-2"), Some(Membership::Desired));
+    assert_eq!(shop.membership("shop-db-2"), Some(Membership::Desired));
 }

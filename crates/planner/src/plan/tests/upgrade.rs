@@ -1,15 +1,13 @@
 //! Major upgrades, as far as the operator decides.
 
 use api::keys;
-use protocol::upgrade::{Conversion, Stage};
+use protocol::upgrade::{Conversion, UpgradeStage};
 
 use super::*;
-use crate::{
-    observe::{Pod, View},
-    plan::preview::preview,
-};
+use crate::observe::{Pod, View};
+use crate::plan::preview::preview;
 
-const UNDERSTUDY: &str = "shop-db-3";
+const UPGRADE_REPLICA: &str = "shop-db-3";
 
 fn version(major: u32) -> Value {
     json!({"image": format!("postgres:{major}"), "majorVersion": major, "storage": {"whenRetired": "Delete"}})
@@ -20,7 +18,7 @@ impl Shop {
         self.store.of_kind(Kind::Pod).filter_map(|pod| Pod::of(pod).engine_image()).collect()
     }
 
-    fn upgrade_until(&mut self, group: Value, is_there: fn(&Stage) -> bool) {
+    fn upgrade_until(&mut self, group: Value, is_there: fn(&UpgradeStage) -> bool) {
         let manifest = Self::manifest(group, json!({}));
         self.store.edit(manifest.key(), |body| body["spec"]["tablets"] = manifest.at("/spec/tablets").clone());
         for _ in 0..100 {
@@ -46,7 +44,7 @@ impl Shop {
 
     fn fail_conversion(&mut self) {
         let conversion = Conversion { term: self.record().term, result: Err("no such library".into()) };
-        self.report(UNDERSTUDY, |report| report.vitals.conversion = Some(Box::new(conversion)));
+        self.report(UPGRADE_REPLICA, |report| report.status.conversion = Some(Box::new(conversion)));
     }
 }
 
@@ -54,7 +52,7 @@ impl Shop {
 fn an_upgrade_keeps_the_old_volumes_until_the_new_version_is_healthy_and_runs_no_job_again() {
     let mut shop = Shop::new(version(17), json!({"jobs": [{"name": "seed", "template": pod()}]}));
     let (data_set, jobs) = (shop.record().data_set(), shop.store.of_kind(Kind::Job).count());
-    shop.upgrade_until(version(18), |stage| *stage == Stage::Regrowing);
+    shop.upgrade_until(version(18), |stage| *stage == UpgradeStage::Recloning);
     assert!(!shop.get(Kind::PersistentVolumeClaim, "shop-db-0").terminating());
 
     shop.see_through();
@@ -79,7 +77,7 @@ fn the_new_versions_first_leader_waits_for_as_many_followers_as_the_old_one_did(
             group
         };
         let mut shop = Shop::new(group(17), json!({}));
-        shop.upgrade_until(group(18), |stage| *stage == Stage::Regrowing);
+        shop.upgrade_until(group(18), |stage| *stage == UpgradeStage::Recloning);
         while shop.record().leader().is_none() {
             ideal::respond(&mut shop.store);
             shop.plan();
@@ -91,8 +89,8 @@ fn the_new_versions_first_leader_waits_for_as_many_followers_as_the_old_one_did(
 #[test]
 fn a_follower_starts_the_new_version_if_the_converters_node_is_lost_after_the_commit() {
     let mut shop = Shop::new(version(17), json!({}));
-    shop.upgrade_until(version(18), |stage| *stage == Stage::Regrowing);
-    shop.place(UNDERSTUDY, "node-3");
+    shop.upgrade_until(version(18), |stage| *stage == UpgradeStage::Recloning);
+    shop.place(UPGRADE_REPLICA, "node-3");
     shop.set_node("node-3", "Unknown");
     shop.plan();
     shop.settle();
@@ -101,7 +99,8 @@ fn a_follower_starts_the_new_version_if_the_converters_node_is_lost_after_the_co
 
 #[test]
 fn a_failure_in_the_rehearsal_or_halfway_leaves_the_old_version_serving_until_a_retry() {
-    let stages: [fn(&Stage) -> bool; 2] = [|it| *it == Stage::Rehearsing, |it| matches!(it, Stage::Converting { .. })];
+    let stages: [fn(&UpgradeStage) -> bool; 2] =
+        [|it| *it == UpgradeStage::Rehearsing, |it| matches!(it, UpgradeStage::Converting { .. })];
     for stage in stages {
         let mut shop = Shop::new(version(17), json!({}));
         shop.upgrade_until(version(18), stage);
@@ -110,7 +109,7 @@ fn a_failure_in_the_rehearsal_or_halfway_leaves_the_old_version_serving_until_a_
         shop.says("Stalled", &["UpgradeFailed", "no such library"]);
         shop.says("Writable", &["True"]);
         assert_eq!(shop.images(), ["postgres:17"; 3]);
-        assert!(shop.store.get(Kind::PersistentVolumeClaim, UNDERSTUDY).is_none());
+        assert!(shop.store.get(Kind::PersistentVolumeClaim, UPGRADE_REPLICA).is_none());
 
         shop.annotate(Kind::Cluster, "shop", keys::RETRY, "now");
         shop.see_through();
@@ -121,7 +120,7 @@ fn a_failure_in_the_rehearsal_or_halfway_leaves_the_old_version_serving_until_a_
 #[test]
 fn a_revert_during_the_conversion_has_the_old_tablets_elect_a_leader() {
     let mut shop = Shop::new(version(17), json!({}));
-    shop.upgrade_until(version(18), |stage| matches!(stage, Stage::Converting { .. }));
+    shop.upgrade_until(version(18), |stage| matches!(stage, UpgradeStage::Converting { .. }));
     shop.store.edit(Kind::Cluster.key("shop"), |body| merge(&mut body["spec"]["tablets"][0], &version(17)));
     shop.plan();
     shop.plan();
@@ -163,11 +162,11 @@ fn a_preview_tells_an_upgrade_from_an_image_that_would_not_start() {
 #[test]
 fn the_old_version_serves_again_as_soon_as_the_other_tablets_miss_the_converting_one() {
     let mut shop = Shop::new(version(17), json!({}));
-    shop.upgrade_until(version(18), |stage| matches!(stage, Stage::Converting { .. }));
-    shop.place(UNDERSTUDY, "node-3");
-    shop.report("shop-db-1", |report| report.unreachable = vec![UNDERSTUDY.into()]);
+    shop.upgrade_until(version(18), |stage| matches!(stage, UpgradeStage::Converting { .. }));
+    shop.place(UPGRADE_REPLICA, "node-3");
+    shop.report("shop-db-1", |report| report.unreachable = vec![UPGRADE_REPLICA.into()]);
     assert!(shop.record().is_cutting_over(), "one tablet of three may be cut off itself");
-    shop.report("shop-db-2", |report| report.unreachable = vec![UNDERSTUDY.into()]);
+    shop.report("shop-db-2", |report| report.unreachable = vec![UPGRADE_REPLICA.into()]);
     assert!(shop.record().leader().is_some());
     shop.see_through();
     shop.says("Stalled", &["UpgradeFailed", "shop-db-3 on node node-3 stopped answering"]);
@@ -177,8 +176,8 @@ fn the_old_version_serves_again_as_soon_as_the_other_tablets_miss_the_converting
 #[test]
 fn another_tablet_rehearses_if_the_node_of_the_first_is_lost() {
     let mut shop = Shop::new(version(17), json!({}));
-    shop.upgrade_until(version(18), |stage| *stage == Stage::Rehearsing);
-    shop.place(UNDERSTUDY, "node-3");
+    shop.upgrade_until(version(18), |stage| *stage == UpgradeStage::Rehearsing);
+    shop.place(UPGRADE_REPLICA, "node-3");
     shop.set_node("node-3", "Unknown");
     shop.plan();
     assert_eq!(shop.record().upgrade.unwrap().tablet, "shop-db-5");
@@ -187,7 +186,7 @@ fn another_tablet_rehearses_if_the_node_of_the_first_is_lost() {
 #[test]
 fn the_new_versions_tablets_are_spread_as_if_the_old_ones_were_gone() {
     let mut shop = Shop::new(version(17), json!({}));
-    shop.upgrade_until(version(18), |stage| *stage == Stage::Regrowing);
+    shop.upgrade_until(version(18), |stage| *stage == UpgradeStage::Recloning);
     shop.settle();
     let pod = shop.get(Kind::Pod, "shop-db-4");
     let not_old = json!({"key": keys::TABLET, "operator": "NotIn", "values": ["shop-db-0", "shop-db-1", "shop-db-2"]});

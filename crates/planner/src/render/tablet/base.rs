@@ -1,26 +1,21 @@
 //! A tablet's pod before the user's templates are laid over it.
 
-use api::{
-    keys,
-    names::{self, ENGINE_CONTAINER},
+use api::keys;
+use api::names::{self, ENGINE_CONTAINER};
+use k8s_openapi::api::core::v1::{
+    Container, ContainerPort, EmptyDirVolumeSource, EnvVar, HTTPGetAction, PersistentVolumeClaimVolumeSource,
+    PodSecurityContext, PodSpec, Probe, SecretVolumeSource, Volume,
 };
-use k8s_openapi::{
-    api::core::v1::{
-        Container, ContainerPort, EmptyDirVolumeSource, EnvVar, HTTPGetAction, PersistentVolumeClaimVolumeSource,
-        PodSecurityContext, PodSpec, Probe, SecretVolumeSource, Volume,
-    },
-    apimachinery::pkg::util::intstr::IntOrString,
-};
-use protocol::{
-    access::ACCESS_KEY,
-    pod_layout::{
-        AGENT_PORT, CREDENTIALS_DIRECTORY, INIT_SCRIPTS_DIRECTORY, METRICS_PORT, RUN_DIRECTORY, SETTINGS_DIRECTORY,
-        VOLUME_DIRECTORY,
-    },
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use protocol::access::ACCESS_KEY;
+use protocol::pod_layout::{
+    AGENT_PORT, CREDENTIALS_DIRECTORY, INIT_SCRIPTS_DIRECTORY, METRICS_PORT, RUN_DIRECTORY, SETTINGS_DIRECTORY,
+    VOLUME_DIRECTORY,
 };
 
 use super::{AGENT_CONTAINER, Blueprint, RUN_VOLUME, scheduling};
-use crate::render::{Owner, shard::tablet_selector, sources};
+use crate::render::shard::tablet_selector;
+use crate::render::{Owner, sources};
 
 const DATA_VOLUME: &str = "shardwright-data";
 

@@ -7,29 +7,25 @@ mod user;
 
 use std::collections::BTreeMap;
 
-use api::{
-    engine::Description,
-    keys,
-    names::ENGINE_CONTAINER,
-    object::{Kind, Object},
-    parts::PodDefaults,
-    pod_settings::Settings,
-    tablets::{PoolSettings, Tablets},
-    template::PodTemplate,
-};
-use k8s_openapi::{
-    api::core::v1::{PersistentVolumeClaim, Pod, PodTemplateSpec},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
-use protocol::{access::TlsMode, digest};
-use serde_json::{Value, json};
+use api::engine::Description;
+use api::keys;
+use api::names::ENGINE_CONTAINER;
+use api::object::{Kind, Object};
+use api::parts::PodDefaults;
+use api::pod_settings::Settings;
+use api::tablets::{PoolSettings, Tablets};
+use api::template::PodTemplate;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, PodTemplateSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use protocol::access::TlsMode;
+use protocol::digest;
+use serde_json::Value;
 
 pub(super) use self::base::{agent_env, probe};
-pub use self::{
-    scheduling::{disregard_tablets, pin_to_node},
-    upgrade::with_old_programs,
-};
-use super::{Owner, platform::Platform, pod, process, string_map};
+pub use self::scheduling::{disregard_tablets, pin_to_node};
+pub use self::upgrade::with_old_programs;
+use super::platform::Platform;
+use super::{Owner, pod, process, string_map};
 
 pub(super) const AGENT_CONTAINER: &str = "shardwright-agent";
 pub(super) const RUN_VOLUME: &str = "shardwright-run";
@@ -92,11 +88,6 @@ impl Blueprint<'_> {
     }
 
     /// The labels and annotations that users ask for, which change live.
-    pub fn user_metadata(&self) -> Value {
-        let (labels, annotations) = self.user_labels_and_annotations();
-        json!({"labels": labels, "annotations": annotations})
-    }
-
     pub fn user_labels_and_annotations(&self) -> (BTreeMap<String, String>, BTreeMap<String, String>) {
         let (mut labels, mut annotations) = (self.defaults.labels.clone(), self.defaults.annotations.clone());
         for metadata in self.pool.templates.iter().filter_map(|template| template.typed().metadata) {

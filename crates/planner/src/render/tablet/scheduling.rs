@@ -1,13 +1,13 @@
 //! Where a tablet's or a pooler's pod may run.
 
-use api::{keys, object::Object, tablets::ZoneSpread};
-use k8s_openapi::{
-    api::core::v1::{
-        Affinity, NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm, PodAntiAffinity, PodSpec,
-        TopologySpreadConstraint, WeightedPodAffinityTerm,
-    },
-    apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
+use api::keys;
+use api::object::Object;
+use api::tablets::ZoneSpread;
+use k8s_openapi::api::core::v1::{
+    Affinity, NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm, PodAntiAffinity, PodSpec,
+    TopologySpreadConstraint, WeightedPodAffinityTerm,
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
 const PREFERRED: &str = "ScheduleAnyway";
 const REQUIRED: &str = "DoNotSchedule";

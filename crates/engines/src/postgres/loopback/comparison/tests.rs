@@ -1,8 +1,6 @@
 use super::{Description, Kind};
-use crate::postgres::loopback::{
-    databases::{AWKWARD, Part},
-    in_pod,
-};
+use crate::postgres::loopback::databases::{AWKWARD, Part};
+use crate::postgres::loopback::in_pod;
 
 #[test]
 fn the_comparison_notices_each_kind_of_difference() {

@@ -3,13 +3,9 @@
 use protocol::split_preview::{Blocker, Proposal};
 
 use super::*;
-use crate::postgres::{
-    loopback::{
-        comparison::{Description, Difference, Kind},
-        databases::{AWKWARD, Part},
-    },
-    split,
-};
+use crate::postgres::loopback::comparison::{Description, Difference, Kind};
+use crate::postgres::loopback::databases::{AWKWARD, Part};
+use crate::postgres::split;
 
 impl Shard {
     /// Splits the shard in halves, and asserts that together they are as it was.

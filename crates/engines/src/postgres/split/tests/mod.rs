@@ -6,23 +6,19 @@ mod restores;
 mod sequences;
 mod trims;
 
-use std::{fs, process::Command};
+use std::fs;
+use std::process::Command;
 
-use agent::{
-    Result,
-    driver::{Driver, work::Percent},
-};
-use protocol::{
-    key_range::KeyRange,
-    pod_layout::AGENT_DIRECTORY,
-    split::{Duty, Sharding, Trim},
-};
+use agent::Result;
+use agent::driver::Driver;
+use agent::driver::work::Percent;
+use protocol::key_range::KeyRange;
+use protocol::pod_layout::AGENT_DIRECTORY;
+use protocol::split::{MaintenanceTask, Sharding, Trim};
 use serde_json::{Value, json};
 
-use crate::postgres::{
-    Postgres,
-    loopback::{Pod, Server, in_pod},
-};
+use crate::postgres::Postgres;
+use crate::postgres::loopback::{Pod, Server, in_pod};
 
 const HALVES: [&str; 2] = ["-80", "80-"];
 const DB: Server = Server::TABLET;
@@ -77,8 +73,8 @@ impl Shard {
 
     async fn check(&mut self, range: &str, children: &[&str]) -> Result {
         let (range, children) = (parse(range), children.iter().copied().map(parse).collect());
-        let duty = Duty::Check { sharding: self.sharding.clone(), range, children, serial: 1 };
-        self.tablet.work_on(duty, Percent::default()).await
+        let maintenance = MaintenanceTask::Check { sharding: self.sharding.clone(), range, children, serial: 1 };
+        self.tablet.work_on(maintenance, Percent::default()).await
     }
 
     /// Asserts that a split in halves is held, in a message with all of `words`, and returns that.
@@ -102,14 +98,14 @@ impl Shard {
         self.tablet.context.volume.discard().await.unwrap();
         self.copy(&copy_of(parent), &self.tablet.context.volume.data().to_string_lossy()).await;
         let trim = Trim { sharding: self.sharding.clone(), keep: parse(keep), within: parse(parent) };
-        self.tablet.context.situation.trim = Some(trim);
+        self.tablet.context.driver_inputs.trim = Some(trim);
         self.tablet.lead().await.unwrap();
     }
 
     async fn trim(&mut self) -> Result {
-        let order = self.tablet.context.situation.trim.clone().unwrap();
+        let order = self.tablet.context.driver_inputs.trim.clone().unwrap();
         let trim = Trim { sharding: self.sharding.clone(), keep: order.keep, within: order.within };
-        self.tablet.work_on(Duty::Trim(trim), Percent::default()).await
+        self.tablet.work_on(MaintenanceTask::Trim(trim), Percent::default()).await
     }
 
     /// Splits `parent`, and returns what `on_child` makes of each child. The last child is left leading.

@@ -1,7 +1,8 @@
 //! A Restore to before a split, which the whole agent follows with a trim.
 
 use agent::backup::loopback as backups;
-use protocol::{access::Access, backup::Target};
+use protocol::access::Access;
+use protocol::backup::Target;
 
 use super::*;
 use crate::postgres::loopback::databases::AWKWARD;
@@ -23,7 +24,7 @@ fn a_restored_database_is_trimmed_and_that_child_is_restored_as_it_was() {
         shard.change(|record| record.trim = Some(Box::new(Trim { sharding, keep: parse("80-"), within: parse("-") })));
         shard.fence();
         shard.promote().await;
-        shard.until(|report| report.vitals.duty.is_some()).await.vitals.duty.unwrap().result.unwrap();
+        shard.until(|report| report.status.maintenance.is_some()).await.status.maintenance.unwrap().result.unwrap();
         assert_eq!(DB.app(r"SELECT bool_and(sha256(id::text::bytea) >= '\x80') FROM tenants").await, "t");
 
         let child = DB.describe("app").await;

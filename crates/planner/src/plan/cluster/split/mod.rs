@@ -8,27 +8,30 @@ mod ranges;
 
 use std::time::Duration;
 
-use api::{
-    cluster::{UpdatePhase, UpdateStatus},
-    names,
-    object::Kind,
-    parts::Policy,
-    reason::{ConditionType, Explanation, Reason},
-    sharding::name_in_use,
-    status::{Component, State},
-};
-use protocol::split::{Order, Stage, Step};
+use api::cluster::{UpdatePhase, UpdateStatus};
+use api::names;
+use api::object::Kind;
+use api::parts::Policy;
+use api::reason::{ConditionType, Explanation, Reason};
+use api::sharding::name_in_use;
+use api::status::{Component, State};
+use protocol::split::{SplitOrder, SplitStage, SplitStep};
 
-pub use self::{objects::discard_shard, ranges::take_in_cut_overs};
-use super::{ClusterState, approval::window_opens_at, record::Split};
-use crate::{observe, plan::{Pass, shard::record_of}};
+pub use self::objects::discard_shard;
+pub use self::ranges::take_in_cut_overs;
+use super::ClusterState;
+use super::approval::window_opens_at;
+use super::record::Split;
+use crate::observe;
+use crate::plan::Pass;
+use crate::plan::shard::record_of;
 
 /// The parent serves for this long between two attempts to cut over.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 enum SplitState {
     /// The next order is due.
-    Order(Step),
+    Order(SplitStep),
     /// The parent, the children or the rest of the Cluster are at work.
     Waiting(Explanation),
     /// It goes no further until somebody acts.
@@ -48,18 +51,18 @@ fn split_state(cluster: &ClusterState, pass: &mut Pass, parent: &str, split: &Sp
     let taken = record_of(pass, parent).and_then(|record| record.split);
     let stage = taken.filter(|taken| taken.order.serial >= order.serial).map(|taken| taken.stage);
     match (order.step, stage) {
-        (Step::Retire, _) => CutOver,
-        (Step::Withdraw, Some(Stage::Withdrawn)) => Withdrawn,
-        (Step::Withdraw, _) => Waiting(Reason::Withdrawing.because("calling the split off")),
-        (_, Some(Stage::Withdrawn)) => Order(Step::Withdraw),
-        _ if !cluster.is_wanted(split) => Order(Step::Withdraw),
+        (SplitStep::Retire, _) => CutOver,
+        (SplitStep::Withdraw, Some(SplitStage::Withdrawn)) => Withdrawn,
+        (SplitStep::Withdraw, _) => Waiting(Reason::Withdrawing.because("calling the split off")),
+        (_, Some(SplitStage::Withdrawn)) => Order(SplitStep::Withdraw),
+        _ if !cluster.is_wanted(split) => Order(SplitStep::Withdraw),
         (step, _) if cluster.spec.sharding(&split.group) != Some(&order.sharding) => {
-            Order(if step == Step::Check { Step::Check } else { Step::Follow })
+            Order(if step == SplitStep::Check { SplitStep::Check } else { SplitStep::Follow })
         }
-        (Step::CutOver, Some(Stage::Held(_) | Stage::Copying | Stage::CaughtUp)) => CutOverFailed,
-        (_, Some(Stage::Held(why))) => Stuck(Reason::SplitHeld.because(why)),
-        (Step::Check, Some(Stage::Copying)) => state_before_copying(cluster, pass, split),
-        (Step::Follow, Some(Stage::CaughtUp)) => state_before_cut_over(cluster, pass, split),
+        (SplitStep::CutOver, Some(SplitStage::Held(_) | SplitStage::Copying | SplitStage::CaughtUp)) => CutOverFailed,
+        (_, Some(SplitStage::Held(why))) => Stuck(Reason::SplitHeld.because(why)),
+        (SplitStep::Check, Some(SplitStage::Copying)) => state_before_copying(cluster, pass, split),
+        (SplitStep::Follow, Some(SplitStage::CaughtUp)) => state_before_cut_over(cluster, pass, split),
         _ => failure_of_child(cluster, order).map_or_else(|| Waiting(progress_of(cluster, parent)), Stuck),
     }
 }
@@ -75,7 +78,7 @@ fn state_before_copying(cluster: &ClusterState, pass: &mut Pass, split: &Split) 
     if cluster.is_changed(&split.group) && cluster.is_in_scope(&split.group) {
         return SplitState::Waiting(Reason::Queued.because(format!("waiting for the update of {}", split.group)));
     }
-    SplitState::Order(Step::Follow)
+    SplitState::Order(SplitStep::Follow)
 }
 
 fn state_before_cut_over(cluster: &ClusterState, pass: &mut Pass, split: &Split) -> SplitState {
@@ -95,7 +98,7 @@ fn state_before_cut_over(cluster: &ClusterState, pass: &mut Pass, split: &Split)
     } else if split.failed_at.is_some_and(|at| !pass.elapsed(at, RETRY_AFTER)) {
         wait("a moment, since the last attempt came to nothing")
     } else {
-        SplitState::Order(Step::CutOver)
+        SplitState::Order(SplitStep::CutOver)
     }
 }
 
@@ -104,7 +107,7 @@ fn progress_of(cluster: &ClusterState, parent: &str) -> Explanation {
     condition.map_or_else(|| Reason::Checking.because("about to begin"), observe::Condition::explanation)
 }
 
-fn failure_of_child(cluster: &ClusterState, order: &Order) -> Option<Explanation> {
+fn failure_of_child(cluster: &ClusterState, order: &SplitOrder) -> Option<Explanation> {
     let mut children = order.children.keys().filter_map(|name| cluster.shards.owned_named(name));
     children.find_map(|it| Some(observe::true_condition(it, ConditionType::Stalled)?.explanation().about(it.name())))
 }
@@ -136,7 +139,7 @@ pub fn advance_splits(cluster: &mut ClusterState, pass: &mut Pass) -> Option<Upd
             }
             SplitState::CutOverFailed => {
                 split.failed_at = Some(pass.now);
-                Some(give_order(cluster, &parent, &mut split, Step::Follow))
+                Some(give_order(cluster, &parent, &mut split, SplitStep::Follow))
             }
             SplitState::Withdrawn => objects::remove_children(cluster, pass, &parent, &split),
             SplitState::CutOver => objects::remove_parent(cluster, pass, &parent, &split),
@@ -145,7 +148,7 @@ pub fn advance_splits(cluster: &mut ClusterState, pass: &mut Pass) -> Option<Upd
             cluster.record.splits.remove(&parent);
             continue;
         };
-        if matches!(split.order.step, Step::Follow | Step::CutOver) {
+        if matches!(split.order.step, SplitStep::Follow | SplitStep::CutOver) {
             objects::ensure_children(cluster, pass, &parent, &split);
         }
         cluster.components.push(Component::explained(&names::split(&parent), state, why).healthy(true));
@@ -164,7 +167,7 @@ fn active_splits(cluster: &ClusterState) -> Vec<(String, Split)> {
     active.map(|(parent, split)| (parent.clone(), split.clone())).collect()
 }
 
-fn give_order(cluster: &ClusterState, parent: &str, split: &mut Split, step: Step) -> Explanation {
+fn give_order(cluster: &ClusterState, parent: &str, split: &mut Split, step: SplitStep) -> Explanation {
     split.order.serial += 1;
     split.order.step = step;
     if let Some(sharding) = cluster.spec.sharding(&split.group) {
@@ -191,9 +194,9 @@ fn begin_splits(cluster: &mut ClusterState, pass: &mut Pass) -> Option<String> {
             queued.get_or_insert(parent);
             continue;
         };
-        let order = Order {
+        let order = SplitOrder {
             serial: record.and_then(|record| record.split).map_or(0, |last| last.order.serial) + 1,
-            step: Step::Check,
+            step: SplitStep::Check,
             data_set,
             sharding: sharding.clone(),
             range,

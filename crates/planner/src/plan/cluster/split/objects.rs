@@ -1,25 +1,21 @@
 //! Makes a split's children, and removes whichever side is left over.
 
-use api::{
-    cluster::Part,
-    keys, names,
-    object::{Kind, Object},
-    parts::Retention,
-    reason::{Explanation, Reason},
-    shard::ShardSpec,
-};
-use protocol::{digest, key_range::KeyRange};
+use api::cluster::Part;
+use api::object::{Kind, Object};
+use api::parts::Retention;
+use api::reason::{Explanation, Reason};
+use api::shard::ShardSpec;
+use api::{keys, names};
+use protocol::digest;
+use protocol::key_range::KeyRange;
 
 use super::Split;
-use crate::{
-    observe::{ConfigMap, PersistentVolumeClaim, Pod, StatefulSet},
-    plan::{
-        Pass,
-        cluster::{ClusterState, release::Content},
-        shard::{mark_retired, record_of, wait_for_last_log},
-    },
-    render::{self, patch},
-};
+use crate::observe::{ConfigMap, PersistentVolumeClaim, Pod, StatefulSet};
+use crate::plan::Pass;
+use crate::plan::cluster::ClusterState;
+use crate::plan::cluster::release::Content;
+use crate::plan::shard::{mark_retired, record_of, wait_for_last_log};
+use crate::render::{self, patch};
 
 impl ClusterState<'_, '_> {
     pub fn add_split_order(&self, shard: &mut Object) {

@@ -1,14 +1,14 @@
 //! How splits bear on a group's ranges.
 
-use api::{cluster::Part, keys};
-use protocol::{key_range::KeyRange, split::Step};
+use api::cluster::Part;
+use api::keys;
+use protocol::key_range::KeyRange;
+use protocol::split::SplitStep;
 
 use super::Split;
-use crate::plan::{
-    Pass,
-    cluster::ClusterState,
-    shard::{has_taken_over, record_of},
-};
+use crate::plan::Pass;
+use crate::plan::cluster::ClusterState;
+use crate::plan::shard::{has_taken_over, record_of};
 
 impl<'a> ClusterState<'a, '_> {
     /// The ranges that the spec puts in the place of `range`, if that takes a split.
@@ -45,7 +45,7 @@ impl<'a> ClusterState<'a, '_> {
 
     /// The children that have been made, and do not serve yet.
     pub fn unborn_ranges(&self, group: &str) -> impl Iterator<Item = &KeyRange> {
-        let is_copying = |split: &&Split| matches!(split.order.step, Step::Follow | Step::CutOver);
+        let is_copying = |split: &&Split| matches!(split.order.step, SplitStep::Follow | SplitStep::CutOver);
         let splits = self.record.splits.values().filter(move |split| split.group == group).filter(is_copying);
         splits.flat_map(|split| split.order.children.values())
     }
@@ -57,9 +57,9 @@ pub fn take_in_cut_overs(cluster: &mut ClusterState, pass: &mut Pass, group: &st
         recall_splits(cluster, group);
     }
     for (parent, mut split) in cluster.record.splits.clone().into_iter().filter(|(_, split)| split.group == group) {
-        if split.order.step != Step::Retire && has_cut_over(cluster, pass, &parent, &split) {
+        if split.order.step != SplitStep::Retire && has_cut_over(cluster, pass, &parent, &split) {
             split.order.serial += 1;
-            split.order.step = Step::Retire;
+            split.order.step = SplitStep::Retire;
             pass_jobs_on(cluster, pass, &parent, &split);
             cluster.record.splits.insert(parent, split.clone());
         }
@@ -67,7 +67,7 @@ pub fn take_in_cut_overs(cluster: &mut ClusterState, pass: &mut Pass, group: &st
             continue;
         }
         ranges.retain(|range| !split.order.children.values().any(|child| child == range));
-        if split.order.step == Step::Retire {
+        if split.order.step == SplitStep::Retire {
             let mut children: Vec<KeyRange> = split.order.children.into_values().collect();
             children.sort();
             let replace = |range: KeyRange| if range == split.order.range { children.clone() } else { vec![range] };

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use api::backup::key;
-use protocol::{backup::Origin, report::Capability};
+use protocol::backup::Origin;
+use protocol::report::Capability;
 
-use crate::plan::{Pass, secrets, shard::ShardState};
+use crate::plan::shard::ShardState;
+use crate::plan::{Pass, secrets};
 
 const FIELD: &str = "encryptionSecret";
 const KEY: &str = "key";

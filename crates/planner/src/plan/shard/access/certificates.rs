@@ -3,30 +3,22 @@
 
 use std::time::Duration;
 
-use api::{
-    access::certificate,
-    engine::Coordination,
-    names,
-    object::Kind,
-    reason::{Explanation, Reason},
-};
+use api::access::certificate;
+use api::engine::Coordination;
+use api::names;
+use api::object::Kind;
+use api::reason::{Explanation, Reason};
 use jiff::Timestamp;
-use protocol::{access::Certificates, digest};
+use protocol::access::Certificates;
+use protocol::digest;
 
-use crate::{
-    observe::Secret,
-    plan::{
-        Pass,
-        access::authority::{self, Authorities, SEED_BYTES},
-        secrets,
-        shard::ShardState,
-    },
-    render::{
-        certificate::{Authority, DAY},
-        secret::CA_KEY,
-        status::stamp,
-    },
-};
+use crate::observe::Secret;
+use crate::plan::access::authority::{self, Authorities, SEED_BYTES};
+use crate::plan::shard::ShardState;
+use crate::plan::{Pass, secrets};
+use crate::render::certificate::{Authority, DAY};
+use crate::render::secret::CA_KEY;
+use crate::render::status::stamp;
 
 /// For clients to get a new `ca.crt`. A kubelet takes up to a minute and a half to update a mounted Secret.
 const CLIENTS_NOTICE: Duration = Duration::from_secs(120);
@@ -36,7 +28,7 @@ const FIELD: &str = "tls.secretName";
 const USERS_KEYS: [&str; 3] = ["tls.crt", "tls.key", CA_KEY];
 
 /// Where the spec has certificates come from.
-enum Source {
+enum CertificateSource {
     Generated(Box<Authorities>),
     User(Certificates),
 }
@@ -67,8 +59,8 @@ pub fn advance_certificates(
 ) -> Result<Option<Certificates>, Explanation> {
     let Some(source) = certificate_source(shard, pass, current)? else { return Ok(None) };
     let authorities = match &source {
-        Source::Generated(generated) => generated.trusted(),
-        Source::User(files) => files.authorities.clone(),
+        CertificateSource::Generated(generated) => generated.trusted(),
+        CertificateSource::User(files) => files.authorities.clone(),
     };
     let state = certificate_state(shard, pass, current, &source, &authorities, is_applied);
     let current = current.cloned().unwrap_or_default();
@@ -90,7 +82,7 @@ fn certificate_state(
     shard: &ShardState,
     pass: &mut Pass,
     current: Option<&Certificates>,
-    source: &Source,
+    source: &CertificateSource,
     authorities: &[String],
     is_applied: bool,
 ) -> CertificateState {
@@ -109,10 +101,10 @@ fn certificate_state(
         return if is_known { CertificateState::Outdated } else { CertificateState::Introducing };
     }
     let is_outdated = match source {
-        Source::Generated(generated) => {
+        CertificateSource::Generated(generated) => {
             current.source != recipe(shard, generated) || pass.elapsed(current.starts_at, lifetime(current) / 3 * 2)
         }
-        Source::User(files) => current.source != files.source,
+        CertificateSource::User(files) => current.source != files.source,
     };
     if is_outdated {
         CertificateState::Outdated
@@ -134,9 +126,9 @@ fn certificate_source(
     shard: &mut ShardState,
     pass: &mut Pass,
     current: Option<&Certificates>,
-) -> Result<Option<Source>, Explanation> {
+) -> Result<Option<CertificateSource>, Explanation> {
     let Some(name) = shard.spec.tablets.tls.as_ref().and_then(|tls| tls.secret_name.as_ref()) else {
-        return Ok(authorities(shard, pass).map(Box::new).map(Source::Generated));
+        return Ok(authorities(shard, pass).map(Box::new).map(CertificateSource::Generated));
     };
     let secret = secrets::user_secret(pass, FIELD, name, USERS_KEYS)?;
     let [chain, key, bundle] = USERS_KEYS.map(|key| secret.value(key).unwrap_or_default());
@@ -150,7 +142,7 @@ fn certificate_source(
         }
         None => certificate::adopt(&chain, &key, &bundle, &needed, pass.now).map_err(unusable)?,
     };
-    Ok(Some(Source::User(Certificates { source, introduced_at: None, ..files })))
+    Ok(Some(CertificateSource::User(Certificates { source, introduced_at: None, ..files })))
 }
 
 /// The Cluster's, or else the shard's own. A new shard uses its own at once, which saves it a pass.
@@ -167,10 +159,10 @@ fn authorities(shard: &mut ShardState, pass: &mut Pass) -> Option<Authorities> {
     next
 }
 
-fn certificate_from(shard: &ShardState, pass: &Pass, source: Source) -> Result<Certificates, Explanation> {
+fn certificate_from(shard: &ShardState, pass: &Pass, source: CertificateSource) -> Result<Certificates, Explanation> {
     let generated = match source {
-        Source::User(files) => return Ok(files),
-        Source::Generated(generated) => generated,
+        CertificateSource::User(files) => return Ok(files),
+        CertificateSource::Generated(generated) => generated,
     };
     let seed = (pass.world.random)(SEED_BYTES).ok_or_else(secrets::no_randomness)?;
     let issued = generated.signing.issue(shard.owner.name(), generated_names(shard), &seed, pass.now);

@@ -1,16 +1,15 @@
 //! Each named user's password and reach.
 
-use api::{access::APPLICATION_USER, engine::Feature, names, reason::Reason};
+use api::access::APPLICATION_USER;
+use api::engine::Feature;
+use api::names;
+use api::reason::Reason;
 use protocol::access::{Access, Login};
 
-use crate::{
-    observe::Secret,
-    plan::{
-        Pass,
-        access::users::{self, PASSWORD},
-        shard::{ShardState, state_of},
-    },
-};
+use crate::observe::Secret;
+use crate::plan::Pass;
+use crate::plan::access::users::{self, PASSWORD};
+use crate::plan::shard::{ShardState, state_of};
 
 /// The users that reach a database, and those that reach none. One whose Secret is away keeps the password that it had.
 pub fn logins(shard: &mut ShardState, pass: &mut Pass, before: &Access) -> (Vec<Login>, Vec<Login>) {

@@ -7,29 +7,25 @@ mod network_policy;
 mod pooler_token;
 mod status;
 
-use api::{
-    keys, names,
-    object::{Key, Kind},
-    reason::Explanation,
-};
+use api::object::{Key, Kind};
+use api::reason::Explanation;
+use api::{keys, names};
 use k8s_openapi::ByteString;
-use protocol::{
-    access::{ACCESS_KEY, Access, Certificates, Stage, TlsMode},
-    digest,
-    report::Capability,
-};
+use protocol::access::{ACCESS_KEY, Access, Certificates, TlsMode, TlsStage};
+use protocol::digest;
+use protocol::report::Capability;
 use serde::{Deserialize, Serialize};
 
-pub use self::{
-    certificates::pooler_certificates,
-    network_policy::{closes_poolers, ensure_network_policy},
-};
-use super::{ShardState, tablets::Tablet};
-use crate::{
-    observe::Secret,
-    plan::{Pass, shard::transfer},
-    render::{self, connections::ca_file, secret::Connection},
-};
+pub use self::certificates::pooler_certificates;
+pub use self::network_policy::{closes_poolers, ensure_network_policy};
+use super::ShardState;
+use super::tablets::Tablet;
+use crate::observe::Secret;
+use crate::plan::Pass;
+use crate::plan::shard::transfer;
+use crate::render::connections::ca_file;
+use crate::render::secret::Connection;
+use crate::render::{self};
 
 /// What the record keeps, since the data outlasts the Secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,7 +33,7 @@ use crate::{
 pub struct TlsRecord {
     /// Whether the shard was made when TLS had become its engine's default.
     pub is_default: bool,
-    stage: Stage,
+    stage: TlsStage,
 }
 
 /// How a shard's access stands in this pass.
@@ -66,7 +62,7 @@ impl Delivery {
     pub fn client_mode(&self, wanted: TlsMode) -> TlsMode {
         if !self.next.stage.dials_tls() {
             TlsMode::Off
-        } else if wanted == TlsMode::Required || self.next.settled == Stage::Required {
+        } else if wanted == TlsMode::Required || self.next.settled == TlsStage::Required {
             TlsMode::Required
         } else {
             TlsMode::Optional
@@ -128,7 +124,7 @@ impl<'a, 'w: 'a> ShardState<'a, 'w> {
 
     /// The first tablet that has not said that a revision is in force.
     pub fn first_behind(&self, revision: &str) -> Option<&Tablet<'w>> {
-        self.members().find(|tablet| tablet.vitals().map_or("", |vitals| &vitals.access.revision) != revision)
+        self.members().find(|tablet| tablet.status().map_or("", |status| &status.access.revision) != revision)
     }
 }
 
@@ -173,8 +169,8 @@ fn advance_tls(shard: &mut ShardState, pass: &mut Pass, current: &Access) -> boo
     }
     let (stage, settled) = if shard.has_yet_to_start() {
         (wanted.into(), wanted.into())
-    } else if certificates.is_none() && current.stage == Stage::Off {
-        (Stage::Off, Stage::Off)
+    } else if certificates.is_none() && current.stage == TlsStage::Off {
+        (TlsStage::Off, TlsStage::Off)
     } else if is_applied {
         (current.stage.towards(wanted), current.stage)
     } else if current.settled.towards(wanted) == current.stage {
@@ -191,8 +187,8 @@ fn advance_tls(shard: &mut ShardState, pass: &mut Pass, current: &Access) -> boo
 
 fn is_in_force(shard: &ShardState, access: &Access) -> bool {
     // At these stages a consensus engine's leader changes the addresses in its membership.
-    let needs_leader = shard.is_consensus() && matches!(access.stage, Stage::Accepting | Stage::Dialing);
-    let was_led = shard.members().any(|tablet| tablet.vitals().is_some_and(|vitals| vitals.access.led));
+    let needs_leader = shard.is_consensus() && matches!(access.stage, TlsStage::Accepting | TlsStage::Dialing);
+    let was_led = shard.members().any(|tablet| tablet.status().is_some_and(|status| status.access.led));
     shard.first_behind(&access.revision).is_none() && (was_led || !needs_leader)
 }
 

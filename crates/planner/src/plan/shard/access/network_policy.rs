@@ -2,9 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use api::{keys, object::Kind, tablets::NetworkPolicy};
+use api::keys;
+use api::object::Kind;
+use api::tablets::NetworkPolicy;
 
-use crate::{observe, plan::{Pass, shard::{ShardState, reports::pooler_pods}}, render::{self, Owner}};
+use crate::observe;
+use crate::plan::Pass;
+use crate::plan::shard::ShardState;
+use crate::plan::shard::reports::pooler_pods;
+use crate::render::{self, Owner};
 
 type Labels = BTreeMap<String, String>;
 

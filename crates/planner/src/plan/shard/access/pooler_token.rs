@@ -1,9 +1,14 @@
 //! The token by which tablets' agents tell their shard's poolers from anybody else.
 
 use api::cluster::Encoding;
-use protocol::{access::PoolerToken, report::Capability};
+use protocol::access::PoolerToken;
+use protocol::report::Capability;
 
-use crate::{plan::{Pass, access::users::PASSWORD_BYTES, shard::{ShardState, reports::{pooler_pods, pooler_reports}}}, render};
+use crate::plan::Pass;
+use crate::plan::access::users::PASSWORD_BYTES;
+use crate::plan::shard::ShardState;
+use crate::plan::shard::reports::{pooler_pods, pooler_reports};
+use crate::render;
 
 /// Agents outlive upgrades, so a running shard gets a token once its tablets know of them, and demands it once its
 /// poolers show it.

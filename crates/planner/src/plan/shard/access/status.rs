@@ -1,15 +1,12 @@
 //! What status says of a shard's access.
 
-use api::{
-    access::TlsStatus,
-    reason::{Explanation, Reason},
-    status::Condition,
-};
+use api::access::TlsStatus;
+use api::reason::{Explanation, Reason};
+use api::status::Condition;
 
-use crate::{
-    plan::{access, shard::ShardState},
-    render::status::stamp,
-};
+use crate::plan::access;
+use crate::plan::shard::ShardState;
+use crate::render::status::stamp;
 
 impl ShardState<'_, '_> {
     pub fn tls_status(&self) -> Option<TlsStatus> {
@@ -34,7 +31,7 @@ impl ShardState<'_, '_> {
 
     /// What of the spec will not be in force until somebody acts. All the rest is.
     pub fn access_failure(&self) -> Option<Explanation> {
-        let reports = self.members().filter_map(|tablet| Some(&tablet.vitals()?.access));
+        let reports = self.members().filter_map(|tablet| Some(&tablet.status()?.access));
         let mut refused: Vec<&str> = reports
             .filter(|report| report.revision == self.access.next.revision)
             .flat_map(|report| report.failures.iter().map(String::as_str))
@@ -48,7 +45,7 @@ impl ShardState<'_, '_> {
 
     /// Whether a tablet has the newest host rules in force.
     pub fn has_accepted_rules(&self) -> bool {
-        let mut reports = self.members().filter_map(|tablet| Some(&tablet.vitals()?.access));
+        let mut reports = self.members().filter_map(|tablet| Some(&tablet.status()?.access));
         reports.any(|report| report.revision == self.access.next.revision && !report.refuses_host_rules())
     }
 
@@ -56,13 +53,13 @@ impl ShardState<'_, '_> {
     pub fn access_wait(&self) -> Option<Explanation> {
         let (next, wanted) = (&self.access.next, self.wanted_tls());
         let pending = |message: String| Some(Reason::AccessPending.because(message));
-        let mut revisions = self.members().filter_map(|tablet| Some(&tablet.vitals()?.access.revision));
+        let mut revisions = self.members().filter_map(|tablet| Some(&tablet.status()?.access.revision));
         let has_earlier = revisions.any(|revision| !revision.is_empty() && *revision != next.revision);
         if !self.spec.tablets.states_access() && next.stage == wanted.into() && !has_earlier {
             return None;
         }
         if let Some(tablet) = self.first_behind(&next.revision) {
-            let obstacle = tablet.vitals().and_then(|vitals| vitals.access.obstacle.as_ref());
+            let obstacle = tablet.status().and_then(|status| status.access.obstacle.as_ref());
             let why = obstacle.map(|why| format!(": {why}")).unwrap_or_default();
             return pending(format!("waiting for {} to take in its certificates, users and rules{why}", tablet.name));
         }
@@ -73,7 +70,7 @@ impl ShardState<'_, '_> {
             return pending("clients are given two minutes to read the new ca.crt".into());
         }
         let leader = self.known_leader()?;
-        let has_made_them = leader.vitals().is_some_and(|vitals| vitals.access.led);
+        let has_made_them = leader.status().is_some_and(|status| status.access.led);
         if has_made_them || (next.all_users().next().is_none() && next.databases.is_empty()) {
             return None;
         }

@@ -2,29 +2,26 @@
 
 use std::time::Duration;
 
-use api::{
-    backup::{
-        RestoreFrom,
-        requests::{BackupSpec, RequestStatus},
-    },
-    keys, names,
-    object::Kind,
-    reason::{ConditionType, Explanation, Reason},
-    status::Phase,
-};
-use protocol::{backup::Take, branch::backup_name, digest, problem::Finding, report::Capability};
+use api::backup::RestoreFrom;
+use api::backup::requests::{BackupSpec, RequestStatus};
+use api::object::Kind;
+use api::reason::{ConditionType, Explanation, Reason};
+use api::status::Phase;
+use api::{keys, names};
+use protocol::backup::BackupRequest;
+use protocol::branch::backup_name;
+use protocol::digest;
+use protocol::problem::Problem;
+use protocol::report::Capability;
 use serde::{Deserialize, Serialize};
 
 use super::{ShardState, Tablet};
-use crate::{
-    observe::{self, Request, Shard},
-    plan::{
-        Pass,
-        requests::{self, Standing},
-        shard::{backups::schedule, growth},
-    },
-    render,
-};
+use crate::observe::{self, Request, Shard};
+use crate::plan::Pass;
+use crate::plan::requests::{self, RequestProgress};
+use crate::plan::shard::backups::schedule;
+use crate::plan::shard::growth;
+use crate::render;
 
 /// Tries that fail. One whose tablet goes away does not count.
 const TRIES: u32 = 3;
@@ -36,7 +33,8 @@ pub struct Progress {
     uid: String,
     /// In the store.
     name: String,
-    orders: u32,
+    #[serde(rename = "orders")]
+    requests: u32,
     failures: u32,
     /// What the agent said of the backup that it took.
     taken: Option<String>,
@@ -49,15 +47,15 @@ enum BackupState {
     Waiting(Explanation),
     /// Nobody is taking it, and this tablet should.
     Due(String),
-    Taking(Take, String),
+    Taking(BackupRequest, String),
     Taken(String),
-    TryFailed(Finding),
+    TryFailed(Problem),
     /// It is in the store, and a scratch Shard has yet to say whether it restores.
     Verifying(String),
     Ended(Result<Explanation, Explanation>),
 }
 
-fn backup_state(shard: &ShardState, progress: &Progress, order: Option<Take>) -> BackupState {
+fn backup_state(shard: &ShardState, progress: &Progress, order: Option<BackupRequest>) -> BackupState {
     if let Some(result) = &progress.result {
         return BackupState::Ended(result.clone());
     }
@@ -65,7 +63,7 @@ fn backup_state(shard: &ShardState, progress: &Progress, order: Option<Take>) ->
         return BackupState::Verifying(taken.clone());
     }
     if let Some(order) = order.filter(|order| order.backup == progress.name)
-        && let Some(tablet) = shard.tablet(&order.tablet).filter(|it| it.takes_orders() && it.is_ready())
+        && let Some(tablet) = shard.tablet(&order.tablet).filter(|it| it.takes_requests() && it.is_ready())
     {
         return match tablet.backup_report().and_then(|report| report.answer_to(&order)) {
             None => BackupState::Taking(order, tablet.progress("taking it")),
@@ -76,7 +74,7 @@ fn backup_state(shard: &ShardState, progress: &Progress, order: Option<Take>) ->
     if let Some(why) = shard.older_agent(Capability::BASELINE) {
         return BackupState::Waiting(why);
     }
-    let mut able: Vec<&Tablet> = shard.tablets.iter().filter(|it| it.takes_orders() && it.healthy).collect();
+    let mut able: Vec<&Tablet> = shard.tablets.iter().filter(|it| it.takes_requests() && it.healthy).collect();
     able.sort_by_key(|tablet| shard.record.leader() == Some(&tablet.name));
     match able.iter().cycle().nth(progress.failures as usize) {
         Some(tablet) if !shard.is_stopping_for_restore() => BackupState::Due(tablet.name.clone()),
@@ -90,15 +88,15 @@ pub fn serve_backups(shard: &mut ShardState, pass: &mut Pass) -> usize {
     let queue = requests::queue(pass, Kind::Backup, begun.as_ref().map(|begun| begun.uid.as_str()));
     if let Some((first, others)) = queue.split_first() {
         let mut progress = begun.filter(|begun| begun.uid == first.uid()).unwrap_or_else(|| begin(first));
-        let standing = match observe::spec::<BackupSpec>(first) {
+        let state = match observe::spec::<BackupSpec>(first) {
             Err(invalid) => invalid.into(),
-            Ok(_) if shard.policy().is_none() => Standing::failed(requests::not_configured(pass)),
+            Ok(_) if shard.policy().is_none() => RequestProgress::failed(requests::not_configured(pass)),
             Ok(spec) => advance_backup(shard, pass, &spec, &mut progress, order),
         };
         let backup = progress.taken.is_some().then(|| progress.name.clone());
-        requests::publish(pass, first, &standing, RequestStatus { backup, ..RequestStatus::default() });
+        requests::publish(pass, first, &state, RequestStatus { backup, ..RequestStatus::default() });
         for other in others {
-            requests::publish(pass, other, &Standing::behind(first), RequestStatus::default());
+            requests::publish(pass, other, &RequestProgress::behind(first), RequestStatus::default());
         }
         shard.stored.backups.backup = Some(progress);
     }
@@ -111,19 +109,19 @@ fn advance_backup(
     pass: &mut Pass,
     spec: &BackupSpec,
     progress: &mut Progress,
-    order: Option<Take>,
-) -> Standing {
-    let backing_up = |message: String| Standing::running(Reason::BackingUp.because(message));
+    order: Option<BackupRequest>,
+) -> RequestProgress {
+    let backing_up = |message: String| RequestProgress::running(Reason::BackingUp.because(message));
     match backup_state(shard, progress, order) {
-        BackupState::Waiting(why) if progress.orders == 0 => Standing::pending(why),
-        BackupState::Waiting(why) => Standing::running(why),
+        BackupState::Waiting(why) if progress.requests == 0 => RequestProgress::pending(why),
+        BackupState::Waiting(why) => RequestProgress::running(why),
         BackupState::Due(tablet) => {
-            progress.orders += 1;
+            progress.requests += 1;
             shard.stored.backups.began_at = Some(pass.now);
-            let standing = backing_up(format!("{tablet} is taking it"));
+            let state = backing_up(format!("{tablet} is taking it"));
             shard.record.edit().backups.take =
-                Some(Take { tablet, backup: progress.name.clone(), attempt: progress.orders });
-            standing
+                Some(BackupRequest { tablet, backup: progress.name.clone(), attempt: progress.requests });
+            state
         }
         BackupState::Taking(order, message) => {
             shard.record.edit().backups.take = Some(order);
@@ -145,41 +143,45 @@ fn advance_backup(
             backing_up(format!("trying again after: {failure}"))
         }
         BackupState::Verifying(taken) => match verify(shard, pass, &progress.name) {
-            Standing { phase: Phase::Succeeded, why } => {
+            RequestProgress { phase: Phase::Succeeded, why } => {
                 end_backup(shard, progress, Ok(why.reason.because(format!("{taken}; {}", why.message))))
             }
-            Standing { phase: Phase::Failed, why } => end_backup(shard, progress, Err(why)),
+            RequestProgress { phase: Phase::Failed, why } => end_backup(shard, progress, Err(why)),
             unfinished => unfinished,
         },
-        BackupState::Ended(result) => result.map_or_else(Standing::failed, Standing::succeeded),
+        BackupState::Ended(result) => result.map_or_else(RequestProgress::failed, RequestProgress::succeeded),
     }
 }
 
-fn end_backup(shard: &mut ShardState, progress: &mut Progress, result: Result<Explanation, Explanation>) -> Standing {
+fn end_backup(
+    shard: &mut ShardState,
+    progress: &mut Progress,
+    result: Result<Explanation, Explanation>,
+) -> RequestProgress {
     shard.record.edit().backups.ended += 1;
     schedule::note_result(shard, result.as_ref().err());
     progress.result = Some(result.clone());
-    result.map_or_else(Standing::failed, Standing::succeeded)
+    result.map_or_else(RequestProgress::failed, RequestProgress::succeeded)
 }
 
 fn scratch_name(shard: &ShardState, backup: &str) -> String {
     names::run(shard.owner.name(), &format!("verify-{}", digest(&backup)))
 }
 
-fn verify(shard: &mut ShardState, pass: &mut Pass, backup: &str) -> Standing {
-    let (name, orders) = (scratch_name(shard, backup), &shard.record.backups);
+fn verify(shard: &mut ShardState, pass: &mut Pass, backup: &str) -> RequestProgress {
+    let (name, backup_config) = (scratch_name(shard, backup), &shard.record.backups);
     let source = RestoreFrom {
         shard: Some(shard.owner.name().into()),
         backup: Some(backup.into()),
-        branches: orders.branch.iter().map(|branch| branch.name.clone()).collect(),
-        location: orders.location.clone().unwrap_or_default(),
+        branches: backup_config.branch.iter().map(|branch| branch.name.clone()).collect(),
+        location: backup_config.location.clone().unwrap_or_default(),
         ..RestoreFrom::default()
     };
     let mut original = shard.spec.clone();
     original.tablets.storage = growth::grown_storage(shard, pass, names::MAIN_POOL);
     let account = shard.shared_account().unwrap_or_else(|| names::agent_account(shard.owner.name()));
     pass.ensure(render::backup::scratch_shard(&shard.owner, &name, &account, &original, source));
-    let verifying = |message: String| Standing::running(Reason::Verifying.because(message));
+    let verifying = |message: String| RequestProgress::running(Reason::Verifying.because(message));
     let scratch = pass.owned::<Shard>(&name);
     let Some((scratch, ready)) = scratch.and_then(|it| it.condition(ConditionType::Ready).map(|ready| (it, ready)))
     else {
@@ -187,17 +189,17 @@ fn verify(shard: &mut ShardState, pass: &mut Pass, backup: &str) -> Standing {
     };
     if scratch.has_verified() {
         shard.stored.backups.verification_failed = false;
-        return Standing::succeeded(Reason::Verified.because("it restores"));
+        return RequestProgress::succeeded(Reason::Verified.because("it restores"));
     }
     let why = ready.explanation();
     if matches!(why.reason, Reason::BackupDamaged | Reason::RestoreFailed) {
         shard.stored.backups.verification_failed = true;
         let message = format!("backup {backup} does not restore: {}", why.message);
-        return Standing::failed(Reason::VerificationFailed.because(message));
+        return RequestProgress::failed(Reason::VerificationFailed.because(message));
     }
     let stalled = observe::true_condition(&scratch, ConditionType::Stalled).and_then(|stalled| stalled.since);
     if stalled.is_some_and(|since| pass.elapsed(since, SCRATCH_PATIENCE)) {
-        return Standing::failed(why.reason.because(format!("cannot verify backup {backup}: {}", why.message)));
+        return RequestProgress::failed(why.reason.because(format!("cannot verify backup {backup}: {}", why.message)));
     }
     verifying(why.about(&name).message)
 }
@@ -215,5 +217,5 @@ fn remove_unused_scratch_shards(shard: &ShardState, pass: &mut Pass) {
 fn begin(request: &Request) -> Progress {
     let given = request.annotation(keys::BACKUP_NAME).filter(|_| request.owner().is_some());
     let name = given.map_or_else(|| backup_name(request.created(), request.name()), Into::into);
-    Progress { uid: request.uid().into(), name, orders: 0, failures: 0, taken: None, result: None }
+    Progress { uid: request.uid().into(), name, requests: 0, failures: 0, taken: None, result: None }
 }

@@ -1,29 +1,24 @@
-//! A shard's backups. The agents do the work; this gives them their orders, and says how things stand.
+//! A shard's backups. The agents do the work; this asks them for it, and reports the results.
 
 mod backup;
 mod schedule;
 mod status;
 
-use api::{
-    backup::{BackupPolicy, RestoredStatus},
-    keys, names,
-};
+use api::backup::{BackupPolicy, RestoredStatus};
+use api::{keys, names};
 use jiff::Timestamp;
-use protocol::{
-    backup::{BackupReport, CompletedJobs, Inventory},
-    branch::{Branch, Completions, compact},
-    dataset::Dataset,
-    digest, is_default,
-    key_range::KeyRange,
-    report::Capability,
-};
+use protocol::backup::{BackupReport, CompletedJobs, Inventory};
+use protocol::branch::{Branch, Completions, compact};
+use protocol::dataset::Dataset;
+use protocol::key_range::KeyRange;
+use protocol::report::Capability;
+use protocol::{digest, is_default};
 use serde::{Deserialize, Serialize};
 
-use super::{ShardState, record_of, tablets::Tablet};
-use crate::{
-    observe::{self, ConfigMap, Node, Pod},
-    plan::Pass,
-};
+use super::tablets::Tablet;
+use super::{ShardState, record_of};
+use crate::observe::{self, ConfigMap, Node, Pod};
+use crate::plan::Pass;
 
 /// The entry among the completions that holds the trim, for as long as the data has rows of other shards.
 pub const PENDING_TRIM: &str = "split/trim";
@@ -32,38 +27,29 @@ pub const PENDING_TRIM: &str = "split/trim";
 pub const RESTORE_ENTRY: &str = "restore/";
 
 /// What only the operator needs to remember.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Backups {
     /// The last that a leader has reported of the present branch.
-    #[serde(skip_serializing_if = "is_default")]
     inventory: Option<Inventory>,
-    #[serde(skip_serializing_if = "is_default")]
     backup: Option<backup::Progress>,
     /// When the last backup began or, before the first, when backups were turned on.
-    #[serde(skip_serializing_if = "is_default")]
     began_at: Option<Timestamp>,
-    #[serde(skip_serializing_if = "is_default")]
-    setback: Option<schedule::Setback>,
+    #[serde(rename = "setback")]
+    backoff: Option<schedule::Backoff>,
     /// Whether the last backup that was verified proved useless.
-    #[serde(skip_serializing_if = "is_default")]
     verification_failed: bool,
     /// The UID of the Restore that has passed its check, and what that found.
-    #[serde(skip_serializing_if = "is_default")]
     pub checked: Option<(String, String)>,
     /// The shard in whose backups that check has found it, if that is an ancestor.
-    #[serde(skip_serializing_if = "is_default")]
     pub checked_in: Option<String>,
     /// The last Restore that went ahead.
-    #[serde(skip_serializing_if = "is_default")]
     pub replacement: Option<Box<super::Replacement>>,
-    #[serde(skip_serializing_if = "is_default")]
     pub restored: Option<RestoredStatus>,
     /// While the shard bootstraps: the ranges under which the store has its group's keys, if its own is not among them.
-    #[serde(skip_serializing_if = "is_default")]
     pub stored_ranges: Vec<KeyRange>,
     /// For a while after the shard has started empty: when that was, and the other shards that the store has.
-    #[serde(skip_serializing_if = "is_default")]
     pub started_empty: Option<(Timestamp, Vec<String>)>,
 }
 
@@ -77,7 +63,7 @@ impl Backups {
 pub fn wait_for_last_log(pass: &mut Pass, shard: &str) -> Option<String> {
     let leader = record_of(pass, shard)?.last_leader()?.to_owned();
     // The report of an earlier pod counts too, since the next one goes on with the work.
-    let report = observe::reports(&*pass.get::<ConfigMap>(&names::reports(shard))?).remove(&leader)?.vitals.backups;
+    let report = observe::reports(&*pass.get::<ConfigMap>(&names::reports(shard))?).remove(&leader)?.status.backups;
     let node = pass.get::<Pod>(&leader).and_then(|pod| pass.get::<Node>(pod.node?));
     let why = report.archive_failure.map(|failure| format!(": {failure}")).unwrap_or_default();
     (report.has_unstored_log && node.is_none_or(|node| node.is_ready))
@@ -86,7 +72,7 @@ pub fn wait_for_last_log(pass: &mut Pass, shard: &str) -> Option<String> {
 
 impl Tablet<'_> {
     pub fn backup_report(&self) -> Option<&BackupReport> {
-        self.vitals().map(|vitals| &*vitals.backups)
+        self.status().map(|status| &*status.backups)
     }
 
     /// `doing`, and how far it has got.
@@ -95,10 +81,10 @@ impl Tablet<'_> {
         format!("{} is {doing}{}", self.name, progress.map(|progress| format!(": {progress}")).unwrap_or_default())
     }
 
-    pub fn takes_orders(&self) -> bool {
+    pub fn takes_requests(&self) -> bool {
         self.can(Capability::BASELINE)
             && self.member.belongs()
-            && !self.member.is_understudy()
+            && !self.member.is_upgrade_replica()
             && self.pod.is_some_and(|pod| !pod.terminating())
     }
 }
@@ -132,7 +118,7 @@ pub fn order_backups(shard: &mut ShardState, pass: &mut Pass, restores: usize) {
     shard.record.edit().backups.dataset = is_taking.then(|| Dataset {
         id: shard.record.name_of_data(),
         range: shard.spec.key_range.clone(),
-        ancestors: shard.stored.heritage.ancestors.clone(),
+        ancestors: shard.stored.split_history.ancestors.clone(),
     });
     // While verifications fail, an old backup may be the last that restores.
     let is_needed = restores + backups > 0 || shard.stored.backups.verification_failed;
@@ -145,19 +131,19 @@ pub fn order_backups(shard: &mut ShardState, pass: &mut Pass, restores: usize) {
 }
 
 fn point_at_store(shard: &mut ShardState) {
-    let (policy, orders) = (shard.policy(), shard.record.edit().backups);
+    let (policy, backup_config) = (shard.policy(), shard.record.edit().backups);
     let location = policy.map(|policy| policy.location.clone());
-    if location != orders.location {
+    if location != backup_config.location {
         // The change may be the fix.
-        shard.stored.backups.setback = None;
+        shard.stored.backups.backoff = None;
     }
-    if location.as_ref().map(|new| &new.url) != orders.location.as_ref().map(|old| &old.url) {
+    if location.as_ref().map(|new| &new.url) != backup_config.location.as_ref().map(|old| &old.url) {
         shard.stored.backups.inventory = None;
         shard.stored.backups.verification_failed = false;
     }
-    orders.location = location;
-    orders.keep_days = policy.map_or(0, BackupPolicy::keep_days);
-    if policy.is_some() && orders.branch.is_none() && !shard.record.is_bootstrapping() {
+    backup_config.location = location;
+    backup_config.keep_days = policy.map_or(0, BackupPolicy::keep_days);
+    if policy.is_some() && backup_config.branch.is_none() && !shard.record.is_bootstrapping() {
         begin_branch(shard, Branch::default());
     }
     let until_cut_over = shard.record.backups.branch.as_ref().filter(|branch| branch.before_cut_over);
@@ -178,7 +164,7 @@ pub fn begin_branch(shard: &mut ShardState, links: Branch) {
     shard.record.edit().backups.branch = Some(branch);
     shard.record.edit().backups.ended = 0;
     let state = &mut shard.stored.backups;
-    (state.inventory, state.backup, state.setback, state.verification_failed) = (None, None, None, false);
+    (state.inventory, state.backup, state.backoff, state.verification_failed) = (None, None, None, false);
 }
 
 /// The Cluster's note may still be about the data from before a restore, and is ignored until it is not.

@@ -2,21 +2,18 @@
 
 use std::time::Duration;
 
-use api::{
-    backup::{BackupPolicy, requests::BackupSpec},
-    names,
-    object::Kind,
-    reason::Explanation,
-};
+use api::backup::BackupPolicy;
+use api::backup::requests::BackupSpec;
+use api::names;
+use api::object::Kind;
+use api::reason::Explanation;
 use jiff::Timestamp;
 use protocol::digest;
 use serde::{Deserialize, Serialize};
 
 use super::ShardState;
-use crate::{
-    plan::{Pass, Step, requests},
-    render,
-};
+use crate::plan::{Pass, Step, requests};
+use crate::render;
 
 const FIRST_RETRY: Duration = Duration::from_secs(60);
 const LAST_RETRY: Duration = Duration::from_secs(6 * 3600);
@@ -25,15 +22,15 @@ const HISTORY: usize = 3;
 
 /// The last backups have failed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Setback {
+pub struct Backoff {
     pub why: Explanation,
     at: Timestamp,
     count: u32,
 }
 
 pub fn note_result(shard: &mut ShardState, failure: Option<&Explanation>) {
-    let count = shard.stored.backups.setback.as_ref().map_or(0, |setback| setback.count) + 1;
-    shard.stored.backups.setback = failure.map(|why| Setback { why: why.clone(), at: shard.now, count });
+    let count = shard.stored.backups.backoff.as_ref().map_or(0, |backoff| backoff.count) + 1;
+    shard.stored.backups.backoff = failure.map(|why| Backoff { why: why.clone(), at: shard.now, count });
 }
 
 pub fn ask_for_backup_if_due(shard: &mut ShardState, pass: &mut Pass) {
@@ -43,9 +40,11 @@ pub fn ask_for_backup_if_due(shard: &mut ShardState, pass: &mut Pass) {
         return;
     }
     let Some(cause) = cause_for_backup(shard, pass, policy) else { return };
-    let (shard_name, orders) = (shard.owner.name(), &shard.record.backups);
-    let name =
-        names::run(shard_name, &format!("{cause}-{}", digest(&(orders.revision(), shard.stored.backups.began_at))));
+    let (shard_name, backup_config) = (shard.owner.name(), &shard.record.backups);
+    let name = names::run(
+        shard_name,
+        &format!("{cause}-{}", digest(&(backup_config.revision(), shard.stored.backups.began_at))),
+    );
     // One that was refused before it could begin has left its name behind.
     if let Some(refused) = pass.related_of_kind(Kind::Backup).find(|request| request.name() == name) {
         return pass.delete(refused);
@@ -64,15 +63,15 @@ fn cause_for_backup(shard: &mut ShardState, pass: &mut Pass, policy: &BackupPoli
         return Some("scheduled");
     }
     next.into_iter().for_each(|next| pass.wake_by(next));
-    match &shard.stored.backups.setback {
-        Some(Setback { at, count, .. }) => {
+    match &shard.stored.backups.backoff {
+        Some(Backoff { at, count, .. }) => {
             let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(count.saturating_sub(1))).min(LAST_RETRY);
             pass.elapsed(*at, wait).then_some("retry")
         }
         // Also after a gap in the log, and when the key has changed.
         None if !shard.is_backed_up() => Some("initial"),
         // Another Cluster that starts from the first backup would have the rows of this shard's siblings.
-        None => shard.stored.heritage.trimmed_at.is_some_and(|trimmed| last < trimmed).then_some("trimmed"),
+        None => shard.stored.split_history.trimmed_at.is_some_and(|trimmed| last < trimmed).then_some("trimmed"),
     }
 }
 

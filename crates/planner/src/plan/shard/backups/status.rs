@@ -1,25 +1,24 @@
 //! What a Shard's status says of its backups.
 
-use api::{
-    backup::{BackupsStatus, RestoredStatus},
-    reason::{Explanation, Reason},
-    status::Condition,
-};
-use protocol::{report::Capability, values::Time};
+use api::backup::{BackupsStatus, RestoredStatus};
+use api::reason::{Explanation, Reason};
+use api::status::Condition;
+use protocol::report::Capability;
+use protocol::values::Time;
 
 use super::ShardState;
 use crate::plan::status;
 
 impl ShardState<'_, '_> {
     /// Why the data is not as safe as the spec asks.
-    pub fn backup_trouble(&self) -> Option<Explanation> {
+    pub fn backup_problem(&self) -> Option<Explanation> {
         self.policy()?;
         let report = self.known_leader().and_then(|leader| leader.backup_report());
         let reported = report.and_then(|report| report.archive_failure.as_ref().or(report.upkeep_failure.as_ref()));
         let state = &self.stored.backups;
         self.older_agent(Capability::BASELINE)
             .or(reported.map(Explanation::from))
-            .or(state.setback.as_ref().map(|setback| setback.why.clone()))
+            .or(state.backoff.as_ref().map(|backoff| backoff.why.clone()))
             .or_else(|| {
                 let message = "the last backup that was verified does not restore; take one with verify";
                 state.verification_failed.then(|| Reason::VerificationFailed.because(message))
@@ -32,7 +31,7 @@ impl ShardState<'_, '_> {
 
     pub fn backed_up(&self) -> Option<Condition> {
         self.policy()?;
-        Some(status::backed_up(self.backup_trouble()))
+        Some(status::backed_up(self.backup_problem()))
     }
 
     pub fn backups_status(&self) -> Option<BackupsStatus> {
@@ -46,7 +45,7 @@ impl ShardState<'_, '_> {
             verification_failed: self.stored.backups.verification_failed,
             restorable_from: inventory.restorable_from.map(Time),
             continuous: inventory.continuous,
-            before_split: self.stored.heritage.restorable(),
+            before_split: self.stored.split_history.restorable(),
             branch: self.record.backups.branch.as_ref().map(|branch| branch.name.clone()),
         })
     }

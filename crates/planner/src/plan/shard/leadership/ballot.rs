@@ -6,7 +6,7 @@ use protocol::leadership::{Position, Quorum};
 
 /// A tablet's answer to the fence: it has recorded the new term and will take nothing more from an old leader.
 #[derive(Clone, Copy, Debug)]
-pub struct Answer {
+pub struct FenceReply {
     pub position: Position,
     /// Whether a lease that it confirmed before the fence has run out.
     pub waited: bool,
@@ -14,7 +14,7 @@ pub struct Answer {
 
 pub struct Ballot<'a> {
     pub quorums: &'a [Quorum],
-    pub answers: BTreeMap<&'a str, Answer>,
+    pub answers: BTreeMap<&'a str, FenceReply>,
     pub previous: Option<&'a str>,
     /// Whether the change was planned, so that even asynchronous replication may lose nothing.
     pub lossless: bool,
@@ -94,11 +94,11 @@ mod tests {
         }
     }
 
-    fn at(offset: u64) -> Answer {
-        Answer { position: Position { exact: true, term: 1, offset }, waited: false }
+    fn at(offset: u64) -> FenceReply {
+        FenceReply { position: Position { exact: true, term: 1, offset }, waited: false }
     }
 
-    fn safe(quorums: &[Quorum], answers: &[(&'static str, Answer)]) -> Vec<&'static str> {
+    fn safe(quorums: &[Quorum], answers: &[(&'static str, FenceReply)]) -> Vec<&'static str> {
         let ballot =
             Ballot { quorums, answers: answers.iter().copied().collect(), previous: Some("a"), lossless: false };
         answers.iter().map(|(name, _)| *name).filter(|name| ballot.is_safe(name)).collect()
@@ -107,7 +107,7 @@ mod tests {
     #[test]
     fn one_of_two_followers_is_never_enough() {
         let quorums = [quorum("a", &["b", "c"], 1, true)];
-        assert!(safe(&quorums, &[("c", Answer { waited: true, ..at(9) })]).is_empty());
+        assert!(safe(&quorums, &[("c", FenceReply { waited: true, ..at(9) })]).is_empty());
         assert_eq!(safe(&quorums, &[("b", at(5)), ("c", at(9))]), ["c"]);
     }
 
@@ -127,20 +127,20 @@ mod tests {
         let quorums = [quorum("b", &["a", "c"], 1, true), quorum("a", &["b", "c"], 1, true)];
         assert_eq!(safe(&quorums, &[("a", at(9))]), ["a"]);
         assert_eq!(safe(&quorums, &[("a", at(9)), ("c", at(5))]), ["a"]);
-        assert!(safe(&quorums, &[("a", Answer { position: Position::default(), waited: true })]).is_empty());
+        assert!(safe(&quorums, &[("a", FenceReply { position: Position::default(), waited: true })]).is_empty());
     }
 
     #[test]
     fn asynchronous_followers_wait_out_the_lease_unless_the_leader_has_stopped() {
         let quorums = [quorum("a", &["b"], 1, false)];
         assert!(safe(&quorums, &[("b", at(5))]).is_empty());
-        assert_eq!(safe(&quorums, &[("b", Answer { waited: true, ..at(5) })]), ["b"]);
+        assert_eq!(safe(&quorums, &[("b", FenceReply { waited: true, ..at(5) })]), ["b"]);
         assert_eq!(safe(&quorums, &[("a", at(5)), ("b", at(5))]), ["a", "b"]);
     }
 
     #[test]
     fn a_planned_handover_loses_nothing_even_without_synchronous_commits() {
-        let (quorums, waited) = ([quorum("a", &["b"], 1, false)], Answer { waited: true, ..at(5) });
+        let (quorums, waited) = ([quorum("a", &["b"], 1, false)], FenceReply { waited: true, ..at(5) });
         for (leader, safe) in [(None, false), (Some(at(6)), false), (Some(at(5)), true)] {
             let answers = leader.map(|answer| ("a", answer)).into_iter().chain([("b", waited)]).collect();
             assert_eq!(Ballot { quorums: &quorums, answers, previous: Some("a"), lossless: true }.is_safe("b"), safe);
@@ -149,7 +149,7 @@ mod tests {
 
     #[test]
     fn a_leader_that_restarted_empty_handed_ranks_below_a_live_follower() {
-        let restarted = Answer { position: Position::default(), waited: false };
+        let restarted = FenceReply { position: Position::default(), waited: false };
         let quorums = [quorum("a", &["b", "c"], 1, false)];
         assert!(safe(&quorums, &[("a", restarted)]).is_empty());
         assert_eq!(safe(&quorums, &[("a", restarted), ("b", at(5)), ("c", at(5))]), ["b", "c"]);

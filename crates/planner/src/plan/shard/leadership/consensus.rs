@@ -1,14 +1,14 @@
 //! A consensus engine elects by itself. One that has lost the data of half its voters never does again, and
 //! `force-leader` rebuilds it from one.
 
-use protocol::{
-    leadership::{Fork, Leadership, TermHistory},
-    problem::Cause,
-    report::{Capability, Role},
-};
+use protocol::leadership::{Fork, Leadership, TermHistory};
+use protocol::problem::Cause;
+use protocol::report::{Capability, Role};
 
 use super::NewData;
-use crate::plan::shard::{ShardState, leadership::spend_override, tablets::Tablet};
+use crate::plan::shard::ShardState;
+use crate::plan::shard::leadership::spend_override;
+use crate::plan::shard::tablets::Tablet;
 
 impl Tablet<'_> {
     fn is_empty(&self) -> bool {
@@ -68,8 +68,8 @@ pub fn follow_engine(shard: &mut ShardState) -> Option<String> {
     let (tablet, report) = claims.max_by_key(|(_, report)| report.term)?;
     let (leadership, term) =
         (Leadership::Led { leader: tablet.name.clone(), incarnation: report.incarnation.clone() }, report.term);
-    if shard.record.lineage.is_empty() {
-        shard.record.0.lineage = TermHistory(vec![Fork { term, leader: tablet.name.clone(), offset: 0 }]);
+    if shard.record.term_history.is_empty() {
+        shard.record.0.term_history = TermHistory(vec![Fork { term, leader: tablet.name.clone(), offset: 0 }]);
     }
     (shard.record.0.leadership, shard.record.0.term) = (leadership, term);
     shard.record.0.quorums.clear();

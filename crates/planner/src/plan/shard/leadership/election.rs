@@ -5,15 +5,11 @@ use std::cmp::Reverse;
 use jiff::{SignedDuration, Timestamp};
 use protocol::leadership::{Fork, Leadership, Position, Quorum};
 
-use super::ballot::{Answer, Ballot};
-use crate::plan::{
-    Pass,
-    shard::{
-        ShardState,
-        leadership::{failover, quorum, spend_override},
-        tablets::Tablet,
-    },
-};
+use super::ballot::{Ballot, FenceReply};
+use crate::plan::Pass;
+use crate::plan::shard::ShardState;
+use crate::plan::shard::leadership::{failover, quorum, spend_override};
+use crate::plan::shard::tablets::Tablet;
 
 /// After this long, a planned handover that the old leader has not seen through counts as a failure.
 const HANDOVER_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
@@ -22,7 +18,7 @@ impl ShardState<'_, '_> {
     fn ballot<'s>(&'s self, previous: Option<&'s str>, lossless: bool) -> Ballot<'s> {
         let answers = self.reports().filter(|(_, report)| report.term == self.record.term);
         let answers = answers.filter_map(|(tablet, report)| {
-            Some((tablet.name.as_str(), Answer { position: report.position?, waited: report.waited }))
+            Some((tablet.name.as_str(), FenceReply { position: report.position?, waited: report.waited }))
         });
         Ballot { quorums: &self.record.quorums, answers: answers.collect(), previous, lossless }
     }
@@ -53,7 +49,8 @@ pub fn outbid_reported_terms(
         pass.wake_at(since + HANDOVER_PATIENCE);
     }
     let is_behind = shard.highest_reported_term() > shard.record.term
-        || (previous.is_none() && shard.reports().any(|(_, report)| report.lineage.last_term() >= shard.record.term));
+        || (previous.is_none()
+            && shard.reports().any(|(_, report)| report.term_history.last_term() >= shard.record.term));
     if is_behind {
         failover::fence(shard, previous.map(Into::into), "a tablet has seen a later term than the record".into());
     }
@@ -134,7 +131,8 @@ fn promote(shard: &mut ShardState, leader: &str) {
     let Some(report) = shard.tablet(leader).and_then(|tablet| tablet.report.clone()) else { return };
     spend_override(shard);
     let offset = report.position.map_or(0, |position| position.offset);
-    shard.record.0.lineage = report.lineage.extended(Fork { term: shard.record.term, leader: leader.into(), offset });
+    shard.record.0.term_history =
+        report.term_history.extended(Fork { term: shard.record.term, leader: leader.into(), offset });
     shard.record.0.leadership = Leadership::Led { leader: leader.into(), incarnation: report.incarnation };
     if !shard.is_consensus() {
         quorum::add_quorum(shard, shard.wanted_quorum(leader));

@@ -1,9 +1,12 @@
 //! When a leader counts as failed, and the fence that ends its term.
 
 use api::shard::Failure;
-use protocol::{leadership::Leadership, report::Report};
+use protocol::leadership::Leadership;
+use protocol::report::Report;
 
-use crate::plan::shard::{ShardState, leadership::quorum, tablets::Tablet};
+use crate::plan::shard::ShardState;
+use crate::plan::shard::leadership::quorum;
+use crate::plan::shard::tablets::Tablet;
 
 enum LeaderState {
     /// It leads on. This says why, if some followers miss it.
@@ -82,7 +85,7 @@ pub fn fence(shard: &mut ShardState, previous: Option<String>, cause: String) {
     let report = previous.as_ref().and_then(|name| shard.tablet(name)?.report.as_ref());
     let willing = report
         .is_some_and(|report| report.resigned.is_some() && (report.terminating || shard.record.hand_over_to.is_some()));
-    if let Some(count) = report.and_then(|report| report.vitals.cut) {
+    if let Some(count) = report.and_then(|report| report.status.cut) {
         shard.stored.cut = Some((shard.record.term, count));
     }
     shard.record.0.term = shard.record.term.max(shard.highest_reported_term()) + 1;

@@ -9,16 +9,16 @@ mod record;
 mod status;
 
 use api::keys;
-use protocol::{report::Report, values};
+use protocol::report::Report;
+use protocol::values;
 
-pub use self::{
-    consensus::{follow_engine, rebuild_from, rebuild_if_forced},
-    election::{elect, outbid_reported_terms, promote_first},
-    failover::{fence, start_again, watch_leader},
-    record::{NewData, Record},
-    status::{NAME, describe_leadership},
-};
-use super::{ShardState, tablets::Tablet};
+pub use self::consensus::{follow_engine, rebuild_from, rebuild_if_forced};
+pub use self::election::{elect, outbid_reported_terms, promote_first};
+pub use self::failover::{fence, start_again, watch_leader};
+pub use self::record::{NewData, Record};
+pub use self::status::{NAME, describe_leadership};
+use super::ShardState;
+use super::tablets::Tablet;
 
 impl<'w> ShardState<'_, 'w> {
     pub fn reports(&self) -> impl Iterator<Item = (&Tablet<'w>, &Report)> {
@@ -55,7 +55,7 @@ pub fn note_leader(shard: &mut ShardState) {
     if let Some(leader) = shard.record.leader().filter(is_new) {
         shard.stored.leader = Some((leader.into(), shard.now));
     }
-    let Some(written) = shard.known_leader().map(|leader| leader.vitals().and_then(|vitals| vitals.written)) else {
+    let Some(written) = shard.known_leader().map(|leader| leader.status().and_then(|status| status.written)) else {
         return;
     };
     if shard.stored.written != Some(true) {

@@ -1,9 +1,11 @@
 //! Which followers a leader's commits wait for.
 
 use api::tablets::Durability;
-use protocol::{leadership::Quorum, report::Lag};
+use protocol::leadership::Quorum;
+use protocol::report::Lag;
 
-use crate::plan::shard::{ShardState, tablets::Tablet};
+use crate::plan::shard::ShardState;
+use crate::plan::shard::tablets::Tablet;
 
 impl ShardState<'_, '_> {
     /// The followers that counted before, and those that have caught up since.

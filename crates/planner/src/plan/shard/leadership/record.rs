@@ -1,19 +1,18 @@
 //! The record while it is being planned. Anybody reads it, and only the leadership module writes the term, the leader,
 //! the quorums and the data's identity.
 
-use std::{collections::BTreeMap, ops::Deref};
+use std::collections::BTreeMap;
+use std::ops::Deref;
 
 use jiff::Timestamp;
-use protocol::{
-    backup::Orders,
-    import::Standby,
-    leadership::{Fork, Leadership, Quorum, TermHistory},
-    lock::DisruptionLock,
-    member::Member,
-    record::{ShardRecord, Source, Trial},
-    split::{Parent, Split, Trim},
-    upgrade::Upgrade,
-};
+use protocol::backup::BackupConfig;
+use protocol::import::Standby;
+use protocol::leadership::{Fork, Leadership, Quorum, TermHistory};
+use protocol::lock::DisruptionLock;
+use protocol::member::Member;
+use protocol::record::{ConfigCheck, ShardRecord, SourceTablet};
+use protocol::split::{Parent, Split, Trim};
+use protocol::upgrade::Upgrade;
 
 pub struct Record(pub(super) ShardRecord);
 
@@ -29,11 +28,11 @@ impl Deref for Record {
 pub struct Fields<'r> {
     pub tablets: &'r mut BTreeMap<String, Member>,
     pub ordinals: &'r mut BTreeMap<String, u32>,
-    pub turn: &'r mut Option<DisruptionLock>,
-    pub roll_call: &'r mut u64,
+    pub lock: &'r mut Option<DisruptionLock>,
+    pub freshness_check: &'r mut u64,
     pub hand_over_to: &'r mut Option<String>,
-    pub trial: &'r mut Option<Trial>,
-    pub backups: &'r mut Orders,
+    pub config_check: &'r mut Option<ConfigCheck>,
+    pub backups: &'r mut BackupConfig,
     pub imports: &'r mut bool,
     pub locale: &'r mut Option<String>,
     pub standby: &'r mut Option<Standby>,
@@ -71,10 +70,10 @@ impl Record {
         let ShardRecord {
             tablets,
             ordinals,
-            turn,
-            roll_call,
+            lock,
+            freshness_check,
             hand_over_to,
-            trial,
+            config_check,
             backups,
             imports,
             locale,
@@ -88,10 +87,10 @@ impl Record {
         Fields {
             tablets,
             ordinals,
-            turn,
-            roll_call,
+            lock,
+            freshness_check,
             hand_over_to,
-            trial,
+            config_check,
             backups,
             imports,
             locale,
@@ -118,15 +117,15 @@ impl Record {
                 record.refounded += 1;
                 record.term = if is_consensus { 0 } else { record.term };
             }
-            NewData::Adopted(tablet) => record.source = Some(Source { tablet, serial }),
+            NewData::Adopted(tablet) => record.source = Some(SourceTablet { tablet, serial }),
             NewData::Survivor(tablet) => {
                 let cause = format!("rebuilding from {tablet}");
                 record.leadership = Leadership::Electing { previous: Some(tablet.clone()), cause, planned: None };
-                (record.source, record.term) = (Some(Source { tablet, serial }), 0);
+                (record.source, record.term) = (Some(SourceTablet { tablet, serial }), 0);
             }
             NewData::Converted { identity, tablet, followers } => {
                 record.first_identity.get_or_insert(std::mem::replace(&mut record.identity, identity));
-                bootstrap(record, Some(Source { tablet, serial }));
+                bootstrap(record, Some(SourceTablet { tablet, serial }));
                 record.quorums.extend(followers);
             }
             NewData::Replicated { holders, acks, cause } => {
@@ -145,23 +144,23 @@ impl Record {
 
     /// A child in a split is in its parent's term, so that its agents follow the parent's leader.
     pub fn mirror(&mut self, parent: &ShardRecord) {
-        (self.0.term, self.0.lineage) = (parent.term, parent.lineage.clone());
+        (self.0.term, self.0.term_history) = (parent.term, parent.term_history.clone());
     }
 
     /// Names the tablet that makes the first data.
     pub fn bootstrap_by(&mut self, tablet: Option<String>) {
-        self.0.leadership = Leadership::Founding { founder: tablet };
+        self.0.leadership = Leadership::Bootstrapping { bootstrap_member: tablet };
     }
 
     /// A server outside counts as the leader of `term`. Tablets' names end in a number, and this one does not.
     pub fn follow_server(&mut self, term: u64) {
-        self.0.lineage = TermHistory(vec![Fork { term, leader: "importFrom".into(), offset: 0 }]);
+        self.0.term_history = TermHistory(vec![Fork { term, leader: "importFrom".into(), offset: 0 }]);
         (self.0.term, self.0.standby) = (term, Some(Standby::Following));
     }
 }
 
-fn bootstrap(record: &mut ShardRecord, source: Option<Source>) {
-    (record.leadership, record.lineage, record.quorums) = Default::default();
+fn bootstrap(record: &mut ShardRecord, source: Option<SourceTablet>) {
+    (record.leadership, record.term_history, record.quorums) = Default::default();
     record.source = source;
 }
 
@@ -171,10 +170,10 @@ fn succeed(old: &ShardRecord, next: ShardRecord) -> ShardRecord {
         serial: old.serial,
         ordinals: old.ordinals.clone(),
         failover: old.failover,
-        roll_call: old.roll_call,
+        freshness_check: old.freshness_check,
         backups: old.backups.clone(),
         split: old.split.clone(),
-        turn: None,
+        lock: None,
         hand_over_to: None,
         // Restored data has a name of its own, and still belongs to the version that an upgrade has led to.
         first_identity: next.first_identity.or(old.first_identity.as_ref().map(|_| next.identity.clone())),

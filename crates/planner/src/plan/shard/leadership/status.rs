@@ -2,20 +2,17 @@
 
 use std::time::Duration;
 
-use api::{
-    keys,
-    reason::Reason,
-    status::{Component, State},
-};
-use protocol::{import::Standby, leadership::Leadership, problem::Cause};
+use api::keys;
+use api::reason::Reason;
+use api::status::{Component, State};
+use protocol::import::Standby;
+use protocol::leadership::Leadership;
+use protocol::problem::Cause;
 
-use crate::{
-    observe::components,
-    plan::{
-        Pass,
-        shard::{ShardState, tablets::Tablet},
-    },
-};
+use crate::observe::components;
+use crate::plan::Pass;
+use crate::plan::shard::ShardState;
+use crate::plan::shard::tablets::Tablet;
 
 pub const NAME: &str = "leadership";
 /// An ordinary failover is over well within this.
@@ -44,7 +41,8 @@ impl ShardState<'_, '_> {
 }
 
 pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option<String>) -> Component {
-    let offer = format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
+    let replication_info =
+        format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
     let pending = |reason, message| Component::of(NAME, State::Pending, reason, message);
     if shard.record.follows_server() {
         return shard.describe_standby();
@@ -63,20 +61,26 @@ pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option
     }
     let fenced_long_enough = shard.reports().any(|(_, report)| report.waited);
     match (&shard.record.leadership, shard.known_leader(), obstacle) {
-        (Leadership::Founding { founder: None }, ..) => {
+        (Leadership::Bootstrapping { bootstrap_member: None }, ..) => {
             Component::blocked(NAME, shard.record.tablets.keys().cloned().collect())
         }
-        (Leadership::Founding { founder: Some(founder) }, ..) if shard.record.adopted().is_some() => {
-            pending(Reason::Founding, format!("{founder} is opening the adopted data"))
+        (Leadership::Bootstrapping { bootstrap_member: Some(bootstrap_member) }, ..)
+            if shard.record.adopted().is_some() =>
+        {
+            pending(Reason::Founding, format!("{bootstrap_member} is opening the adopted data"))
         }
-        (Leadership::Founding { founder: Some(founder) }, ..) => match shard.describe_origin(founder) {
-            Some((state, why)) => Component::explained(NAME, state, why),
-            None if shard.is_importing() => pending(Reason::Importing, format!("{founder} is importing the data")),
-            None => pending(Reason::Founding, format!("{founder} is creating the data")),
-        },
+        (Leadership::Bootstrapping { bootstrap_member: Some(bootstrap_member) }, ..) => {
+            match shard.describe_origin(bootstrap_member) {
+                Some((state, why)) => Component::explained(NAME, state, why),
+                None if shard.is_importing() => {
+                    pending(Reason::Importing, format!("{bootstrap_member} is importing the data"))
+                }
+                None => pending(Reason::Founding, format!("{bootstrap_member} is creating the data")),
+            }
+        }
         (Leadership::Led { .. }, leader, Some(obstacle)) => {
             let component = if hopeless {
-                Component::of(NAME, State::Blocked, Reason::LeaderSuspected, format!("{obstacle}; {offer}"))
+                Component::of(NAME, State::Blocked, Reason::LeaderSuspected, format!("{obstacle}; {replication_info}"))
             } else {
                 pending(Reason::LeaderSilent, obstacle)
             };
@@ -96,9 +100,14 @@ pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option
             pending(Reason::LeaderNotReady, format!("waiting for {leader} to take writes and be ready"))
         }
         (Leadership::Electing { cause, .. }, _, Some(obstacle))
-            if hopeless && fenced_long_enough && shard.record.turn.is_none() =>
+            if hopeless && fenced_long_enough && shard.record.lock.is_none() =>
         {
-            Component::of(NAME, State::Blocked, Reason::NoSafeLeader, format!("{cause}; {obstacle}; {offer}"))
+            Component::of(
+                NAME,
+                State::Blocked,
+                Reason::NoSafeLeader,
+                format!("{cause}; {obstacle}; {replication_info}"),
+            )
         }
         (Leadership::Electing { cause, .. }, _, obstacle) => {
             pending(Reason::Electing, obstacle.map_or_else(|| cause.clone(), |obstacle| format!("{cause}; {obstacle}")))

@@ -1,28 +1,30 @@
-//! A shard's pooler: its orders, its Service, and its pods. The leader's agent and the poolers' see to pausing.
+//! A shard's pooler: its configuration, its Service, and its pods. The leader's agent and the poolers' see to pausing.
 
 mod pods;
 mod status;
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 
-use api::{
-    keys, names,
-    object::Kind,
-    parts::Retention,
-    pooler::{Pooler, rules},
-    status::Component,
-    validate::Path,
-};
+use api::object::Kind;
+use api::parts::Retention;
+use api::pooler::{Pooler, rules};
+use api::status::Component;
+use api::validate::Path;
+use api::{keys, names};
 use k8s_openapi::ByteString;
-use protocol::{
-    access::Access,
-    digest,
-    pooler::{ORDERS_KEY, Orders, POOL_SIZE},
-};
+use protocol::access::Access;
+use protocol::digest;
+use protocol::pooler::{POOL_SIZE, POOLER_CONFIG_KEY, PoolerConfig};
 
 pub use self::status::ready_poolers;
 use super::ShardState;
-use crate::{observe::Secret, plan::{Pass, access::users::PASSWORD, shard::{access, reports::{self, pooler_pods, pooler_reports}}}, render::{self, Owner}};
+use crate::observe::Secret;
+use crate::plan::Pass;
+use crate::plan::access::users::PASSWORD;
+use crate::plan::shard::access;
+use crate::plan::shard::reports::{self, pooler_pods, pooler_reports};
+use crate::render::{self, Owner};
 
 /// What stays until the last pod has gone.
 const SUPPORTING: [Kind; 7] = [
@@ -37,7 +39,7 @@ const SUPPORTING: [Kind; 7] = [
 
 pub struct Delivery {
     /// What pods can mount now.
-    stored: Orders,
+    stored: PoolerConfig,
     /// The revision that they are to have.
     next: String,
 }
@@ -51,7 +53,7 @@ pub fn ensure_pooler(shard: &mut ShardState, pass: &mut Pass) -> Option<Componen
         return None;
     };
     let owner = render::pooler::owner(&shard.owner);
-    let delivery = deliver_orders(shard, pass, &owner, pooler);
+    let delivery = deliver_pooler_config(shard, pass, &owner, pooler);
     ensure_pooler_objects(shard, pass, &owner, pooler, delivery.as_ref().is_some_and(|it| !it.stored.peers.is_empty()));
     if let Some(delivery) = &delivery {
         pods::ensure_pooler_pods(shard, pass, &owner, pooler, &delivery.stored);
@@ -71,22 +73,22 @@ fn remove_pooler(shard: &ShardState, pass: &mut Pass) {
 }
 
 /// Nothing until the Secret exists.
-fn deliver_orders(shard: &ShardState, pass: &mut Pass, owner: &Owner, pooler: &Pooler) -> Option<Delivery> {
-    let name = names::pooler_orders(owner.name());
-    let stored: Option<Orders> = pass.owned::<Secret>(&name).and_then(|secret| secret.decode(ORDERS_KEY));
+fn deliver_pooler_config(shard: &ShardState, pass: &mut Pass, owner: &Owner, pooler: &Pooler) -> Option<Delivery> {
+    let name = names::pooler_config(owner.name());
+    let stored: Option<PoolerConfig> = pass.owned::<Secret>(&name).and_then(|secret| secret.decode(POOLER_CONFIG_KEY));
     let current = stored.clone().unwrap_or_default();
-    let mut next = orders(shard, pass, pooler, &current).or_else(|| stored.clone())?;
+    let mut next = pooler_config(shard, pass, pooler, &current).or_else(|| stored.clone())?;
     if next != current {
         // Pods carry it, so it is not made from the content, which has passwords.
         next.revision = digest(&(&current.revision, pass.now));
     }
-    let data = [(ORDERS_KEY.into(), ByteString(protocol::json(&next).to_string().into_bytes()))];
+    let data = [(POOLER_CONFIG_KEY.into(), ByteString(protocol::json(&next).to_string().into_bytes()))];
     pass.create_or_patch(render::secret::secret(owner, &name, Retention::Delete, data.into()));
     Some(Delivery { stored: stored?, next: next.revision })
 }
 
 /// Nothing while a password or a certificate cannot be had. Poolers then keep what they have.
-fn orders(shard: &ShardState, pass: &mut Pass, pooler: &Pooler, current: &Orders) -> Option<Orders> {
+fn pooler_config(shard: &ShardState, pass: &mut Pass, pooler: &Pooler, current: &PoolerConfig) -> Option<PoolerConfig> {
     let Access { stage, users, pooler_token, .. } = shard.access.next()?.clone();
     let certificates = access::pooler_certificates(shard, pass, current.certificates.clone());
     if certificates.is_some() != stage.accepts_tls() {
@@ -124,7 +126,7 @@ fn orders(shard: &ShardState, pass: &mut Pass, pooler: &Pooler, current: &Orders
         connections = tablets.pooler_connections(pooler).map(|it| once_leader_has_room(shard, it, current.connections));
     }
     let mode = pooler.mode;
-    Some(Orders {
+    Some(PoolerConfig {
         revision,
         mode,
         config,

@@ -1,16 +1,16 @@
 //! The state machine of a pooler's pods. They hold no data, so a new one starts before an old one goes.
 
-use api::{keys, names, object::Kind, pooler::Pooler};
-use protocol::pooler::Orders;
+use api::object::Kind;
+use api::pooler::Pooler;
+use api::{keys, names};
+use protocol::pooler::PoolerConfig;
 
-use crate::{
-    observe::{Node, Pod},
-    plan::{
-        Pass, Step,
-        shard::{ShardState, reports::pooler_pods},
-    },
-    render::{self, Owner, patch, pooler::Blueprint},
-};
+use crate::observe::{Node, Pod};
+use crate::plan::shard::ShardState;
+use crate::plan::shard::reports::pooler_pods;
+use crate::plan::{Pass, Step};
+use crate::render::pooler::Blueprint;
+use crate::render::{self, Owner, patch};
 
 enum PodState {
     /// It has ended, or its node is lost.
@@ -21,7 +21,7 @@ enum PodState {
 }
 
 impl<'a> ShardState<'a, '_> {
-    pub fn pooler_blueprint(&self, pooler: &'a Pooler, stored: &Orders) -> Blueprint<'a> {
+    pub fn pooler_blueprint(&self, pooler: &'a Pooler, stored: &PoolerConfig) -> Blueprint<'a> {
         Blueprint { pooler, defaults: &self.spec.pod_defaults, requires_tls: !stored.stage.accepts_plain_clients() }
     }
 }
@@ -42,13 +42,13 @@ pub fn ensure_pooler_pods<'a>(
     pass: &mut Pass,
     owner: &Owner,
     pooler: &'a Pooler,
-    stored: &Orders,
+    stored: &PoolerConfig,
 ) {
-    let orders = stored.revision.as_str();
+    let pooler_config = stored.revision.as_str();
     let pods: Vec<Pod> = pooler_pods(shard, pass).into_iter().filter(|pod| !pod.terminating()).collect();
     for pod in &pods {
         // This has the kubelet mount the Secret again at once.
-        pass.patch(pod, patch::annotation(keys::ACCESS, Some(orders)));
+        pass.patch(pod, patch::annotation(keys::ACCESS, Some(pooler_config)));
     }
     if shard.spec.paused {
         return;
@@ -74,7 +74,7 @@ pub fn ensure_pooler_pods<'a>(
     for _ in 0..replicas.saturating_sub(current.len()).min(room) {
         let name = names.find(|name| !pass.exists(Kind::Pod, name)).unwrap_or_default();
         let mut pod = blueprint.pod(pass.platform(), owner, &name, &pass.world.agent_image);
-        render::annotate(&mut pod, keys::ACCESS, Some(orders));
+        render::annotate(&mut pod, keys::ACCESS, Some(pooler_config));
         pass.after(vec![Kind::ServiceAccount.key(names::pooler(owner.name()))], |pass| pass.push(Step::Create(pod)));
     }
 }

@@ -1,17 +1,18 @@
 //! What status says of a shard's pooler.
 
-use api::{
-    access::ServiceType,
-    keys,
-    names::{self, POOLER},
-    pooler::{Pooler, rules},
-    reason::{Explanation, Reason},
-    status::{Component, State},
-};
+use api::access::ServiceType;
+use api::keys;
+use api::names::{self, POOLER};
+use api::pooler::{Pooler, rules};
+use api::reason::{Explanation, Reason};
+use api::status::{Component, State};
 use protocol::pooler::PoolerReport;
 
 use super::Delivery;
-use crate::{observe::Pod, plan::{Pass, pods, shard::{ShardState, credentials, reports::{pooler_pods, pooler_reports}}}};
+use crate::observe::Pod;
+use crate::plan::shard::reports::{pooler_pods, pooler_reports};
+use crate::plan::shard::{ShardState, credentials};
+use crate::plan::{Pass, pods};
 
 pub fn ready_poolers(shard: &ShardState, pass: &Pass) -> String {
     let Some(pooler) = &shard.spec.tablets.pooler else { return String::new() };
@@ -41,8 +42,8 @@ pub fn pooler_component<'a>(
     let progress = format!("{ready} of {replicas} pods are ready");
     let component = if let Some(failure) = failure {
         Component::explained(POOLER, State::Failed, failure)
-    } else if let Some(trouble) = pods::worst_trouble(pass, &pods) {
-        Component::explained(POOLER, trouble.state(), trouble.why)
+    } else if let Some(problem) = pods::worst_problem(pass, &pods) {
+        Component::explained(POOLER, problem.state(), problem.why)
     } else if outdated > 0 {
         Component::of(POOLER, State::Updating, Reason::RollingOut, format!("{outdated} pods are outdated; {progress}"))
     } else if ready != replicas {

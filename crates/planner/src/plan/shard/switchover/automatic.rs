@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use api::{engine::Feature, names, object::Kind, status::Phase};
+use api::engine::Feature;
+use api::names;
+use api::object::Kind;
+use api::status::Phase;
 
 use super::{ShardState, open_requests};
-use crate::{
-    observe::Switchover,
-    plan::{Pass, Step},
-    render,
-};
+use crate::observe::Switchover;
+use crate::plan::{Pass, Step};
+use crate::render;
 
 /// How long after a failed request the next is made.
 const RETRY_AFTER: Duration = Duration::from_secs(30);

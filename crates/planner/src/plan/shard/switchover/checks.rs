@@ -1,22 +1,18 @@
 //! Everything that is checked before the leader is touched.
 
-use std::{cmp::Reverse, time::Duration};
+use std::cmp::Reverse;
+use std::time::Duration;
 
-use api::{
-    engine::Feature,
-    keys,
-    reason::{Explanation, Reason},
-};
-use protocol::lock::Transfer;
+use api::engine::Feature;
+use api::keys;
+use api::reason::{Explanation, Reason};
+use protocol::lock::Handover;
 
-use super::{
-    Request, ShardState,
-    SwitchoverState::{self, Failed, Succeeded, Waiting},
-};
-use crate::plan::{
-    Pass,
-    shard::{switchover::job, tablets::Tablet},
-};
+use super::SwitchoverState::{self, Failed, Succeeded, Waiting};
+use super::{Request, ShardState};
+use crate::plan::Pass;
+use crate::plan::shard::switchover::job;
+use crate::plan::shard::tablets::Tablet;
 
 impl<'w> ShardState<'_, 'w> {
     pub fn best_candidate(&self) -> Option<&Tablet<'w>> {
@@ -28,7 +24,7 @@ impl<'w> ShardState<'_, 'w> {
 
 /// The transfer that the request comes to, or else the state that keeps it from beginning.
 #[allow(clippy::result_large_err, reason = "the transfer is as large")]
-pub fn check_request(shard: &ShardState, pass: &mut Pass, request: &Request) -> Result<Transfer, SwitchoverState> {
+pub fn check_request(shard: &ShardState, pass: &mut Pass, request: &Request) -> Result<Handover, SwitchoverState> {
     let Request { view, spec, ahead, .. } = request;
     if let Some(why) = view.candidate.and_then(|candidate| refuse_candidate(shard, candidate, &spec.shard)) {
         return Err(Failed(why.about("spec.candidate")));
@@ -57,8 +53,8 @@ pub fn check_request(shard: &ShardState, pass: &mut Pass, request: &Request) -> 
     }
 
     let term = shard.record.term;
-    let is_same = |old: &&Transfer| old.uid == view.uid() && old.from == from && old.to == to && old.term == term;
-    let transfer = shard.transfer().filter(is_same).cloned().unwrap_or_else(|| Transfer {
+    let is_same = |old: &&Handover| old.uid == view.uid() && old.from == from && old.to == to && old.term == term;
+    let transfer = shard.transfer().filter(is_same).cloned().unwrap_or_else(|| Handover {
         request: view.name().into(),
         uid: view.uid().into(),
         from,

@@ -1,23 +1,18 @@
 //! The Job that takes part in a switchover. It runs once: nobody knows what a second run of it would do.
 
-use api::{
-    names,
-    object::Object,
-    parts::{SwitchoverJob, SwitchoverJobs},
-    reason::{Explanation, Reason},
-};
-use protocol::{access::TlsMode, digest, lock::Transfer};
+use api::names;
+use api::object::Object;
+use api::parts::{SwitchoverJob, SwitchoverJobs};
+use api::reason::{Explanation, Reason};
+use protocol::access::TlsMode;
+use protocol::digest;
+use protocol::lock::Handover;
 
 use super::{Request, ShardState, open_requests};
-use crate::{
-    observe::{Job, Switchover},
-    plan::{Pass, jobs},
-    render::{
-        self,
-        job::{Login, Party, TlsLogin},
-        rehearsal,
-    },
-};
+use crate::observe::{Job, Switchover};
+use crate::plan::{Pass, jobs};
+use crate::render::job::{JobTablet, Login, TlsLogin};
+use crate::render::{self, rehearsal};
 
 pub enum JobStage {
     AwaitingFence,
@@ -39,7 +34,7 @@ impl<'a> ShardState<'a, '_> {
     }
 
     /// Whether one of the two tablets has still not stopped, although every lease has run out.
-    pub fn is_abandoned(&self, transfer: &Transfer) -> bool {
+    pub fn is_abandoned(&self, transfer: &Handover) -> bool {
         !are_fenced(self, transfer) && self.reports().any(|(_, report)| report.waited)
     }
 }
@@ -58,7 +53,7 @@ pub fn job_outcome(
     shard: &ShardState,
     pass: &mut Pass,
     request: &Switchover,
-    transfer: &Transfer,
+    transfer: &Handover,
 ) -> Option<Result<(), String>> {
     if action(shard, request).is_none() {
         return Some(Ok(()));
@@ -70,7 +65,7 @@ pub fn job_outcome(
     }
 }
 
-pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, transfer: &Transfer) -> JobStage {
+pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, transfer: &Handover) -> JobStage {
     match job_outcome(shard, pass, &request.view, transfer) {
         Some(Ok(())) => return JobStage::Done,
         Some(Err(message)) => return JobStage::Failed(Reason::JobFailed.because(message)),
@@ -79,8 +74,8 @@ pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, transfe
     let name = job_name(&request.view);
     if let Some(job) = pass.owned::<Job>(&name) {
         // The shard may have no leader until the Job ends, so one that cannot start fails at once.
-        return match jobs::trouble(pass, &job) {
-            Some(trouble) if trouble.why.reason == Reason::Refused => JobStage::Failed(trouble.why),
+        return match jobs::problem(pass, &job) {
+            Some(problem) if problem.why.reason == Reason::Refused => JobStage::Failed(problem.why),
             _ => JobStage::Running(name),
         };
     }
@@ -100,7 +95,7 @@ pub fn rehearse_job(
     shard: &ShardState,
     pass: &mut Pass,
     request: &Request,
-    transfer: &Transfer,
+    transfer: &Handover,
 ) -> Option<Explanation> {
     let job = render_job(shard, pass, &job_name(&request.view), request, transfer)?;
     let why = pass.rehearse([rehearsal::children(&job), vec![job]].concat())?;
@@ -108,14 +103,14 @@ pub fn rehearse_job(
 }
 
 /// Nothing while one of the two tablets has no pod or no report.
-fn render_job(shard: &ShardState, pass: &Pass, name: &str, request: &Request, transfer: &Transfer) -> Option<Object> {
-    let party = |name: &str| {
+fn render_job(shard: &ShardState, pass: &Pass, name: &str, request: &Request, transfer: &Handover) -> Option<Object> {
+    let job_tablet = |name: &str| {
         let tablet = shard.tablet(name)?;
         let report = tablet.report.as_ref()?;
         let member_id = report.member_id.as_deref().unwrap_or_default();
-        Some(Party { pod: tablet.pod?.object, address: &report.address, member_id })
+        Some(JobTablet { pod: tablet.pod?.object, address: &report.address, member_id })
     };
-    let (leader, candidate) = (party(&transfer.from)?, party(&transfer.to)?);
+    let (leader, candidate) = (job_tablet(&transfer.from)?, job_tablet(&transfer.to)?);
     let (action, takes_candidate) = action(shard, &request.view)?;
     let secret =
         request.credentials.connection_secret.clone().unwrap_or_else(|| names::credentials(shard.owner.name()));
@@ -131,7 +126,7 @@ fn render_job(shard: &ShardState, pass: &Pass, name: &str, request: &Request, tr
     Some(pass.platform().fit(render::job::job(&shard.owner, name, &template, request.spec.timeout, 0)))
 }
 
-fn are_fenced(shard: &ShardState, transfer: &Transfer) -> bool {
+fn are_fenced(shard: &ShardState, transfer: &Handover) -> bool {
     [&transfer.from, &transfer.to].into_iter().all(|name| {
         let report = shard.tablet(name).and_then(|tablet| tablet.report.as_ref());
         report.is_some_and(|report| report.term == shard.record.term && report.position.is_some())

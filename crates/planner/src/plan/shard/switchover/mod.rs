@@ -10,28 +10,23 @@ mod requests;
 
 use std::time::Duration;
 
-use api::{
-    object::Object,
-    reason::{Explanation, Reason},
-    status::Phase,
-    switchover::SwitchoverSpec,
-};
-use protocol::{
-    leadership::Leadership,
-    lock::{LockHolder, Transfer},
-    problem::Cause,
-};
+use api::object::Object;
+use api::reason::{Explanation, Reason};
+use api::status::Phase;
+use api::switchover::SwitchoverSpec;
+use protocol::leadership::Leadership;
+use protocol::lock::{Handover, LockHolder};
+use protocol::problem::Cause;
 
+pub use self::automatic::{ask_for_switchover, leave_cordoned_node};
 use self::job::JobStage;
-pub use self::{
-    automatic::{ask_for_switchover, leave_cordoned_node},
-    requests::{fail_requests, serve_switchovers},
-};
-use super::{ShardState, credentials::Credentials, lock::Ticket};
-use crate::{
-    observe::{EndpointSlice, Switchover},
-    plan::{Pass, Step, shard::lock},
-};
+pub use self::requests::{fail_requests, serve_switchovers};
+use super::ShardState;
+use super::credentials::Credentials;
+use super::lock::Ticket;
+use crate::observe::{EndpointSlice, Switchover};
+use crate::plan::shard::lock;
+use crate::plan::{Pass, Step};
 
 /// A busy node can take seconds to stop its engine's replication. Writes wait meanwhile.
 const CANDIDATE_PATIENCE: Duration = Duration::from_secs(10);
@@ -40,9 +35,9 @@ pub enum SwitchoverState {
     /// It is queued, or the leader or a candidate is not fit yet. Nothing has been touched.
     Waiting(Explanation),
     /// It has passed its checks, and needs the disruption lock.
-    Locking(Transfer),
+    Locking(Handover),
     /// The leader stops writes once the candidate has caught up. A consensus engine skips this.
-    HandingOver(Transfer),
+    HandingOver(Handover),
     /// The shard's switchover Job waits until both tablets have stopped.
     Fencing,
     StartingJob(Object),
@@ -76,21 +71,21 @@ pub struct Outcome {
 }
 
 impl ShardState<'_, '_> {
-    pub fn cut_transactions(&self, transfer: &Transfer) -> Option<u32> {
+    pub fn cut_transactions(&self, transfer: &Handover) -> Option<u32> {
         self.stored.cut.filter(|(term, _)| *term == transfer.term).map(|(_, count)| count)
     }
 
     /// The progress of the switchover that has the lock.
-    pub fn transfer(&self) -> Option<&Transfer> {
-        match &self.record.turn.as_ref()?.purpose {
+    pub fn transfer(&self) -> Option<&Handover> {
+        match &self.record.lock.as_ref()?.purpose {
             LockHolder::Switchover(transfer) => Some(transfer),
             _ => None,
         }
     }
 
     /// The request's transfer, once it has the lock and has passed the freshness check.
-    pub fn begun(&self, request: &Switchover) -> Option<Transfer> {
-        let is_begun = self.record.turn.as_ref()?.begun;
+    pub fn begun(&self, request: &Switchover) -> Option<Handover> {
+        let is_begun = self.record.lock.as_ref()?.begun;
         self.transfer().filter(|transfer| is_begun && transfer.uid == request.uid()).cloned()
     }
 }
@@ -115,7 +110,7 @@ fn switchover_state(shard: &ShardState, pass: &mut Pass, request: &Request, is_o
         JobStage::Done => {}
     }
     let cut = shard.cut_transactions(&transfer).filter(|count| *count > 0);
-    let Transfer { from, to, .. } = transfer;
+    let Handover { from, to, .. } = transfer;
     let (true, Some(leader)) = (is_demoted, shard.record.leader()) else { return Electing { candidate: to } };
     // The old leader's quorum leaves the record once followers have acknowledged the new leader's writes.
     let has_old_quorum = shard.record.quorums.len() > 1;
@@ -177,8 +172,8 @@ pub fn advance_switchover(shard: &mut ShardState, pass: &mut Pass, request: &Req
     Outcome { phase, why, ticket: shard.keep_lock(|_| has_begun) }
 }
 
-fn describe_handover(shard: &ShardState, Transfer { from, to, .. }: &Transfer) -> String {
-    let refusal = shard.tablet(from).and_then(|leader| leader.vitals()?.refusal.as_ref());
+fn describe_handover(shard: &ShardState, Handover { from, to, .. }: &Handover) -> String {
+    let refusal = shard.tablet(from).and_then(|leader| leader.status()?.refusal.as_ref());
     match refusal.filter(|refusal| matches!(refusal.cause, Cause::DiskHung | Cause::Busy)) {
         Some(refusal) => format!("{from} cannot hand over yet: {}", refusal.message),
         None => format!("{from} hands over once it has written out its buffers and {to} has caught up"),
@@ -202,8 +197,8 @@ fn service_reaches(pass: &Pass, leader: &str) -> bool {
     !pods.is_empty() && pods.iter().all(|pod| *pod == leader)
 }
 
-fn update_transfer(shard: &mut ShardState, update: impl FnOnce(&mut Transfer)) {
-    if let Some(LockHolder::Switchover(transfer)) = shard.record.edit().turn.as_mut().map(|lock| &mut lock.purpose) {
+fn update_transfer(shard: &mut ShardState, update: impl FnOnce(&mut Handover)) {
+    if let Some(LockHolder::Switchover(transfer)) = shard.record.edit().lock.as_mut().map(|lock| &mut lock.purpose) {
         update(transfer);
     }
 }

@@ -1,27 +1,18 @@
 //! The queue of a shard's Switchovers, their timeouts and their status.
 
-use api::{
-    keys,
-    reason::{Explanation, Reason},
-    status::Phase,
-    switchover::SwitchoverStatus,
-};
+use api::keys;
+use api::reason::{Explanation, Reason};
+use api::status::Phase;
+use api::switchover::SwitchoverStatus;
 use jiff::Timestamp;
 use protocol::values::Duration;
 
 use super::{Outcome, Request, ShardState, open_requests};
-use crate::{
-    observe::{self, Switchover},
-    plan::{
-        Pass, requests,
-        shard::{
-            credentials::Credentials,
-            lock::Ticket,
-            switchover::{advance_switchover, automatic, job},
-        },
-        status,
-    },
-};
+use crate::observe::{self, Switchover};
+use crate::plan::shard::credentials::Credentials;
+use crate::plan::shard::lock::Ticket;
+use crate::plan::shard::switchover::{advance_switchover, automatic, job};
+use crate::plan::{Pass, requests, status};
 
 /// For a shard that does not exist, or cannot be planned for.
 pub fn fail_requests(pass: &mut Pass, why: &Explanation) {

@@ -1,21 +1,16 @@
 //! Volumes that exist before their shard does. Data is never mounted by name alone, nor passed over without a word.
 
-use api::{
-    keys,
-    names::{self, MAIN_POOL},
-    reason::Reason,
-};
+use api::keys;
+use api::names::{self, MAIN_POOL};
+use api::reason::Reason;
 use protocol::member::Member;
 
-use crate::{
-    observe::PersistentVolumeClaim,
-    plan::{
-        Pass,
-        shard::{ShardState, leadership::NewData, members},
-        status::Stall,
-    },
-    render::patch,
-};
+use crate::observe::PersistentVolumeClaim;
+use crate::plan::Pass;
+use crate::plan::shard::leadership::NewData;
+use crate::plan::shard::{ShardState, members};
+use crate::plan::status::Stall;
+use crate::render::patch;
 
 /// Fails while a new shard must not make its tablets.
 pub fn adopt_volume<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Result<(), Stall> {

@@ -2,15 +2,11 @@
 
 use protocol::report::Capability;
 
-use crate::plan::{
-    Pass,
-    shard::{
-        ShardState,
-        leadership::{self, NewData},
-        tablets::Tablet,
-        transfer::origin,
-    },
-};
+use crate::plan::Pass;
+use crate::plan::shard::ShardState;
+use crate::plan::shard::leadership::{self, NewData};
+use crate::plan::shard::tablets::Tablet;
+use crate::plan::shard::transfer::origin;
 
 /// Whether every copy of the data is gone and the shard may begin again. Ephemeral data is expected to vanish; empty
 /// volumes may yet be restored, so for them it takes a backup or `force-leader`.

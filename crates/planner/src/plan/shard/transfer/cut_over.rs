@@ -6,7 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use protocol::leadership::{Leadership, Position};
 
-use crate::plan::{Pass, shard::ShardState};
+use crate::plan::Pass;
+use crate::plan::shard::ShardState;
 
 /// How long writes wait for the successors' answers.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
@@ -31,7 +32,7 @@ pub enum CutOver {
 impl ShardState<'_, '_> {
     /// Whether the leader may be asked to stop.
     pub fn may_cut_over(&self) -> bool {
-        self.record.turn.is_none() && !self.spec.paused
+        self.record.lock.is_none() && !self.spec.paused
     }
 }
 
@@ -59,7 +60,7 @@ pub fn cut_over_state(shard: &ShardState, pass: &mut Pass, fence: &Fence) -> Cut
 pub fn update_handover(shard: &mut ShardState, was_stopping: bool) {
     match (was_stopping, shard.record.is_stopping_for_cut_over()) {
         (false, true) => {
-            *shard.record.edit().roll_call += 1;
+            *shard.record.edit().freshness_check += 1;
             *shard.record.edit().hand_over_to = shard.record.successors().first().map(ToString::to_string);
         }
         (true, false) => *shard.record.edit().hand_over_to = None,

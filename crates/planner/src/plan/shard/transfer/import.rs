@@ -1,18 +1,13 @@
 //! Whether a shard takes its first data from a server outside, and what its agents are told of that server.
 
-use api::{
-    import::{Method, URI_KEY},
-    reason::{Explanation, Reason},
-};
-use protocol::{
-    import::{Standby, Upstream},
-    leadership::Leadership,
-};
+use api::import::{Method, URI_KEY};
+use api::reason::{Explanation, Reason};
+use protocol::import::{Standby, Upstream};
+use protocol::leadership::Leadership;
 
-use crate::{
-    plan::{Pass, secrets, shard::ShardState},
-    render::secret::CA_KEY,
-};
+use crate::plan::shard::ShardState;
+use crate::plan::{Pass, secrets};
+use crate::render::secret::CA_KEY;
 
 const FIELD: &str = "spec.importFrom";
 
@@ -37,7 +32,7 @@ impl ShardState<'_, '_> {
 
 /// An import can be called off at any time, but not ordered once a tablet may be creating empty data.
 pub fn order_import(shard: &mut ShardState) {
-    let is_new = shard.record.leadership == Leadership::Founding { founder: None };
+    let is_new = shard.record.leadership == Leadership::Bootstrapping { bootstrap_member: None };
     let is_wanted = shard.spec.tablets.import_from.is_some() && shard.record.adopted().is_none();
     *shard.record.edit().imports = is_wanted && (shard.record.imports || is_new || shard.record.follows_server());
     *shard.record.edit().locale = shard.spec.tablets.locale.clone().filter(|_| shard.record.is_bootstrapping());

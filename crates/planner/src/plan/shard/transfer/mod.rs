@@ -14,15 +14,13 @@ mod upgrade;
 use api::reason::Explanation;
 use protocol::transfer::{Admission, Phase, Source, Transfer, TransferKind};
 
-pub use self::{
-    adoption::adopt_volume,
-    bootstrap::advance_bootstrap,
-    import::upstream,
-    origin::{note_other_shards, stored_ranges},
-    restore::{Replacement, serve_restores, stop_for_restore},
-    split::{Heritage, advance_trim, comes_from_split, has_taken_over},
-    upgrade::{Target, Version, hold_image, note_version},
-};
+pub use self::adoption::adopt_volume;
+pub use self::bootstrap::advance_bootstrap;
+pub use self::import::upstream;
+pub use self::origin::{note_other_shards, stored_ranges};
+pub use self::restore::{Replacement, serve_restores, stop_for_restore};
+pub use self::split::{SplitHistory, advance_trim, comes_from_split, has_taken_over};
+pub use self::upgrade::{Target, Version, hold_image, note_version};
 use super::ShardState;
 use crate::plan::Pass;
 

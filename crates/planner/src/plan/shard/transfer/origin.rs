@@ -2,33 +2,24 @@
 
 use std::time::Duration;
 
-use api::{
-    backup::RestoredStatus,
-    keys,
-    object::Kind,
-    reason::{Explanation, Reason},
-    status::State,
-};
-use protocol::{
-    backup::{Group, Origin, Source},
-    branch::Branch,
-    key_range::KeyRange,
-    leadership::Leadership,
-    problem::Finding,
-    split::Trim,
-    values::Time,
-};
+use api::backup::RestoredStatus;
+use api::keys;
+use api::object::Kind;
+use api::reason::{Explanation, Reason};
+use api::status::State;
+use protocol::backup::{Group, Origin, RestorePoint};
+use protocol::branch::Branch;
+use protocol::key_range::KeyRange;
+use protocol::leadership::Leadership;
+use protocol::problem::Problem;
+use protocol::split::Trim;
+use protocol::values::Time;
 
-use crate::plan::{
-    Pass,
-    shard::{
-        ShardState,
-        backups::{self, PENDING_TRIM},
-        state_of,
-        tablets::Tablet,
-        transfer::{restore, split},
-    },
-};
+use crate::plan::Pass;
+use crate::plan::shard::backups::{self, PENDING_TRIM};
+use crate::plan::shard::tablets::Tablet;
+use crate::plan::shard::transfer::{restore, split};
+use crate::plan::shard::{ShardState, state_of};
 
 /// How long a shard that has started empty warns of the other shards in its store, which is often shared on purpose.
 const EMPTY_START_WARNING: Duration = Duration::from_secs(3600);
@@ -52,7 +43,10 @@ impl ShardState<'_, '_> {
         let recovery = self.policy().filter(|policy| policy.recovers() && !starts_over(self)).map(|policy| {
             let own = self.record.backups.branch.iter().filter(|_| self.is_backed_up());
             let branches = own.map(|branch| branch.name.clone()).collect();
-            Source { branches, ..Source::latest(&policy.location, &self.owner.namespace, self.owner.name()) }
+            RestorePoint {
+                branches,
+                ..RestorePoint::latest(&policy.location, &self.owner.namespace, self.owner.name())
+            }
         });
         let may_start_empty = self.spec.tablets.storage.ephemeral || !self.recovers_by_itself();
         let group = self.cluster().filter(|_| self.record.refounded == 0 && !starts_over(self)).map(|cluster| Group {
@@ -74,13 +68,13 @@ impl ShardState<'_, '_> {
         self.subject.annotation(keys::VERIFIES).is_some()
     }
 
-    pub fn has_restored(&self, founder: &str) -> bool {
-        self.tablet(founder).and_then(Tablet::backup_report).is_some_and(|report| report.restored.is_some())
+    pub fn has_restored(&self, bootstrap_member: &str) -> bool {
+        self.tablet(bootstrap_member).and_then(Tablet::backup_report).is_some_and(|report| report.restored.is_some())
     }
 
-    fn founder(&self) -> Option<&Tablet<'_>> {
-        let Leadership::Founding { founder } = &self.record.leadership else { return None };
-        self.tablet(founder.as_ref()?)
+    fn bootstrap_member(&self) -> Option<&Tablet<'_>> {
+        let Leadership::Bootstrapping { bootstrap_member } = &self.record.leadership else { return None };
+        self.tablet(bootstrap_member.as_ref()?)
     }
 
     pub fn warning_of_empty_start(&self) -> Option<Explanation> {
@@ -92,13 +86,13 @@ impl ShardState<'_, '_> {
         )))
     }
 
-    pub fn restore_failure(&self, founder: &str) -> Option<&Finding> {
-        self.tablet(founder)?.backup_report()?.restore_failure.as_ref()
+    pub fn restore_failure(&self, bootstrap_member: &str) -> Option<&Problem> {
+        self.tablet(bootstrap_member)?.backup_report()?.restore_failure.as_ref()
     }
 
     /// How the bootstrap member gets on, if it has a store to look at.
-    pub fn describe_origin(&self, founder: &str) -> Option<(State, Explanation)> {
-        let (origin, tablet) = (self.origin()?, self.tablet(founder)?);
+    pub fn describe_origin(&self, bootstrap_member: &str) -> Option<(State, Explanation)> {
+        let (origin, tablet) = (self.origin()?, self.tablet(bootstrap_member)?);
         let report = tablet.backup_report()?;
         if let Some(failure) = &report.restore_failure {
             // The Cluster mends that by itself.
@@ -123,11 +117,11 @@ fn starts_over(shard: &ShardState) -> bool {
     shard.record.refounded == 0 && shard.subject.annotation(keys::STARTS_EMPTY).is_some()
 }
 
-/// The data that `founder` has made or restored begins a branch, which nobody else has written to.
-pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, founder: &str) {
-    let mut restored = shard.tablet(founder).and_then(|tablet| tablet.backup_report()?.restored.clone());
+/// The data that `bootstrap_member` has made or restored begins a branch, which nobody else has written to.
+pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, bootstrap_member: &str) {
+    let mut restored = shard.tablet(bootstrap_member).and_then(|tablet| tablet.backup_report()?.restored.clone());
     if restored.is_none() && !shard.is_importing() {
-        note_empty_start(shard, pass, founder);
+        note_empty_start(shard, pass, bootstrap_member);
     }
     *shard.record.edit().imports &= restored.is_none();
     let earlier = shard.record.edit().backups.branch.take();
@@ -142,7 +136,7 @@ pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, founder: &str) {
             ..Branch::default()
         },
         // A new major version cannot restore the old one's backups.
-        None if starts_over(shard) || shard.is_regrowing() => Branch { starts_over: true, ..Branch::default() },
+        None if starts_over(shard) || shard.is_recloning() => Branch { starts_over: true, ..Branch::default() },
         None => Branch { parent: earlier.map(|branch| branch.name), served: served_before, ..Branch::default() },
     };
     if shard.policy().is_some() || restored.is_some() {
@@ -154,7 +148,7 @@ pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, founder: &str) {
         *shard.record.edit().trim = trim.filter(|trim| trim.keep == shard.spec.key_range).map(Box::new);
         split::trim_if_from_before(shard, restored.time);
     }
-    if !shard.is_regrowing() {
+    if !shard.is_recloning() {
         backups::set_completed_jobs(shard, restored.clone().unwrap_or_default().completed);
     }
     shard.stored.backups.restored = restored.map(|restored| RestoredStatus {
@@ -168,8 +162,8 @@ pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, founder: &str) {
 }
 
 /// A shard that exists is not the one whose data somebody has meant to recover.
-fn note_empty_start(shard: &mut ShardState, pass: &mut Pass, founder: &str) {
-    let report = shard.tablet(founder).and_then(Tablet::backup_report);
+fn note_empty_start(shard: &mut ShardState, pass: &mut Pass, bootstrap_member: &str) {
+    let report = shard.tablet(bootstrap_member).and_then(Tablet::backup_report);
     let mut others = report.map(|report| report.other_shards.clone()).unwrap_or_default();
     let here = format!("{}/", shard.owner.namespace);
     others.retain(|other| other.strip_prefix(&here).is_none_or(|name| !pass.exists(Kind::Shard, name)));
@@ -177,7 +171,8 @@ fn note_empty_start(shard: &mut ShardState, pass: &mut Pass, founder: &str) {
 }
 
 pub fn note_other_shards(shard: &mut ShardState, pass: &mut Pass) {
-    let report = shard.founder().and_then(Tablet::backup_report).filter(|report| report.restore_failure.is_some());
+    let report =
+        shard.bootstrap_member().and_then(Tablet::backup_report).filter(|report| report.restore_failure.is_some());
     let has_group = shard.origin().is_some_and(|origin| origin.group.is_some());
     let ranges = report.filter(|_| has_group).map(|report| report.stored_ranges.clone());
     shard.stored.backups.stored_ranges = ranges.unwrap_or_default();

@@ -3,31 +3,32 @@
 //! The old tablets' volumes and record are kept, and undoing a Restore changes back to them. Once the tablets are being
 //! stopped there is no other way back: deleting the request stops nothing.
 
-use api::{
-    backup::{
-        RestoredStatus,
-        requests::{RequestStatus, RestoreSpec},
-    },
-    engine::Feature,
-    keys,
-    object::Kind,
-    reason::{Explanation, Reason},
-    status::State,
-};
-use protocol::{
-    backup::{Check, Orders, Source, Target},
-    branch::Branch,
-    digest,
-    leadership::Leadership,
-    location::Location,
-    problem::{Cause, Finding},
-    record::ShardRecord,
-    report::Capability,
-    transfer::{Admission, Phase, TransferKind},
-};
+use api::backup::RestoredStatus;
+use api::backup::requests::{RequestStatus, RestoreSpec};
+use api::engine::Feature;
+use api::keys;
+use api::object::Kind;
+use api::reason::{Explanation, Reason};
+use api::status::State;
+use protocol::backup::{BackupConfig, RestoreCheck, RestorePoint, Target};
+use protocol::branch::Branch;
+use protocol::digest;
+use protocol::leadership::Leadership;
+use protocol::location::Location;
+use protocol::problem::{Cause, Problem};
+use protocol::record::ShardRecord;
+use protocol::report::Capability;
+use protocol::transfer::{Admission, Phase, TransferKind};
 use serde::{Deserialize, Serialize};
 
-use crate::{observe::{self, PersistentVolumeClaim, Request}, plan::{Pass, requests::{self, Standing}, shard::{ShardState, backups::{self, RESTORE_ENTRY}, leadership::{self, NewData}, observation, tablets::{self, Tablet}}, status}, render::patch};
+use crate::observe::{self, PersistentVolumeClaim, Request};
+use crate::plan::requests::{self, RequestProgress};
+use crate::plan::shard::backups::{self, RESTORE_ENTRY};
+use crate::plan::shard::leadership::{self, NewData};
+use crate::plan::shard::tablets::{self, Tablet};
+use crate::plan::shard::{ShardState, observation};
+use crate::plan::{Pass, status};
+use crate::render::patch;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Replacement {
@@ -37,14 +38,14 @@ pub struct Replacement {
     /// Digest of its spec.
     inputs: String,
     /// `None` undoes the Restore before it.
-    source: Option<Source>,
-    stage: Stage,
+    source: Option<RestorePoint>,
+    stage: RestoreStage,
     /// What undoing it goes back to.
     replaced: Option<ShardRecord>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-enum Stage {
+enum RestoreStage {
     Stopping,
     Restoring,
     Restored,
@@ -58,13 +59,13 @@ enum RestoreState {
     /// The shard is paused, has no data yet, or has no tablet that could check.
     Waiting(Explanation),
     /// A tablet reads all that the restore would.
-    Checking(Check, String),
+    Checking(RestoreCheck, String),
     /// With what the tablet has found, and the shard in whose backups.
     Checked(String, String),
     /// Its Cluster is checking other shards, or stopping dependents.
     Held(String),
-    Due(Option<Source>),
-    Begun(Stage),
+    Due(Option<RestorePoint>),
+    Begun(RestoreStage),
 }
 
 impl ShardState<'_, '_> {
@@ -75,9 +76,9 @@ impl ShardState<'_, '_> {
     /// That of the last Restore that went ahead.
     pub fn restore_phase(&self) -> Option<Phase> {
         self.replacement().map(|begun| match begun.stage {
-            Stage::Stopping => Phase::Fence,
-            Stage::Restoring => Phase::Copy,
-            Stage::Restored => Phase::Finalize,
+            RestoreStage::Stopping => Phase::Fence,
+            RestoreStage::Restoring => Phase::Copy,
+            RestoreStage::Restored => Phase::Finalize,
         })
     }
 
@@ -86,9 +87,12 @@ impl ShardState<'_, '_> {
     }
 
     /// What the bootstrap member is to restore. The way to the store follows the spec, so that it can be corrected.
-    pub fn source_of_restore(&self) -> Option<Source> {
-        let source = self.replacement().filter(|begun| begun.stage == Stage::Restoring)?.source.clone()?;
-        Some(Source { location: self.policy().map_or(source.location, |policy| policy.location.clone()), ..source })
+    pub fn source_of_restore(&self) -> Option<RestorePoint> {
+        let source = self.replacement().filter(|begun| begun.stage == RestoreStage::Restoring)?.source.clone()?;
+        Some(RestorePoint {
+            location: self.policy().map_or(source.location, |policy| policy.location.clone()),
+            ..source
+        })
     }
 }
 
@@ -97,7 +101,7 @@ fn restore_state(
     pass: &mut Pass,
     request: &Request,
     spec: &RestoreSpec,
-    order: Option<Check>,
+    order: Option<RestoreCheck>,
 ) -> RestoreState {
     if let Some(begun) = shard.replacement().filter(|begun| begun.uid == request.uid()) {
         return RestoreState::Begun(begun.stage);
@@ -142,21 +146,30 @@ fn restore_state(
 }
 
 /// Where `target` may be, in the order in which to look. There is at least one.
-fn sources_of(shard: &ShardState, target: &Target, location: &Location) -> Vec<Source> {
+fn sources_of(shard: &ShardState, target: &Target, location: &Location) -> Vec<RestorePoint> {
     let own = (shard.owner.name(), shard.record.backups.branch.as_ref().map(|branch| &branch.name));
-    let sources = shard.stored.heritage.holders_of(target).into_iter().map(|ancestor| {
+    let sources = shard.stored.split_history.holders_of(target).into_iter().map(|ancestor| {
         let (shard_name, branch) = ancestor.map_or(own, |it| (it.shard.as_str(), it.branch.as_ref()));
         let branches = branch.into_iter().cloned().collect();
-        Source { branches, target: target.clone(), ..Source::latest(location, &shard.owner.namespace, shard_name) }
+        RestorePoint {
+            branches,
+            target: target.clone(),
+            ..RestorePoint::latest(location, &shard.owner.namespace, shard_name)
+        }
     });
     sources.collect()
 }
 
 /// `order` is the check that is under way.
-fn state_of_check(shard: &ShardState, request: &Request, sources: &[Source], order: Option<Check>) -> RestoreState {
+fn state_of_check(
+    shard: &ShardState,
+    request: &Request,
+    sources: &[RestorePoint],
+    order: Option<RestoreCheck>,
+) -> RestoreState {
     let order = order.filter(|order| order.request == request.uid());
     let is_at_it = |tablet: &Tablet| order.as_ref().is_some_and(|order| order.tablet == tablet.name);
-    let able = shard.tablets.iter().filter(|it| it.takes_orders() && it.lost_node().is_none());
+    let able = shard.tablets.iter().filter(|it| it.takes_requests() && it.lost_node().is_none());
     let Some(tablet) = able.max_by_key(|it| (is_at_it(it), it.healthy, shard.record.leader() != Some(&it.name))) else {
         let starting = || Reason::Starting.because("waiting for a tablet to start, which has to check the backup");
         return RestoreState::Waiting(shard.older_agent(Capability::BASELINE).unwrap_or_else(starting));
@@ -164,7 +177,7 @@ fn state_of_check(shard: &ShardState, request: &Request, sources: &[Source], ord
     let tried = order.and_then(|order| sources.iter().position(|source| source.shard == order.source.shard));
     let mut refusal = Cause::NoBackup.because("the store has no backup");
     for source in sources.iter().skip(tried.unwrap_or(0)).cloned() {
-        let order = Check { tablet: tablet.name.clone(), request: request.uid().into(), source };
+        let order = RestoreCheck { tablet: tablet.name.clone(), request: request.uid().into(), source };
         match tablet.backup_report().and_then(|report| report.answer_to(&order)) {
             None => return RestoreState::Checking(order, tablet.progress("checking that it can succeed")),
             Some(Ok(found)) => return RestoreState::Checked(found.clone(), order.source.shard),
@@ -178,7 +191,7 @@ fn state_of_check(shard: &ShardState, request: &Request, sources: &[Source], ord
 }
 
 /// An agent knows only the one shard in the store that it has checked.
-fn with_moments_across_splits(shard: &ShardState, refusal: Finding) -> Finding {
+fn with_moments_across_splits(shard: &ShardState, refusal: Problem) -> Problem {
     let status = shard.backups_status().filter(|status| !status.before_split.is_empty());
     match status.filter(|_| matches!(refusal.cause, Cause::NoBackup | Cause::OutsideWindow)) {
         Some(status) => {
@@ -197,26 +210,26 @@ pub fn serve_restores(shard: &mut ShardState, pass: &mut Pass) -> usize {
         (shard.stored.backups.checked, shard.stored.backups.checked_in) = (None, None);
         return 0;
     };
-    let (standing, checked) = match observe::spec(first) {
+    let (progress, checked) = match observe::spec(first) {
         Ok(spec) => advance_restore(shard, pass, first, &spec, order),
         Err(invalid) => (invalid.into(), false),
     };
-    let standing = match undo_among(shard, pass, others).filter(|_| checked && !standing.phase.is_finished()) {
-        Some(undo) => {
-            Standing::failed(Reason::RestoreFailed.because(format!("it was given up for {undo}, which undoes it")))
-        }
-        None => standing,
+    let progress = match undo_among(shard, pass, others).filter(|_| checked && !progress.phase.is_finished()) {
+        Some(undo) => RequestProgress::failed(
+            Reason::RestoreFailed.because(format!("it was given up for {undo}, which undoes it")),
+        ),
+        None => progress,
     };
-    requests::publish(pass, first, &standing, RequestStatus { checked, ..RequestStatus::default() });
+    requests::publish(pass, first, &progress, RequestStatus { checked, ..RequestStatus::default() });
     for other in others {
-        requests::publish(pass, other, &Standing::behind(first), RequestStatus::default());
+        requests::publish(pass, other, &RequestProgress::behind(first), RequestStatus::default());
     }
     queue.len()
 }
 
 /// The request that would undo the Restore whose new tablets are at work. It need not wait for them.
 fn undo_among(shard: &ShardState, pass: &mut Pass, requests: &[Request]) -> Option<String> {
-    let begun = shard.replacement().filter(|begun| begun.stage != Stage::Stopping)?.name.clone();
+    let begun = shard.replacement().filter(|begun| begun.stage != RestoreStage::Stopping)?.name.clone();
     let undo = requests.iter().find(|request| request.undoes == Some(&begun))?;
     obstacle_to_undoing(shard, pass, &begun).is_none().then(|| undo.given_name().into())
 }
@@ -227,16 +240,16 @@ fn advance_restore(
     pass: &mut Pass,
     request: &Request,
     spec: &RestoreSpec,
-    order: Option<Check>,
-) -> (Standing, bool) {
-    let checking = |message: String| Standing::running(Reason::Checking.because(message));
+    order: Option<RestoreCheck>,
+) -> (RequestProgress, bool) {
+    let checking = |message: String| RequestProgress::running(Reason::Checking.because(message));
     match restore_state(shard, pass, request, spec, order) {
-        RestoreState::Impossible(why) => (Standing::failed(why), false),
+        RestoreState::Impossible(why) => (RequestProgress::failed(why), false),
         RestoreState::AlreadyRestored => {
             let why = Reason::AlreadyRestored.because("it has run before; to run it again, give it another name");
-            (Standing::succeeded(why), true)
+            (RequestProgress::succeeded(why), true)
         }
-        RestoreState::Waiting(why) => (Standing::pending(why), false),
+        RestoreState::Waiting(why) => (RequestProgress::pending(why), false),
         RestoreState::Checking(order, message) => {
             shard.record.edit().backups.check = Some(order);
             (checking(message), false)
@@ -250,46 +263,48 @@ fn advance_restore(
         RestoreState::Due(source) => {
             let replaced = shard.stored.backups.replacement.take().and_then(|last| last.replaced);
             let (uid, name, inputs) = (request.uid().into(), request.given_name().into(), digest(spec));
-            let begun = Replacement { uid, name, inputs, source, stage: Stage::Stopping, replaced };
+            let begun = Replacement { uid, name, inputs, source, stage: RestoreStage::Stopping, replaced };
             shard.stored.backups.replacement = Some(Box::new(begun));
-            (standing_in(shard, pass, Stage::Stopping), true)
+            (progress_in(shard, pass, RestoreStage::Stopping), true)
         }
-        RestoreState::Begun(stage) => (standing_in(shard, pass, stage), true),
+        RestoreState::Begun(stage) => (progress_in(shard, pass, stage), true),
     }
 }
 
-fn standing_in(shard: &ShardState, pass: &Pass, stage: Stage) -> Standing {
-    let restoring = |message: &str| Standing::running(Reason::Restoring.because(message));
+fn progress_in(shard: &ShardState, pass: &Pass, stage: RestoreStage) -> RequestProgress {
+    let restoring = |message: &str| RequestProgress::running(Reason::Restoring.because(message));
     let lost = shard.tablets.iter().filter_map(|tablet| Some(tablet.lost_node()?.about(&tablet.name).message));
     let lost_nodes: String = lost.map(|lost| format!("; {lost}")).collect();
     match (stage, &shard.record.leadership) {
-        (Stage::Stopping, _) => restoring("stopping the tablets"),
-        (Stage::Restoring, Leadership::Founding { founder: Some(founder) }) => {
-            match (shard.restore_failure(founder), shard.describe_origin(founder)) {
+        (RestoreStage::Stopping, _) => restoring("stopping the tablets"),
+        (RestoreStage::Restoring, Leadership::Bootstrapping { bootstrap_member: Some(bootstrap_member) }) => {
+            match (shard.restore_failure(bootstrap_member), shard.describe_origin(bootstrap_member)) {
                 (Some(failure), _) if !failure.cause.may_pass() => {
                     let message = format!("{failure}; the shard goes on trying, until this Restore is undone");
-                    Standing::failed(Explanation { message, ..Explanation::from(failure) })
+                    RequestProgress::failed(Explanation { message, ..Explanation::from(failure) })
                 }
-                (_, Some((_, why))) => Standing::running(why.reason.because(why.message + &lost_nodes)),
+                (_, Some((_, why))) => RequestProgress::running(why.reason.because(why.message + &lost_nodes)),
                 (_, None) => restoring(&format!("starting new tablets{lost_nodes}")),
             }
         }
-        (Stage::Restoring, _) => match shard.tablets.iter().find_map(|tablet| tablet.failure.as_ref()) {
-            Some(failure) => Standing::running(failure.clone()),
+        (RestoreStage::Restoring, _) => match shard.tablets.iter().find_map(|tablet| tablet.failure.as_ref()) {
+            Some(failure) => RequestProgress::running(failure.clone()),
             None => restoring(&format!("starting new tablets{lost_nodes}")),
         },
-        (Stage::Restored, _) if !shard.known_leader().is_some_and(Tablet::is_ready) => {
+        (RestoreStage::Restored, _) if !shard.known_leader().is_some_and(Tablet::is_ready) => {
             restoring("waiting for a leader")
         }
-        (Stage::Restored, _) if awaits_followers(shard, pass) => {
+        (RestoreStage::Restored, _) if awaits_followers(shard, pass) => {
             restoring("waiting for the followers to have the data")
         }
-        (Stage::Restored, _) => Standing::succeeded(Reason::Restored.because(match &shard.stored.backups.restored {
-            Some(RestoredStatus { backup: Some(backup), time: Some(time), .. }) => {
-                format!("restored {:.3} from backup {backup}", time.0)
-            }
-            _ => "the tablets run on the volumes that had been replaced".into(),
-        })),
+        (RestoreStage::Restored, _) => {
+            RequestProgress::succeeded(Reason::Restored.because(match &shard.stored.backups.restored {
+                Some(RestoredStatus { backup: Some(backup), time: Some(time), .. }) => {
+                    format!("restored {:.3} from backup {backup}", time.0)
+                }
+                _ => "the tablets run on the volumes that had been replaced".into(),
+            }))
+        }
     }
 }
 
@@ -346,7 +361,7 @@ fn replace_record<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
     let Some(mut begun) = shard.stored.backups.replacement.take() else { return };
     let old = shard.record.clone();
     let earlier = begun.source.is_none().then(|| begun.replaced.take().unwrap_or_else(|| old.clone()));
-    let Orders { completed: jobs, branch: earlier_branch, .. } =
+    let BackupConfig { completed: jobs, branch: earlier_branch, .. } =
         earlier.clone().map(|it| *it.backups).unwrap_or_default();
     let data =
         earlier.map_or_else(|| NewData::Stored { identity: begun.uid.clone() }, |it| NewData::Retained(it.into()));
@@ -361,7 +376,7 @@ fn replace_record<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
     observation::observe_tablets(shard, pass);
 
     let is_undo = begun.source.is_none();
-    shard.stored.backups.replacement = Some(Box::new(Replacement { stage: Stage::Restoring, ..*begun }));
+    shard.stored.backups.replacement = Some(Box::new(Replacement { stage: RestoreStage::Restoring, ..*begun }));
     if is_undo {
         resume_old_data(shard, earlier_branch, old.backups.branch.as_ref());
         if is_rebuilt_by_undo(shard) && !old.is_bootstrapping() {
@@ -398,7 +413,7 @@ fn rebuild_from_last_leader(shard: &mut ShardState) {
 
 pub fn finish_replacement(shard: &mut ShardState) {
     if let Some(begun) = &mut shard.stored.backups.replacement {
-        begun.stage = Stage::Restored;
+        begun.stage = RestoreStage::Restored;
         shard.record.edit().backups.completed.insert(format!("{RESTORE_ENTRY}{}", begun.name), begun.inputs.clone());
     }
 }

@@ -1,66 +1,60 @@
 //! The standby state machine: a shard follows a server outside, read-only, until `importFrom.cutOver`.
 
-use api::{
-    import::Method,
-    keys,
-    reason::{Explanation, Reason},
-    status::{Component, State},
-};
-use protocol::{
-    import::{Reception, Standby},
-    report::Lag,
-    values::bytes,
-};
+use api::import::Method;
+use api::keys;
+use api::reason::{Explanation, Reason};
+use api::status::{Component, State};
+use protocol::import::{ReplicationStatus, Standby};
+use protocol::report::Lag;
+use protocol::values::bytes;
 
-use crate::plan::shard::{
-    ShardState,
-    leadership::{NAME, NewData},
-    tablets::Tablet,
-};
+use crate::plan::shard::ShardState;
+use crate::plan::shard::leadership::{NAME, NewData};
+use crate::plan::shard::tablets::Tablet;
 
 enum StandbyState {
     /// `importFrom` was taken away, and the copy may lack writes.
     Abandoned,
     /// The tablet that is furthest behind the server, and how it stands.
-    Following(String, Reception),
+    Following(String, ReplicationStatus),
     /// The cut-over is asked for, and no tablet can tell that it has every write.
-    AwaitingQuiet(Reception),
+    AwaitingQuiet(ReplicationStatus),
     /// These tablets have every write.
     Complete(Vec<String>),
     /// A user has given up whatever none of these tablets has.
     Forced(Vec<String>),
 }
 
-fn reception(tablet: &Tablet) -> Reception {
-    tablet.vitals().and_then(|vitals| vitals.reception).unwrap_or(Reception::Detached)
+fn replication_status(tablet: &Tablet) -> ReplicationStatus {
+    tablet.status().and_then(|status| status.replication_status).unwrap_or(ReplicationStatus::Detached)
 }
 
 /// Nothing, for an agent that reports no lag.
 fn how_far<'t>(tablets: impl IntoIterator<Item = &'t Tablet<'t>>) -> String {
-    let worst = tablets.into_iter().filter_map(|tablet| tablet.vitals()?.lag_under).max();
+    let worst = tablets.into_iter().filter_map(|tablet| tablet.status()?.lag_under).max();
     worst.map(|lag| format!(", less than {} behind", bytes(lag))).unwrap_or_default()
 }
 
 impl ShardState<'_, '_> {
     /// A standby's tablets have no leader of their own, so their lag is measured against the server.
     pub fn lag_behind_server(&self, tablet: &Tablet) -> Option<Lag> {
-        self.record.follows_server().then(|| match reception(tablet) {
-            Reception::Detached => Lag::Detached,
-            Reception::Behind => Lag::Lagging,
-            Reception::CaughtUp | Reception::Complete => Lag::InSync,
+        self.record.follows_server().then(|| match replication_status(tablet) {
+            ReplicationStatus::Detached => Lag::Detached,
+            ReplicationStatus::Behind => Lag::Lagging,
+            ReplicationStatus::CaughtUp | ReplicationStatus::Complete => Lag::InSync,
         })
     }
 
     pub fn describe_standby_tablet(&self, tablet: &Tablet) -> Explanation {
-        match reception(tablet) {
-            Reception::Detached => Reason::Detached.because("it does not receive from the server"),
+        match replication_status(tablet) {
+            ReplicationStatus::Detached => Reason::Detached.because("it does not receive from the server"),
             _ => Reason::Standby.because(format!("it follows the server{}", how_far([tablet]))),
         }
     }
 
     pub fn describe_standby(&self) -> Component {
         let pending = |reason, message: String| Component::of(NAME, State::Pending, reason, message);
-        let held = self.tablets.iter().find_map(|tablet| tablet.vitals()?.import_held.as_ref());
+        let held = self.tablets.iter().find_map(|tablet| tablet.status()?.import_held.as_ref());
         match standby_state(self) {
             StandbyState::Following(..) | StandbyState::AwaitingQuiet(_) if let Some(obstacles) = held => {
                 Component::of(
@@ -76,13 +70,13 @@ impl ShardState<'_, '_> {
                 Reason::ImportAbandoned,
                 "importFrom: the shard is a standby that was never cut over; put the field back with method Stream",
             ),
-            StandbyState::Following(tablet, Reception::Detached) => {
+            StandbyState::Following(tablet, ReplicationStatus::Detached) => {
                 let activity = self.tablet(&tablet).and_then(|tablet| tablet.report.as_ref()?.activity.clone());
                 let doing =
                     activity.map_or("does not receive from the server".into(), |activity| format!("is {activity}"));
                 pending(Reason::Copying, format!("{tablet} {doing}"))
             }
-            StandbyState::Following(tablet, Reception::Behind) => pending(
+            StandbyState::Following(tablet, ReplicationStatus::Behind) => pending(
                 Reason::Copying,
                 format!("{tablet} is catching up with the server{}", how_far(self.tablet(&tablet))),
             ),
@@ -93,7 +87,7 @@ impl ShardState<'_, '_> {
                     how_far(&self.tablets)
                 ),
             ),
-            StandbyState::AwaitingQuiet(Reception::Detached) => pending(
+            StandbyState::AwaitingQuiet(ReplicationStatus::Detached) => pending(
                 Reason::CuttingOver,
                 format!(
                     "no tablet receives from the server; bring that back, or to give up writes that may be missing, \
@@ -114,25 +108,26 @@ fn standby_state(shard: &ShardState) -> StandbyState {
     };
     let candidates = || shard.tablets.iter().filter(|tablet| tablet.member.may_lead());
     if !from.cut_over {
-        let last = candidates().min_by_key(|tablet| reception(tablet));
-        let (name, reception) = last.map_or(("", Reception::Detached), |last| (&last.name, reception(last)));
-        return StandbyState::Following(name.into(), reception);
+        let last = candidates().min_by_key(|tablet| replication_status(tablet));
+        let (name, replication_status) =
+            last.map_or(("", ReplicationStatus::Detached), |last| (&last.name, replication_status(last)));
+        return StandbyState::Following(name.into(), replication_status);
     }
     let has_answered = |tablet: &&Tablet| {
         shard.record.standby == Some(Standby::CuttingOver)
-            && tablet.report.as_ref().is_some_and(|report| report.roll_call == shard.record.roll_call)
+            && tablet.report.as_ref().is_some_and(|report| report.freshness_check == shard.record.freshness_check)
     };
     let names = |test: &dyn Fn(&Tablet) -> bool| -> Vec<String> {
         candidates().filter(has_answered).filter(|tablet| test(tablet)).map(|tablet| tablet.name.clone()).collect()
     };
-    let complete = names(&|tablet| reception(tablet) == Reception::Complete);
-    let with_data = names(&|tablet| tablet.vitals().is_some_and(|vitals| vitals.reception.is_some()));
+    let complete = names(&|tablet| replication_status(tablet) == ReplicationStatus::Complete);
+    let with_data = names(&|tablet| tablet.status().is_some_and(|status| status.replication_status.is_some()));
     if !complete.is_empty() {
         StandbyState::Complete(complete)
     } else if shard.forced().is_some_and(|forced| with_data.contains(&forced.name)) {
         StandbyState::Forced(with_data)
     } else {
-        StandbyState::AwaitingQuiet(candidates().map(reception).max().unwrap_or(Reception::Detached))
+        StandbyState::AwaitingQuiet(candidates().map(replication_status).max().unwrap_or(ReplicationStatus::Detached))
     }
 }
 
@@ -143,7 +138,7 @@ pub fn advance_standby(shard: &mut ShardState) {
         }
         StandbyState::AwaitingQuiet(_) => {
             if shard.record.edit().standby.replace(Standby::CuttingOver) != Some(Standby::CuttingOver) {
-                *shard.record.edit().roll_call += 1;
+                *shard.record.edit().freshness_check += 1;
             }
             return;
         }

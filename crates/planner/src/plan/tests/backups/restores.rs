@@ -1,11 +1,9 @@
 //! Restores after a split or an upgrade, of one group, of other ranges, and with a node that dies.
 
-use protocol::{
-    backup::{BackupReport, Check},
-    key_range::KeyRange,
-    leadership::Leadership,
-    split::Stage,
-};
+use protocol::backup::{BackupReport, RestoreCheck};
+use protocol::key_range::KeyRange;
+use protocol::leadership::Leadership;
+use protocol::split::SplitStage;
 
 use super::*;
 
@@ -24,7 +22,7 @@ impl Shop {
     }
 
     /// Answers the check that a shard has ordered.
-    fn refuse_check(&mut self, shard: &str, failure: Finding) -> Check {
+    fn refuse_check(&mut self, shard: &str, failure: Problem) -> RestoreCheck {
         let check = self.shard_record(shard).backups.check.unwrap();
         self.answer(&check.tablet, &check, failure);
         check
@@ -33,13 +31,13 @@ impl Shop {
     /// Goes on until a new tablet has been told to restore, and has yet to answer. Returns its name.
     fn begin_restore(&mut self) -> String {
         self.ask(Kind::Restore, "back", json!({"time": MOMENT}));
-        self.until(|shop| shop.founder().is_some());
-        self.founder().unwrap()
+        self.until(|shop| shop.bootstrap_member().is_some());
+        self.bootstrap_member().unwrap()
     }
 
-    fn founder(&self) -> Option<String> {
-        let Leadership::Founding { founder } = self.record().leadership else { return None };
-        founder
+    fn bootstrap_member(&self) -> Option<String> {
+        let Leadership::Bootstrapping { bootstrap_member } = self.record().leadership else { return None };
+        bootstrap_member
     }
 
     /// Its pod stays, and its agent says nothing more.
@@ -63,14 +61,16 @@ impl Shop {
     fn begin_with(group: Value, rest: Value, shard: &str) -> Self {
         let (mut shop, manifest) = (Self::empty(), Self::manifest(group, rest));
         shop.store.patch(manifest.key(), &manifest.body);
-        shop.until(|shop| matches!(shop.shard_record(shard).leadership, Leadership::Founding { founder: Some(_) }));
+        shop.until(|shop| {
+            matches!(shop.shard_record(shard).leadership, Leadership::Bootstrapping { bootstrap_member: Some(_) })
+        });
         shop
     }
 
     fn find_under(&mut self, tablet: &str, stored_ranges: Vec<KeyRange>) {
         let restore_failure = Some(Cause::NoBackup.because("the store has other ranges"));
         let backups = Box::new(BackupReport { restore_failure, stored_ranges, ..BackupReport::default() });
-        self.report(tablet, |report| report.vitals.backups = backups);
+        self.report(tablet, |report| report.status.backups = backups);
     }
 
     fn shard_names(&self) -> Vec<&str> {
@@ -240,7 +240,7 @@ fn without_sharding_the_stored_range_serves_until_its_rows_are_moved() {
 fn a_shard_that_starts_empty_names_the_backups_of_others_for_a_while() {
     let mut shop = Shop::begin_with(json!({}), policy(), SHARD);
     ideal::respond(&mut shop.store);
-    shop.report("shop-db-0", |report| report.vitals.backups.other_shards = vec!["prod/shop-db".into()]);
+    shop.report("shop-db-0", |report| report.status.backups.other_shards = vec!["prod/shop-db".into()]);
     shop.settle();
     shop.says("Warning", &["shop-db started empty", "prod/shop-db"]);
     shop.wait(3600);
@@ -252,12 +252,12 @@ fn a_shard_that_was_split_stays_until_the_store_has_the_end_of_its_log() {
     let (mut shop, manifest) = (Shop::new(sharded(1), policy()), Shop::manifest(sharded(2), policy()));
     let leader = shop.record().leader().unwrap().to_owned();
     shop.store.patch(manifest.key(), &manifest.body);
-    shop.until(|shop| shop.record().split_stage() == Some(&Stage::Done));
+    shop.until(|shop| shop.record().split_stage() == Some(&SplitStage::Done));
     for _ in 0..20 {
         ideal::respond(&mut shop.store);
         shop.report(&leader, |report| {
-            report.vitals.backups.has_unstored_log = true;
-            report.vitals.backups.archive_failure = Some(Cause::StoreUnreachable.because("it is away"));
+            report.status.backups.has_unstored_log = true;
+            report.status.backups.archive_failure = Some(Cause::StoreUnreachable.because("it is away"));
         });
     }
     shop.says("Writable", &["True"]);
@@ -279,7 +279,7 @@ fn data_that_was_backed_up_in_the_midst_of_a_trim_is_trimmed_in_a_clone_too() {
 
     let mut clone = Shop::begin_with(sharded(2), json!({"restoreFrom": {"cluster": "a", "url": "s3://b"}}), child);
     ideal::respond(&mut clone.store);
-    clone.report("shop-db-x-80-0", |it| it.vitals.backups.restored.as_mut().unwrap().completed = backups.completed);
+    clone.report("shop-db-x-80-0", |it| it.status.backups.restored.as_mut().unwrap().completed = backups.completed);
     assert_eq!(clone.shard_record(child).trim, trim);
 }
 

@@ -1,35 +1,35 @@
 //! A shard that comes from a split: it follows its parent, takes over at the parent's word, and trims its data.
 
-use api::{
-    backup::Period,
-    cluster::ClusterSpec,
-    engine::Feature,
-    keys,
-    reason::Reason,
-    status::{Component, State},
-};
+use api::backup::Period;
+use api::cluster::ClusterSpec;
+use api::engine::Feature;
+use api::keys;
+use api::reason::Reason;
+use api::status::{Component, State};
 use jiff::Timestamp;
-use protocol::{
-    backup::Target,
-    branch::Branch,
-    dataset::Ancestor,
-    digest, is_default,
-    key_range::KeyRange,
-    leadership::Leadership,
-    record::ShardRecord,
-    split::{Parent, Sharding, Split, Stage, Trim},
-    values::Time,
-};
+use protocol::backup::Target;
+use protocol::branch::Branch;
+use protocol::dataset::Ancestor;
+use protocol::key_range::KeyRange;
+use protocol::leadership::Leadership;
+use protocol::record::ShardRecord;
+use protocol::split::{Parent, Sharding, Split, SplitStage, Trim};
+use protocol::values::Time;
+use protocol::{digest, is_default};
 use serde::{Deserialize, Serialize};
 
-use crate::{observe, plan::{Pass, shard::{ShardState, backups::begin_branch, leadership::NewData, record_of, state_of}}};
+use crate::observe;
+use crate::plan::Pass;
+use crate::plan::shard::backups::begin_branch;
+use crate::plan::shard::leadership::NewData;
+use crate::plan::shard::{ShardState, record_of, state_of};
 
 const TRIM: &str = "trim";
 
 /// Where a shard's data was before it was its own.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Heritage {
+pub struct SplitHistory {
     /// Oldest first.
     pub ancestors: Vec<Ancestor>,
     sharding: Sharding,
@@ -38,7 +38,7 @@ pub struct Heritage {
     pub trimmed_at: Option<Timestamp>,
 }
 
-impl Heritage {
+impl SplitHistory {
     pub fn parent(&self) -> Option<&String> {
         self.ancestors.last().map(|parent| &parent.shard)
     }
@@ -61,16 +61,16 @@ impl Heritage {
 }
 
 pub fn has_taken_over(pass: &mut Pass, child: &str, parent: &str) -> bool {
-    state_of(pass, child).is_some_and(|state| state.heritage.parent().is_some_and(|it| it == parent))
+    state_of(pass, child).is_some_and(|state| state.split_history.parent().is_some_and(|it| it == parent))
 }
 
 pub fn comes_from_split(pass: &mut Pass, shard: &str) -> bool {
-    state_of(pass, shard).is_some_and(|state| state.heritage.parent().is_some())
+    state_of(pass, shard).is_some_and(|state| state.split_history.parent().is_some())
 }
 
 /// Copies the parent's term and leader into the record, and takes over once the parent is done.
 pub fn follow_parent(shard: &mut ShardState, pass: &mut Pass) {
-    let named = shard.subject.annotation(keys::PARENT).filter(|_| shard.stored.heritage.parent().is_none());
+    let named = shard.subject.annotation(keys::PARENT).filter(|_| shard.stored.split_history.parent().is_none());
     if let (None, Some(parent_name)) = (&shard.record.parent, named) {
         *shard.record.edit().parent = Some(Box::new(Parent { shard: parent_name.into(), ..Parent::default() }));
         // A record that was rebuilt would hold an election.
@@ -81,7 +81,7 @@ pub fn follow_parent(shard: &mut ShardState, pass: &mut Pass) {
         return;
     };
     let is_wanted =
-        |split: &&Split| split.stage != Stage::Withdrawn && split.order.children.contains_key(shard.owner.name());
+        |split: &&Split| split.stage != SplitStage::Withdrawn && split.order.children.contains_key(shard.owner.name());
     let is_same_data = known.identity.is_empty() || known.identity == parent.identity;
     let Some(split) = parent.split.as_deref().filter(is_wanted).filter(|_| is_same_data) else { return };
 
@@ -95,8 +95,8 @@ pub fn follow_parent(shard: &mut ShardState, pass: &mut Pass) {
         address: parent.leader().and_then(|leader| parent.tablets.get(leader)?.address.clone()),
         shard: known.shard.clone(),
     }));
-    if split.stage == Stage::Done {
-        shard.stored.heritage = state.heritage;
+    if split.stage == SplitStage::Done {
+        shard.stored.split_history = state.split_history;
         take_over(shard, known.shard, &parent, split, state.backups.restorable_from());
     }
 }
@@ -108,7 +108,7 @@ fn take_over(
     split: &Split,
     restorable_from: Option<Timestamp>,
 ) {
-    let holders = split.guests.iter().filter(|(_, guest)| guest.may_lead && guest.shard == shard.owner.name());
+    let holders = split.targets.iter().filter(|(_, target)| target.may_lead && target.shard == shard.owner.name());
     let holders: Vec<String> = holders.map(|(name, _)| name.clone()).collect();
     let (acks, cause) = (holders.len(), format!("{parent_name} was split"));
     shard.record.begin(NewData::Replicated { holders, acks, cause }, shard.now);
@@ -119,9 +119,9 @@ fn take_over(
         Leadership::Electing { planned: Some(stopped), .. } => stopped,
         _ => shard.now,
     };
-    let heritage = &mut shard.stored.heritage;
-    heritage.ancestors.push(Ancestor { shard: parent_name, branch, range: range.clone(), until, restorable_from });
-    heritage.sharding = sharding;
+    let split_history = &mut shard.stored.split_history;
+    split_history.ancestors.push(Ancestor { shard: parent_name, branch, range: range.clone(), until, restorable_from });
+    split_history.sharding = sharding;
     order_trim(shard, range);
     if shard.policy().is_some() {
         // It may have a retired shard's name.
@@ -130,17 +130,17 @@ fn take_over(
 }
 
 fn order_trim(shard: &mut ShardState, within: KeyRange) {
-    let sharding = shard.stored.heritage.sharding.clone();
+    let sharding = shard.stored.split_history.sharding.clone();
     *shard.record.edit().trim = Some(Box::new(Trim { sharding, keep: shard.spec.key_range.clone(), within }));
-    shard.stored.heritage.trimmed_at = None;
+    shard.stored.split_history.trimmed_at = None;
 }
 
 /// For data that was restored as it stood at `time`.
 pub fn trim_if_from_before(shard: &mut ShardState, time: Timestamp) {
-    let heritage = &shard.stored.heritage;
+    let split_history = &shard.stored.split_history;
     // Any ancestor may still have been trimming at that time.
-    let ancestor = heritage.ancestors.first();
-    if let Some(ancestor) = ancestor.filter(|_| heritage.trimmed_at.is_none_or(|trimmed| time < trimmed)) {
+    let ancestor = split_history.ancestors.first();
+    if let Some(ancestor) = ancestor.filter(|_| split_history.trimmed_at.is_none_or(|trimmed| time < trimmed)) {
         order_trim(shard, ancestor.range.clone());
     }
 }
@@ -149,21 +149,22 @@ pub fn trim_if_from_before(shard: &mut ShardState, time: Timestamp) {
 fn trim_by_present_sharding(shard: &mut ShardState, pass: &mut Pass) -> Option<()> {
     let cluster = shard.cluster().filter(|_| shard.engine.has(Feature::SplitByColumn))?;
     let spec: ClusterSpec = observe::spec(pass.look_up(&cluster)?).ok()?;
-    shard.stored.heritage.sharding = spec.sharding(shard.group())?.clone();
-    shard.record.edit().trim.as_mut()?.sharding = shard.stored.heritage.sharding.clone();
+    shard.stored.split_history.sharding = spec.sharding(shard.group())?.clone();
+    shard.record.edit().trim.as_mut()?.sharding = shard.stored.split_history.sharding.clone();
     Some(())
 }
 
 /// Ends the trim once the leader says so. Returns its component until then.
 pub fn advance_trim(shard: &mut ShardState, pass: &mut Pass) -> Option<Component> {
     shard.record.trim.as_ref()?;
-    let duty = digest(&shard.record.duty()?);
+    let maintenance = digest(&shard.record.maintenance()?);
     let report = shard.known_leader().and_then(|leader| leader.report.as_ref());
-    let result = report.and_then(|report| report.vitals.duty.as_ref()).filter(|it| it.duty == duty);
+    let result =
+        report.and_then(|report| report.status.maintenance.as_ref()).filter(|it| it.maintenance == maintenance);
     let consequence = "until that is done, scans across shards see duplicates";
     let component = match result.map(|it| &it.result) {
         Some(Ok(_)) => {
-            (*shard.record.edit().trim, shard.stored.heritage.trimmed_at) = (None, Some(pass.now));
+            (*shard.record.edit().trim, shard.stored.split_history.trimmed_at) = (None, Some(pass.now));
             return None;
         }
         Some(Err(why)) => {

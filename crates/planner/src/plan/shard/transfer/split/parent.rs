@@ -1,48 +1,39 @@
-//! The split state machine, on the shard that is split. Its states are [`Stage`].
+//! The split state machine, on the shard that is split. Its states are [`SplitStage`].
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use api::{
-    names,
-    reason::{ConditionType, Explanation, Reason},
-    sharding::{lack_of_room, too_many_followers},
-};
+use api::names;
+use api::reason::{ConditionType, Explanation, Reason};
+use api::sharding::{lack_of_room, too_many_followers};
 use jiff::Timestamp;
-use protocol::{
-    digest,
-    record::ShardRecord,
-    report::{Capability, Lag, Report},
-    split::{Guest, Order, Split, Stage, Step},
-    transfer::{Admission, TransferKind},
-};
+use protocol::digest;
+use protocol::record::ShardRecord;
+use protocol::report::{Capability, Lag, Report};
+use protocol::split::{Split, SplitOrder, SplitStage, SplitStep, TargetTablet};
+use protocol::transfer::{Admission, TransferKind};
 
-use crate::{
-    observe::{self, ConfigMap, Node, Pod, Shard, View},
-    plan::{
-        Pass,
-        shard::{
-            ShardState, record_of,
-            transfer::cut_over::{self, CutOver, Fence},
-        },
-    },
-};
+use crate::observe::{self, ConfigMap, Node, Pod, Shard, View};
+use crate::plan::Pass;
+use crate::plan::shard::transfer::cut_over::{self, CutOver, Fence};
+use crate::plan::shard::{ShardState, record_of};
 
 const PREPARATION: Duration = Duration::from_secs(30);
 
-/// The guests' reports.
+/// The target tablets' reports.
 type Reports = BTreeMap<String, Report>;
 
 /// Returns how it stands, while a split is under way.
 pub fn advance_split(shard: &mut ShardState, pass: &mut Pass) -> Option<Explanation> {
     let mut split = take_order(shard)?;
-    let reports = observe_guests(shard, pass, &mut split);
+    let reports = observe_targets(shard, pass, &mut split);
     *shard.record.edit().split = Some(split.clone());
 
     split.stage = match split.stage.clone() {
-        Stage::Checking | Stage::Held(_) => check_data(shard, pass, &split, &reports),
-        Stage::Copying | Stage::CaughtUp => following(shard, &split, &reports),
-        Stage::Stopping(since) => stopping(shard, pass, since, &split, &reports),
-        stage @ (Stage::Done | Stage::Withdrawn) => stage,
+        SplitStage::Checking | SplitStage::Held(_) => check_data(shard, pass, &split, &reports),
+        SplitStage::Copying | SplitStage::CaughtUp => following(shard, &split, &reports),
+        SplitStage::Stopping(since) => stopping(shard, pass, since, &split, &reports),
+        stage @ (SplitStage::Done | SplitStage::Withdrawn) => stage,
     };
     let progress = describe_split(shard, &split, &reports);
     *shard.record.edit().split = Some(split);
@@ -55,26 +46,26 @@ fn take_order(shard: &ShardState) -> Option<Box<Split>> {
     if shard.record.was_split() {
         return known;
     }
-    let is_new = |order: &Order| known.as_ref().is_none_or(|known| order.serial > known.order.serial);
+    let is_new = |order: &SplitOrder| known.as_ref().is_none_or(|known| order.serial > known.order.serial);
     let mut split = match Shard::of(shard.subject).split_order().filter(is_new) {
         Some(order) => Box::new(after_order(known.as_deref(), order)),
         None => known?,
     };
     let is_excluded = shard.target.is_some() || shard.admission(TransferKind::Split) == Admission::Refused;
     let has_other_data = shard.record.data_set().as_ref() != Some(&split.order.data_set);
-    if split.stage != Stage::Done && (is_excluded || has_other_data) {
-        split.stage = Stage::Withdrawn;
+    if split.stage != SplitStage::Done && (is_excluded || has_other_data) {
+        split.stage = SplitStage::Withdrawn;
     }
     Some(split)
 }
 
-fn observe_guests(shard: &ShardState, pass: &mut Pass, split: &mut Split) -> Reports {
+fn observe_targets(shard: &ShardState, pass: &mut Pass, split: &mut Split) -> Reports {
     let mut reports = Reports::new();
-    if split.stage == Stage::Done {
+    if split.stage == SplitStage::Done {
         return reports;
     }
-    split.guests.clear();
-    if split.stage == Stage::Withdrawn || split.order.step == Step::Check {
+    split.targets.clear();
+    if split.stage == SplitStage::Withdrawn || split.order.step == SplitStep::Check {
         return reports;
     }
     for name_of_child in split.order.children.keys() {
@@ -86,9 +77,10 @@ fn observe_guests(shard: &ShardState, pass: &mut Pass, split: &mut Split) -> Rep
         for (name, member) in child.tablets {
             let may_lead = member.may_lead() && !absent.contains(&name);
             let identity = child.identity.clone();
-            split
-                .guests
-                .insert(name, Guest { shard: name_of_child.clone(), identity, address: member.address, may_lead });
+            split.targets.insert(
+                name,
+                TargetTablet { shard: name_of_child.clone(), identity, address: member.address, may_lead },
+            );
         }
         reports
             .extend(pass.get::<ConfigMap>(&names::reports(name_of_child)).iter().flat_map(|it| observe::reports(it)));
@@ -107,29 +99,30 @@ fn absent_minority(pass: &mut Pass, child: &ShardRecord) -> Vec<String> {
     if 2 * absent.len() < electable().count() { absent } else { Vec::new() }
 }
 
-fn check_data(shard: &ShardState, pass: &mut Pass, split: &Split, reports: &Reports) -> Stage {
+fn check_data(shard: &ShardState, pass: &mut Pass, split: &Split, reports: &Reports) -> SplitStage {
     if let Some(why) = agent_too_old_to_split(shard, reports) {
-        return Stage::Held(why);
+        return SplitStage::Held(why);
     }
-    let duty = shard
+    let maintenance = shard
         .record
-        .duty()
+        .maintenance()
         .filter(|_| shard.admission(TransferKind::Split) == Admission::Granted)
-        .map(|duty| digest(&duty));
-    let report = shard.known_leader().and_then(|leader| leader.vitals()?.duty.as_ref());
-    let result = report.filter(|report| Some(&report.duty) == duty.as_ref()).map(|report| report.result.clone());
+        .map(|maintenance| digest(&maintenance));
+    let report = shard.known_leader().and_then(|leader| leader.status()?.maintenance.as_ref());
+    let result =
+        report.filter(|report| Some(&report.maintenance) == maintenance.as_ref()).map(|report| report.result.clone());
     let in_data =
         result.clone().and_then(|result| result.map_or_else(Some, |size| lack_of_room(&shard.spec.tablets, size)));
     let blockers = too_many_followers(&shard.spec.tablets, split.order.children.len()).into_iter().chain(in_data);
     if let Some(why) = blockers.reduce(|all, next| format!("{all}.\n{next}")) {
-        return Stage::Held(why);
+        return SplitStage::Held(why);
     }
     if result.is_none() {
-        return Stage::Checking;
+        return SplitStage::Checking;
     }
     let is_free = shard.may_cut_over() && is_cluster_attending(shard, pass);
     match following(shard, split, reports) {
-        Stage::CaughtUp if split.order.step == Step::CutOver && is_free => Stage::Stopping(pass.now),
+        SplitStage::CaughtUp if split.order.step == SplitStep::CutOver && is_free => SplitStage::Stopping(pass.now),
         stage => stage,
     }
 }
@@ -144,80 +137,83 @@ fn is_cluster_attending(shard: &ShardState, pass: &mut Pass) -> bool {
 }
 
 /// Such an agent would pass data that a split harms, or give a child its siblings' ids.
-fn agent_too_old_to_split(shard: &ShardState, guests: &Reports) -> Option<String> {
-    let is_older = |report: &Report| !report.vitals.capabilities.contains(&Capability::SplitPreview);
-    if let Some((name, _)) = guests.iter().find(|(_, report)| is_older(report)) {
+fn agent_too_old_to_split(shard: &ShardState, targets: &Reports) -> Option<String> {
+    let is_older = |report: &Report| !report.status.capabilities.contains(&Capability::SplitPreview);
+    if let Some((name, _)) = targets.iter().find(|(_, report)| is_older(report)) {
         return Some(format!("{name} has an older agent; put the ranges back, restart the tablets, and split again"));
     }
     shard.older_agent(Capability::SplitPreview).map(|why| why.message)
 }
 
-fn following(shard: &ShardState, split: &Split, reports: &Reports) -> Stage {
-    let is_caught_up = has_every_child(split) && heirs(split).all(|(name, _)| is_in_sync(shard, reports.get(name)));
-    if is_caught_up { Stage::CaughtUp } else { Stage::Copying }
+fn following(shard: &ShardState, split: &Split, reports: &Reports) -> SplitStage {
+    let is_caught_up =
+        has_every_child(split) && candidates(split).all(|(name, _)| is_in_sync(shard, reports.get(name)));
+    if is_caught_up { SplitStage::CaughtUp } else { SplitStage::Copying }
 }
 
 fn is_in_sync(shard: &ShardState, report: Option<&Report>) -> bool {
     report.is_some_and(|report| report.term == shard.record.term && report.lag == Lag::InSync && !report.terminating)
 }
 
-fn stopping(shard: &ShardState, pass: &mut Pass, since: Timestamp, split: &Split, reports: &Reports) -> Stage {
+fn stopping(shard: &ShardState, pass: &mut Pass, since: Timestamp, split: &Split, reports: &Reports) -> SplitStage {
     let answer = |name: &String| reports.get(name).filter(|report| report.term == shard.record.term)?.position;
     // One that has not answered makes this `None`.
-    let successors_position = heirs(split).map(|(name, _)| answer(name)).min().flatten();
+    let successors_position = candidates(split).map(|(name, _)| answer(name)).min().flatten();
     match cut_over::cut_over_state(shard, pass, &Fence { since, preparation: PREPARATION, successors_position }) {
-        CutOver::Waiting => Stage::Stopping(since),
-        CutOver::Complete if has_every_child(split) && is_cluster_attending(shard, pass) => Stage::Done,
-        CutOver::Complete | CutOver::Aborted => Stage::Copying,
+        CutOver::Waiting => SplitStage::Stopping(since),
+        CutOver::Complete if has_every_child(split) && is_cluster_attending(shard, pass) => SplitStage::Done,
+        CutOver::Complete | CutOver::Aborted => SplitStage::Copying,
     }
 }
 
 fn describe_split(shard: &ShardState, split: &Split, reports: &Reports) -> Option<Explanation> {
     Some(match &split.stage {
-        Stage::Checking if shard.record.trim.is_some() => {
+        SplitStage::Checking if shard.record.trim.is_some() => {
             Reason::Checking.because("waiting until it has deleted the rows of its own siblings")
         }
-        Stage::Checking => Reason::Checking.because("its leader checks that the data can be split"),
-        Stage::Held(why) => Reason::SplitHeld.because(why),
-        Stage::Copying => {
+        SplitStage::Checking => Reason::Checking.because("its leader checks that the data can be split"),
+        SplitStage::Held(why) => Reason::SplitHeld.because(why),
+        SplitStage::Copying => {
             let behind: Vec<&String> =
-                heirs(split).map(|(name, _)| name).filter(|name| !is_in_sync(shard, reports.get(*name))).collect();
+                candidates(split).map(|(name, _)| name).filter(|name| !is_in_sync(shard, reports.get(*name))).collect();
             let Some(first) = behind.first() else {
                 return Some(Reason::Copying.because("creating the new shards"));
             };
             let doing = reports.get(*first).map_or("starting", |it| it.activity.as_deref().unwrap_or("catching up"));
-            let all = heirs(split).count();
+            let all = candidates(split).count();
             Reason::Copying
                 .because(format!("{} of {all} new tablets have caught up; {first} is {doing}", all - behind.len()))
         }
-        Stage::CaughtUp => Reason::CaughtUp.because("every new tablet has caught up"),
-        Stage::Stopping(_) => Reason::CuttingOver.because("writes pause until the new shards have the last of them"),
-        Stage::Done => Reason::CutOver.because("the new shards have taken over"),
-        Stage::Withdrawn => return None,
+        SplitStage::CaughtUp => Reason::CaughtUp.because("every new tablet has caught up"),
+        SplitStage::Stopping(_) => {
+            Reason::CuttingOver.because("writes pause until the new shards have the last of them")
+        }
+        SplitStage::Done => Reason::CutOver.because("the new shards have taken over"),
+        SplitStage::Withdrawn => return None,
     })
 }
 
-/// The guests that may come to lead.
-fn heirs(split: &Split) -> impl Iterator<Item = (&String, &Guest)> {
-    split.guests.iter().filter(|(_, guest)| guest.may_lead)
+/// The target tablets that may come to lead.
+fn candidates(split: &Split) -> impl Iterator<Item = (&String, &TargetTablet)> {
+    split.targets.iter().filter(|(_, target)| target.may_lead)
 }
 
 fn has_every_child(split: &Split) -> bool {
-    split.order.children.keys().all(|child| heirs(split).any(|(_, guest)| guest.shard == *child))
+    split.order.children.keys().all(|child| candidates(split).any(|(_, target)| target.shard == *child))
 }
 
-fn after_order(known: Option<&Split>, order: Order) -> Split {
+fn after_order(known: Option<&Split>, order: SplitOrder) -> Split {
     let passed = known.filter(|known| {
-        let has_passed = matches!(known.stage, Stage::Copying | Stage::CaughtUp | Stage::Stopping(_));
+        let has_passed = matches!(known.stage, SplitStage::Copying | SplitStage::CaughtUp | SplitStage::Stopping(_));
         has_passed && known.order.sharding == order.sharding && known.order.children == order.children
     });
     let stage = match order.step {
-        Step::Follow if passed.is_some() => Stage::Copying,
+        SplitStep::Follow if passed.is_some() => SplitStage::Copying,
         // The data may have changed during the copy, so it is checked again before the cut-over.
-        Step::Check | Step::Follow | Step::CutOver => Stage::Checking,
+        SplitStep::Check | SplitStep::Follow | SplitStep::CutOver => SplitStage::Checking,
         // Only a record that was lost can be behind the Cluster in this.
-        Step::Retire => Stage::Done,
-        Step::Withdraw => Stage::Withdrawn,
+        SplitStep::Retire => SplitStage::Done,
+        SplitStep::Withdraw => SplitStage::Withdrawn,
     };
-    Split { stage, checked_for: order.serial, order, guests: BTreeMap::new() }
+    Split { stage, checked_for: order.serial, order, targets: BTreeMap::new() }
 }

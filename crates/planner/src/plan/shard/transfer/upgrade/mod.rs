@@ -1,4 +1,4 @@
-//! The major upgrade state machine. Its states are [`Stage`].
+//! The major upgrade state machine. Its states are [`UpgradeStage`].
 //!
 //! The converted volumes are adopted under a new identity. The old tablets take their own data for another shard's from
 //! then on, and leave it alone.
@@ -7,24 +7,25 @@ mod version;
 
 use std::time::Duration;
 
-use api::{
-    keys,
-    names::MAIN_POOL,
-    reason::{ConditionType, Reason},
-    status::{Component, Condition, State},
-    tablets::Durability,
-};
-use protocol::{
-    digest,
-    leadership::{Position, Quorum},
-    member::{Member, Membership, PoolType},
-    split::Duty,
-    transfer::{Admission, TransferKind},
-    upgrade::{Stage, Upgrade},
-};
+use api::keys;
+use api::names::MAIN_POOL;
+use api::reason::{ConditionType, Reason};
+use api::status::{Component, Condition, State};
+use api::tablets::Durability;
+use protocol::digest;
+use protocol::leadership::{Position, Quorum};
+use protocol::member::{Member, Membership, PoolType};
+use protocol::split::MaintenanceTask;
+use protocol::transfer::{Admission, TransferKind};
+use protocol::upgrade::{Upgrade, UpgradeStage};
 
 pub use self::version::{Target, Version, hold_image, note_version};
-use crate::plan::{Pass, shard::{ShardState, leadership::NewData, members, observation, tablets::{self, Tablet}, transfer::{cut_over::{self, CutOver, Fence}, restore}}};
+use crate::plan::Pass;
+use crate::plan::shard::leadership::NewData;
+use crate::plan::shard::tablets::{self, Tablet};
+use crate::plan::shard::transfer::cut_over::{self, CutOver, Fence};
+use crate::plan::shard::transfer::restore;
+use crate::plan::shard::{ShardState, members, observation};
 
 const NAME: &str = "upgrade";
 /// The upgrade replicas may have much to replay.
@@ -34,9 +35,9 @@ const RETRY_AFTER: Duration = Duration::from_secs(10);
 /// Writes wait for a conversion that has gone silent for this long, beyond three times what the rehearsal took.
 const CONVERSION_MARGIN: Duration = Duration::from_secs(60);
 
-enum Step {
+enum UpgradeStep {
     Wait,
-    Enter(Stage),
+    Enter(UpgradeStage),
     /// With what the rehearsal has found.
     EndRehearsal(String),
     /// The data is converted, and the followers may take its catalog.
@@ -53,7 +54,7 @@ impl ShardState<'_, '_> {
     /// An upgrade replica that the old tablets miss. They notice within the failover delay what Kubernetes takes most of a
     /// minute to.
     fn silent_replica(&self, upgrade: &Upgrade) -> Option<&Tablet<'_>> {
-        let old = || self.reports().filter(|(tablet, _)| !tablet.member.is_understudy()).map(|(_, report)| report);
+        let old = || self.reports().filter(|(tablet, _)| !tablet.member.is_upgrade_replica()).map(|(_, report)| report);
         upgrade.replicas().filter_map(|name| self.tablet(name)).find(|replica| {
             let missing =
                 old().filter(|it| it.term == self.record.term && it.unreachable.contains(&replica.name)).count();
@@ -62,8 +63,8 @@ impl ShardState<'_, '_> {
     }
 
     /// Whether the old tablets' volumes have to stay, whatever `whenRetired` says.
-    pub fn is_regrowing(&self) -> bool {
-        self.record.upgrade_stage() == Some(&Stage::Regrowing)
+    pub fn is_recloning(&self) -> bool {
+        self.record.upgrade_stage() == Some(&UpgradeStage::Recloning)
     }
 
     /// The old version's tablets, which the new version's are to be spread without regard to.
@@ -71,14 +72,14 @@ impl ShardState<'_, '_> {
         // The first replica is kept apart from them, since its rehearsal would slow a tablet on the same node.
         let is_follower = self.record.upgrade.as_ref().is_some_and(|upgrade| upgrade.followers.contains(&new.name));
         let is_old = |member: &Member| {
-            if self.is_regrowing() { !member.belongs() } else { is_follower && !member.is_understudy() }
+            if self.is_recloning() { !member.belongs() } else { is_follower && !member.is_upgrade_replica() }
         };
         self.record.tablets.iter().filter(|(_, member)| is_old(member)).map(|(name, _)| name.clone()).collect()
     }
 
-    /// The image of the understudy, whose pod has the shard's other image beside it.
-    pub fn image_of_understudy(&self, tablet: &Tablet) -> Option<&str> {
-        let upgrade = self.record.upgrade.as_ref().filter(|_| tablet.member.is_understudy())?;
+    /// The image of the upgrade replica, whose pod has the shard's other image beside it.
+    pub fn image_of_upgrade_replica(&self, tablet: &Tablet) -> Option<&str> {
+        let upgrade = self.record.upgrade.as_ref().filter(|_| tablet.member.is_upgrade_replica())?;
         Some(&upgrade.image)
     }
 
@@ -94,31 +95,32 @@ impl ShardState<'_, '_> {
                 format!("PostgreSQL {} waits for a leader that is free", self.target.as_ref()?.major),
             ),
             Some(Upgrade { tablet, major, stage, findings, .. }) => {
-                let replicas = || self.tablets.iter().filter(|it| it.member.is_understudy() && it.member.belongs());
+                let replicas =
+                    || self.tablets.iter().filter(|it| it.member.is_upgrade_replica() && it.member.belongs());
                 let activity = replicas().find_map(|it| it.report.as_ref()?.activity.as_ref());
                 let progress = activity.map(|activity| format!(" ({activity})")).unwrap_or_default();
                 let failure = |it: &Tablet| Some(it.failure.as_ref().filter(|_| it.delay.is_none())?.about(&it.name));
                 match (stage, replicas().find_map(failure)) {
-                    (Stage::Failed { why, .. }, _) => {
+                    (UpgradeStage::Failed { why, .. }, _) => {
                         let message = format!("the old version serves on, since {why}");
                         Component::of(NAME, State::Failed, Reason::UpgradeFailed, message)
                     }
                     (_, Some(failure)) => Component::explained(NAME, State::Failed, failure),
-                    (Stage::Copying, _) => {
+                    (UpgradeStage::Copying, _) => {
                         pending(Reason::Copying, format!("{tablet} takes a copy to rehearse on{progress}"))
                     }
-                    (Stage::Rehearsing, _) => {
+                    (UpgradeStage::Rehearsing, _) => {
                         pending(Reason::Rehearsing, format!("{tablet} converts its copy to PostgreSQL {major}"))
                     }
-                    (Stage::CopyingAgain, _) => pending(
+                    (UpgradeStage::CopyingAgain, _) => pending(
                         Reason::Copying,
                         format!("in the rehearsal, {findings}; {tablet} takes a fresh copy{progress}"),
                     ),
-                    (Stage::Stopping | Stage::Converting { .. }, _) => pending(
+                    (UpgradeStage::Stopping | UpgradeStage::Converting { .. }, _) => pending(
                         Reason::Upgrading,
                         format!("writes pause while {tablet} converts the data; in the rehearsal, {findings}"),
                     ),
-                    (Stage::Regrowing, _) => pending(
+                    (UpgradeStage::Recloning, _) => pending(
                         Reason::Upgrading,
                         format!("PostgreSQL {major} serves, gathers statistics, and is cloned by further tablets"),
                     ),
@@ -129,34 +131,44 @@ impl ShardState<'_, '_> {
     }
 }
 
-fn upgrade_step(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade) -> Step {
+fn upgrade_step(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade) -> UpgradeStep {
     let is_wanted = shard.target.as_ref().is_some_and(|it| it.major == upgrade.major && it.image == upgrade.image);
     let is_healthy = |name: &String| shard.tablet(name).is_some_and(|tablet| tablet.healthy);
     let (is_first_healthy, are_all_healthy) = (is_healthy(&upgrade.tablet), upgrade.replicas().all(is_healthy));
     match &upgrade.stage {
-        Stage::Regrowing if has_regrown(shard) => Step::Finish,
-        Stage::Regrowing => {
+        UpgradeStage::Recloning if has_recloned(shard) => UpgradeStep::Finish,
+        UpgradeStage::Recloning => {
             let is_lost =
                 |name: &String| shard.tablet(name).is_none_or(|it| it.lost_node().is_some() || it.failure.is_some());
             let is_needed = shard.record.is_bootstrapping() && is_lost(&upgrade.tablet);
-            upgrade.followers.iter().position(|name| is_needed && !is_lost(name)).map_or(Step::Wait, Step::StartFrom)
+            upgrade
+                .followers
+                .iter()
+                .position(|name| is_needed && !is_lost(name))
+                .map_or(UpgradeStep::Wait, UpgradeStep::StartFrom)
         }
-        _ if !is_wanted => Step::CallOff,
-        Stage::Failed { retry, .. } if *retry != retry_annotation(shard, pass) => Step::CallOff,
+        _ if !is_wanted => UpgradeStep::CallOff,
+        UpgradeStage::Failed { retry, .. } if *retry != retry_annotation(shard, pass) => UpgradeStep::CallOff,
         // The next pass begins again with other tablets.
-        Stage::Copying | Stage::Rehearsing | Stage::CopyingAgain if has_lost_node(shard, upgrade) => Step::CallOff,
-        Stage::Copying if is_first_healthy => Step::Enter(Stage::Rehearsing),
-        Stage::Rehearsing => match conversion(shard, &upgrade.tablet) {
-            Some(Ok(findings)) => Step::EndRehearsal(findings),
-            Some(Err(why)) => Step::Fail(format!("the rehearsal failed: {why}")),
-            None => Step::Wait,
-        },
-        Stage::CopyingAgain if are_all_healthy && shard.may_cut_over() && pass.elapsed(upgrade.since, RETRY_AFTER) => {
-            Step::Enter(Stage::Stopping)
+        UpgradeStage::Copying | UpgradeStage::Rehearsing | UpgradeStage::CopyingAgain
+            if has_lost_node(shard, upgrade) =>
+        {
+            UpgradeStep::CallOff
         }
-        Stage::Stopping => await_last_write(shard, pass, upgrade),
-        Stage::Converting { incarnation } => await_conversion(shard, pass, upgrade, incarnation),
-        Stage::Copying | Stage::CopyingAgain | Stage::Failed { .. } => Step::Wait,
+        UpgradeStage::Copying if is_first_healthy => UpgradeStep::Enter(UpgradeStage::Rehearsing),
+        UpgradeStage::Rehearsing => match conversion(shard, &upgrade.tablet) {
+            Some(Ok(findings)) => UpgradeStep::EndRehearsal(findings),
+            Some(Err(why)) => UpgradeStep::Fail(format!("the rehearsal failed: {why}")),
+            None => UpgradeStep::Wait,
+        },
+        UpgradeStage::CopyingAgain
+            if are_all_healthy && shard.may_cut_over() && pass.elapsed(upgrade.since, RETRY_AFTER) =>
+        {
+            UpgradeStep::Enter(UpgradeStage::Stopping)
+        }
+        UpgradeStage::Stopping => await_last_write(shard, pass, upgrade),
+        UpgradeStage::Converting { incarnation } => await_conversion(shard, pass, upgrade, incarnation),
+        UpgradeStage::Copying | UpgradeStage::CopyingAgain | UpgradeStage::Failed { .. } => UpgradeStep::Wait,
     }
 }
 
@@ -164,30 +176,30 @@ pub fn advance_upgrade<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) 
     let Some(mut upgrade) = shard.record.upgrade.clone() else { return begin_upgrade(shard, pass) };
     let before = upgrade.stage.clone();
     match upgrade_step(shard, pass, &upgrade) {
-        Step::Wait => {}
-        Step::Enter(stage) => upgrade.stage = stage,
-        Step::EndRehearsal(findings) => {
+        UpgradeStep::Wait => {}
+        UpgradeStep::Enter(stage) => upgrade.stage = stage,
+        UpgradeStep::EndRehearsal(findings) => {
             shard.stored.rehearsal = Some(pass.now.duration_since(upgrade.since).unsigned_abs());
-            (upgrade.findings, upgrade.stage) = (findings, Stage::CopyingAgain);
+            (upgrade.findings, upgrade.stage) = (findings, UpgradeStage::CopyingAgain);
         }
-        Step::ShareCatalog => upgrade.is_converted = true,
-        Step::Commit => {
+        UpgradeStep::ShareCatalog => upgrade.is_converted = true,
+        UpgradeStep::Commit => {
             adopt_converted_data(shard, pass, &upgrade);
-            upgrade.stage = Stage::Regrowing;
+            upgrade.stage = UpgradeStage::Recloning;
         }
-        Step::StartFrom(index) => {
+        UpgradeStep::StartFrom(index) => {
             std::mem::swap(&mut upgrade.tablet, &mut upgrade.followers[index]);
             begin_from_converted_data(shard, shard.record.identity.clone(), &upgrade);
         }
-        Step::Fail(why) => {
+        UpgradeStep::Fail(why) => {
             dismiss_replicas(shard, &upgrade);
-            upgrade.stage = Stage::Failed { why, retry: retry_annotation(shard, pass) };
+            upgrade.stage = UpgradeStage::Failed { why, retry: retry_annotation(shard, pass) };
         }
-        Step::CallOff => {
+        UpgradeStep::CallOff => {
             dismiss_replicas(shard, &upgrade);
             return *shard.record.edit().upgrade = None;
         }
-        Step::Finish => {
+        UpgradeStep::Finish => {
             let message = format!("upgraded to PostgreSQL {}; in the rehearsal, {}", upgrade.major, upgrade.findings);
             shard.stored.upgraded = Some(message);
             return *shard.record.edit().upgrade = None;
@@ -206,7 +218,7 @@ fn begin_upgrade<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
     let tablet = members::add_tablet(shard, pass, MAIN_POOL, PoolType::ReadOnly);
     let followers =
         (0..needed_followers(shard)).map(|_| members::add_tablet(shard, pass, MAIN_POOL, PoolType::ReadOnly)).collect();
-    let (stage, since, findings) = (Stage::Copying, pass.now, String::new());
+    let (stage, since, findings) = (UpgradeStage::Copying, pass.now, String::new());
     *shard.record.edit().upgrade =
         Some(Box::new(Upgrade { tablet, followers, is_converted: false, major, image, stage, since, findings }));
 }
@@ -235,11 +247,11 @@ fn has_lost_node(shard: &ShardState, upgrade: &Upgrade) -> bool {
 }
 
 fn conversion(shard: &ShardState, tablet: &str) -> Option<Result<String, String>> {
-    let conversion = shard.tablet(tablet)?.vitals()?.conversion.as_ref()?;
+    let conversion = shard.tablet(tablet)?.status()?.conversion.as_ref()?;
     (conversion.term == shard.record.term).then(|| conversion.result.clone())
 }
 
-fn await_last_write(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade) -> Step {
+fn await_last_write(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade) -> UpgradeStep {
     let report = |name: &String| shard.tablet(name)?.report.as_ref().filter(|it| it.term == shard.record.term);
     let positions: Vec<Option<Position>> = upgrade.replicas().map(|name| report(name)?.position).collect();
     let incarnation = report(&upgrade.tablet).map(|it| it.incarnation.clone()).unwrap_or_default();
@@ -251,38 +263,40 @@ fn await_last_write(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade) -> S
     ) {
         // The followers keep their own copies of the tables, so they must be at the very same position.
         CutOver::Complete if positions.iter().all(|it| *it == successors_position) => {
-            Step::Enter(Stage::Converting { incarnation })
+            UpgradeStep::Enter(UpgradeStage::Converting { incarnation })
         }
-        CutOver::Waiting if shard.record.leader().is_some() || shard.silent_replica(upgrade).is_none() => Step::Wait,
-        _ => Step::Enter(Stage::CopyingAgain),
+        CutOver::Waiting if shard.record.leader().is_some() || shard.silent_replica(upgrade).is_none() => {
+            UpgradeStep::Wait
+        }
+        _ => UpgradeStep::Enter(UpgradeStage::CopyingAgain),
     }
 }
 
-fn await_conversion(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade, incarnation: &str) -> Step {
+fn await_conversion(shard: &ShardState, pass: &mut Pass, upgrade: &Upgrade, incarnation: &str) -> UpgradeStep {
     let has_stopped = |name: &&String| {
         let tablet = shard.tablet(name).filter(|it| it.pod.is_some_and(|pod| !pod.terminating()));
         let report = tablet.and_then(|it| it.report.as_ref());
         report.is_none_or(|report| **name == upgrade.tablet && report.incarnation != incarnation)
     };
     if let Some(name) = upgrade.replicas().find(has_stopped) {
-        return Step::Fail(format!("{name} stopped while the data was converted"));
+        return UpgradeStep::Fail(format!("{name} stopped while the data was converted"));
     }
     let results: Vec<_> = upgrade.replicas().map(|name| conversion(shard, name)).collect();
     if let Some(why) = results.iter().flatten().find_map(|result| result.as_ref().err()) {
-        return Step::Fail(format!("the conversion failed: {why}"));
+        return UpgradeStep::Fail(format!("the conversion failed: {why}"));
     }
     if results.iter().all(Option::is_some) {
-        return Step::Commit;
+        return UpgradeStep::Commit;
     }
     if let Some(tablet) = shard.silent_replica(upgrade) {
         let place = tablet.node_name().map(|node| format!(" on node {node}")).unwrap_or_default();
-        return Step::Fail(format!("{}{place} stopped answering while the data was converted", tablet.name));
+        return UpgradeStep::Fail(format!("{}{place} stopped answering while the data was converted", tablet.name));
     }
     let patience = shard.stored.rehearsal.unwrap_or_default().saturating_mul(3).saturating_add(CONVERSION_MARGIN);
     if pass.elapsed(upgrade.since, patience) {
-        return Step::Fail("the conversion took far longer than its rehearsal".into());
+        return UpgradeStep::Fail("the conversion took far longer than its rehearsal".into());
     }
-    if conversion(shard, &upgrade.tablet).is_some() { Step::ShareCatalog } else { Step::Wait }
+    if conversion(shard, &upgrade.tablet).is_some() { UpgradeStep::ShareCatalog } else { UpgradeStep::Wait }
 }
 
 fn begin_from_converted_data(shard: &mut ShardState, identity: String, upgrade: &Upgrade) {
@@ -298,12 +312,12 @@ fn adopt_converted_data<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>,
         if upgrade.replicas().any(|replica| replica == name) {
             member.kind = PoolType::Replica;
         } else {
-            member.standing = Membership::Leaving;
+            member.membership = Membership::Leaving;
         }
     }
     shard.stored.version = Some(Version { major: Some(upgrade.major), image: upgrade.image.clone() });
     // The new version could open neither an ancestor's backups nor the volumes that a Restore has replaced.
-    shard.stored.heritage = Default::default();
+    shard.stored.split_history = Default::default();
     restore::forget_replacement(shard);
     shard.tablets.clear();
     observation::observe_tablets(shard, pass);
@@ -311,9 +325,10 @@ fn adopt_converted_data<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>,
     shard.tablets.iter_mut().filter_map(|tablet| tablet.report.as_mut()).for_each(|report| report.position = None);
 }
 
-fn has_regrown(shard: &ShardState) -> bool {
-    let duty = shard.known_leader().and_then(|leader| leader.vitals()?.duty.as_ref());
+fn has_recloned(shard: &ShardState) -> bool {
+    let maintenance = shard.known_leader().and_then(|leader| leader.status()?.maintenance.as_ref());
     let mut desired = shard.tablets.iter().filter(|tablet| tablet.is_desired());
     // Statistics that could not be made are no reason to keep the old volumes waiting.
-    duty.is_some_and(|it| it.duty == digest(&Duty::Analyze)) && desired.all(|tablet| tablet.healthy)
+    maintenance.is_some_and(|it| it.maintenance == digest(&MaintenanceTask::Analyze))
+        && desired.all(|tablet| tablet.healthy)
 }

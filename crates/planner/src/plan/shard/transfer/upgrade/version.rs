@@ -2,17 +2,18 @@
 
 use std::cmp::Ordering;
 
-use api::{
-    engine::{Feature, release::Release},
-    keys,
-    reason::Reason,
-    shard::ShardSpec,
-    validate::Path,
-};
-use protocol::{report::Capability, upgrade::Stage};
+use api::engine::Feature;
+use api::engine::release::Release;
+use api::keys;
+use api::reason::Reason;
+use api::shard::ShardSpec;
+use api::validate::Path;
+use protocol::report::Capability;
+use protocol::upgrade::UpgradeStage;
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{shard::ShardState, status::Stall};
+use crate::plan::shard::ShardState;
+use crate::plan::status::Stall;
 
 /// What a leader has last run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,13 +90,13 @@ pub fn note_version(shard: &mut ShardState) {
     let revision = shard.blueprint(&leader.member.pool).revision();
     let has_spec = leader.annotation(keys::REVISION) == Some(&revision);
     if let Some(report) = leader.report.as_ref().filter(|_| has_spec)
-        && shard.record.upgrade_stage() != Some(&Stage::Regrowing)
+        && shard.record.upgrade_stage() != Some(&UpgradeStage::Recloning)
     {
         // A new agent has no version to report until its engine has been let at the data.
         let is_older = !leader.can(Capability::BASELINE);
-        if report.vitals.major.is_some() || is_older {
+        if report.status.major.is_some() || is_older {
             shard.stored.version =
-                Some(Version { major: report.vitals.major, image: shard.spec.tablets.image.clone() });
+                Some(Version { major: report.status.major, image: shard.spec.tablets.image.clone() });
         }
     }
 }

@@ -1,17 +1,16 @@
-//! Runs a leader's [`Duty`] beside the supervisor.
+//! Runs a leader's [`MaintenanceTask`] beside the supervisor.
 
 use std::sync::Arc;
 
-use protocol::split::Duty;
+use protocol::split::MaintenanceTask;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    Shared,
-    driver::{Driver, work::Percent},
-};
+use crate::Shared;
+use crate::driver::Driver;
+use crate::driver::work::Percent;
 
 struct Running {
-    duty: Duty,
+    maintenance: MaintenanceTask,
     percent: Percent,
     task: AbortOnDropHandle<()>,
 }
@@ -23,11 +22,11 @@ impl Runner {
     /// Starts what is due, and ends what is not. Returns the progress of a trim.
     pub fn poll(&mut self, driver: &mut impl Driver, shared: &Arc<Shared>) -> Option<String> {
         self.0.take_if(|running| running.task.is_finished());
-        let due = shared.with(|state, now| state.duty(now));
-        if self.0.as_ref().map(|running| &running.duty) != due.as_ref() {
-            self.0 = due.map(|duty| start(duty, driver, shared.clone()));
+        let due = shared.with(|state, now| state.maintenance(now));
+        if self.0.as_ref().map(|running| &running.maintenance) != due.as_ref() {
+            self.0 = due.map(|maintenance| start(maintenance, driver, shared.clone()));
         }
-        let running = self.0.as_ref().filter(|running| matches!(running.duty, Duty::Trim(_)))?;
+        let running = self.0.as_ref().filter(|running| matches!(running.maintenance, MaintenanceTask::Trim(_)))?;
         let percent = running.percent.get();
         (percent > 0).then(|| format!("deleting the rows of other shards: {percent}%"))
     }
@@ -41,17 +40,17 @@ impl Runner {
     }
 }
 
-fn start(duty: Duty, driver: &mut impl Driver, shared: Arc<Shared>) -> Running {
+fn start(maintenance: MaintenanceTask, driver: &mut impl Driver, shared: Arc<Shared>) -> Running {
     let (percent, began) = (Percent::default(), shared.now());
-    let work = driver.work_on(duty.clone(), percent.clone());
+    let work = driver.work_on(maintenance.clone(), percent.clone());
     let (volume, inputs) = (driver.context().volume.clone(), driver.context().inputs.clone());
-    let own = duty.clone();
+    let own = maintenance.clone();
     let task = tokio::spawn(async move {
         let result = match work.await {
             Ok(()) => Ok(volume.size_of("data").await),
             Err(error) => Err(inputs.redact(&error.to_string())),
         };
-        shared.update(|state, now| state.on_duty(own, result, began, now));
+        shared.update(|state, now| state.on_maintenance(own, result, began, now));
     });
-    Running { duty, percent, task: AbortOnDropHandle::new(task) }
+    Running { maintenance, percent, task: AbortOnDropHandle::new(task) }
 }

@@ -2,26 +2,21 @@
 
 use std::time::Duration;
 
-use backup::{
-    format::Manifest,
-    history::{self, Choice},
-    store::{Result, catalog, log, stream},
-};
+use backup::format::Manifest;
+use backup::history::{self, Choice};
+use backup::store::{Result, catalog, log, stream};
 use jiff::Timestamp;
-use protocol::{
-    backup::{Answer, Check, Orders, Take},
-    digest,
-    problem::Cause,
-    values::bytes,
-};
+use protocol::backup::{BackupConfig, BackupRequest, RequestResult, RestoreCheck};
+use protocol::digest;
+use protocol::problem::Cause;
+use protocol::values::bytes;
 use tokio::time::timeout;
 
-use super::{
-    Destination, Worker,
-    driver::{BackUp, engine_version},
-    redacted, restore,
-};
-use crate::{inputs::Inputs, pulse, tablet::Order};
+use super::driver::{BackUp, engine_version};
+use super::{Destination, Worker, redacted, restore};
+use crate::disk_monitor;
+use crate::inputs::Inputs;
+use crate::tablet::BackupTask;
 
 const CATCH_UP: Duration = Duration::from_secs(120);
 const ARCHIVE_PATIENCE: Duration = Duration::from_secs(30);
@@ -32,8 +27,8 @@ pub async fn serve<D: BackUp>(worker: Worker) {
         let withdrawn = || worker.until(|state| (state.order().as_ref() != Some(&order)).then_some(()));
         let work = async {
             match &order {
-                Order::Take(order) => (digest(order), take::<D>(&worker, order).await),
-                Order::Check(order) => (digest(order), check::<D>(&worker, order).await),
+                BackupTask::Take(order) => (digest(order), take::<D>(&worker, order).await),
+                BackupTask::Check(order) => (digest(order), check::<D>(&worker, order).await),
             }
         };
         tokio::select! {
@@ -43,7 +38,7 @@ pub async fn serve<D: BackUp>(worker: Worker) {
                     Ok(done) => tracing::info!("{done}"),
                     Err(failure) => tracing::warn!("{failure}"),
                 }
-                worker.report(|report| (report.answer, report.progress) = (Some(Answer { order, result }), None));
+                worker.report(|report| (report.answer, report.progress) = (Some(RequestResult { order, result }), None));
                 withdrawn().await;
             }
             () = withdrawn() => {}
@@ -52,10 +47,10 @@ pub async fn serve<D: BackUp>(worker: Worker) {
     }
 }
 
-async fn take<D: BackUp>(worker: &Worker, order: &Take) -> Result<String> {
+async fn take<D: BackUp>(worker: &Worker, order: &BackupRequest) -> Result<String> {
     let (started_at, ordered) = (Timestamp::now(), worker.shared.now());
-    let found = worker.state(|state| Destination::of(state).zip(state.orders().cloned()));
-    let (destination, Orders { completed, image, dataset, .. }) =
+    let found = worker.state(|state| Destination::of(state).zip(state.backup_config().cloned()));
+    let (destination, BackupConfig { completed, image, dataset, .. }) =
         found.ok_or_else(|| Cause::BackupFailed.because("the shard has no store"))?;
     let shard = worker.shard_store(&destination.location).await?;
     catalog::add_branch(&shard, &destination.branch).await?;
@@ -106,12 +101,13 @@ fn describe(backup: &Manifest) -> String {
     format!("took backup {} on {}: {size}, stored as {stored}", backup.name, backup.tablet)
 }
 
-async fn check<D: BackUp>(worker: &Worker, order: &Check) -> Result<String> {
+async fn check<D: BackUp>(worker: &Worker, order: &RestoreCheck) -> Result<String> {
     if D::HAS_LOG {
         await_archive(worker).await;
     }
     let (choice, branch) = restore::find_covered(worker, &order.source).await?;
-    restore::check_fit::<D>(worker, &choice.backup, pulse::space(worker.volume.root()).map(|it| it.capacity)).await?;
+    restore::check_fit::<D>(worker, &choice.backup, disk_monitor::space(worker.volume.root()).map(|it| it.capacity))
+        .await?;
     restore::completions(&choice, &branch, &order.source.target).await?;
     let Choice { backup, log, time, .. } = choice;
 

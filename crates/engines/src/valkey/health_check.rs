@@ -1,39 +1,38 @@
 //! The regular look at a running server: whether it takes writes, what it is busy with, and its users.
 
-use agent::{Result, tablet::Checkup};
-use protocol::{
-    problem::{Cause, Finding},
-    report::{Offer, Vitals},
-    values::bytes,
-};
+use agent::Result;
+use agent::tablet::HealthCheck;
+use protocol::problem::{Cause, Problem};
+use protocol::report::{AgentStatus, ReplicationInfo};
+use protocol::values::bytes;
 
 use super::{Info, Valkey, config, is, is_on_disk, number};
 
 impl Valkey {
-    pub(super) async fn look_around(&mut self) -> Result<Checkup> {
+    pub(super) async fn check_health(&mut self) -> Result<HealthCheck> {
         let info = self.info_on(&["replication", "persistence", "keyspace", "errorstats"]).await?;
         let leading = is(&info, "role", "master");
-        let mut checkup = Checkup {
-            offer: Offer { account: true, ..Offer::default() },
+        let mut health_check = HealthCheck {
+            replication_info: ReplicationInfo { account: true, ..ReplicationInfo::default() },
             activity: activity(&info),
-            ..Checkup::default()
+            ..HealthCheck::default()
         };
         if is(&info, "loading", "1") {
-            return Ok(checkup);
+            return Ok(health_check);
         }
         self.rewrite_after_failure(&info).await?;
         let listed: Vec<String> = self.query(&["ACL", "LIST"]).await?;
-        checkup.accounts_drifted = !config::users(&self.accounts).iter().all(|(account, _)| {
+        health_check.accounts_drifted = !config::users(&self.accounts).iter().all(|(account, _)| {
             let (start, password) = (format!("user {} on ", account.username), config::hashed(&account.password));
             listed.iter().any(|line| line.starts_with(&start) && line.contains(&password))
         });
-        checkup.vitals = Vitals {
+        health_check.status = AgentStatus {
             refusal: if leading { self.refusal(&info).await? } else { None },
             written: leading.then(|| info.keys().any(|field| field.starts_with("db"))),
             restart_for: self.restart_for.clone(),
-            ..Vitals::default()
+            ..AgentStatus::default()
         };
-        Ok(checkup)
+        Ok(health_check)
     }
 
     /// A full disk can leave half a command in the file, which would show only at the next start.
@@ -47,7 +46,7 @@ impl Valkey {
         Ok(())
     }
 
-    async fn refusal(&mut self, info: &Info) -> Result<Option<Finding>> {
+    async fn refusal(&mut self, info: &Info) -> Result<Option<Problem>> {
         // At the limit a small write may still fit, while clients' are refused.
         let refused = info.get("errorstat_OOM").cloned();
         let refuses_others = std::mem::replace(&mut self.refused, refused.clone()) != refused;

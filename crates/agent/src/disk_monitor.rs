@@ -1,37 +1,36 @@
 //! Watches the volume's free space, and whether it still takes writes.
 
-use std::{
-    fs::{self, File},
-    io::ErrorKind,
-    os::unix::fs::{FileExt, MetadataExt},
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::{Shared, tablet::Space};
+use crate::Shared;
+use crate::tablet::Space;
 
 const PACE: Duration = Duration::from_millis(250);
 const WRITE_EVERY: u64 = 8;
 
 #[derive(Clone, Copy, Default)]
-struct Pulse {
+struct DiskMonitor {
     space: Option<Space>,
     writes: u64,
 }
 
 pub fn spawn(root: PathBuf, shared: Arc<Shared>) {
-    let (sender, receiver) = watch::channel(Pulse::default());
+    let (sender, receiver) = watch::channel(DiskMonitor::default());
     let device = fs::metadata(&root).map(|root| root.dev()).ok();
     // On a thread of its own, which a hung volume never lets go.
     std::thread::spawn(move || {
-        let mut pulse = Pulse::default();
+        let mut disk_monitor = DiskMonitor::default();
         for round in 0.. {
-            pulse.space = space(&root);
-            sender.send_replace(pulse);
-            pulse.writes += u64::from(round % WRITE_EVERY == 0 && takes_a_write(&root));
+            disk_monitor.space = space(&root);
+            sender.send_replace(disk_monitor);
+            disk_monitor.writes += u64::from(round % WRITE_EVERY == 0 && takes_a_write(&root));
             std::thread::sleep(PACE);
         }
     });
@@ -39,13 +38,13 @@ pub fn spawn(root: PathBuf, shared: Arc<Shared>) {
         let (mut last, mut silence) = (None, Duration::ZERO);
         loop {
             tokio::time::sleep(PACE).await;
-            let pulse = *receiver.borrow();
+            let disk_monitor = *receiver.borrow();
             // A disk that completes others' writes is saturated, not hung.
-            let signs_of_life = Some((pulse.writes, device.and_then(completed_writes)));
+            let signs_of_life = Some((disk_monitor.writes, device.and_then(completed_writes)));
             // Counted in rounds, so that a pause of the whole agent is not taken for the volume's.
             silence = if signs_of_life == last { silence + PACE } else { Duration::ZERO };
             last = signs_of_life;
-            shared.with(|state, _| state.on_volume(pulse.space, silence));
+            shared.with(|state, _| state.on_volume(disk_monitor.space, silence));
         }
     });
 }

@@ -1,6 +1,8 @@
 //! Tells an engine that is slow from one that is stuck, by what the kernel says of its processes.
 
-use std::{collections::HashMap, fs, time::Duration};
+use std::collections::HashMap;
+use std::fs;
+use std::time::Duration;
 
 use rustix::process::Pid;
 use tokio::time::{Instant, sleep};

@@ -2,20 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use agent::{Result, tablet::Checkup};
-use protocol::{
-    problem::{Cause, Finding},
-    report::{Offer, Vitals},
-    values::bytes,
-};
+use agent::Result;
+use agent::tablet::HealthCheck;
+use protocol::problem::{Cause, Problem};
+use protocol::report::{AgentStatus, ReplicationInfo};
+use protocol::values::bytes;
 use serde::Deserialize;
 
-use super::{
-    Postgres,
-    config::{AGENT, REPLICATOR, ServerRole, Setting},
-    slots::{self, Slot},
-    sql::{self, Session},
-};
+use super::Postgres;
+use super::config::{AGENT, REPLICATOR, ServerRole, Setting};
+use super::slots::{self, Slot};
+use super::sql::{self, Session};
 
 const STATE: &str = "SELECT json_build_object(
     'slots', (SELECT coalesce(jsonb_agg(to_jsonb(s) || jsonb_build_object('position', restart_lsn - '0/0')), '[]') FROM pg_replication_slots s),
@@ -49,7 +46,7 @@ pub(super) struct State {
 }
 
 impl Postgres {
-    /// A session apart from the one that observes, which a chore must never hold up.
+    /// A session apart from the one that observes, which slow work must never hold up.
     pub(super) async fn upkeep(&mut self) -> Result<&Session> {
         Session::reuse(&mut self.upkeep, &self.context.inputs.accounts.admin).await
     }
@@ -61,7 +58,7 @@ impl Postgres {
         self.upkeep().await?.json(&STATE.replace("$logins", &logins.join(", "))).await
     }
 
-    pub(super) async fn look_around(&mut self) -> Result<Checkup> {
+    pub(super) async fn check_health(&mut self) -> Result<HealthCheck> {
         let leading = matches!(self.role, ServerRole::Leading { .. });
         self.note_leader();
         let (state, mut warnings) = self.keep_slots(leading).await?;
@@ -72,7 +69,9 @@ impl Postgres {
                 .filter(|slot| slot.failover && !slot.is_lost())
                 .map(|slot| slot.name.clone())
                 .collect(),
-            (upstream, false) => upstream.iter().flat_map(|offer| offer.failover_slots.clone()).collect::<Vec<_>>(),
+            (upstream, false) => {
+                upstream.iter().flat_map(|replication_info| replication_info.failover_slots.clone()).collect::<Vec<_>>()
+            }
         };
         self.slot_settings = self.settings_for(&to_follow, &state.slots);
         self.databases = state.databases.iter().cloned().collect();
@@ -95,28 +94,31 @@ impl Postgres {
         let unfit = to_follow.iter().find(|name| !leading && !is_copied(name)).map(|name| {
             format!("it has no copy of replication slot {name} yet; let the slot's consumer advance, or drop the slot")
         });
-        if self.context.situation.may_lead {
+        if self.context.driver_inputs.may_lead {
             warnings.extend(unfit.iter().map(|why| Cause::ReplicationSlot.because(why)));
         }
-        let standby =
-            if matches!(self.role, ServerRole::Standby) { self.standby_vitals().await? } else { Vitals::default() };
+        let standby = if matches!(self.role, ServerRole::Standby) {
+            self.standby_status().await?
+        } else {
+            AgentStatus::default()
+        };
         if leading {
             warnings.extend(self.import_warning().await);
         }
         let slot_of = |peer: &String| {
             Some((peer.clone(), state.slots.iter().find(|slot| slot.name == slots::name(peer))?.position))
         };
-        Ok(Checkup {
-            offer: Offer {
+        Ok(HealthCheck {
+            replication_info: ReplicationInfo {
                 account: state.logins.contains_key(REPLICATOR),
                 agent_account: state.logins.contains_key(AGENT),
                 isolation: true,
-                slots: self.context.situation.peers.iter().filter_map(slot_of).collect(),
+                slots: self.context.driver_inputs.peers.iter().filter_map(slot_of).collect(),
                 failover_slots: to_follow,
                 archived: None,
             },
             accounts_drifted: leading && state.logins != self.logins,
-            vitals: Vitals {
+            status: AgentStatus {
                 refusal: self.refusal(&state),
                 // A table that is locked for a moment must not hide all the rest.
                 written: if leading { self.is_written(&state).await.ok() } else { None },
@@ -129,10 +131,10 @@ impl Postgres {
         })
     }
 
-    async fn keep_slots(&mut self, leading: bool) -> Result<(State, Vec<Finding>)> {
+    async fn keep_slots(&mut self, leading: bool) -> Result<(State, Vec<Problem>)> {
         let mut state = self.state().await?;
         let (changes, mut warnings) =
-            (slots::plan(&state.slots, &self.context.situation, leading, state.redo), Vec::new());
+            (slots::plan(&state.slots, &self.context.driver_inputs, leading, state.redo), Vec::new());
         for change in &changes {
             if let (Err(error), slots::Change::Create { name, .. }) =
                 (self.upkeep().await?.row(&change.sql()).await, change)
@@ -149,7 +151,7 @@ impl Postgres {
             warnings.push(Cause::ReplicationSlot.because(message));
         }
         // A leader that has stopped may lead again, or pass its slots on in an upgrade.
-        let follows = self.context.situation.leader.is_some() || self.context.situation.standby.is_some();
+        let follows = self.context.driver_inputs.leader.is_some() || self.context.driver_inputs.standby.is_some();
         let is_left = |slot: &&Slot| follows && !slot.is_ours() && !slot.active && !slot.failover && !slot.is_lost();
         for Slot { name, .. } in state.slots.iter().filter(is_left) {
             let message = format!("replication slot {name} is unused on this follower, and keeps its log; drop it");
@@ -179,16 +181,16 @@ impl Postgres {
 
     /// The server crashes on a full disk, so the leader turns read-only a little before.
     pub(super) fn guard_free_space(&mut self) {
-        if let Some(space) = self.context.situation.space {
+        if let Some(space) = self.context.driver_inputs.space {
             let margin = if self.short_of_room { space.reserve() / 2 } else { 0 };
             self.short_of_room = space.free < space.reserve() + margin;
         }
     }
 
-    fn refusal(&self, state: &State) -> Option<Finding> {
+    fn refusal(&self, state: &State) -> Option<Problem> {
         let ServerRole::Leading { quorum, .. } = &self.role else { return None };
         if self.short_of_room
-            && let Some(space) = self.context.situation.space
+            && let Some(space) = self.context.driver_inputs.space
         {
             let capacity = bytes(space.capacity);
             return Some(Cause::DiskFull.because(format!(
