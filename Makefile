@@ -4,7 +4,7 @@ SCRIPTS := .ci/run $(shell find scripts -type f ! -name '*.yaml')
 # Tests and benchmarks get a sandbox of their own, and remove it however they end.
 OWN_SANDBOX := export SANDBOX=shardwright-test; trap 'scripts/sandbox down' EXIT; trap exit INT TERM; scripts/sandbox down
 
-.PHONY: help demo test test-all elsewhere chaos bench sandbox down lint unit generate hashes setup
+.PHONY: help demo test test-all elsewhere chaos bench sandbox down lint unit generate snapshots setup
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -27,7 +27,7 @@ elsewhere: ## Every engine on IPv6, under the oldest Kubernetes that the chart a
 	SANDBOX_OLDEST=1 scripts/setup
 	$(OWN_SANDBOX); SANDBOX_IPV6=1 SANDBOX_OLDEST=1 scripts/e2e elsewhere::
 
-chaos: setup ## A hundred random faults on every engine, under audited writes
+chaos: setup ## Random faults on every engine, and during backups, restores, upgrades and splits, under audited writes
 	$(OWN_SANDBOX); scripts/e2e --nocapture chaos::
 
 bench: setup ## Measure the planners, a thousand shards, write gaps beside Patroni, and backups beside their peers
@@ -59,8 +59,8 @@ generate: ## Regenerate the CRDs and the API reference from the types, and the c
 	cp crds/*.yaml charts/shardwright/definitions/
 	$(CARGO) run -- reference >docs/reference.md
 
-hashes: ## Record the hashes of the plans anew, after an intended change of behaviour
-	SHARDWRIGHT_REHASH=1 $(CARGO) test --locked --lib hashes
+snapshots: ## Record the plans of the examples and the seeds anew, after an intended change of behaviour
+	SHARDWRIGHT_RECORD=1 $(CARGO) test --locked --test simulator -- recorded_plans no_schedule
 
 setup:
 	@scripts/setup

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use agent::tablet::{AgentState, PeerStatus, Contents, Disk, EngineMember, Identity};
+use agent::tablet::{AgentState, Contents, Disk, EngineMember, Identity, PeerStatus};
 use api::engine::Coordination;
 use api::object::{Kind, Object, text};
 use planner::plan::preview::{Store, preview};

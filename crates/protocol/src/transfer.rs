@@ -11,7 +11,7 @@ pub struct Transfer {
     pub phase: Phase,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TransferKind {
     /// A new shard gets its first data.
     Bootstrap,
@@ -37,7 +37,7 @@ pub enum Source {
 }
 
 /// All that can fail is tried before [`Phase::Committed`].
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Validate,
     Copy,
@@ -55,7 +55,7 @@ pub enum Phase {
 }
 
 /// Whether a transfer may begin.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Admission {
     /// It takes the place of any that is under way.
     Granted,
@@ -77,6 +77,8 @@ impl Transfer {
             (Split, Phase::Finalize, Split | Upgrade) => Admission::Postponed,
             // Until it is committed, a split is called off by deleting its children.
             (Split, ..) => Admission::Granted,
+            // A Restore that is only checked may yet be dropped. An upgrade would leave its backup behind, though.
+            (Restore, Phase::Validate, Split | Restore) => Admission::Granted,
             // The children would copy data that is about to be replaced.
             (Bootstrap | Restore | Upgrade, _, Split) => Admission::Refused,
             // A Restore that cannot finish has to give way to another.

@@ -2,6 +2,7 @@
 //!
 //! `SHARDWRIGHT_SEED` fixes what is done to whom, though not the timing; `SHARDWRIGHT_FAULTS` says how many.
 
+mod transfers;
 mod watchers;
 
 use std::cell::{Cell, RefCell};
@@ -19,6 +20,7 @@ use crate::harness::*;
 const SAFE_NODE: &str = "node3";
 /// Faults pile up this high before everything has to heal.
 const BURST: usize = 4;
+const LONG_OUTAGE: Duration = Duration::from_secs(30);
 const TWIN: &str = "twin";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +43,26 @@ enum Move {
     KillPooler,
 }
 
+impl Move {
+    /// For the moves that need no Shard. Returns the fault, if it lasts.
+    fn inflict(self, ns: &Namespace, victim: &Object) -> Option<Fault> {
+        match self {
+            Self::Freeze => return Some(freeze(processes(victim))),
+            Self::ApiOutage => return Some(freeze_api()),
+            Self::KillOperator => kill_operator(&active_operator()),
+            Self::DeletePod => {
+                drop(api(async |client| client.delete(&ns.name, &victim.key(), victim.uid(), None, false).await))
+            }
+            Self::KillEngine | Self::KillAgent => {
+                let is_doomed = |it: &&Process| it.command.contains("shardwright agent") == (self == Self::KillAgent);
+                processes(victim).iter().find(is_doomed)?.signal(Signal::KILL);
+            }
+            other => panic!("{other:?} needs a Shard"),
+        }
+        None
+    }
+}
+
 struct Subject {
     shard: Shard,
     writer: Writer,
@@ -61,6 +83,15 @@ impl<F: Fn()> Drop for Finally<F> {
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(format!("SHARDWRIGHT_{name}")).map_or(default, |value| value.parse().unwrap())
+}
+
+/// Prints when each long pause of writes began, to look up among the steps.
+fn report_outages(name: &str, writer: &Writer) {
+    let pauses = writer.pauses();
+    println!("{name}: the longest pause took {:?}", pauses.iter().map(|(_, length)| length).max());
+    for (start, length) in pauses.iter().filter(|(_, length)| *length > LONG_OUTAGE) {
+        println!("{name}: OUTAGE of {length:?} from {start}");
+    }
 }
 
 #[test]
@@ -142,7 +173,11 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_hide_no_outage_an
                 KillPooler => &subjects[0],
                 _ => subject,
             };
-            println!("seed {seed}, step {step}: {choice:?} on {}", subject.shard.engine.name());
+            println!(
+                "{} seed {seed}, step {step}: {choice:?} on {}",
+                jiff::Timestamp::now(),
+                subject.shard.engine.name()
+            );
             unplanned += usize::from(
                 ![DeletePod, Switchover, Scale, Rollout, Rebalance, SlowCommand, KillPooler].contains(&choice),
             );
@@ -160,6 +195,7 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_hide_no_outage_an
     });
     for Subject { shard, writer, lost, copies, .. } in &subjects {
         let (name, term, acknowledged) = (shard.engine.name(), shard.term(), writer.acked());
+        report_outages(name, writer);
         println!(
             "{name}: term {term}, lost {} of {acknowledged} acknowledged writes; {} diverged tablets were copied afresh",
             lost.get(),
@@ -212,18 +248,16 @@ impl Subject {
                 self.run_slow_command(pods[0].name(), hold.as_secs() + 4);
                 None
             }
-            Move::Freeze => Some(freeze(processes(victim))),
             Move::Cut => Some(cut_off(node)),
             Move::PowerOff => Some(power_off(node)),
-            Move::ApiOutage => Some(freeze_api()),
-            Move::KillEngine | Move::KillAgent => {
-                let doomed = processes(victim)
-                    .into_iter()
-                    .find(|process| process.command.contains("shardwright agent") == (choice == Move::KillAgent));
-                doomed.inspect(|process| process.signal(Signal::KILL)).and(None)
-            }
+            Move::Freeze
+            | Move::ApiOutage
+            | Move::KillOperator
+            | Move::DeletePod
+            | Move::KillEngine
+            | Move::KillAgent => choice.inflict(&shard.ns, victim),
             _ => {
-                self.operate(choice, victim, step, &mut rng);
+                self.operate(choice, step, &mut rng);
                 None
             }
         };
@@ -236,17 +270,13 @@ impl Subject {
         }
     }
 
-    fn operate(&self, choice: Move, victim: &Object, step: usize, rng: &mut Rng) {
+    fn operate(&self, choice: Move, step: usize, rng: &mut Rng) {
         let shard = &self.shard;
         match choice {
-            Move::DeletePod => {
-                drop(api(async |client| client.delete(&shard.ns.name, &victim.key(), victim.uid(), None, false).await))
-            }
             Move::KillPooler => {
                 let all: Vec<Process> = shard.poolers().iter().flat_map(processes).collect();
                 rng.choice(all).into_iter().for_each(|process| process.signal(Signal::KILL));
             }
-            Move::KillOperator => kill_operator(&active_operator()),
             Move::Switchover => drop(shard.request(json!({"timeout": "20s"}))),
             Move::Scale => shard
                 .change(json!({"replicas": if shard.get().count("/spec/replicas") == 3 { rng.u8(4..=5) } else { 3 }})),

@@ -137,12 +137,20 @@ impl Writer {
         eventually("the audit is done", || self.ask("audit"))["misplaced"].as_u64().unwrap()
     }
 
+    /// The pauses between acknowledgements, with when each began.
+    pub fn pauses(&self) -> Vec<(jiff::Timestamp, Duration)> {
+        let gaps: Vec<(i64, u64)> = serde_json::from_value(self.report()["gaps"].take()).unwrap();
+        let pause =
+            |(start, length)| (jiff::Timestamp::from_millisecond(start).unwrap(), Duration::from_millis(length));
+        gaps.into_iter().map(pause).collect()
+    }
+
     /// The longest pause between acknowledgements that reaches into the two seconds around a moment.
     pub fn pause_around(&self, moment: jiff::Timestamp) -> Duration {
-        let gaps: Vec<(i64, i64)> = serde_json::from_value(self.report()["gaps"].take()).unwrap();
-        let moment = moment.as_millisecond();
-        let near = gaps.iter().filter(|(start, length)| *start < moment + 1000 && moment - 1000 < start + length);
-        Duration::from_millis(near.map(|(_, length)| length.unsigned_abs()).max().unwrap_or(0))
+        let (second, pauses) = (Duration::from_secs(1), self.pauses());
+        let near =
+            pauses.iter().filter(|(start, length)| *start < moment + second && moment - second < *start + *length);
+        near.map(|(_, length)| *length).max().unwrap_or_default()
     }
 
     /// How many keys of any writer's the leader has.

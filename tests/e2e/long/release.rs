@@ -116,3 +116,27 @@ fn fail_over_roll_out_and_restore(shard: &Shard, writer: &Writer, backed_up: u64
     shard.ready();
     assert_eq!([writer.stored("before"), writer.stored("after")], [backed_up, 0]);
 }
+
+#[test]
+fn the_releases_agents_finish_a_split_that_the_release_began() {
+    let (_, upgrade) = install_release();
+    let manual = |_: &Namespace| json!({"update": {"policy": "Manual"}});
+    let mut group = Group::start("released-split", Engine::Postgres, json!({"replicas": 2}), manual);
+    group.load(1);
+    group.change(json!({"shards": 2}));
+    let is_held = |it: &Object| it.text("/status/update/message").is_some_and(|it| it.contains("ready to cut over"));
+    group.ns.when(Kind::Cluster, "shop", "awaits approval", is_held);
+    let children = || {
+        let pods = group.ns.list(Kind::Pod, &format!("{},{}!={}", keys::TABLET, keys::SHARD, Group::PARENT));
+        pods.iter().map(|pod| pod.uid().to_owned()).collect::<Vec<_>>()
+    };
+    let before = children();
+
+    drop(upgrade);
+    let cluster = group.ns.when(Kind::Cluster, "shop", "awaits approval", is_held);
+    group.ns.annotate(Kind::Cluster, "shop", keys::APPROVE, cluster.text("/status/revision"));
+    group.becomes(&["shop-db-80-x", "shop-db-x-80"], || ());
+    assert_eq!((children().len(), children()), (4, before));
+    group.has_each_write_on_its_own_shard();
+    group.has_its_schema_intact(1);
+}

@@ -69,7 +69,6 @@ fn a_dump_of_an_older_server_brings_its_rows_and_roles_and_leaves_our_accounts_a
 }
 
 #[test]
-#[ignore = "make test-all runs it"]
 fn without_a_superuser_an_import_takes_all_or_nothing_and_roles_come_without_passwords() {
     let old = Shard::start("managed", Engine::Postgres, json!({"replicas": 1}));
     old.sql("db-0", "CREATE ROLE master LOGIN PASSWORD 'secret'; CREATE TABLE hidden AS SELECT 1");

@@ -24,6 +24,46 @@ fn retry(shard: &Shard, attempt: &str) {
 }
 
 #[test]
+fn a_standby_is_cut_over_upgraded_with_its_quorum_and_recovered_from_the_store() {
+    let old = Shard::apply("streamed", Engine::Postgres, json!({"image": "postgres:17", "replicas": 1}));
+    let from = json!({"secretName": "old", "method": "Stream"});
+    let shard = Shard::backed_up(
+        "lifetime",
+        Engine::Postgres,
+        json!({"image": "postgres:17", "replicas": 2, "importFrom": from}),
+    );
+    old.ready();
+    let password = old.ns.secret("db-admin", "password");
+    let uri = format!("postgresql://postgres:{password}@db-leader.{}.svc/app", old.ns.name);
+    shard.ns.create_secret("old", json!({"uri": uri, "ca.crt": old.ns.secret("db-credentials", "ca.crt")}));
+    shard.says("Ready", "False", &["CaughtUp"]);
+    old.sql("db-0", "CREATE TABLE notes AS SELECT 'written last'");
+    shard.change(json!({"importFrom": {"cutOver": true}}));
+    shard.ready();
+    drop(old);
+
+    let writer = Writer::on(&shard);
+    shard.change(json!({"image": "postgres:18", "majorVersion": 18, "importFrom": null}));
+    let mut awaited = Vec::new();
+    let query =
+        "SELECT current_setting('synchronous_standby_names') WHERE NOT pg_is_in_recovery() AND version() ~ 'SQL 18'";
+    until("it is upgraded", || {
+        let now = shard.get();
+        awaited.extend(now.text("/status/leader").and_then(|leader| {
+            let row = shard.ns.psql(leader, "app", &format!("SELECT to_json(ARRAY({query}))")).ok()?;
+            yaml(&row)[0].as_str().map(String::from)
+        }));
+        now.true_condition("Upgraded").is_some()
+    });
+    assert!(!awaited.is_empty() && awaited.iter().all(|names| names.contains("db")), "{awaited:?}");
+    writer.lost_nothing();
+
+    shard.says("BackedUp", "True", &[]);
+    shard.lose_every_volume();
+    assert_eq!((major(&shard), shard.sql(&shard.leader(), "TABLE notes")), ("18".into(), "written last".into()));
+}
+
+#[test]
 #[ignore = "make test-all runs it"]
 fn seventeen_serves_on_after_a_failed_rehearsal_and_a_failure_halfway_and_then_becomes_eighteen() {
     let shard = Shard::backed_up(
@@ -47,13 +87,13 @@ fn seventeen_serves_on_after_a_failed_rehearsal_and_a_failure_halfway_and_then_b
     shard.sql(&shard.leader(), "DROP TABLE odd; SELECT pg_drop_replication_slot('unread')");
     retry(&shard, "second");
     converting(&shard).iter().for_each(|process| process.signal(Signal::KILL));
-    shard.ns.stalled(Kind::Shard, Shard::NAME, &["stopped while it converted"]);
+    shard.ns.stalled(Kind::Shard, Shard::NAME, &["stopped while the data was converted"]);
     writer.lost_nothing();
     assert_eq!(major(&shard), "17");
 
     retry(&shard, "third");
     let (silent, paused) = (freeze(converting(&shard)), jiff::Timestamp::now());
-    shard.ns.stalled(Kind::Shard, Shard::NAME, &["stopped answering while it converted"]);
+    shard.ns.stalled(Kind::Shard, Shard::NAME, &["stopped answering while the data was converted"]);
     writer.lost_nothing();
     println!("| The converting tablet goes silent | writes pause for {:.1?} |", writer.pause_around(paused));
     drop(silent);

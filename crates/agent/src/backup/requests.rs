@@ -23,8 +23,8 @@ const ARCHIVE_PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn serve<D: BackUp>(worker: Worker) {
     loop {
-        let order = worker.until(|state| state.order()).await;
-        let withdrawn = || worker.until(|state| (state.order().as_ref() != Some(&order)).then_some(()));
+        let order = worker.until(|state| state.backup_task()).await;
+        let withdrawn = || worker.until(|state| (state.backup_task().as_ref() != Some(&order)).then_some(()));
         let work = async {
             match &order {
                 BackupTask::Take(order) => (digest(order), take::<D>(&worker, order).await),

@@ -34,7 +34,7 @@ pub enum Contents {
     Disposable,
     #[serde(rename = "Whole")]
     Consistent,
-    /// Once whole, but being rewound or of no use as it is.
+    /// Once consistent, but being rewound or of no use as it is.
     Suspect,
 }
 

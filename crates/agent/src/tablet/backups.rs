@@ -42,7 +42,7 @@ impl AgentState {
     pub fn leadership_before_split(&self) -> Option<(&TermHistory, Timestamp)> {
         let record = self.record.as_ref().filter(|record| record.was_split())?;
         let Leadership::Electing { previous, planned, .. } = &record.leadership else { return None };
-        let has_replayed_all = self.running && self.measured.is_some_and(|(term, _)| term == record.term);
+        let has_replayed_all = self.running && self.final_position.is_some_and(|(term, _)| term == record.term);
         (has_replayed_all && previous.as_ref() == Some(&self.me.name)).then_some((&record.term_history, (*planned)?))
     }
 
@@ -50,7 +50,7 @@ impl AgentState {
         self.disk.term
     }
 
-    pub fn order(&self) -> Option<BackupTask> {
+    pub fn backup_task(&self) -> Option<BackupTask> {
         let backup_config = self.backup_config()?;
         let check = backup_config
             .check
@@ -61,7 +61,7 @@ impl AgentState {
         check.or_else(|| backup_config.take.clone().filter(|take| take.tablet == self.me.name).map(BackupTask::Take))
     }
 
-    /// Whether any tablet of the shard is.
+    /// Whether any tablet of the shard is checking one.
     pub fn is_checking_a_restore(&self) -> bool {
         self.backup_config().is_some_and(|backup_config| backup_config.check.is_some())
     }
@@ -104,11 +104,11 @@ impl AgentState {
             report.has_unstored_log = all.has_unstored_log;
             report.archive_failure = self.backups.report.archive_failure.clone();
         }
-        if self.order().is_some() {
+        if self.backup_task().is_some() {
             report.answer = all.answer;
         }
         if self.is_bootstrap_member(record) {
-            report.restored = all.restored.filter(|_| self.is_whole());
+            report.restored = all.restored.filter(|_| self.is_consistent());
             report.restore_failure = all.restore_failure;
             (report.stored_ranges, report.other_shards) = (all.stored_ranges, all.other_shards);
         }

@@ -21,7 +21,7 @@ impl AgentState {
 
     /// A member that has lost its log must not vote again under its old id.
     pub(super) fn lost_member(&self, record: &ShardRecord, now: Duration) -> Option<String> {
-        let idle = !self.is_whole() && self.doing.is_none() && self.to_save.is_none();
+        let idle = !self.is_consistent() && self.doing.is_none() && self.to_save.is_none();
         self.own_entry(record, now).filter(|entry| entry.started && idle).map(|entry| entry.id.clone())
     }
 
@@ -33,7 +33,7 @@ impl AgentState {
 
     pub(super) fn decide_consensus(&self, record: &ShardRecord, now: Duration) -> Option<Action> {
         let belongs = record.tablets.get(&self.me.name).is_some_and(Member::belongs);
-        if !self.is_whole() {
+        if !self.is_consistent() {
             if self.is_bootstrap_member(record) {
                 return self.make_room().or(Some(Action::initialize(record)));
             }

@@ -67,7 +67,7 @@ pub struct DriverInputs {
     pub alone: bool,
     /// The other tablets, and those of the shard's children.
     pub peers: Vec<String>,
-    /// The leader and its offer as last heard, if another tablet leads.
+    /// The leader and its replication info as last heard, if another tablet leads.
     pub leader: Option<(String, Option<ReplicationInfo>)>,
     pub space: Option<Space>,
     /// While the log is archived: the position from which the store may lack it, or 0 if that is unknown.

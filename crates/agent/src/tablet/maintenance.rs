@@ -8,7 +8,7 @@ use protocol::split::{MaintenanceReport, MaintenanceTask};
 
 use super::AgentState;
 
-/// The least pause before a maintenance task is done again.
+/// The least pause before a task is done again.
 const REST: Duration = Duration::from_secs(10);
 
 /// The last maintenance task that has ended.

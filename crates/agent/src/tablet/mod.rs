@@ -104,8 +104,8 @@ pub struct AgentState {
     leader_state: Option<LeaderState>,
     /// The term whose leader the engine receives from.
     following: Option<u64>,
-    /// The term in which the log was measured, and where it ends if the engine knows.
-    measured: Option<(u64, Option<u64>)>,
+    /// The term in which the end of the log was read, and that position if the engine knows it.
+    final_position: Option<(u64, Option<u64>)>,
     /// The term to whose history the data is about to be rewound. Any other suspect data is cloned afresh.
     rewinding: Option<u64>,
     /// What has to be written to the volume now that an action has succeeded.
@@ -150,7 +150,7 @@ impl AgentState {
             fenced: Duration::ZERO,
             leader_state: None,
             following: None,
-            measured: None,
+            final_position: None,
             rewinding: None,
             to_save: None,
             must_kill: false,
@@ -284,7 +284,7 @@ impl AgentState {
         if !running {
             (self.seen, self.silence, self.following, self.must_kill) = (None, None, None, false);
             if !self.me.durable {
-                self.measured = None;
+                self.final_position = None;
             }
             self.forget_health_check();
             if let Some(leader_state) = &mut self.leader_state {
@@ -380,7 +380,7 @@ impl AgentState {
         record.adopted() == Some(&self.me.name) || self.has_unadopted_conversion(record)
     }
 
-    fn is_whole(&self) -> bool {
+    fn is_consistent(&self) -> bool {
         self.has_data && self.disk.contents == Contents::Consistent
     }
 
@@ -499,7 +499,7 @@ impl AgentState {
     }
 
     fn succeed(&mut self, action: Action, outcome: Outcome, now: Duration) {
-        let whole = |term_history: &TermHistory| Disk {
+        let consistent = |term_history: &TermHistory| Disk {
             contents: Contents::Consistent,
             term_history: term_history.clone(),
             record: self.record.clone(),
@@ -513,18 +513,18 @@ impl AgentState {
                 }
                 (self.disk, self.to_save) = (*disk, None);
             }
-            (action, _) if action.makes_data() => self.to_save = Some(whole(&TermHistory::default())),
+            (action, _) if action.makes_data() => self.to_save = Some(consistent(&TermHistory::default())),
             (Action::Join { id, term_history, .. }, _) => {
-                self.to_save = Some(Disk { member_id: Some(id), ..whole(&term_history) })
+                self.to_save = Some(Disk { member_id: Some(id), ..consistent(&term_history) })
             }
             (Action::Clone { term_history, term, .. } | Action::Rewind { term_history, term, .. }, _) => {
-                self.to_save = Some(whole(&term_history));
+                self.to_save = Some(consistent(&term_history));
                 if self.running {
                     self.start_following(term, now);
                 }
             }
             (Action::Rebuild, _) => {
-                self.to_save = Some(Disk { member_id: None, ..whole(&self.disk.term_history) });
+                self.to_save = Some(Disk { member_id: None, ..consistent(&self.disk.term_history) });
                 self.health.copied = false;
             }
             (Action::Start { .. } | Action::StartFollowing { .. }, Outcome::NeedsReclone) => {
@@ -532,14 +532,14 @@ impl AgentState {
             }
             (Action::Follow { term, .. } | Action::StartFollowing { term, .. }, _) => self.start_following(term, now),
             (Action::ReadFinalPosition, Outcome::EndOfLog(end)) => {
-                (self.measured, self.following) = (Some((self.disk.term, end)), None)
+                (self.final_position, self.following) = (Some((self.disk.term, end)), None)
             }
             // The leader has all that it holds, so there is nothing to keep and the room is needed.
             (Action::CheckUpstream { .. }, Outcome::NeedsReclone) => {
                 self.to_save = Some(Disk { contents: Contents::Disposable, ..self.disk.clone() })
             }
             (Action::CheckUpstream { .. }, _) => self.watch.flowing = now,
-            (Action::SetAside | Action::Discard, _) => (self.measured, self.health.copied) = (None, false),
+            (Action::SetAside | Action::Discard, _) => (self.final_position, self.health.copied) = (None, false),
             (
                 Action::AddMember { .. }
                 | Action::PromoteMember { .. }
@@ -556,7 +556,7 @@ impl AgentState {
     }
 
     fn start_following(&mut self, term: u64, now: Duration) {
-        (self.following, self.measured, self.seen) = (Some(term), None, None);
+        (self.following, self.final_position, self.seen) = (Some(term), None, None);
         (self.watch.flowing, self.last_changed) = (now, now);
     }
 }

@@ -106,24 +106,26 @@ impl AgentState {
         match &record.leadership {
             Leadership::Bootstrapping { .. } if record.follows_server() => self.follow_server(record),
             Leadership::Bootstrapping { .. } if !self.is_bootstrap_member(record) => None,
-            Leadership::Bootstrapping { .. } if !self.is_whole() => {
+            Leadership::Bootstrapping { .. } if !self.is_consistent() => {
                 self.make_room().or(Some(Action::initialize(record)))
             }
-            Leadership::Bootstrapping { .. } => self.measure(),
+            Leadership::Bootstrapping { .. } => self.read_final_position(),
             // A stale record, or one that was rebuilt and has yet to catch up.
             _ if record.term < self.disk.term => None,
             Leadership::Led { .. } if self.is_named(record) => self.lead(record, now),
             Leadership::Led { leader, .. } if *leader != self.me.name => self.follow(record, leader, now),
-            Leadership::Led { .. } | Leadership::Electing { .. } => self.is_whole().then(|| self.measure()).flatten(),
+            Leadership::Led { .. } | Leadership::Electing { .. } => {
+                self.is_consistent().then(|| self.read_final_position()).flatten()
+            }
         }
     }
 
     /// The steps to a running engine that follows nobody and knows where its log ends.
-    pub(super) fn measure(&self) -> Option<Action> {
+    pub(super) fn read_final_position(&self) -> Option<Action> {
         if !self.running {
             return Some(self.start());
         }
-        self.measured.is_none_or(|(term, _)| term != self.disk.term).then_some(Action::ReadFinalPosition)
+        self.final_position.is_none_or(|(term, _)| term != self.disk.term).then_some(Action::ReadFinalPosition)
     }
 
     pub(super) fn start(&self) -> Action {
@@ -156,7 +158,9 @@ impl AgentState {
             return self.hand_over(record, now);
         }
         // The log that was voted on has to be the one that is promoted.
-        if self.terminating.is_some() || (!leader_state.promoted && (self.measured.is_none() || !self.is_whole())) {
+        if self.terminating.is_some()
+            || (!leader_state.promoted && (self.final_position.is_none() || !self.is_consistent()))
+        {
             self.resign(if self.terminating.is_some() { "its pod is shutting down" } else { "its engine exited" }, now);
             return None;
         }
@@ -232,7 +236,7 @@ impl AgentState {
                 leader_state.prepared = None;
                 leader_state.use_quorum(quorum.epoch, now);
                 self.poolers.cut = None;
-                self.measured = None;
+                self.final_position = None;
                 self.seen = None;
                 self.last_changed = now;
             }
@@ -288,7 +292,7 @@ impl AgentState {
     /// The driver knows the server's address. No agent is there to ask, and nothing is ever rewound to match it.
     fn follow_server(&self, record: &ShardRecord) -> Option<Action> {
         let (address, term, term_history) = (String::new(), record.term, record.term_history.clone());
-        if !self.is_whole() {
+        if !self.is_consistent() {
             self.make_room().or(Some(Action::Clone { address, term, term_history }))
         } else if self.disk.term_history != term_history {
             self.save(Disk { term_history, ..self.disk.clone() })
@@ -304,7 +308,7 @@ impl AgentState {
         let leading = self.fresh_answer(leader, now).is_some_and(|answer| answer.leading && answer.term == term);
         let address = if leading { record.tablets.get(leader).and_then(|member| member.address.clone()) } else { None };
         let suspect = Disk { contents: Contents::Suspect, ..self.disk.clone() };
-        if !self.is_whole() {
+        if !self.is_consistent() {
             // Nothing is given up until there is a leader to get it back from.
             let address = address?;
             return match self.rewinding {
@@ -327,11 +331,11 @@ impl AgentState {
         {
             return address.map(|address| Action::StartFollowing { address, term });
         }
-        if let Some(step) = self.measure() {
+        if let Some(step) = self.read_final_position() {
             return Some(step);
         }
         let address = address?;
-        match record.term_history.divergence_of(&self.disk.term_history, self.measured?.1) {
+        match record.term_history.divergence_of(&self.disk.term_history, self.final_position?.1) {
             Divergence::Prefix if self.disk.term_history == term_history => Some(Action::Follow { address, term }),
             Divergence::Prefix => self.save(Disk { term_history, ..self.disk.clone() }),
             divergence @ (Divergence::Diverged | Divergence::Unrelated) => {

@@ -95,7 +95,7 @@ impl AgentState {
     /// Whether the engine answers and holds the shard's data, whatever its role.
     pub fn is_ready(&self) -> bool {
         let responsive = self.silence.is_none() || self.is_busy();
-        self.running && self.is_whole() && responsive && (self.seen.is_some() || !self.is_consensus())
+        self.running && self.is_consistent() && responsive && (self.seen.is_some() || !self.is_consensus())
     }
 
     /// Whether the engine can be asked for more than its state, without delaying a change of leader.
@@ -141,7 +141,7 @@ impl AgentState {
         match record.leader() {
             Some(leader) if leader == self.me.name => !self.is_writable() || record.hand_over_to.is_some(),
             Some(_) => {
-                (self.is_whole() && self.following != Some(record.term))
+                (self.is_consistent() && self.following != Some(record.term))
                     || record.hand_over_to.as_ref() == Some(&self.me.name)
             }
             None => false,
@@ -183,8 +183,8 @@ impl AgentState {
                 })
         };
         // Until it follows, its positions may belong to another history.
-        let placed =
-            self.is_whole() && (self.is_consensus() || self.is_leading() || self.following == Some(self.disk.term));
+        let placed = self.is_consistent()
+            && (self.is_consensus() || self.is_leading() || self.following == Some(self.disk.term));
         PeerStatus {
             name: self.me.name.clone(),
             identity: self.disk.identity.clone(),
@@ -194,7 +194,7 @@ impl AgentState {
                 && !self.is_volume_hung(now),
             leading: self.is_leading(),
             terminating: self.terminating.is_some(),
-            whole: self.is_whole(),
+            whole: self.is_consistent(),
             unready: !self.is_ready(),
             history: if placed { self.disk.term_history.last_term() } else { 0 },
             flushed: seen.flushed,
@@ -211,7 +211,7 @@ impl AgentState {
         let seen = self.seen.as_ref().map(|(seen, _)| seen);
         let leading = self.is_leading();
         let follows = !leading
-            && self.is_whole()
+            && self.is_consistent()
             && if self.is_consensus() { seen.is_some() } else { self.following == Some(record.term) };
         let leader_state = self.leader_state.as_ref().filter(|leader_state| leader_state.term == self.disk.term);
         let position = self.position(record);
@@ -325,10 +325,12 @@ impl AgentState {
 
     fn position(&self, record: &ShardRecord) -> Option<Position> {
         if self.is_consensus() {
-            return (self.is_bootstrap_member(record) && self.is_whole() && self.is_leading()).then(Position::default);
+            return (self.is_bootstrap_member(record) && self.is_consistent() && self.is_leading())
+                .then(Position::default);
         }
         let asked = matches!(record.leadership, Leadership::Electing { .. }) || self.is_bootstrap_member(record);
-        let (_, end) = self.measured.filter(|(term, _)| asked && *term == self.disk.term && self.is_whole())?;
+        let (_, end) =
+            self.final_position.filter(|(term, _)| asked && *term == self.disk.term && self.is_consistent())?;
         Some(end.map_or_else(Position::default, |offset| Position {
             exact: true,
             term: self.disk.term_history.term_at(offset),

@@ -42,7 +42,7 @@ fn tablet(name: &str) -> AgentState {
     );
     state.introduce(at(30), false);
     state.on_record(record, None, true, at(0));
-    (state.running, state.measured) = (name == "a", Some((1, Some(0))));
+    (state.running, state.final_position) = (name == "a", Some((1, Some(0))));
     probe_peer(&mut state, 0, 0);
     while state.next(at(0)).is_some() {
         state.on_completion(Completion { result: Ok(Outcome::Done), running: true, has_data: true }, at(0));

@@ -35,7 +35,7 @@ impl AgentState {
 
     /// A copy of a leader's data has that leader's history, and converted data has none.
     fn is_converted(&self) -> bool {
-        self.is_whole() && self.disk.term_history.is_empty()
+        self.is_consistent() && self.disk.term_history.is_empty()
     }
 
     fn has_committed_conversion(&self, record: &ShardRecord) -> bool {
@@ -71,23 +71,23 @@ impl AgentState {
     /// Whether it has other things to do than following.
     pub(super) fn is_converting(&self, record: &ShardRecord) -> bool {
         match self.due_conversion(record) {
-            Some(_) => self.is_whole() || self.attempt_in(record).is_some(),
+            Some(_) => self.is_consistent() || self.attempt_in(record).is_some(),
             None => self.own_upgrade(record).is_some() && self.is_converted(),
         }
     }
 
     pub(super) fn convert(&mut self, record: &ShardRecord) -> Option<Action> {
         // From here on a crash leaves nothing that could be taken for a copy.
-        let scratch = self.save(Disk { contents: Contents::Disposable, ..self.disk.clone() });
+        let give_up_data = self.save(Disk { contents: Contents::Disposable, ..self.disk.clone() });
         match (self.due_conversion(record), self.attempt_in(record)) {
             (Some(_), Some(Attempt { result: Some(_), .. })) => None,
-            (Some(action), Some(_)) if !self.is_whole() => Some(action),
+            (Some(action), Some(_)) if !self.is_consistent() => Some(action),
             // An earlier incarnation may have reported it, and then it is about to be the shard's data.
             _ if self.is_converted() && matches!(record.upgrade_stage(), Some(UpgradeStage::Converting { .. })) => None,
-            _ if self.is_converted() => scratch,
-            _ => self.measure().or_else(|| {
+            _ if self.is_converted() => give_up_data,
+            _ => self.read_final_position().or_else(|| {
                 self.attempt = Some(Attempt { term: record.term, result: None });
-                scratch
+                give_up_data
             }),
         }
     }
@@ -99,7 +99,7 @@ impl AgentState {
                 other => other.clone().map(|_| String::new()),
             });
             // With the old version's position, the operator would have it lead before it has taken its new identity.
-            self.measured = None;
+            self.final_position = None;
         }
     }
 

@@ -13,6 +13,11 @@ use serde_json::json;
 use super::consensus::Seat;
 use super::{API, Shard};
 
+/// Every other image has [`OLD_MAJOR`].
+pub const NEW_IMAGE: &str = "next";
+pub const OLD_MAJOR: u32 = 17;
+pub const NEW_MAJOR: u32 = 18;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Entry {
     pub term: u64,
@@ -20,10 +25,17 @@ pub struct Entry {
     pub serial: u64,
 }
 
+impl Entry {
+    pub fn is_in(&self, log: &[Entry]) -> bool {
+        log.binary_search_by_key(&self.serial, |entry| entry.serial).is_ok_and(|index| log[index] == *self)
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Volume {
     disk: Disk,
     pub log: Option<Vec<Entry>>,
+    pub major: u32,
     pub seat: Seat,
 }
 
@@ -47,6 +59,8 @@ pub struct Agent {
     pub born: Duration,
     pub pod_uid: String,
     pub shard: String,
+    /// That of its image.
+    pub major: u32,
     pub engine: Engine,
     /// Its engine does nothing until it is killed.
     pub hung: bool,
@@ -70,11 +84,13 @@ impl Agent {
         };
         let mut state = AgentState::new(me, volume.disk.clone(), volume.log.is_some());
         state.settings = protocol::digest(&pod.annotation(keys::SETTINGS));
+        let is_new_major = pod.text("/spec/containers/0/image").is_some_and(|image| image.ends_with(NEW_IMAGE));
         Self {
             state,
             born,
             pod_uid,
             shard: pod.label(keys::SHARD).unwrap().into(),
+            major: if is_new_major { NEW_MAJOR } else { OLD_MAJOR },
             engine: Engine::Stopped,
             hung: false,
             loses_reply: false,
@@ -182,10 +198,9 @@ impl Shard {
     }
 
     fn perform(&mut self, name: &str, action: Action) -> Option<Outcome> {
-        if matches!(action, Action::Initialize { .. }) {
+        if let Action::Initialize { origin, source } = &action {
             self.checker.initializes(name);
-            self.volume(name).log = Some(Vec::new());
-            self.append(name, 0);
+            self.make_data(name, origin.as_deref(), source)?;
         }
         if matches!(action, Action::Demote | Action::Stop) {
             self.check_poolers_have_drained(name);

@@ -190,6 +190,7 @@ impl Shard {
         self.frozen.clear();
         self.lost.clear();
         self.starved.clear();
+        self.promotions_fail = false;
         self.agents.values_mut().for_each(|agent| (agent.hung, agent.loses_reply) = (false, false));
     }
 

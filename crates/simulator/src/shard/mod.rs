@@ -4,11 +4,14 @@ mod agents;
 mod checker;
 mod consensus;
 mod faults;
+mod group;
+mod outside;
 mod poolers;
 mod refusals;
 mod replication;
 mod split;
 mod stories;
+mod transfers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -27,6 +30,7 @@ use self::checker::Checker;
 pub use self::faults::schedule;
 pub use self::poolers::schedule as pooled;
 pub use self::split::schedule as split;
+pub use self::transfers::{STRUCK, schedule as transfers};
 use crate::control::Control;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -61,6 +65,8 @@ pub struct Shard {
     sent: Vec<(String, Report)>,
     /// Tablets whose answer to an earlier election will arrive again in the next.
     echoing: BTreeSet<String>,
+    promotions_fail: bool,
+    outside: outside::Outside,
     elapsed: Duration,
     serial: u64,
 }

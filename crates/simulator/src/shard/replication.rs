@@ -3,26 +3,38 @@
 use agent::tablet::{Action, Observation, Outcome};
 
 use super::Shard;
-use super::agents::Engine;
+use super::agents::{Engine, Entry, NEW_MAJOR, OLD_MAJOR};
+use super::outside::SERVER;
 
 impl Shard {
-    fn can_copy(&self, follower: &str, leader: &str) -> bool {
-        self.reaches(follower, leader) && self.engine_runs(leader)
+    /// The log that `follower` gets from an address, and its major version.
+    fn offered_log(&self, follower: &str, address: &str) -> Option<(&[Entry], u32)> {
+        if address == SERVER {
+            return self.is_open(follower, SERVER).then_some((&self.outside.server, OLD_MAJOR));
+        }
+        let answers = self.reaches(follower, address) && self.engine_runs(address);
+        answers.then(|| (self.log(address), self.volumes[address].major))
     }
 
-    /// The tablet that a follower receives from, unless its log has diverged.
-    fn upstream(&self, name: &str) -> Option<&String> {
+    /// An upgrade replica has the old version's programs too.
+    fn can_open(&self, name: &str, major: u32) -> bool {
+        let agent = &self.agents[name];
+        agent.major == major || agent.state.driver_inputs().is_upgrade_replica
+    }
+
+    /// What a follower has yet to receive, unless it cannot, or its log has diverged.
+    fn upstream(&self, name: &str) -> Option<&[Entry]> {
         let Engine::Following(leader, _) = &self.agents.get(name)?.engine else { return None };
-        let own = self.log(name);
-        let is_prefix = || self.log(leader).get(own.len() - 1) == own.last();
-        (self.engine_runs(name) && self.can_copy(name, leader) && is_prefix()).then_some(leader)
+        let (own, (log, major)) = (self.log(name), self.offered_log(name, leader)?);
+        let is_prefix = major == self.volumes[name].major && log.get(own.len() - 1) == own.last();
+        (self.engine_runs(name) && is_prefix).then(|| &log[own.len()..])
     }
 
     fn receive(&mut self, name: &str) -> bool {
         if self.starved.contains(name) {
             return false;
         }
-        let Some(rest) = self.upstream(name).map(|leader| self.log(leader)[self.log(name).len()..].to_vec()) else {
+        let Some(rest) = self.upstream(name).map(<[Entry]>::to_vec) else {
             return false;
         };
         self.volume(name).log.as_mut().unwrap().extend(rest);
@@ -58,7 +70,21 @@ impl Shard {
         let engine = match action {
             Action::Prepare | Action::CheckUpstream { .. } => return Some(outcome),
             Action::Initialize { .. } | Action::Stop => Engine::Stopped,
+            Action::Start { .. } | Action::StartFollowing { .. } if !self.can_open(name, self.volumes[name].major) => {
+                return None;
+            }
+            Action::Promote { .. } if self.promotions_fail => return None,
             Action::Start { .. } => Engine::Fenced,
+            Action::Convert { major } => {
+                (self.volume(name).major, outcome) = (major, Outcome::Converted("all was well".into()));
+                Engine::Stopped
+            }
+            Action::Link { address, .. } => {
+                let converted = self.volumes.get(&address).filter(|_| self.reaches(name, &address))?;
+                assert!(converted.log == self.volumes[name].log, "guarantee 1: {name} links tables that differ");
+                self.volume(name).major = Some(converted.major).filter(|major| *major == NEW_MAJOR)?;
+                Engine::Stopped
+            }
             Action::ReadFinalPosition => {
                 outcome = Outcome::EndOfLog(Some(self.log(name).len() as u64));
                 Engine::Fenced
@@ -68,7 +94,8 @@ impl Shard {
                 Engine::Stopped
             }
             Action::Clone { address, term, .. } | Action::Rewind { address, term, .. } => {
-                self.volume(name).log = Some(self.can_copy(name, &address).then(|| self.log(&address).to_vec())?);
+                let (log, major) = self.offered_log(name, &address).filter(|(_, major)| self.can_open(name, *major))?;
+                (self.volume(name).log, self.volume(name).major) = (Some(log.to_vec()), major);
                 Engine::Following(address, term)
             }
             Action::Follow { address, term } | Action::StartFollowing { address, term } => {

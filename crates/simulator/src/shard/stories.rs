@@ -299,3 +299,18 @@ fn replacing_a_dead_voter_frees_the_one_that_waits_for_it() {
     );
     shard.settle();
 }
+
+#[test]
+fn a_promotion_that_fails_on_every_tablet_is_named_and_loses_nothing() {
+    for (replicas, durability) in [(3, "Sync"), (2, "Sync"), (1, "Async")] {
+        let mut shard = Shard::ready(replicas, durability);
+        shard.promotions_fail = true;
+        shard.crash_engine(&shard.leader());
+        let term = shard.record().term;
+        shard.pass(120);
+        let ready = shard.object().condition("Ready").unwrap();
+        assert!(ready["status"] == "False" && ready.to_string().contains("taking up writes"), "{ready}");
+        assert!(shard.record().term < term + 60, "elections storm: {} terms", shard.record().term - term);
+        shard.settle();
+    }
+}

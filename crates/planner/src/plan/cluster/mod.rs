@@ -54,6 +54,7 @@ use super::{Pass, balance, jobs, process};
 use crate::observe::{self, Activity, Secret, Shard};
 use crate::render::{Owner, patch};
 
+/// What one pass knows of a Cluster. Its methods only read; the state machines are functions that take it.
 pub struct ClusterState<'a, 'w> {
     subject: &'w Object,
     owner: Owner,

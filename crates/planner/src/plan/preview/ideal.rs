@@ -23,9 +23,6 @@ use crate::observe::{Pod, View, reports};
 use crate::render;
 
 pub fn respond(store: &mut Store) {
-    let picked = |store: &Store, kind, test: fn(&Object) -> bool| -> Vec<Object> {
-        store.of_kind(kind).filter(|object| test(object)).cloned().collect()
-    };
     picked(store, Kind::Pod, Object::terminating).iter().for_each(|pod| store.remove(&pod.key()));
     picked(store, Kind::StatefulSet, |set| set.owner().is_some()).iter().for_each(|set| run_set(store, set));
     for pod in picked(store, Kind::Pod, |pod| pod.at("/status").is_null()) {
@@ -34,14 +31,22 @@ pub fn respond(store: &mut Store) {
     for claim in picked(store, Kind::PersistentVolumeClaim, |claim| claim.at("/status").is_null()) {
         store.patch(claim.key(), &json!({"spec": {"volumeName": claim.name()}, "status": {"phase": "Bound"}}));
     }
+    finish_jobs(store);
+    let shards: Vec<Object> =
+        store.of_kind(Kind::Shard).filter(|shard| store.touched.contains(&shard.key())).cloned().collect();
+    shards.iter().for_each(|shard| _ = run_shard(store, shard));
+}
+
+fn picked(store: &Store, kind: Kind, test: fn(&Object) -> bool) -> Vec<Object> {
+    store.of_kind(kind).filter(|object| test(object)).cloned().collect()
+}
+
+pub fn finish_jobs(store: &mut Store) {
     for job in picked(store, Kind::Job, |job| job.true_condition("Complete").or(job.true_condition("Failed")).is_none())
     {
         fetch_no_secrets(store, &job);
         store.patch(job.key(), &json!({"status": {"conditions": [{"type": "Complete", "status": "True"}]}}));
     }
-    let shards: Vec<Object> =
-        store.of_kind(Kind::Shard).filter(|shard| store.touched.contains(&shard.key())).cloned().collect();
-    shards.iter().for_each(|shard| _ = run_shard(store, shard));
 }
 
 /// A preview does not read the store.

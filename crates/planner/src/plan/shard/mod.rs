@@ -56,6 +56,8 @@ use super::status::Stall;
 use crate::render::Owner;
 use crate::render::tablet::Blueprint;
 
+/// What one pass knows of a shard. A function that takes `&mut` may change the record, except for the term and the
+/// leader, which [`Record`] keeps for the `leadership` module. [`reconcile`] has the order of the state machines.
 pub struct ShardState<'a, 'w> {
     now: jiff::Timestamp,
     subject: &'w Object,

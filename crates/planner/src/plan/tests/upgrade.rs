@@ -31,6 +31,17 @@ impl Shop {
         unreachable!("{}", self.condition("Ready"));
     }
 
+    fn first_leader(&mut self) -> String {
+        for _ in 0..100 {
+            self.plan();
+            if let Some(leader) = self.record().leader() {
+                return leader.into();
+            }
+            ideal::respond(&mut self.store);
+        }
+        unreachable!("{}", self.condition("Ready"));
+    }
+
     /// Puts a tablet on a node, which is made if need be.
     fn place(&mut self, tablet: &str, node: &str) {
         self.set_node(node, "True");
@@ -78,10 +89,7 @@ fn the_new_versions_first_leader_waits_for_as_many_followers_as_the_old_one_did(
         };
         let mut shop = Shop::new(group(17), json!({}));
         shop.upgrade_until(group(18), |stage| *stage == UpgradeStage::Recloning);
-        while shop.record().leader().is_none() {
-            ideal::respond(&mut shop.store);
-            shop.plan();
-        }
+        shop.first_leader();
         assert_eq!(shop.record().quorums.last().unwrap().acks, acks, "{replicas} {durability}");
     }
 }
@@ -92,9 +100,7 @@ fn a_follower_starts_the_new_version_if_the_converters_node_is_lost_after_the_co
     shop.upgrade_until(version(18), |stage| *stage == UpgradeStage::Recloning);
     shop.place(UPGRADE_REPLICA, "node-3");
     shop.set_node("node-3", "Unknown");
-    shop.plan();
-    shop.settle();
-    assert_eq!(shop.record().leader(), Some("shop-db-4"));
+    assert_eq!(shop.first_leader(), "shop-db-4");
 }
 
 #[test]

@@ -67,7 +67,8 @@ pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option
         (Leadership::Bootstrapping { bootstrap_member: Some(bootstrap_member) }, ..)
             if shard.record.adopted().is_some() =>
         {
-            pending(Reason::Founding, format!("{bootstrap_member} is opening the adopted data"))
+            let how = if shard.is_recloning() { "converted" } else { "adopted" };
+            pending(Reason::Founding, format!("{bootstrap_member} is opening the {how} data"))
         }
         (Leadership::Bootstrapping { bootstrap_member: Some(bootstrap_member) }, ..) => {
             match shard.describe_origin(bootstrap_member) {

@@ -35,7 +35,10 @@ impl ShardState<'_, '_> {
     }
 
     pub fn admission(&self, kind: TransferKind) -> Admission {
-        self.current_transfer().map_or(Admission::Granted, |current| current.admits(kind))
+        let checked = self.stored.backups.checked.as_ref();
+        let waiting = checked.map(|_| Transfer::new(TransferKind::Restore, Source::Backup, Phase::Validate));
+        let transfers = self.current_transfer().into_iter().chain(waiting);
+        transfers.map(|transfer| transfer.admits(kind)).max().unwrap_or(Admission::Granted)
     }
 }
 

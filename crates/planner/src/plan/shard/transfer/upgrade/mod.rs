@@ -92,7 +92,7 @@ impl ShardState<'_, '_> {
         let component = match self.record.upgrade.as_deref() {
             None => pending(
                 Reason::Queued,
-                format!("PostgreSQL {} waits for a leader that is free", self.target.as_ref()?.major),
+                format!("PostgreSQL {} waits for a leader, and for any Restore or trim to end", self.target.as_ref()?.major),
             ),
             Some(Upgrade { tablet, major, stage, findings, .. }) => {
                 let replicas =

@@ -1,7 +1,7 @@
 //! The real planners and the agents' real decisions, against a model of everything else, under seeded faults.
 //!
 //! `SHARDWRIGHT_SEEDS=FIRST..END` picks the schedules; a single number replays one and prints its trace.
-#![cfg(test)]
+#![allow(clippy::unwrap_used, clippy::panic)]
 
 mod admission;
 mod agent;
@@ -10,6 +10,7 @@ mod control;
 mod hashes;
 mod pool;
 mod shard;
+mod snapshots;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -23,7 +24,9 @@ use self::hashes::PlanHash;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const DEFAULT_SEEDS: Range<u64> = 0..2400;
+/// Each kind of schedule has its share of so many seeds.
+const SEEDS_PER_ROUND: u64 = 2800;
+const DEFAULT_SEEDS: Range<u64> = 0..SEEDS_PER_ROUND;
 const SEEDS_PER_HASH: u64 = 100;
 
 fn seeds() -> Range<u64> {
@@ -38,8 +41,9 @@ fn seeds() -> Range<u64> {
 /// The hash of the schedule's plans, or nothing if it breaks a guarantee.
 fn run(seed: u64, trace: Trace) -> Option<PlanHash> {
     let schedule = match seed % 10 {
-        _ if seed % 2400 >= 2200 => shard::pooled,
-        _ if seed % 2400 >= 2000 => shard::split,
+        _ if seed % SEEDS_PER_ROUND >= 2400 => shard::transfers,
+        _ if seed % SEEDS_PER_ROUND >= 2200 => shard::pooled,
+        _ if seed % SEEDS_PER_ROUND >= 2000 => shard::split,
         0 => cluster::schedule,
         1..=3 => pool::schedule,
         _ => shard::schedule,
@@ -84,6 +88,22 @@ fn no_schedule_of_faults_breaks_a_guarantee_and_every_one_converges() {
         batches.entry(format!("{first:04}..{:04}", first + SEEDS_PER_HASH)).or_default().add(&hash);
     }
     if seeds == DEFAULT_SEEDS {
-        hashes::assert_unchanged("seeds", &batches);
+        assert_faults_in_every_phase();
+        let hashes: String = batches.iter().map(|(seeds, hash)| format!("{hash} {seeds}\n")).collect();
+        snapshots::assert_unchanged("seeds", &hashes);
+    }
+}
+
+fn assert_faults_in_every_phase() {
+    use protocol::transfer::Phase::*;
+    use protocol::transfer::TransferKind::*;
+    let struck = shard::STRUCK.lock().unwrap();
+    // To a record, a Restore is a bootstrap from the store.
+    for (kind, phases) in [
+        (Bootstrap, &[Copy, CatchUp, Fence, Committed][..]),
+        (Split, &[Validate, Copy, CatchUp, Fence, Finalize, Retire]),
+        (Upgrade, &[Validate, Copy, Fence, Committed, Finalize]),
+    ] {
+        phases.iter().for_each(|phase| assert!(struck.contains(&(kind, *phase)), "no fault in {kind:?} {phase:?}"));
     }
 }
