@@ -2,7 +2,7 @@
 
 mod timing;
 
-use api::object::{Kind, Object};
+use api::{Kind, Object};
 use planner::plan::preview::{Store, ideal};
 use planner::plan::{World, plan};
 use serde_json::json;

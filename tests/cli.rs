@@ -5,8 +5,7 @@ use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use api::object::{entries, merge};
-use api::{crds, engine, validate};
+use api::{crds, engine, entries, merge, validate};
 use serde_json::{Value, json};
 
 /// Standard output, or standard error after a failure.

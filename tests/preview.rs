@@ -1,7 +1,7 @@
 //! What `diff` foresees.
 #![allow(clippy::unwrap_used)]
 
-use api::object::{Kind, Object, text};
+use api::{Kind, Object, text};
 use planner::plan::preview::{Store, preview};
 use serde_json::{Value, json};
 

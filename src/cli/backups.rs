@@ -3,16 +3,12 @@
 use std::path::PathBuf;
 
 use api::backup::BackupPolicy;
-use api::keys;
-use api::object::{Kind, Object};
-use api::validate::Path;
+use api::{Kind, Object, Path, keys};
 use backup::history::{self, History, StoredBackup, Window};
 use backup::store::{Access, Store, catalog};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use protocol::key_range::KeyRange;
-use protocol::location::Location;
-use protocol::values::{Time, bytes};
+use protocol::{KeyRange, Location, Time, bytes};
 use runtime::client::Client;
 use serde::Serialize;
 use serde_json::json;

@@ -4,14 +4,13 @@ use std::io::{IsTerminal, stdin, stdout};
 use std::process::ExitCode;
 
 use api::engine::built_in;
-use api::keys;
 use api::names::{self, ENGINE_CONTAINER, MASTER};
-use api::object::{Kind, Object};
+use api::{Kind, Object, keys};
 use planner::observe::{self, ConfigMap, Shard, View};
 use planner::render::shard::MAP_KEY;
 use protocol::pod_layout::RUN_DIRECTORY;
-use protocol::report::{Capability, Lag};
 use protocol::shard_map::ShardMap;
+use protocol::{Capability, Lag};
 use runtime::client::Client;
 
 use super::connection::Connection;

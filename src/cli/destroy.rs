@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use api::backup::BackupPolicy;
-use api::keys;
-use api::object::{Key, Kind, Object, entries, items};
+use api::{Key, Kind, Object, entries, items, keys};
 use backup::store::Store;
 use futures::TryStreamExt;
 use planner::plan::shard::OPERATOR_KEY;
-use protocol::values::{self, bytes};
+use protocol::{self, bytes};
 use runtime::client::Client;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -42,8 +41,8 @@ pub struct Options {
     #[arg(long)]
     dry_run: bool,
     /// How long to wait for objects to go
-    #[arg(long, default_value = "10m", value_parser = |text: &str| values::Duration::try_from(text.to_owned()))]
-    timeout: values::Duration,
+    #[arg(long, default_value = "10m", value_parser = |text: &str| protocol::Duration::try_from(text.to_owned()))]
+    timeout: protocol::Duration,
     /// Do not ask
     #[arg(short, long)]
     yes: bool,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use api::object::{Kind, Object, entries, merge, text};
+use api::{Kind, Object, entries, merge, text};
 use futures::{StreamExt, TryStreamExt, stream};
 use planner::plan::preview::{Preview, Store, preview_each_plan};
 use planner::render;

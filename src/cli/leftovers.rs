@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use api::keys;
-use api::object::{Key, Kind, Object};
 use api::quantity::amount;
-use protocol::values::bytes;
+use api::{Key, Kind, Object, keys};
+use protocol::bytes;
 use runtime::client::Client;
 use serde::Serialize;
 

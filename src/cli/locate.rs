@@ -2,8 +2,7 @@
 
 use api::cluster::Group;
 use api::engine::built_in;
-use api::names;
-use api::object::Kind;
+use api::{Kind, names};
 use planner::observe::{ConfigMap, View};
 use planner::render::shard::MAP_KEY;
 use protocol::shard_map::ShardMap;

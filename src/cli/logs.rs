@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use api::keys;
 use api::names::POOLER;
-use api::object::{Kind, Object, text};
+use api::{Kind, Object, keys, text};
 use futures::stream::FuturesUnordered;
 use futures::{AsyncBufReadExt, StreamExt};
 use jiff::Timestamp;

@@ -5,7 +5,7 @@ use std::fs::DirEntry;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use api::object::{items, text};
+use api::{items, text};
 use serde_json::Value;
 
 use super::Result;

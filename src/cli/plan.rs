@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use api::keys;
-use api::object::{Kind, Object};
 use api::rebalance::{NodeCounts, RebalanceSpec};
-use api::validate::{Path, parse};
+use api::{Kind, Object, Path, keys, parse};
 use clap::ValueEnum;
 use planner::plan::balance::{Layout, LayoutFile, Shift, plan_leaders, plan_replicas, survey};
 use serde_json::{Value, json};

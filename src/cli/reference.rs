@@ -2,8 +2,7 @@
 
 use std::fmt::Write;
 
-use api::crds;
-use api::object::{entries, items, text};
+use api::{crds, entries, items, text};
 use serde_json::Value;
 
 pub fn markdown() -> String {

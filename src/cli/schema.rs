@@ -1,8 +1,7 @@
 //! Checks a value against a CRD's schema, as the API server would.
 
-use api::object::{entries, items, text};
-use api::validate::{Invalid, Path};
-use protocol::values::DURATION_PATTERN;
+use api::{Invalid, Path, entries, items, text};
+use protocol::DURATION_PATTERN;
 use serde_json::Value;
 
 const DURATION: &str = "a duration; write it like 500ms, 30s or 1h30m";

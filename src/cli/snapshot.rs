@@ -1,6 +1,6 @@
 //! `shardwright snapshot`.
 
-use api::object::Kind;
+use api::Kind;
 use planner::plan::{World, placement};
 
 use super::Result;

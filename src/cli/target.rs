@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use api::object::{Key, Kind, Object};
+use api::{Key, Kind, Object};
 use planner::observe::{Shard, View};
 use runtime::client::Client;
 

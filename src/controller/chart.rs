@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use api::crds;
-use api::object::{Kind, text};
+use api::{Kind, crds, text};
 use futures::StreamExt;
 use futures::future::join_all;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
+use api::Kind;
 use api::cluster::Cluster;
-use api::object::Kind;
 use futures::StreamExt;
 use kube::core::PartialObjectMeta;
 use kube::runtime::Controller;

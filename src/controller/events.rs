@@ -1,6 +1,6 @@
 //! Publishes a plan's Events.
 
-use api::object::Object;
+use api::Object;
 use k8s_openapi::api::core::v1 as core;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use runtime::client::{self, Client};

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use api::object::{Kind, Object, text};
 use api::shard::Failure;
+use api::{Kind, Object, text};
 use axum::response::IntoResponse;
 use planner::plan::Step;
 use prometheus_client::metrics::counter::Counter;

@@ -28,8 +28,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use api::object::{Key, Kind};
 use api::tablets::NetworkPolicy;
+use api::{Key, Kind};
 use axum::Router;
 use axum::extract::State;
 use axum::http::StatusCode;

@@ -6,7 +6,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use api::object::Kind;
+use api::Kind;
 use futures::StreamExt;
 use kube::Resource;
 use kube::core::PartialObjectMeta;

@@ -6,10 +6,7 @@
 use std::fmt;
 
 use api::backup::BackupsStatus;
-use api::keys;
-use api::object::{Kind, Object};
-use api::reason::ConditionType;
-use api::status::State;
+use api::{ConditionType, Kind, Object, State, keys};
 use jiff::Timestamp;
 use planner::observe;
 use prometheus_client::collector::Collector;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use api::object::Kind;
+use api::Kind;
 use api::rebalance::Rebalance;
 use futures::StreamExt;
 use kube::core::PartialObjectMeta;

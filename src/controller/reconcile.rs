@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use api::object::{Key, Object};
+use api::{Key, Object};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use kube::runtime::controller::Action;

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use api::object::Kind;
+use api::Kind;
 use api::scheduler::Scheduler;
 use futures::StreamExt;
 use kube::core::PartialObjectMeta;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use api::object::Kind;
+use api::Kind;
 use api::shard::Shard;
 use futures::StreamExt;
 use kube::core::PartialObjectMeta;

@@ -7,9 +7,8 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use api::names;
-use api::object::Kind;
 use api::shard::Shard;
+use api::{Kind, names};
 use futures::StreamExt;
 use kube::core::PartialObjectMeta;
 use kube::runtime::reflector::Store;

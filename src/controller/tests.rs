@@ -1,8 +1,7 @@
 //! The controllers against an API server on loopback that has no objects, and throttles every write.
 
-use api::keys;
-use api::object::Object;
 use api::shard::Shard;
+use api::{Object, keys};
 use axum::extract::Request;
 use axum::http::Method;
 use axum::http::header::RETRY_AFTER;
@@ -66,7 +65,7 @@ impl Fixture {
             let metadata =
                 ObjectMeta { name: Some(name.clone()), namespace: Some("test".into()), ..Default::default() };
             let mut object = Object { kind, body: body.clone() };
-            api::object::merge(&mut object.body, &json!({"metadata": metadata}));
+            api::merge(&mut object.body, &json!({"metadata": metadata}));
             writer.apply_watcher_event(&Event::Apply(metadata.into_response_partial()));
             self.context.cache.apply(kind, &Change::Applied(object));
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use api::object::Kind;
+use api::Kind;
 use futures::channel::mpsc::{self, UnboundedSender};
 use futures::future::ready;
 use futures::{Stream, StreamExt};

@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use api::backup::requests::{Backup, Restore};
 use api::cluster::Cluster;
-use api::keys;
-use api::object::{Kind, Object};
 use api::rebalance::Rebalance;
 use api::scheduler::Scheduler;
 use api::shard::Shard;
 use api::switchover::Switchover;
 use api::workload::Workload;
+use api::{Kind, Object, keys};
 use futures::StreamExt;
 use k8s_openapi::api::batch::v1::Job;
 use kube::Resource;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use api::object::{Kind, Object};
+use api::{Kind, Object};
 use planner::plan::Step;
 use planner::plan::execute::Failure;
 use runtime::client::{self, Error, retry_after};

@@ -1,7 +1,7 @@
 //! The balance planners, against known optima and brute force.
 #![allow(clippy::unwrap_used)]
 
-use api::validate::{Path, parse};
+use api::{Path, parse};
 use planner::plan::balance::{Layout, LayoutFile, Node, Shard, Tablet, plan_leaders, plan_replicas};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};

@@ -8,12 +8,10 @@ use std::fs;
 use std::time::Duration;
 
 use agent::tablet::{Disk, PeerStatus};
-use api::keys;
-use api::object::{Kind, Object, entries, text};
 use api::pod_settings::Settings;
+use api::{Kind, Object, entries, keys, text};
 use planner::plan::preview::{Store, preview};
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::report::Report;
+use protocol::{RECORD_KEY, Report, ShardRecord};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -7,11 +7,9 @@ use std::time::Duration;
 
 use agent::tablet::{AgentState, Contents, Disk, EngineMember, Identity, PeerStatus};
 use api::engine::Coordination;
-use api::object::{Kind, Object, text};
+use api::{Kind, Object, text};
 use planner::plan::preview::{Store, preview};
-use protocol::leadership::Position;
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::report::{Lag, Report, Role};
+use protocol::{Lag, Position, RECORD_KEY, Report, Role, ShardRecord};
 use serde_json::{Value, json};
 
 /// What no example has: numbers for quantities, a Secret of ours in `restartOn`, a user's Secret under the name of

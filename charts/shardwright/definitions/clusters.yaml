@@ -2442,6 +2442,9 @@ spec:
               update:
                 description: The update under way, if any.
                 properties:
+                  awaitsApproval:
+                    description: Whether it is held until `status.revision` is approved.
+                    type: boolean
                   message:
                     description: What the update waits for.
                     type: string

@@ -1711,6 +1711,11 @@ spec:
                 - Sync
                 - Async
                 type: string
+              featuresOff:
+                description: The features that the Engine leaves out.
+                items:
+                  type: string
+                type: array
               lastFailover:
                 description: >-
                   The last time that a leader failed and was replaced. A consensus engine's own

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use protocol::split::MaintenanceTask;
+use protocol::MaintenanceTask;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Shared;
@@ -24,7 +24,7 @@ impl Runner {
         self.0.take_if(|running| running.task.is_finished());
         let due = shared.with(|state, now| state.maintenance(now));
         if self.0.as_ref().map(|running| &running.maintenance) != due.as_ref() {
-            self.0 = due.map(|maintenance| start(maintenance, driver, shared.clone()));
+            self.0 = due.map(|it| start(it, driver, shared.clone()));
         }
         let running = self.0.as_ref().filter(|running| matches!(running.maintenance, MaintenanceTask::Trim(_)))?;
         let percent = running.percent.get();

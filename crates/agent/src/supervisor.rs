@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use api::engine::Coordination;
 use protocol::access::AccessReport;
-use protocol::values::bytes;
+use protocol::bytes;
 use tokio::time::timeout;
 
 use crate::activity::Meter;

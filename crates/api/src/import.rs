@@ -1,7 +1,6 @@
 //! A shard's first data, taken from a server outside.
 
-use protocol::is_default;
-use protocol::values::OBJECT_NAME;
+use protocol::{OBJECT_NAME, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

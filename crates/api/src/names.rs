@@ -1,8 +1,7 @@
 //! Names of generated objects. They are stable: changing one orphans users' data.
 
-use protocol::digest;
-use protocol::key_range::KeyRange;
-pub use protocol::member::MAIN_POOL;
+pub use protocol::MAIN_POOL;
+use protocol::{KeyRange, digest};
 
 pub const MASTER: &str = "master";
 pub const SCHEDULER: &str = "scheduler";

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use protocol::is_default;
-use protocol::values::{Duration, OBJECT_NAME};
+use protocol::{Duration, OBJECT_NAME, is_default};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +10,7 @@ use crate::quantity::Quantity;
 use crate::template::{PodTemplate, check_keys};
 use crate::validate::{Invalid, Path};
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
@@ -20,23 +20,17 @@ use crate::validate::{Invalid, Path};
 ]))]
 pub struct Storage {
     /// The size of each volume. It can grow but not shrink.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub size: Option<Quantity>,
     /// For tablets: a pool's volumes grow by half whenever one is 80% full, up to this size.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub grow_to: Option<Quantity>,
     /// The StorageClass; the cluster's default if unset. It can change only until a volume is bound.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
     pub class_name: Option<String>,
     /// What becomes of a volume after scale-in or replacement: `Retain` (the default) or `Delete`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub when_retired: Retention,
     /// What becomes of the volumes when their resource is deleted: `Retain` (the default) or `Delete`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub when_deleted: Retention,
     /// Keeps data in an emptyDir, which is lost with its pod. Immutable.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub ephemeral: bool,
 }
 

@@ -1,6 +1,6 @@
 //! The reasons and condition types in status. A variant's name is its name on the wire, which users' tools rely on.
 
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Problem};
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 

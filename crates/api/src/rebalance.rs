@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use kube::CustomResource;
-use protocol::is_default;
-use protocol::values::{Duration, OBJECT_NAME};
+use protocol::{Duration, OBJECT_NAME, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -1,11 +1,7 @@
 //! The Shard resource.
 
 use kube::CustomResource;
-use protocol::is_default;
-use protocol::key_range::KeyRange;
-use protocol::member::PoolType;
-use protocol::report::Lag;
-use protocol::values::Duration;
+use protocol::{Duration, KeyRange, Lag, PoolType, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +38,7 @@ pub struct ShardSpec {
     /// Any text; changing it restarts the tablets. A Cluster derives it from `restartOn` and its `restart` annotation.
     pub restart_token: String,
     /// From a Cluster's update: tablets restart for volumes that have waited for a new pod since this time or before.
-    pub resize_restart: Option<protocol::values::Time>,
+    pub resize_restart: Option<protocol::Time>,
     /// Stands in for the Engine. A Cluster copies it here, so that an edit waits for the Cluster's update.
     pub engine_definition: Option<Box<EngineSpec>>,
     /// Where and when to back up the data.
@@ -112,7 +108,7 @@ pub struct ShardStatus {
     /// Whether anybody has stored anything; unset where the engine cannot tell.
     pub written: Option<bool>,
     /// Set while volumes need new pods in order to grow: since when the last of them has waited.
-    pub resize_restart: Option<protocol::values::Time>,
+    pub resize_restart: Option<protocol::Time>,
     /// The Secret with the connection details, where `<shard>-credentials` is your own.
     pub connection_secret: Option<String>,
     /// The encryption that clients can use.

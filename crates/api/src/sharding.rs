@@ -1,8 +1,6 @@
 //! What the spec alone says against a split.
 
-use protocol::key_range::KeyRange;
-use protocol::split::Sharding;
-use protocol::values::bytes;
+use protocol::{KeyRange, Sharding, bytes};
 
 use crate::engine::{Coordination, Description, Feature};
 use crate::tablets::{MAX_TABLETS, Tablets};

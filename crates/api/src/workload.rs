@@ -1,8 +1,7 @@
 //! The Workload resource, and the Scheduler's settings for placing it.
 
 use kube::CustomResource;
-use protocol::is_default;
-use protocol::values::{Duration, OBJECT_NAME};
+use protocol::{Duration, OBJECT_NAME, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -160,18 +159,16 @@ pub enum Strategy {
     Pack,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MaxSkew {
     /// Between zones.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1))]
     pub zone: Option<u32>,
     /// Between nodes.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1))]
     pub node: Option<u32>,
     /// Between pods.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1))]
     pub pod: Option<u32>,
 }

@@ -4,9 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use protocol::branch::Completions;
-use protocol::dataset::Dataset;
-use protocol::is_default;
+use protocol::{Completions, Dataset, is_default};
 use serde::{Deserialize, Serialize};
 
 /// The first step of every path below the store's URL.

@@ -5,29 +5,45 @@
 
 pub mod access;
 pub mod backup;
-pub mod branch;
-pub mod dataset;
-pub mod import;
-pub mod key_range;
-pub mod leadership;
-pub mod location;
-pub mod lock;
-pub mod member;
+mod branch;
+mod dataset;
+mod import;
+mod key_range;
+mod leadership;
+mod location;
+mod lock;
+mod member;
 pub mod packing;
 pub mod pod_layout;
 pub mod pooler;
-pub mod problem;
-pub mod record;
-pub mod report;
+mod problem;
+mod record;
+mod report;
 pub mod shard_map;
-pub mod split;
+mod split;
 pub mod split_preview;
 pub mod transfer;
-pub mod upgrade;
+mod upgrade;
 pub mod values;
 
 use serde::Serialize;
 use sha2::{Digest, Sha256};
+
+pub use self::branch::*;
+pub use self::dataset::*;
+pub use self::import::*;
+pub use self::key_range::*;
+pub use self::leadership::*;
+pub use self::location::*;
+pub use self::lock::*;
+pub use self::member::*;
+pub use self::problem::*;
+pub use self::record::*;
+pub use self::report::*;
+pub use self::split::*;
+pub use self::transfer::*;
+pub use self::upgrade::*;
+pub use self::values::*;
 
 /// A short digest that is the same for equal JSON, whatever the order of its fields.
 pub fn digest(value: &impl Serialize) -> String {

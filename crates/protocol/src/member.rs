@@ -15,8 +15,7 @@ pub struct Member {
     /// The pod's IP. Peers do not use DNS, which needs the control plane and caches old answers.
     #[serde(skip_serializing_if = "is_default")]
     pub address: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "standing")]
+    #[serde(rename = "standing", skip_serializing_if = "is_default")]
     pub membership: Membership,
 }
 

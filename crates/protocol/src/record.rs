@@ -44,14 +44,12 @@ pub struct ShardRecord {
     #[serde(rename = "rollCall")]
     pub freshness_check: u64,
     /// The disruption lock, which allows one voluntary disruption at a time.
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "turn")]
+    #[serde(rename = "turn", skip_serializing_if = "is_default")]
     pub lock: Option<DisruptionLock>,
     /// Asks the leader to stop once this tablet has caught up.
     #[serde(skip_serializing_if = "is_default")]
     pub hand_over_to: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "trial")]
+    #[serde(rename = "trial", skip_serializing_if = "is_default")]
     pub config_check: Option<ConfigCheck>,
     #[serde(skip_serializing_if = "is_default")]
     pub source: Option<SourceTablet>,

@@ -158,8 +158,7 @@ pub struct Report {
     /// Its answer to the fence.
     #[serde(skip_serializing_if = "is_default")]
     pub position: Option<Position>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "lineage")]
+    #[serde(rename = "lineage", skip_serializing_if = "is_default")]
     pub term_history: TermHistory,
     /// Whether any lease that it helped to confirm has run out.
     #[serde(skip_serializing_if = "is_default")]
@@ -185,7 +184,6 @@ pub struct Report {
     /// Why the engine, though it runs, refused new settings or passwords.
     #[serde(skip_serializing_if = "is_default")]
     pub rejected: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "vitals")]
+    #[serde(rename = "vitals", skip_serializing_if = "is_default")]
     pub status: AgentStatus,
 }

@@ -14,18 +14,16 @@ use crate::is_default;
 use crate::key_range::KeyRange;
 use crate::transfer::Phase;
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Sharding {
     /// The column that holds a row's key. A table without it is kept whole on every shard.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 64))]
     pub column: Option<String>,
     /// Tables whose key is in another column, such as `{tenants: id}`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub tables: BTreeMap<String, String>,
     /// Unique and exclusion constraints, or unique indexes, that lack the key and need hold only within each shard.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub unique_per_shard: Vec<String>,
 }
 
@@ -66,8 +64,7 @@ pub struct Split {
     /// The serial of the order that last had the data checked.
     pub checked_for: u64,
     /// The children's tablets.
-    #[serde(default, skip_serializing_if = "is_default")]
-    #[serde(rename = "guests")]
+    #[serde(rename = "guests", default, skip_serializing_if = "is_default")]
     pub targets: BTreeMap<String, TargetTablet>,
 }
 

@@ -77,8 +77,9 @@ impl Transfer {
             (Split, Phase::Finalize, Split | Upgrade) => Admission::Postponed,
             // Until it is committed, a split is called off by deleting its children.
             (Split, ..) => Admission::Granted,
-            // A Restore that is only checked may yet be dropped. An upgrade would leave its backup behind, though.
-            (Restore, Phase::Validate, Split | Restore) => Admission::Granted,
+            // A Restore that is only checked may yet be dropped, so it calls nothing off.
+            (Restore, Phase::Validate, Restore) => Admission::Granted,
+            (Restore, Phase::Validate, _) => Admission::Postponed,
             // The children would copy data that is about to be replaced.
             (Bootstrap | Restore | Upgrade, _, Split) => Admission::Refused,
             // A Restore that cannot finish has to give way to another.

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use api::object::{Kind, Object, text};
 use api::quantity::amount;
+use api::{Kind, Object, text};
 use fastrand::Rng;
 use planner::plan::Step;
 use planner::plan::execute::Failure;

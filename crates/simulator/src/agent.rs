@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use agent::tablet::{Action, AgentState, Completion, Contents, Disk, EngineMember, Identity, Observation, PeerStatus};
 use api::engine::Coordination;
-use protocol::leadership::{Fork, Leadership, TermHistory};
-use protocol::member::Member;
-use protocol::record::ShardRecord;
+use protocol::{Fork, Leadership, Member, ShardRecord, TermHistory};
 
 #[test]
 fn a_volume_with_another_shards_data_is_left_alone() {

@@ -2,8 +2,7 @@
 
 use std::sync::LazyLock;
 
-use api::object::{Key, Kind, Object};
-use api::{keys, names};
+use api::{Key, Kind, Object, keys, names};
 use fastrand::Rng;
 use planner::plan::execute::Execution;
 use planner::plan::preview::{Store, ideal};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use api::object::{Key, Kind, Object, text};
+use api::{Key, Kind, Object, text};
 use fastrand::Rng;
 use jiff::Timestamp;
 use planner::plan::execute::Execution;

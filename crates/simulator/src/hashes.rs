@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use api::object::Key;
+use api::Key;
 use planner::plan::{Plan, Step, World};
 use protocol::digest;
 use serde::Serialize;

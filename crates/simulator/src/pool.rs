@@ -1,8 +1,7 @@
 //! A Scheduler on a pool of three workers.
 
-use api::keys;
-use api::object::Kind;
 use api::workload::Assignments;
+use api::{Kind, keys};
 use fastrand::Rng;
 use planner::plan::Step;
 use planner::plan::preview::Store;

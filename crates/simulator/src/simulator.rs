@@ -95,8 +95,8 @@ fn no_schedule_of_faults_breaks_a_guarantee_and_every_one_converges() {
 }
 
 fn assert_faults_in_every_phase() {
-    use protocol::transfer::Phase::*;
-    use protocol::transfer::TransferKind::*;
+    use protocol::Phase::*;
+    use protocol::TransferKind::*;
     let struck = shard::STRUCK.lock().unwrap();
     // To a record, a Restore is a bootstrap from the store.
     for (kind, phases) in [

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::fs;
 
-use api::object::{Key, Kind, Object, text};
+use api::{Key, Kind, Object, text};
 use planner::plan::preview::{Store, preview_each_plan};
 use planner::plan::{Plan, World};
 use serde_json::Value;

@@ -4,10 +4,9 @@ use std::io::IsTerminal;
 
 use api::backup::requests::{BackupSpec, RestoreSpec};
 use api::engine::{Feature, built_in};
-use api::keys;
-use api::object::{Key, Kind, Object, text};
+use api::{Key, Kind, Object, keys, text};
 use jiff::{SignedDuration, Timestamp};
-use protocol::values::Time;
+use protocol::Time;
 use serde_json::json;
 
 use super::requests::request;

@@ -7,7 +7,7 @@ mod tablets;
 
 use std::time::Duration;
 
-use api::object::{Key, Object};
+use api::{Key, Object};
 use protocol::values;
 use runtime::client::Client;
 use serde_json::{Value, json};

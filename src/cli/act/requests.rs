@@ -1,8 +1,8 @@
 //! `switchover` and `rebalance`.
 
-use api::object::{Kind, Object, merge, text};
 use api::rebalance::BalanceStep;
 use api::switchover::default_timeout;
+use api::{Kind, Object, merge, text};
 use serde_json::{Value, json};
 
 use super::{Progress, Session};

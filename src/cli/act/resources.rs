@@ -3,9 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use api::keys;
-use api::object::{Kind, Object, text};
-use api::reason::Reason;
+use api::{Kind, Object, Reason, keys, text};
 use planner::observe::{awaits_approval, awaits_retry, awaits_window, is_stopped};
 use serde_json::json;
 

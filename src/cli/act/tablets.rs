@@ -1,10 +1,7 @@
 //! `drain` and `replace`.
 
 use api::engine::Feature;
-use api::keys;
-use api::object::{Key, Kind, Object};
-use api::reason::Reason;
-use api::status::{Component, State};
+use api::{Component, Key, Kind, Object, Reason, State, keys};
 use planner::observe::{Shard, View, components};
 
 use super::{Progress, Session, now, unpaused};

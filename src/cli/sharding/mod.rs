@@ -6,16 +6,14 @@ use std::path::{Path, PathBuf};
 
 use api::cluster::{Group, MAX_SHARDS};
 use api::names::{self, ENGINE_CONTAINER};
-use api::object::{Kind, Object};
-use api::validate::{Path as FieldPath, parse};
+use api::{Kind, Object, Path as FieldPath, parse};
 use futures::{StreamExt, TryStreamExt, stream};
 use planner::observe::{ConfigMap, Shard, View};
 use planner::render::shard::MAP_KEY;
-use protocol::key_range::KeyRange;
 use protocol::pod_layout::RUN_DIRECTORY;
-use protocol::report::Capability;
 use protocol::shard_map::ShardMap;
 use protocol::split_preview::{Blocker, Proposal, SplitPreview};
+use protocol::{Capability, KeyRange};
 use runtime::client::Client;
 
 use self::report::Report;

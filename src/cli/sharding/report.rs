@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use protocol::key_range::KeyRange;
 use protocol::split_preview::{Blocker, Size, SplitPreview, TablePreview};
-use protocol::values::bytes;
+use protocol::{KeyRange, bytes};
 use serde::Serialize;
 
 use crate::cli::output::{plain, table};

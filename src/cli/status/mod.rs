@@ -9,7 +9,7 @@ use std::error::Error;
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use api::object::{Kind, Object};
+use api::{Kind, Object};
 use runtime::client::Client;
 use serde_json::json;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use api::object::{Kind, Object};
+use api::{Kind, Object};
 use jiff::Timestamp;
 use runtime::client::Client;
 

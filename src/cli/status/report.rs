@@ -1,12 +1,9 @@
 //! What there is to say of a Cluster, or of a Shard or Scheduler that stands alone.
 
 use api::backup::{BackupsStatus, RestoredStatus};
-use api::object::{Kind, Object, text};
-use api::reason::Reason;
 use api::shard::{Failure, TabletStatus};
-use api::status::{Component, State};
 use api::workload::Totals;
-use api::{keys, names};
+use api::{Component, Kind, Object, Reason, State, keys, names, text};
 use planner::observe::{awaits_approval, components, expects_no_leader, is_stopped};
 use planner::plan::status::root_cause;
 use serde::Serialize;

@@ -1,10 +1,8 @@
 //! A report for people.
 
 use api::backup::BackupsStatus;
-use api::names;
-use api::reason::Reason;
-use api::status::Component;
 use api::workload::Totals;
+use api::{Component, Reason, names};
 
 use super::report::{Report, Service, ShardReport};
 use crate::cli::output::{paint, plain, table};

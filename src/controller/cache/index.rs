@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use api::object::Key;
+use api::Key;
 
 use super::stored::Stored;
 use crate::controller::Address;

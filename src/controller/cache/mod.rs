@@ -10,8 +10,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use api::keys;
-use api::object::{Key, Kind, Object};
+use api::{Key, Kind, Object, keys};
 use runtime::client::Change;
 use tokio::sync::watch;
 

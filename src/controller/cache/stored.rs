@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use api::object::{Key, Kind, Object};
+use api::{Key, Kind, Object};
 use kube::runtime::reflector::{Lookup, ObjectRef};
 use planner::observe;
 use runtime::client::version;

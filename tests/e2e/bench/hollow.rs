@@ -9,8 +9,7 @@ use api::names;
 use futures::StreamExt;
 use kube::runtime::watcher;
 use planner::plan::preview::ideal;
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::report::{Report, Role};
+use protocol::{RECORD_KEY, Report, Role, ShardRecord};
 use runtime::client::{Change, Client};
 use tokio::sync::{Mutex, Semaphore};
 

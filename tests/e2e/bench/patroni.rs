@@ -11,7 +11,7 @@ impl Patroni {
     pub fn start(purpose: &str, timings: Value) -> Self {
         let ns = Namespace::new(purpose);
         let mut dcs = json!({"synchronous_mode": "quorum", "synchronous_mode_strict": true, "postgresql": {"use_pg_rewind": true}});
-        api::object::merge(&mut dcs, &timings);
+        api::merge(&mut dcs, &timings);
         let config = json!({
             "scope": "db",
             "kubernetes": {"namespace": ns.name, "labels": {"app": "patroni"}, "use_endpoints": true, "ports": [{"name": "client", "port": 5432}]},

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use api::object::merge;
+use api::merge;
 use futures::{StreamExt, stream};
 use runtime::client::Change;
 use serde::de::DeserializeOwned;

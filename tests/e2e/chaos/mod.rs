@@ -195,7 +195,7 @@ fn a_hundred_random_faults_lose_no_write_make_no_second_writer_hide_no_outage_an
     });
     for Subject { shard, writer, lost, copies, .. } in &subjects {
         let (name, term, acknowledged) = (shard.engine.name(), shard.term(), writer.acked());
-        report_outages(name, writer);
+        report_outages(&name, writer);
         println!(
             "{name}: term {term}, lost {} of {acknowledged} acknowledged writes; {} diverged tablets were copied afresh",
             lost.get(),

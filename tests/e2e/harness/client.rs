@@ -19,7 +19,7 @@ impl<'a> ClientPod<'a> {
             json!([{"name": "URI", "valueFrom": from("uri")}, {"name": "POOLER_URI", "valueFrom": from("pooler-uri")}]);
         spec["containers"][0]["volumeMounts"] = json!([{"name": "login", "mountPath": "/var/run/shardwright/db"}]);
         let rest = json!({"nodeName": "node3", "restartPolicy": "Never", "volumes": [{"name": "login", "secret": {"secretName": "db-credentials"}}]});
-        api::object::merge(&mut spec, &rest);
+        api::merge(&mut spec, &rest);
         let mut pod = resource(Kind::Pod, name, spec);
         pod["metadata"]["labels"] = json!({"writer": name});
         planner::render::pod::restrict(&mut pod, 999);
@@ -82,7 +82,7 @@ impl Shard {
     pub fn pooled(purpose: &str, overrides: Value) -> Self {
         let template = json!({"spec": {"nodeSelector": {keys::HOSTNAME: "node3"}}});
         let mut spec = json!({"tls": {"mode": "Required"}, "pooler": {"image": "pgbouncer:1", "template": template}});
-        api::object::merge(&mut spec, &overrides);
+        api::merge(&mut spec, &overrides);
         let shard = Self::backed_up(purpose, Engine::Postgres, spec);
         shard.ready();
         shard

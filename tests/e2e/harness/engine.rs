@@ -82,7 +82,7 @@ impl Engine {
             Self::Described(profile) => profile.shard.clone(),
         };
         let mut spec = json!({"engine": self.name(), "replicas": 3, "storage": {"size": "1Gi"}, "minReadySeconds": 0});
-        api::object::merge(&mut spec, &own);
+        api::merge(&mut spec, &own);
         spec
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use api::object::merge;
-use protocol::record::RECORD_KEY;
+use api::merge;
+use protocol::RECORD_KEY;
 
 use super::*;
 

@@ -18,8 +18,7 @@ use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-pub use api::keys;
-pub use api::object::{Kind, Object, text};
+pub use api::{Kind, Object, keys, text};
 pub use capture::Capture;
 pub use client::{ClientPod, pooler_metric};
 pub use engine::Engine;
@@ -145,7 +144,7 @@ pub fn resource(kind: Kind, name: &str, spec: Value) -> Value {
 /// A pod that runs a script, in its component's image unless given one.
 pub fn script(image: Option<&str>, script: &str) -> Value {
     let mut container = json!({"name": "main", "command": ["sh", "-ec", script]});
-    api::object::merge(&mut container, &json!({"image": image}));
+    api::merge(&mut container, &json!({"image": image}));
     json!({"spec": {"terminationGracePeriodSeconds": 1, "containers": [container]}})
 }
 

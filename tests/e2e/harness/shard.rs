@@ -21,7 +21,7 @@ impl Shard {
         let shard = Self { ns: Namespace::new(&format!("{purpose}-{}", engine.name())), engine };
         engine.install(&shard.ns);
         let mut spec = engine.spec();
-        api::object::merge(&mut spec, &overrides);
+        api::merge(&mut spec, &overrides);
         shard.ns.apply(&resource(Kind::Shard, Self::NAME, spec));
         shard
     }
@@ -124,7 +124,7 @@ impl Shard {
         let requests = self.ns.list(Kind::Switchover, "");
         let name = format!("request-{}", requests.iter().filter(|other| other.name().starts_with("request-")).count());
         let mut all = json!({"shard": Self::NAME});
-        api::object::merge(&mut all, &spec);
+        api::merge(&mut all, &spec);
         self.ns.create(Kind::Switchover, resource(Kind::Switchover, &name, all));
         name
     }

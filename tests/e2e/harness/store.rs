@@ -65,7 +65,7 @@ impl Shard {
         engine.install(&shard.ns);
         let mut spec = engine.spec();
         spec["backup"] = shard.ns.store(Some(&new_key()));
-        api::object::merge(&mut spec, &overrides);
+        api::merge(&mut spec, &overrides);
         shard.ns.apply(&resource(Kind::Shard, Self::NAME, spec));
         shard
     }

@@ -1,6 +1,6 @@
 //! The audited write load: a pod that runs `tests/support/audit`.
 
-use api::object::merge;
+use api::merge;
 
 use super::*;
 

@@ -20,7 +20,7 @@ fn a_bad_store_is_named_keeps_a_new_shard_from_starting_empty_and_stops_no_runni
         (json!({"encryptionSecret": "wrong"}), ["SecretUnusable", "has no value for key"]),
     ] {
         let mut policy = good.clone();
-        api::object::merge(&mut policy, &mistake);
+        api::merge(&mut policy, &mistake);
         shard.change(json!({"backup": policy}));
         let status = shard.says("BackedUp", "False", &words);
         assert!(status.true_condition("Ready").is_none() && status.true_condition("Writable").is_some());
@@ -51,7 +51,7 @@ fn a_clone_with_the_wrong_key_or_too_small_a_volume_says_so_and_comes_up_once_th
 
     ns.create_secret("other-key", json!({"key": new_key()}));
     let mut spec = Engine::Postgres.spec();
-    api::object::merge(&mut spec, &json!({"replicas": 1, "storage": sized("400Mi"), "restoreFrom": policy}));
+    api::merge(&mut spec, &json!({"replicas": 1, "storage": sized("400Mi"), "restoreFrom": policy}));
     (spec["restoreFrom"]["shard"], spec["restoreFrom"]["encryptionSecret"]) = ("typo".into(), "other-key".into());
     ns.apply(&resource(Kind::Shard, "clone", spec));
     for (words, fix) in [

@@ -1,4 +1,4 @@
-use api::object::merge;
+use api::merge;
 
 use crate::harness::*;
 

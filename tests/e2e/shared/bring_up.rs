@@ -8,7 +8,7 @@ fn watch_start(ns: &Namespace, cluster: &str) -> BTreeMap<String, jiff::Timestam
     let mut first = BTreeMap::new();
     ns.when(Kind::Cluster, cluster, "is ready", |cluster| {
         for pod in ns.list(Kind::Pod, "") {
-            let since = pod.true_condition("Ready").and_then(|ready| api::object::time(&ready["lastTransitionTime"]));
+            let since = pod.true_condition("Ready").and_then(|ready| api::time(&ready["lastTransitionTime"]));
             if let Some(since) = since {
                 first.entry(pod.name().to_owned()).or_insert(since);
             }

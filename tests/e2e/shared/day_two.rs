@@ -149,7 +149,7 @@ fn disks_grow_by_themselves_under_writes_and_no_further_than_their_limit() {
 #[ignore = "make test-all runs it"]
 fn a_dropped_table_comes_back_from_a_clone_and_destroying_that_spares_the_original() {
     let (ns, mut manifest) = (Namespace::new("rescue"), saas());
-    api::object::merge(&mut manifest["spec"], &json!({"exec": null, "backup": ns.store(None)}));
+    api::merge(&mut manifest["spec"], &json!({"exec": null, "backup": ns.store(None)}));
     manifest["spec"]["tablets"][0]["replicas"] = 1.into();
     ns.apply(&manifest);
     ns.ready(Kind::Cluster, "saas");
@@ -160,10 +160,7 @@ fn a_dropped_table_comes_back_from_a_clone_and_destroying_that_spares_the_origin
 
     manifest["metadata"]["name"] = "rescue".into();
     manifest["spec"]["restoreFrom"] = manifest["spec"]["backup"].take();
-    api::object::merge(
-        &mut manifest["spec"],
-        &json!({"backup": null, "restoreFrom": {"cluster": "saas", "time": moment}}),
-    );
+    api::merge(&mut manifest["spec"], &json!({"backup": null, "restoreFrom": {"cluster": "saas", "time": moment}}));
     ns.apply(&manifest);
     ns.ready(Kind::Cluster, "rescue");
     let dump = ns.kubectl("exec rescue-db-80-x-0 -- pg_dump app --table=notes");

@@ -1,4 +1,4 @@
-use api::object::entries;
+use api::entries;
 
 use crate::harness::*;
 

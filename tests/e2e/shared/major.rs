@@ -1,4 +1,4 @@
-use protocol::record::RECORD_KEY;
+use protocol::RECORD_KEY;
 
 use crate::harness::*;
 

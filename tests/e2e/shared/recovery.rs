@@ -91,7 +91,7 @@ fn a_clone_has_the_data_and_declared_secrets_of_its_original_but_not_its_passwor
     spec["backup"] = staging.store(Some(&key));
     spec["restoreFrom"] = spec["backup"].clone();
     let source = json!({"cluster": "shop", "namespace": production.name, "backup": "release", "url": url});
-    api::object::merge(&mut spec["restoreFrom"], &source);
+    api::merge(&mut spec["restoreFrom"], &source);
     let clone = resource(Kind::Cluster, "copy", spec);
     staging.apply(&clone);
     staging.ready(Kind::Cluster, "copy");
@@ -116,7 +116,7 @@ fn a_clone_has_the_data_and_declared_secrets_of_its_original_but_not_its_passwor
 fn one_shard_is_recovered_as_two_and_restored_by_a_name_from_before_the_split_once_that_is_confirmed() {
     let ns = Namespace::new("reranged");
     let mut spec = json!({"tablets": [Engine::Postgres.group("db", 1)], "backup": ns.store(None)});
-    api::object::merge(&mut spec["tablets"][0], &json!({"replicas": 1, "sharding": {"column": "tenant"}}));
+    api::merge(&mut spec["tablets"][0], &json!({"replicas": 1, "sharding": {"column": "tenant"}}));
     ns.apply(&resource(Kind::Cluster, "shop", spec.clone()));
     ns.ready(Kind::Cluster, "shop");
     ns.psql("shop-db-0", "app", "CREATE TABLE notes AS SELECT generate_series(1, 100) AS tenant").unwrap();

@@ -6,7 +6,7 @@ fn users() -> Value {
 
 fn start(engine: Engine, overrides: Value) -> Shard {
     let mut spec = json!({"users": users(), "databases": [{"name": "billing", "owner": "billing"}]});
-    api::object::merge(&mut spec, &overrides);
+    api::merge(&mut spec, &overrides);
     Shard::start("users", engine, spec)
 }
 

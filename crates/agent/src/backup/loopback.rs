@@ -11,13 +11,8 @@ use std::{fs, thread};
 use backup::store::{Result, Store};
 use jiff::Timestamp;
 use protocol::backup::{BackupReport, BackupRequest, Origin, RestoreCheck, RestorePoint, Restored, Target};
-use protocol::branch::{Branch, backup_name, compact};
-use protocol::leadership::{Fork, Leadership, Quorum};
-use protocol::location::Location;
-use protocol::member::Member;
 use protocol::pod_layout::VOLUME_DIRECTORY;
-use protocol::record::ShardRecord;
-use protocol::report::{Report, Role};
+use protocol::{Branch, Fork, Leadership, Location, Member, Quorum, Report, Role, ShardRecord, backup_name, compact};
 use runtime::client::Client;
 use tokio_util::sync::CancellationToken;
 

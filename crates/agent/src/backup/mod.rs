@@ -16,10 +16,7 @@ use std::time::Duration;
 
 use backup::store::{self, Store};
 use protocol::backup::BackupReport;
-use protocol::branch::Branch;
-use protocol::location::Location;
-use protocol::problem::{Cause, Problem};
-use protocol::values::bytes;
+use protocol::{Branch, Cause, Location, Problem, bytes};
 use runtime::client::Client;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;

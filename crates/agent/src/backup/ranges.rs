@@ -3,8 +3,8 @@
 use api::names;
 use backup::history::{self, Misplaced, StoredShard};
 use backup::store::{Result, Store, catalog};
+use protocol::KeyRange;
 use protocol::backup::{Group, Origin, RestorePoint};
-use protocol::key_range::KeyRange;
 
 use super::Worker;
 

@@ -7,9 +7,7 @@ use backup::history::{self, Choice};
 use backup::store::{Result, catalog, log, stream};
 use jiff::Timestamp;
 use protocol::backup::{BackupConfig, BackupRequest, RequestResult, RestoreCheck};
-use protocol::digest;
-use protocol::problem::Cause;
-use protocol::values::bytes;
+use protocol::{Cause, bytes, digest};
 use tokio::time::timeout;
 
 use super::driver::{BackUp, engine_version};

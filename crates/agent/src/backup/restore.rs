@@ -10,10 +10,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use protocol::backup::{Origin, RestorePoint, Restored, Target};
-use protocol::branch::Completions;
-use protocol::problem::{Cause, Problem};
-use protocol::transfer;
-use protocol::values::bytes;
+use protocol::{Cause, Completions, Problem, bytes, transfer};
 
 use super::driver::{BackUp, Data, Replay, engine_version};
 use super::{Worker, ranges, redacted};

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use api::Kind;
 use api::backup::Secrets;
-use api::object::Kind;
 use backup::store::{Result, Store, catalog};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
+use protocol::Cause;
 use protocol::backup::{CURRENT_KEY, Origin, RestorePoint, SecretsOrder, SecretsTask, Target};
-use protocol::problem::Cause;
 use runtime::client::Client;
 use serde_json::json;
 

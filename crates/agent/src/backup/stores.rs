@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use backup::store::{Access, Result, Store};
-use protocol::location::Location;
-use protocol::problem::Cause;
+use protocol::{Cause, Location};
 use runtime::client::{self, Client};
 use tokio::sync::Mutex;
 use tokio::time::Instant;

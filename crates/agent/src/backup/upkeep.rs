@@ -7,8 +7,7 @@ use backup::store::prune::prune;
 use backup::store::{Result, Store, catalog};
 use jiff::Timestamp;
 use protocol::backup::{BackupConfig, Inventory};
-use protocol::branch::Completions;
-use protocol::problem::Cause;
+use protocol::{Cause, Completions};
 use tokio::time::Instant;
 
 use super::{Destination, Worker};

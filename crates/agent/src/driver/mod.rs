@@ -16,9 +16,9 @@ use api::engine::Coordination;
 use api::engine::release::Release;
 use api::import::Method;
 use api::pod_settings::Settings;
+use protocol::MaintenanceTask;
 use protocol::pod_layout::RUN_DIRECTORY;
 use protocol::pooler::Verifiers;
-use protocol::split::MaintenanceTask;
 
 use self::statistics::Statistics;
 use self::work::{Percent, Work};

@@ -1,6 +1,6 @@
 //! The capability of engines that copy a leader's log, and whose leader the operator elects.
 
-use protocol::leadership::Quorum;
+use protocol::Quorum;
 
 use super::Driver;
 use crate::catalog::{self, Catalog};

@@ -1,9 +1,6 @@
 //! How an agent reads its shard's record, which a later operator may have written.
 
-use protocol::leadership::Leadership;
-use protocol::member::PoolType;
-use protocol::packing;
-use protocol::record::ShardRecord;
+use protocol::{Leadership, PoolType, ShardRecord, packing};
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
 
@@ -52,7 +49,7 @@ fn substitute(record: &mut Value, path: &[&str]) -> Option<()> {
 
 #[cfg(test)]
 mod tests {
-    use api::object::merge;
+    use api::merge;
 
     use super::*;
 

@@ -6,11 +6,10 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use api::names;
-use api::object::{Key, Kind, Object};
+use api::{Key, Kind, Object, names};
 use futures::{Stream, StreamExt};
 use kube::runtime::watcher;
-use protocol::record::{ORIGIN_KEY, RECORD_KEY, ShardRecord};
+use protocol::{ORIGIN_KEY, RECORD_KEY, ShardRecord};
 use runtime::client::{Change, Client, version};
 use serde::Serialize;
 use serde_json::json;
@@ -84,7 +83,7 @@ impl<S: RecordConsumer> Exchange<S> {
             return;
         }
         let data = &object.body["data"];
-        let (record, unread) = match lenient::read_record(api::object::text(&data[RECORD_KEY])) {
+        let (record, unread) = match lenient::read_record(api::text(&data[RECORD_KEY])) {
             Ok((record, unknown)) => (Some(record), (!unknown.is_empty()).then_some(Unread::Parts(unknown))),
             Err(why) => (None, Some(Unread::All(why))),
         };

@@ -56,7 +56,7 @@ impl Bouncer {
     }
 
     pub fn settings(&self) -> Option<BTreeMap<String, String>> {
-        self.pooler_config.as_ref().map(|pooler_config| pooler_config.config.clone())
+        self.pooler_config.as_ref().map(|it| it.config.clone())
     }
 
     /// A reload would apply the settings up to a bad one and say so only in the log, so a second PgBouncer tries them.

@@ -9,9 +9,9 @@ use axum::Router;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
+use protocol::ShardRecord;
 use protocol::pod_layout::{AGENT_PORT, RUN_DIRECTORY};
 use protocol::pooler::{CALL_PATH, CALL_TIMEOUT, LeaderStatus, PoolerReport, VERIFIERS_PATH};
-use protocol::record::ShardRecord;
 use runtime::client::Client;
 use serde::Serialize;
 use tokio::net::TcpListener;
@@ -103,7 +103,7 @@ async fn keep_calling(shared: Arc<Shared<SharedState>>, (tablet, address): (Stri
         };
         let leader_status: Option<LeaderStatus> =
             reply.ok().and_then(Result::ok).and_then(|it| serde_json::from_value(it).ok());
-        let is_tablets = leader_status.as_ref().is_some_and(|leader_status| leader_status.name == tablet);
+        let is_tablets = leader_status.as_ref().is_some_and(|it| it.name == tablet);
         shared.update(|it, now| it.state.on_leader_status(&tablet, &address, leader_status, now));
         if !is_tablets {
             tokio::time::sleep(TICK).await;

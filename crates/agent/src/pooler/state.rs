@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use protocol::ShardRecord;
 use protocol::pooler::{CALL_TIMEOUT, Call, LeaderStatus};
-use protocol::record::ShardRecord;
 
 /// Time for Services and load balancers to stop sending new clients to a pod that is shutting down.
 const LEAVING: Duration = Duration::from_secs(5);
@@ -90,7 +90,7 @@ impl PoolerState {
         now: Duration,
     ) {
         // Addresses get reused, by other tablets and other shards.
-        match leader_status.filter(|leader_status| leader_status.name == tablet) {
+        match leader_status.filter(|it| it.name == tablet) {
             Some(leader_status) => _ = self.leader_statuses.insert(tablet.into(), (leader_status, address.into(), now)),
             None => _ = self.leader_statuses.remove(tablet),
         }

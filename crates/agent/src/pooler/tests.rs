@@ -4,9 +4,9 @@ use std::process::Command;
 
 use api::pooler::rules;
 use futures::future::join_all;
+use protocol::ShardRecord;
 use protocol::pod_layout::{AGENT_DIRECTORY, VOLUME_DIRECTORY};
 use protocol::pooler::{LeaderStatus, POOL_SIZE};
-use protocol::record::ShardRecord;
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use super::*;

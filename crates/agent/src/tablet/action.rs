@@ -1,11 +1,7 @@
 //! The inputs and outputs of an [`AgentState`](super::AgentState).
 
 use protocol::backup::Origin;
-use protocol::is_default;
-use protocol::leadership::{Quorum, TermHistory};
-use protocol::record::ShardRecord;
-use protocol::report::ReplicationInfo;
-use protocol::transfer::Source;
+use protocol::{Quorum, ReplicationInfo, ShardRecord, Source, TermHistory, is_default};
 use serde::{Deserialize, Serialize};
 
 /// The agent's durable state, kept on the volume beside the engine's data.
@@ -83,8 +79,7 @@ pub struct PeerStatus {
     pub members: Vec<EngineMember>,
     /// Its entry in the engine's membership, if it has lost the data that went with it.
     pub lost_member: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "offer")]
+    #[serde(rename = "offer", skip_serializing_if = "is_default")]
     pub replication_info: Option<ReplicationInfo>,
 }
 

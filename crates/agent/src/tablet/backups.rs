@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use protocol::backup::{BackupConfig, BackupReport, BackupRequest, RestoreCheck};
-use protocol::leadership::{Leadership, TermHistory};
-use protocol::record::ShardRecord;
+use protocol::{Leadership, ShardRecord, TermHistory};
 
 use super::AgentState;
 
@@ -51,19 +50,15 @@ impl AgentState {
     }
 
     pub fn backup_task(&self) -> Option<BackupTask> {
-        let backup_config = self.backup_config()?;
-        let check = backup_config
-            .check
-            .clone()
-            .filter(|check| check.tablet == self.me.name)
-            .map(Box::new)
-            .map(BackupTask::Check);
-        check.or_else(|| backup_config.take.clone().filter(|take| take.tablet == self.me.name).map(BackupTask::Take))
+        let config = self.backup_config()?;
+        let check =
+            config.check.clone().filter(|check| check.tablet == self.me.name).map(Box::new).map(BackupTask::Check);
+        check.or_else(|| config.take.clone().filter(|take| take.tablet == self.me.name).map(BackupTask::Take))
     }
 
     /// Whether any tablet of the shard is checking one.
     pub fn is_checking_a_restore(&self) -> bool {
-        self.backup_config().is_some_and(|backup_config| backup_config.check.is_some())
+        self.backup_config().is_some_and(|it| it.check.is_some())
     }
 
     /// Whether the engine holds all that was written before `time`.

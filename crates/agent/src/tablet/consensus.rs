@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use protocol::member::Member;
-use protocol::record::ShardRecord;
+use protocol::{Member, ShardRecord};
 
 use super::{Action, AgentState, Contents, Disk, EngineMember, FRESH, PeerStatus};
 

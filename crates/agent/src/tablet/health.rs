@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use protocol::digest;
-use protocol::import::Standby;
-use protocol::problem::{Cause, Problem};
-use protocol::record::{ConfigCheck, ShardRecord};
-use protocol::report::{AgentStatus, Capability, ReplicationInfo, Verdict};
-use protocol::split::Trim;
-use protocol::values::bytes;
+use protocol::{
+    AgentStatus, Capability, Cause, ConfigCheck, Problem, ReplicationInfo, ShardRecord, Standby, Trim, Verdict, bytes,
+    digest,
+};
 
 use super::{Action, AgentState};
 
@@ -172,8 +169,7 @@ impl AgentState {
 
     /// The settings that the operator wants checked, unless they have been.
     pub fn open_config_check(&self, now: Duration) -> Option<ConfigCheck> {
-        let config_check =
-            self.record.as_ref()?.config_check.as_ref().filter(|config_check| config_check.tablet == self.me.name)?;
+        let config_check = self.record.as_ref()?.config_check.as_ref().filter(|it| it.tablet == self.me.name)?;
         let stands = |(verdict, at): &(Verdict, Duration)| {
             verdict.config_check == digest(config_check) && (verdict.error.is_none() || now < *at + RECHECK_PACE)
         };

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use protocol::digest;
-use protocol::record::ShardRecord;
-use protocol::split::{MaintenanceReport, MaintenanceTask};
+use protocol::{MaintenanceReport, MaintenanceTask, ShardRecord, digest};
 
 use super::AgentState;
 

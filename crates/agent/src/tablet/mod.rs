@@ -18,8 +18,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use api::engine::Coordination;
-use protocol::leadership::{Leadership, TermHistory};
-use protocol::record::ShardRecord;
+use protocol::{Leadership, ShardRecord, TermHistory};
 
 pub use self::action::{Action, Completion, Contents, Disk, EngineMember, Observation, Outcome, PeerStatus};
 pub use self::backups::BackupTask;
@@ -420,7 +419,7 @@ impl AgentState {
     }
 
     fn is_writable(&self) -> bool {
-        self.leader_state.as_ref().is_some_and(|leader_state| leader_state.writable)
+        self.leader_state.as_ref().is_some_and(|it| it.writable)
     }
 
     /// Whether the action under way should be dropped because something more pressing has come up.

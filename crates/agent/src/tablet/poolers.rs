@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use protocol::ShardRecord;
 use protocol::pooler::{CALL_TIMEOUT, CALL_WAIT, Call, LeaderStatus};
-use protocol::record::ShardRecord;
 
 use super::{Action, AgentState};
 

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use protocol::leadership::{Divergence, LEASE, Leadership, Quorum};
-use protocol::record::ShardRecord;
+use protocol::{Divergence, LEASE, Leadership, Quorum, ShardRecord};
 
 use super::{Action, AgentState, Contents, Disk, LeaderState};
 
@@ -85,8 +84,7 @@ impl AgentState {
 
     /// It counts from the end of writes, which takes as long as there is to write out.
     pub(super) fn handover_deadline(&self, terminating: Duration) -> Duration {
-        let resigned =
-            self.leader_state.as_ref().and_then(|leader_state| leader_state.resigned.as_ref()).map(|(at, _)| *at);
+        let resigned = self.leader_state.as_ref().and_then(|it| it.resigned.as_ref()).map(|(at, _)| *at);
         resigned.unwrap_or_default().max(terminating) + HANDOVER_DEADLINE
     }
 
@@ -137,7 +135,7 @@ impl AgentState {
 
     fn lead(&mut self, record: &ShardRecord, now: Duration) -> Option<Action> {
         let (term, quorum) = (record.term, record.quorums.last()?.clone());
-        if self.leader_state.as_ref().is_none_or(|leader_state| leader_state.term != term) {
+        if self.leader_state.as_ref().is_none_or(|it| it.term != term) {
             self.leader_state = Some(LeaderState { term, ..LeaderState::default() });
         }
         let leader_state = self.leader_state.clone()?;
@@ -220,7 +218,7 @@ impl AgentState {
     fn is_resting(&self, record: &ShardRecord, now: Duration) -> bool {
         let has_successor = record.leader().is_some_and(|leader| leader != self.me.name);
         let rest = if has_successor { REST } else { REST_WITHOUT_SUCCESSOR };
-        self.leader_state.as_ref().and_then(|leader_state| leader_state.rests_since).is_some_and(|it| now < it + rest)
+        self.leader_state.as_ref().and_then(|it| it.rests_since).is_some_and(|it| now < it + rest)
     }
 
     pub(super) fn advance_leader_state(&mut self, action: &Action, now: Duration) {
@@ -266,7 +264,7 @@ impl AgentState {
     /// The engine's quorum is confirmed once enough of its members hold everything acknowledged before it.
     pub(super) fn confirm_quorum(&mut self) {
         let Some((record, leader_state)) =
-            self.record.as_ref().zip(self.leader_state.as_mut().filter(|leader_state| leader_state.writable))
+            self.record.as_ref().zip(self.leader_state.as_mut().filter(|it| it.writable))
         else {
             return;
         };

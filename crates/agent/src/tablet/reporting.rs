@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use protocol::leadership::{LEASE, Leadership, Position};
-use protocol::record::ShardRecord;
-use protocol::report::{Lag, Report, Role};
+use protocol::{LEASE, Lag, Leadership, Position, Report, Role, ShardRecord};
 
 use super::{AgentState, FRESH, PeerStatus};
 
@@ -213,7 +211,7 @@ impl AgentState {
         let follows = !leading
             && self.is_consistent()
             && if self.is_consensus() { seen.is_some() } else { self.following == Some(record.term) };
-        let leader_state = self.leader_state.as_ref().filter(|leader_state| leader_state.term == self.disk.term);
+        let leader_state = self.leader_state.as_ref().filter(|it| it.term == self.disk.term);
         let position = self.position(record);
         let is_unreachable = |name: &&String| {
             let is_awaited = self.awaits_conversion_by(record, name);
@@ -241,8 +239,8 @@ impl AgentState {
             empty: !self.has_data && self.doing.is_none(),
             // Only once writes have really stopped.
             resigned: leader_state
-                .filter(|leader_state| !leader_state.writable)
-                .and_then(|leader_state| leader_state.resigned.as_ref())
+                .filter(|it| !it.writable)
+                .and_then(|it| it.resigned.as_ref())
                 .map(|(_, why)| why.clone()),
             terminating: self.terminating.is_some(),
             suspects: self.suspects(record, now),

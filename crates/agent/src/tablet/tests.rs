@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use protocol::leadership::{Fork, Quorum};
-use protocol::member::Member;
-use protocol::problem::Cause;
-use protocol::report::Lag;
-use protocol::upgrade::{Upgrade, UpgradeStage};
+use protocol::{Cause, Fork, Lag, Member, Quorum, Upgrade, UpgradeStage};
 
 use super::*;
 

@@ -1,8 +1,6 @@
 //! An upgrade replica's part in a major upgrade: the first converts its copy, and the others take its new catalog.
 
-use protocol::leadership::TermHistory;
-use protocol::record::ShardRecord;
-use protocol::upgrade::{Conversion, Upgrade, UpgradeStage};
+use protocol::{Conversion, ShardRecord, TermHistory, Upgrade, UpgradeStage};
 
 use super::{Action, AgentState, Contents, Disk, Outcome};
 

@@ -7,8 +7,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use protocol::access::{NAME, Rights, TlsMode};
-use protocol::is_default;
-use protocol::values::OBJECT_NAME;
+use protocol::{OBJECT_NAME, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -8,10 +8,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
 use protocol::backup::{RestorePoint, Target};
-use protocol::branch::Completions;
-use protocol::is_default;
-use protocol::location::Location;
-use protocol::values::{OBJECT_NAME, Time};
+use protocol::{Completions, Location, OBJECT_NAME, Time, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -240,17 +237,15 @@ impl Period {
 }
 
 /// Where a shard's data came from.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RestoredStatus {
     /// The backup; unset if a Restore was undone.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backup: Option<String>,
     /// The moment that the data was brought to.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub time: Option<Time>,
     /// The jobs and Restores that the data had seen by then.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub completed: Completions,
 }
 

@@ -1,8 +1,7 @@
 //! The Backup and Restore requests.
 
 use kube::CustomResource;
-use protocol::is_default;
-use protocol::values::{OBJECT_NAME, Time};
+use protocol::{OBJECT_NAME, Time, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +13,7 @@ const GROUP_OF_CLUSTER: &str = "group needs cluster";
 const ONE_TARGET: &str = "set one of time, backup and undo";
 
 /// What to back up. Immutable.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Backup", namespaced, status = "RequestStatus")]
 #[kube(category = "shardwright", shortname = "swbackup")]
@@ -26,15 +26,12 @@ const ONE_TARGET: &str = "set one of time, backup and undo";
 ]))]
 pub struct BackupSpec {
     /// The Cluster, in this namespace.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub cluster: Option<String>,
     /// A Shard, in place of a Cluster.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub shard: Option<String>,
     /// Restores the backup into a scratch tablet, and checks it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub verify: bool,
 }
 
@@ -45,6 +42,7 @@ impl BackupSpec {
 }
 
 /// What to restore, and to when. Immutable.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "shardwright.io", version = "v1alpha1", kind = "Restore", namespaced, status = "RequestStatus")]
 #[kube(category = "shardwright", shortname = "swrestore")]
@@ -58,26 +56,20 @@ impl BackupSpec {
 ]))]
 pub struct RestoreSpec {
     /// The Cluster, in this namespace.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub cluster: Option<String>,
     /// A Shard, in place of a Cluster.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub shard: Option<String>,
     /// One tablet group of the Cluster, or `master`; all that are backed up if unset.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
     pub group: Option<String>,
     /// The moment, such as `2026-12-26T09:30:00Z`. An engine without a log gets its last backup before then.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub time: Option<Time>,
     /// A backup, by its name in the store or that of the Backup which took it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 300))]
     pub backup: Option<String>,
     /// The last Restore, by name, in order to go back to the volumes that it replaced.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub undo: Option<String>,
 }

@@ -1,6 +1,6 @@
 //! Which of a Cluster's groups are backed up and restored.
 
-use protocol::key_range::KeyRange;
+use protocol::KeyRange;
 
 use super::{ClusterSpec, Part, Parts};
 use crate::backup::{self, BackupPolicy, RestoreFrom};

@@ -1,6 +1,6 @@
 //! How large one Cluster may be, so that its objects fit the API server and it leaves the operator memory for others.
 
-use protocol::values::bytes;
+use protocol::bytes;
 
 use super::{MAX_MOUNTED, Part, Parts};
 use crate::validate::{Invalid, Path};

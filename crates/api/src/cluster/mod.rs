@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 
 use kube::CustomResource;
-use protocol::is_default;
-use protocol::key_range::KeyRange;
-use protocol::split::Sharding;
-use protocol::values::OBJECT_NAME;
+use protocol::{KeyRange, OBJECT_NAME, Sharding, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use protocol::key_range::KeyRange;
-use protocol::split::Sharding;
+use protocol::{KeyRange, Sharding};
 
 use super::{ClusterSpec, Group, MAX_SHARDS, Run};
 use crate::engine::Description;

@@ -1,8 +1,7 @@
 //! The times at which a Cluster's updates may begin.
 
 use jiff::Timestamp;
-use protocol::is_default;
-use protocol::values::Duration;
+use protocol::{Duration, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

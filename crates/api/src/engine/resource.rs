@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use kube::CustomResource;
-use protocol::is_default;
 use protocol::pod_layout::{AGENT_PORT, METRICS_PORT};
-use protocol::values::Duration;
+use protocol::{Duration, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

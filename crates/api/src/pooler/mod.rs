@@ -4,9 +4,8 @@ pub mod rules;
 
 use std::collections::BTreeMap;
 
-use protocol::is_default;
 use protocol::pooler::PoolMode;
-use protocol::values::Duration;
+use protocol::{Duration, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

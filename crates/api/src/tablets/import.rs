@@ -1,6 +1,6 @@
 //! Checks `importFrom`.
 
-use protocol::key_range::KeyRange;
+use protocol::KeyRange;
 
 use super::Tablets;
 use crate::engine::Feature;

@@ -9,11 +9,8 @@ pub mod typed;
 use std::collections::BTreeMap;
 
 use protocol::access::Database;
-use protocol::is_default;
-use protocol::leadership::Failover;
-use protocol::member::PoolType;
 use protocol::pod_layout::AGENT_DIRECTORY;
-use protocol::values::{Duration, OBJECT_NAME};
+use protocol::{Duration, Failover, OBJECT_NAME, PoolType, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

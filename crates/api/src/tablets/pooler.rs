@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use protocol::values::Duration;
+use protocol::Duration;
 
 use super::{Tablets, validate_overlay};
 use crate::access::APPLICATION_USER;
@@ -116,7 +116,7 @@ impl Tablets {
             let (_, value) = config.iter().find(|(setting, _)| setting.eq_ignore_ascii_case("max_connections"))?;
             value.trim().parse().ok()
         };
-        let able = self.all_pools().into_iter().filter(|pool| pool.kind == protocol::member::PoolType::Replica);
+        let able = self.all_pools().into_iter().filter(|pool| pool.kind == protocol::PoolType::Replica);
         able.map(|pool| of_pool(&pool.config).unwrap_or(USUAL_MAX_CONNECTIONS)).min().unwrap_or(USUAL_MAX_CONNECTIONS)
     }
 }

@@ -1,8 +1,7 @@
 //! Which of a shard's branches is the latest.
 
 use jiff::{SignedDuration, Timestamp};
-use protocol::branch::Branch;
-use protocol::problem::{Cause, Problem};
+use protocol::{Branch, Cause, Problem};
 
 use super::History;
 

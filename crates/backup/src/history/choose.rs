@@ -3,8 +3,7 @@
 use api::backup::Period;
 use jiff::Timestamp;
 use protocol::backup::{RestorePoint, Target};
-use protocol::branch::compact;
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Problem, compact};
 
 use super::{History, RecoverableRange, StoredBackup, Window, branches, log};
 use crate::format::Manifest;

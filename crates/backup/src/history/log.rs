@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use jiff::Timestamp;
-use protocol::leadership::TermHistory;
+use protocol::TermHistory;
 
 use crate::format::{Manifest, Parent, RunHeader};
 use crate::wal::Layout;

@@ -12,8 +12,7 @@ use api::backup::Period;
 pub use api::names::range_of;
 use jiff::Timestamp;
 use protocol::backup::Inventory;
-use protocol::branch::Branch;
-use protocol::values::Time;
+use protocol::{Branch, Time};
 
 pub use self::branches::{heads, link};
 pub use self::choose::{Choice, check_log_covers, choose};

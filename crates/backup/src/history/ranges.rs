@@ -1,8 +1,7 @@
 //! Which of a group's shards in a store hold its keys. Each split or resharding leaves the backups of several.
 
 use protocol::backup::{RestorePoint, Target};
-use protocol::key_range::KeyRange;
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, KeyRange, Problem};
 
 use super::choose::is_named;
 use super::{History, branches};

@@ -4,11 +4,7 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use protocol::backup::{RestorePoint, Target};
-use protocol::branch::compact;
-use protocol::key_range::KeyRange;
-use protocol::leadership::{Fork, TermHistory};
-use protocol::location::Location;
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Fork, KeyRange, Location, Problem, TermHistory, compact};
 
 use super::*;
 use crate::format::{NeededLog, Parent, RunHeader};

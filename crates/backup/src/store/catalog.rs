@@ -5,8 +5,7 @@ use std::pin::pin;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use protocol::branch::Branch;
-use protocol::problem::Cause;
+use protocol::{Branch, Cause};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use age::{DecryptError, Decryptor, Encryptor};
 use api::backup::key::{self, Key};
 use bytes::Bytes;
-use protocol::problem::Cause;
+use protocol::Cause;
 
 use super::Result;
 

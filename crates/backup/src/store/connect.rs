@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use api::object::{Kind, Object, entries};
+use api::{Kind, Object, entries};
 use object_store::aws::{AmazonS3Builder, Checksum};
 use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::{BackoffConfig, Certificate, ClientOptions, ObjectStore, RetryConfig};
-use protocol::location::{Location, Provider};
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Location, Problem, Provider};
 use runtime::client::Client;
 
 use super::transport::Connector;

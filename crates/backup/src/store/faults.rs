@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures::TryStreamExt;
 use http::Method;
-use protocol::problem::Cause;
+use protocol::Cause;
 
 use super::mock::{Mock, Request, broken, error, page};
 use super::{Result, Store, stream};

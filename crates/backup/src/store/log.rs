@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use protocol::problem::Cause;
+use protocol::Cause;
 
 use super::stream::eagerly;
 use super::{Result, Store};

@@ -9,7 +9,7 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode, Uri};
-use protocol::location::Location;
+use protocol::Location;
 
 use super::{Access, Store};
 

@@ -26,7 +26,7 @@ use jiff::Timestamp;
 use object_store::client::HttpError;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Problem};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::pin::pin;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use protocol::leadership::TermHistory;
+use protocol::TermHistory;
 
 use super::{Result, Store};
 use crate::format::{Parent, PartialSegment, RunHeader};
@@ -70,7 +70,7 @@ async fn last_segment(log: &Store, mut run: WalStream, range: Range<u64>) -> Res
 
 #[cfg(test)]
 mod tests {
-    use protocol::leadership::Fork;
+    use protocol::Fork;
 
     use super::*;
     use crate::store::catalog;

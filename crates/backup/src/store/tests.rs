@@ -7,9 +7,7 @@ use jiff::Timestamp;
 use object_store::ObjectStoreExt;
 use object_store::memory::InMemory;
 use protocol::backup::{RestorePoint, Target};
-use protocol::branch::Branch;
-use protocol::location::Location;
-use protocol::problem::Cause;
+use protocol::{Branch, Cause, Location};
 
 use super::log::Reader;
 use super::prune::prune;

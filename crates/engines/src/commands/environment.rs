@@ -12,7 +12,7 @@ use agent::tls::Files;
 use agent::volume::{Volume, write_atomically};
 use agent::{During, Error, Options, Result};
 use api::engine::{self, EngineSpec, files};
-use api::object::entries;
+use api::entries;
 use protocol::pod_layout::{ENGINE_DIRECTORY, INIT_SCRIPTS_DIRECTORY};
 use serde_json::{Value, json};
 

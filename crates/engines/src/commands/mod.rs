@@ -23,9 +23,8 @@ use agent::{During, Error, Result};
 use api::engine::{Coordination, EngineSpec, Verb};
 use api::pod_settings::Settings;
 use protocol::access::{Access, TlsStage};
-use protocol::leadership::Quorum;
 use protocol::pod_layout::RUN_DIRECTORY;
-use protocol::split::MaintenanceTask;
+use protocol::{MaintenanceTask, Quorum};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 

@@ -2,8 +2,7 @@
 
 use agent::tablet::{EngineMember, HealthCheck, Observation};
 use agent::{Error, Result};
-use protocol::problem::Cause;
-use protocol::report::AgentStatus;
+use protocol::{AgentStatus, Cause};
 use serde::Deserialize;
 
 #[derive(Debug, Default, Deserialize)]

@@ -2,7 +2,7 @@
 
 use agent::driver::work::Work;
 use agent::{During, Error};
-use protocol::split::{MaintenanceTask, Trim};
+use protocol::{MaintenanceTask, Trim};
 use tokio::time::timeout;
 
 use super::backup::{missing, patience};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use agent::driver::access::{ConvergeTask, Progress};
 use agent::{Result, tls};
-use api::object::{items, text};
+use api::{items, text};
 use protocol::access::Access;
 use serde_json::json;
 

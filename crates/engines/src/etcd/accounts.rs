@@ -3,7 +3,7 @@
 use agent::Result;
 use agent::driver::Context;
 use agent::inputs::Account;
-use api::object::{items, text};
+use api::{items, text};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::json;

@@ -10,7 +10,7 @@ use agent::backup::driver::{BackUp, Data, Dump, Replay};
 use agent::driver::{Driver, write_run_file};
 use agent::inputs::Inputs;
 use agent::{During, Error, Result};
-use api::object::text;
+use api::text;
 use backup::store;
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};

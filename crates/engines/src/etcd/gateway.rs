@@ -5,7 +5,7 @@ use std::time::Duration;
 use agent::http::Server;
 use agent::inputs::Account;
 use agent::{During, Error, Result};
-use api::object::text;
+use api::text;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;

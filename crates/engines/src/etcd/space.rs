@@ -8,7 +8,7 @@ use std::time::Duration;
 use agent::http::Server;
 use agent::inputs::Account;
 use agent::{During, Error, Result};
-use api::object::items;
+use api::items;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 

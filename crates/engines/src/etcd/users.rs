@@ -6,7 +6,7 @@ use std::time::Duration;
 use agent::driver::access::{Converge, Failures, note};
 use agent::inputs::Account;
 use agent::{During, Result};
-use api::object::{items, text};
+use api::{items, text};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use protocol::access::{Access, Login, Rights};

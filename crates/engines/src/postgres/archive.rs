@@ -22,8 +22,7 @@ use backup::wal::Layout;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use protocol::leadership::TermHistory;
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Problem, TermHistory};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::control::Control;

@@ -21,7 +21,7 @@ use backup::format::NeededLog;
 use backup::store::{Result, Store, catalog, log};
 use futures::TryStreamExt;
 use protocol::pod_layout::RUN_DIRECTORY;
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Problem};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;

@@ -8,7 +8,7 @@ use agent::inputs::Account;
 use agent::tablet::Space;
 use agent::tls::Files;
 use api::names;
-use protocol::leadership::Quorum;
+use protocol::Quorum;
 use protocol::pod_layout::RUN_DIRECTORY;
 
 pub const PORT: u16 = 5432;

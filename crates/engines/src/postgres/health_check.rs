@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 
 use agent::Result;
 use agent::tablet::HealthCheck;
-use protocol::problem::{Cause, Problem};
-use protocol::report::{AgentStatus, ReplicationInfo};
-use protocol::values::bytes;
+use protocol::{AgentStatus, Cause, Problem, ReplicationInfo, bytes};
 use serde::Deserialize;
 
 use super::Postgres;
@@ -69,9 +67,7 @@ impl Postgres {
                 .filter(|slot| slot.failover && !slot.is_lost())
                 .map(|slot| slot.name.clone())
                 .collect(),
-            (upstream, false) => {
-                upstream.iter().flat_map(|replication_info| replication_info.failover_slots.clone()).collect::<Vec<_>>()
-            }
+            (upstream, false) => upstream.iter().flat_map(|it| it.failover_slots.clone()).collect::<Vec<_>>(),
         };
         self.slot_settings = self.settings_for(&to_follow, &state.slots);
         self.databases = state.databases.iter().cloned().collect();

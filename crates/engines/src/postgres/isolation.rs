@@ -58,7 +58,7 @@ mod tests {
     use std::fs;
 
     use agent::driver::replicate::Replicate;
-    use protocol::leadership::Quorum;
+    use protocol::Quorum;
     use protocol::pod_layout::AGENT_DIRECTORY;
 
     use super::*;

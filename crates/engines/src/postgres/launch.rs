@@ -53,7 +53,7 @@ impl Wanted {
 impl Postgres {
     /// Whom to log in to the leader as. One with an older agent has no account for replication.
     pub(super) fn replicator(&self) -> &str {
-        if self.upstream.as_ref().is_some_and(|replication_info| replication_info.account) {
+        if self.upstream.as_ref().is_some_and(|it| it.account) {
             REPLICATOR
         } else {
             &self.context.inputs.accounts.admin.username
@@ -68,7 +68,7 @@ impl Postgres {
         let tablet = &self.context.tablet.name;
         overrides.extend(self.floors.iter().map(|(name, floor)| (*name, floor.to_string())));
         if matches!(self.role, ServerRole::Following { .. })
-            && self.upstream.as_ref().is_some_and(|replication_info| replication_info.slots.contains_key(tablet))
+            && self.upstream.as_ref().is_some_and(|it| it.slots.contains_key(tablet))
         {
             overrides.push(("primary_slot_name", slots::name(tablet)));
         }

@@ -12,8 +12,8 @@ use agent::Result;
 use agent::driver::Driver;
 use agent::driver::replicate::Replicate;
 pub use agent::loopback::{PASSWORD, eventually};
+use protocol::Quorum;
 use protocol::access::Access;
-use protocol::leadership::Quorum;
 use protocol::pod_layout::AGENT_DIRECTORY;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 

@@ -41,11 +41,9 @@ use agent::{During, Error, Result};
 use api::engine::Coordination;
 use api::import::Method;
 use api::pod_settings::Settings;
-use protocol::leadership::Quorum;
 use protocol::pooler::Verifiers;
-use protocol::report::ReplicationInfo;
-use protocol::split::MaintenanceTask;
 use protocol::split_preview::Proposal;
+use protocol::{MaintenanceTask, Quorum, ReplicationInfo};
 use tokio::time::Instant;
 
 use self::config::{AGENT, ServerRole, Setting};
@@ -230,7 +228,7 @@ impl Postgres {
     /// Whom to log in to the leader as, for more than its log. One with an older agent has no account for that.
     fn remote_account(&self) -> Account {
         let accounts = &self.context.inputs.accounts;
-        let is_offered = self.upstream.as_ref().is_some_and(|replication_info| replication_info.agent_account);
+        let is_offered = self.upstream.as_ref().is_some_and(|it| it.agent_account);
         if is_offered { accounts.derived(AGENT) } else { accounts.admin.clone() }
     }
 

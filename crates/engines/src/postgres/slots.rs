@@ -144,7 +144,7 @@ pub fn plan(slots: &[Slot], driver_inputs: &DriverInputs, leading: bool, redo: u
 #[cfg(test)]
 mod tests {
     use agent::tablet::Space;
-    use protocol::report::ReplicationInfo;
+    use protocol::ReplicationInfo;
 
     use super::*;
 

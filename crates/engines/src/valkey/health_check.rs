@@ -2,9 +2,7 @@
 
 use agent::Result;
 use agent::tablet::HealthCheck;
-use protocol::problem::{Cause, Problem};
-use protocol::report::{AgentStatus, ReplicationInfo};
-use protocol::values::bytes;
+use protocol::{AgentStatus, Cause, Problem, ReplicationInfo, bytes};
 
 use super::{Info, Valkey, config, is, is_on_disk, number};
 

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use agent::driver::work::{Percent, throttled};
 use agent::{During, Error, Result};
-use protocol::key_range::KeyRange;
 use protocol::shard_map::KeyFunction;
-use protocol::split::{MaintenanceTask, Trim};
 use protocol::split_preview::{Blocker, Proposal, Size, SplitPreview, TablePreview};
+use protocol::{KeyRange, MaintenanceTask, Trim};
 use redis::aio::MultiplexedConnection;
 
 use super::connect;

@@ -1,9 +1,8 @@
 //! The objects that make pods for us: Jobs and StatefulSets.
 
-use api::keys;
-use api::object::{Object, entries, items};
 use api::parts::Storage;
 use api::quantity::{Quantity, amount};
+use api::{Object, entries, items, keys};
 use serde_json::Value;
 
 use super::{condition_named, view};

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use api::names;
-use api::object::{Kind, Object, entries, text};
+use api::{Kind, Object, entries, names, text};
 use k8s_openapi::ByteString;
-use protocol::packing;
-use protocol::report::Report;
+use protocol::{Report, packing};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -15,10 +15,7 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
-use api::object::{Kind, Object, text, time};
-use api::reason::{ConditionType, Explanation, Reason};
-use api::tablets;
-use api::validate::{Invalid, Path, parse};
+use api::{ConditionType, Explanation, Invalid, Kind, Object, Path, Reason, parse, tablets, text, time};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
@@ -45,15 +42,15 @@ pub trait View<'w> {
 macro_rules! view {
     ($kind:ident) => {
         impl<'w> $crate::observe::View<'w> for $kind<'w> {
-            const KIND: api::object::Kind = api::object::Kind::$kind;
+            const KIND: api::Kind = api::Kind::$kind;
 
-            fn of(object: &'w api::object::Object) -> Self {
+            fn of(object: &'w api::Object) -> Self {
                 Self::read(object)
             }
         }
 
         impl std::ops::Deref for $kind<'_> {
-            type Target = api::object::Object;
+            type Target = api::Object;
 
             fn deref(&self) -> &Self::Target {
                 self.object
@@ -118,7 +115,7 @@ pub fn true_condition(resource: &Object, kind: ConditionType) -> Option<Conditio
     condition(resource, kind).filter(|condition| condition.is_true)
 }
 
-pub fn conditions(resource: &Object) -> Vec<api::status::Condition> {
+pub fn conditions(resource: &Object) -> Vec<api::Condition> {
     resource.parse("/status/conditions").unwrap_or_default()
 }
 

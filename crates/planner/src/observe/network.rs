@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use api::keys;
-use api::object::{Object, text};
+use api::{Object, keys, text};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 

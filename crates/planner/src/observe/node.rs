@@ -1,7 +1,6 @@
 //! Nodes.
 
-use api::keys;
-use api::object::{Object, text};
+use api::{Object, keys, text};
 use k8s_openapi::api::core::v1::Taint;
 
 use super::{condition_named, view};

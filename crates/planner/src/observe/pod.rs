@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use api::names::ENGINE_CONTAINER;
-use api::object::{Key, Kind, Object, items};
-use api::reason::{Explanation, Reason};
+use api::{Explanation, Key, Kind, Object, Reason, items};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, ContainerStatus, PodSpec};
-use protocol::problem::Problem;
+use protocol::Problem;
 use serde_json::Value;
 
 use super::{condition_named, view};

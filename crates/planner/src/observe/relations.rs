@@ -1,8 +1,7 @@
 //! Which resource has to be reconciled when an object changes, and how soon.
 
-use api::keys;
-use api::object::{Key, Kind, Object};
-use protocol::report::Report;
+use api::{Key, Kind, Object, keys};
+use protocol::Report;
 
 use super::{Request, Switchover, View, reports};
 

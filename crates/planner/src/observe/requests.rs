@@ -1,11 +1,8 @@
 //! What users ask of our resources: Switchovers, Rebalances, Backups, Restores and Workloads.
 
-use api::keys;
-use api::object::{Key, Kind, Object};
-use api::reason::{Explanation, Reason};
 use api::rebalance::RebalanceStatus;
-use api::status::Phase;
 use api::workload::PodUnits;
+use api::{Explanation, Key, Kind, Object, Phase, Reason, keys};
 use jiff::Timestamp;
 
 use super::view;

@@ -1,13 +1,9 @@
 //! Our long-lived resources. Where a child's status says something only in a reason or a message, it is decoded here.
 
-use api::object::Object;
-use api::reason::{ConditionType, Reason};
 use api::shard::{ShardSpec, ShardStatus};
-use api::status::Component;
 use api::workload::Placement;
-use api::{keys, names};
-use protocol::key_range::KeyRange;
-use protocol::split::SplitOrder;
+use api::{Component, ConditionType, Object, Reason, keys, names};
+use protocol::{KeyRange, SplitOrder};
 use serde_json::Value;
 
 use super::{Condition, condition, true_condition, view};

@@ -1,7 +1,6 @@
 //! Volume claims.
 
-use api::keys;
-use api::object::Object;
+use api::{Object, keys};
 use jiff::Timestamp;
 
 use super::{condition_named, view};

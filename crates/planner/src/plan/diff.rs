@@ -168,7 +168,7 @@ pub fn disruptive_in_task(task: &Task, defaults: &PodDefaults) -> Value {
 
 #[cfg(test)]
 mod tests {
-    use api::object::merge;
+    use api::merge;
     use serde_json::json;
 
     use super::*;

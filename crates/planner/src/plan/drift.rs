@@ -2,9 +2,8 @@
 //! not need to know what the API server defaults.
 #![allow(clippy::disallowed_fields, clippy::disallowed_macros, clippy::disallowed_methods)]
 
-use api::keys;
-use api::object::{Kind, Object, entries, items, merge};
 use api::quantity::amount;
+use api::{Kind, Object, entries, items, keys, merge};
 use protocol::{digest, digest_json};
 use serde_json::{Value, json};
 

@@ -6,8 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use api::object::{Key, Kind, Object};
-use api::reason::Reason;
+use api::{Key, Kind, Object, Reason};
 use jiff::Timestamp;
 
 use super::status::{Stall, Summary};

@@ -29,8 +29,7 @@ mod volumes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use api::object::{Key, Kind, Object};
-use api::reason::Reason;
+use api::{Key, Kind, Object, Reason};
 use jiff::Timestamp;
 use serde_json::Value;
 

@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use api::engine::{self, Description};
-use api::object::{Key, Kind, Object};
 use api::parts::{ConfigSource, SourceKind};
-use api::reason::Reason;
-use api::validate::{Invalid, Path};
+use api::{Invalid, Key, Kind, Object, Path, Reason};
 use jiff::Timestamp;
 use protocol::digest;
 use serde::Serialize;

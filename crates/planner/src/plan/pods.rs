@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use api::object::Object;
-use api::reason::{Explanation, Reason};
-use api::status::State;
+use api::{Explanation, Object, Reason, State};
 use jiff::Timestamp;
 
 use super::Pass;

@@ -1,10 +1,7 @@
 //! Keeps the StatefulSet of an exec pool or a scheduler process in line with its spec.
 
-use api::object::Kind;
 use api::parts::{Process, UpdateStrategy};
-use api::reason::{Explanation, Reason};
-use api::status::{Component, State};
-use api::{keys, names};
+use api::{Component, Explanation, Kind, Reason, State, keys, names};
 use serde_json::Value;
 
 use super::status::PartStatus;

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use api::names;
-use api::object::Object;
 use api::parts::Retention;
-use api::reason::Reason;
+use api::{Object, Reason, names};
 use jiff::Timestamp;
 use protocol::packing;
 use serde::de::DeserializeOwned;

@@ -1,11 +1,7 @@
 //! The queues of Backups and Restores, and their status. Also what all requests share.
 
 use api::backup::requests::RequestStatus;
-use api::keys;
-use api::object::{Kind, Object};
-use api::reason::{Explanation, Reason};
-use api::status::Phase;
-use api::validate::Invalid;
+use api::{Explanation, Invalid, Kind, Object, Phase, Reason, keys};
 
 use super::{Pass, status};
 use crate::observe::{self, Request};

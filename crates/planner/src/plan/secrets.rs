@@ -3,9 +3,7 @@
 //! A value is generated only while nothing can depend on an earlier one.
 
 use api::cluster::Encoding;
-use api::object::Object;
-use api::reason::{Explanation, Reason};
-use api::status::{Component, State};
+use api::{Component, Explanation, Object, Reason, State};
 use k8s_openapi::ByteString;
 
 use super::Pass;

@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use api::object::Object;
-use api::reason::{ConditionType, Explanation, Reason};
-use api::status::{Component, Condition, Phase, State};
-use api::validate::Invalid;
+use api::{Component, Condition, ConditionType, Explanation, Invalid, Object, Phase, Reason, State};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use api::keys;
 use api::parts::Storage;
 use api::quantity::{Quantity, amount};
-use api::reason::{Explanation, Reason};
+use api::{Explanation, Reason, keys};
 
 use super::Pass;
 use crate::observe::PersistentVolumeClaim;

@@ -4,17 +4,16 @@ use std::collections::BTreeSet;
 
 use api::access::{Exposure, Tls};
 use api::backup::RestoreFrom;
-use api::object::{Kind, Object};
 use api::parts::{PodDefaults, Retention, Storage};
 use api::shard::ShardSpec;
 use api::tablets::{NetworkPolicy, Tablets};
 use api::template::PodTemplate;
-use api::{keys, names};
+use api::{Kind, Object, keys, names};
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use protocol::Duration;
 use protocol::access::TlsMode;
 use protocol::backup::SecretsOrder;
-use protocol::values::Duration;
 use serde::Serialize;
 use serde_json::json;
 
@@ -33,7 +32,7 @@ pub fn scratch_shard(owner: &Owner, name: &str, account: &str, of: &ShardSpec, s
     // Workload identity is granted to a ServiceAccount by its name.
     let mut template = json!({"spec": {"serviceAccountName": account}});
     if let Some(own) = &of.tablets.template {
-        api::object::merge(&mut template, &own.0);
+        api::merge(&mut template, &own.0);
     }
     let tablets = Tablets {
         replicas: 1,

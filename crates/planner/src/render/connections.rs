@@ -3,7 +3,7 @@
 use api::cluster::MAX_MOUNTED;
 use api::names;
 use k8s_openapi::api::core::v1::{ConfigMapProjection, EnvVar, SecretKeySelector, VolumeProjection};
-use protocol::key_range::KeyRange;
+use protocol::KeyRange;
 use serde_json::Value;
 
 use super::pod::{containers, mount_everywhere, prepend_env};

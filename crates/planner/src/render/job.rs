@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use api::keys;
 use api::names::{self, ENGINE_CONTAINER};
-use api::object::{Kind, Object, items, merge, text};
 use api::parts::{PodDefaults, SwitchoverJob};
 use api::quantity::amount;
+use api::{Kind, Object, items, keys, merge, text};
 use k8s_openapi::api::batch::v1::{Job, JobSpec};
 use k8s_openapi::api::core::v1::{Container, EnvVar, HostAlias, PodSpec, PodTemplateSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use protocol::Duration;
 use protocol::pod_layout::ENGINE_DIRECTORY;
-use protocol::values::Duration;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -143,9 +142,7 @@ pub fn switchover_with_login(
         containers: vec![container],
         volumes: Some(leaders.volumes.into_iter().flatten().filter(|volume| is_shared(&volume.name)).collect()),
         automount_service_account_token: Some(false),
-        host_aliases: Some(
-            [leader].into_iter().chain(candidate).filter_map(|job_tablet| job_tablet.alias(owner)).collect(),
-        ),
+        host_aliases: Some([leader].into_iter().chain(candidate).filter_map(|it| it.alias(owner)).collect()),
         tolerations: leaders.tolerations,
         image_pull_secrets: leaders.image_pull_secrets,
         security_context: leaders.security_context,

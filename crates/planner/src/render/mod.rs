@@ -23,9 +23,8 @@ pub mod tablet;
 
 use std::collections::BTreeMap;
 
-use api::keys;
-use api::object::{Key, Kind, Object, merge};
 use api::parts::Retention;
+use api::{Key, Kind, Object, keys, merge};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use serde::Serialize;
 use serde_json::Value;

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use api::keys;
-use api::object::{Object, merge, text};
 use api::quantity::Quantity;
+use api::{Object, keys, merge, text};
 use serde::Serialize;
 use serde_json::{Value, json};
 

@@ -1,7 +1,7 @@
 //! What the operator's installation says about the Kubernetes that it runs on.
 
-use api::object::{Object, items};
 use api::tablets::NetworkPolicy;
+use api::{Object, items};
 use serde_json::{Value, json};
 
 use super::pod;

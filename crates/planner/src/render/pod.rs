@@ -1,8 +1,8 @@
 //! Edits that every generated pod gets. They work on raw templates, and leave what users wrote as it is spelt.
 
-use api::object::{items, merge};
 use api::parts::PodDefaults;
 use api::template::PodTemplate;
+use api::{items, merge};
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};

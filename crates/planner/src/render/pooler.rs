@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use api::keys;
 use api::names::{self, POOLER};
-use api::object::{Kind, Object};
 use api::parts::PodDefaults;
 use api::pooler::Pooler;
 use api::tablets::ZoneSpread;
 use api::template::PodTemplate;
+use api::{Kind, Object, keys};
 use k8s_openapi::api::core::v1::{
     ClientIPConfig, ConfigMap, Container, ContainerPort, EmptyDirVolumeSource, Pod, PodSpec, PodTemplateSpec, Probe,
     Service, ServiceSpec, SessionAffinityConfig, Volume,

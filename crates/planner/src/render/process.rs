@@ -1,9 +1,8 @@
 //! The StatefulSet and Services of an exec pool or a scheduler process.
 
-use api::object::{Kind, Object, merge};
 use api::parts::{Process, Storage};
 use api::workload::{ASSIGNMENTS_DIRECTORY, ASSIGNMENTS_FILE, NO_ASSIGNMENTS};
-use api::{keys, names};
+use api::{Kind, Object, keys, merge, names};
 use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetPersistentVolumeClaimRetentionPolicy, StatefulSetSpec};
 use k8s_openapi::api::core::v1::{
     PersistentVolumeClaimSpec, Service, ServicePort, ServiceSpec, VolumeResourceRequirements,

@@ -1,6 +1,6 @@
 //! What Kubernetes' controllers would make of a Job or a StatefulSet, for asking the API server whether it takes that.
 
-use api::object::{Kind, Object};
+use api::{Kind, Object};
 use serde_json::{Value, json};
 
 use super::pod;

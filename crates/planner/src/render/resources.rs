@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use api::object::{Kind, Object};
 use api::parts::Retention;
 use api::rebalance::RebalanceSpec;
 use api::scheduler::SchedulerSpec;
 use api::shard::ShardSpec;
-use api::{keys, names};
+use api::{Kind, Object, keys, names};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Serialize;
 use serde_json::json;

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use api::cluster::Encoding;
 use api::engine::Description;
-use api::names;
-use api::object::{Kind, Object};
 use api::parts::Retention;
+use api::{Kind, Object, names};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE, URL_SAFE_NO_PAD};
 use k8s_openapi::ByteString;

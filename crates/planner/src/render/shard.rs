@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use api::access::{Exposure, ServiceType};
 use api::engine::Description;
-use api::object::{Kind, Object};
 use api::tablets::{NetworkPolicy, Tablets};
-use api::{keys, names};
+use api::{Kind, Object, keys, names};
 use k8s_openapi::api::core::v1::{ConfigMap, Service, ServicePort, ServiceSpec};
 use k8s_openapi::api::networking::v1::{
     self as networking, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
@@ -14,7 +13,7 @@ use k8s_openapi::api::networking::v1::{
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use protocol::key_range::KeyRange;
+use protocol::KeyRange;
 use protocol::pod_layout::{AGENT_PORT, METRICS_PORT};
 use protocol::shard_map::{Entry, KeyFunction, ShardMap};
 

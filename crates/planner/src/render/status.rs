@@ -1,7 +1,6 @@
 //! The objects that a status write and an Event send.
 
-use api::object::{Kind, Object, merge};
-use api::status::{Component, Condition};
+use api::{Component, Condition, Kind, Object, merge};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};

@@ -4,7 +4,7 @@ pub mod retry_after;
 
 use std::time::Duration;
 
-use api::object::{Key, Kind, Object};
+use api::{Key, Kind, Object};
 use futures::{Stream, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;

@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use agent::tablet::{Action, AgentState, Completion, Disk, Identity, Outcome};
 use api::engine::Coordination;
-use api::object::{Kind, Object};
-use api::{keys, names};
-use protocol::leadership::Quorum;
-use protocol::report::Report;
+use api::{Kind, Object, keys, names};
+use protocol::{Quorum, Report};
 use serde_json::json;
 
 use super::consensus::Seat;
@@ -33,6 +31,8 @@ impl Entry {
 
 #[derive(Clone, Default)]
 pub struct Volume {
+    /// The UID of its claim.
+    pub claim: Option<String>,
     disk: Disk,
     pub log: Option<Vec<Entry>>,
     pub major: u32,

@@ -4,13 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent::tablet::EngineMember;
 use api::engine::Coordination;
-use api::keys;
-use api::object::{Kind, Object};
+use api::{Kind, Object, keys};
 use planner::plan::Step;
 use planner::plan::preview::Store;
-use protocol::lock::LockHolder;
-use protocol::member::{Membership, PoolType};
-use protocol::record::ShardRecord;
+use protocol::{LockHolder, Membership, PoolType, ShardRecord};
 
 use super::agents::{Entry, Volume};
 use super::read_record;

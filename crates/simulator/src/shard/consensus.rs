@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use agent::tablet::{Action, EngineMember, Observation, Outcome};
-use api::object::{Kind, Object, text};
+use api::{Kind, Object, text};
 use serde_json::json;
 
 use super::Shard;

@@ -2,10 +2,9 @@
 
 use std::sync::LazyLock;
 
-use api::keys;
-use api::object::{Key, Kind, Object};
+use api::{Key, Kind, Object, keys};
 use fastrand::Rng;
-use protocol::report::Report;
+use protocol::Report;
 use serde_json::json;
 
 use super::agents::Engine;

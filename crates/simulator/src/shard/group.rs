@@ -2,14 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use api::object::{Key, Kind, Object, merge, text};
-use api::reason::Reason;
-use api::{keys, names};
+use api::{Key, Kind, Object, Reason, keys, merge, names, text};
 use fastrand::Rng;
 use planner::plan::preview;
-use protocol::key_range::KeyRange;
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::split::{MaintenanceTask, SplitStage};
+use protocol::{KeyRange, MaintenanceTask, RECORD_KEY, ShardRecord, SplitStage};
 use serde_json::{Value, json};
 
 use super::agents::{Engine, Entry, NEW_MAJOR};
@@ -180,6 +176,7 @@ impl Group {
         sim.elapsed += TICK;
         sim.control.store.world.now += TICK;
         sim.control.reconcile(&mut |_, _| ());
+        self.answer_orphans();
         self.collect_garbage();
         self.read_records();
         self.sim.run_kubelet();
@@ -220,6 +217,16 @@ impl Group {
     pub fn write_to_server(&mut self) {
         let entry = self.sim.write_to_server();
         KEYS.into_iter().for_each(|key| self.keys.entry(key).or_default().last = Some(entry));
+    }
+
+    /// The operator also plans for a Shard that is gone, if a request names it.
+    fn answer_orphans(&mut self) {
+        let control = &mut self.sim.control;
+        let is_named = control.store.of_kind(Kind::Restore).any(|it| it.text("/spec/shard") == Some(PARENT));
+        if is_named && !control.down && control.store.get(Kind::Shard, PARENT).is_none() {
+            let (execution, _) = control.begin(&Kind::Shard.key(PARENT));
+            control.run(execution, usize::MAX, &mut |_, _| ());
+        }
     }
 
     fn collect_garbage(&mut self) {

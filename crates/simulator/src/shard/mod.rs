@@ -18,11 +18,9 @@ use std::time::Duration;
 
 use agent::tablet::EngineMember;
 use api::engine::Coordination;
-use api::keys;
-use api::object::{Kind, Object, text};
+use api::{Kind, Object, keys, text};
 use planner::plan::preview::Store;
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::report::Report;
+use protocol::{RECORD_KEY, Report, ShardRecord};
 use serde_json::{Value, json};
 
 use self::agents::{Agent, Volume};
@@ -192,12 +190,13 @@ impl Shard {
             store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::POOLER).is_none() && !self.lost.contains(pod.name()))
         {
             if !self.agents.contains_key(pod.name()) {
-                let mut agent = Agent::new(
-                    pod,
-                    self.volumes.entry(pod.name().into()).or_default(),
-                    self.coordination,
-                    self.elapsed,
-                );
+                let volume = self.volumes.entry(pod.name().into()).or_default();
+                let claim = store.get(Kind::PersistentVolumeClaim, pod.name()).map(|claim| claim.uid().to_owned());
+                if volume.claim.is_some() && claim.is_some() && volume.claim != claim {
+                    *volume = Volume::default();
+                }
+                volume.claim = claim;
+                let mut agent = Agent::new(pod, volume, self.coordination, self.elapsed);
                 if has_pooler {
                     agent.state.introduce(poolers::GRACE_PERIOD, false);
                 }

@@ -3,10 +3,7 @@
 use agent::tablet::{BackupTask, HealthCheck};
 use jiff::Timestamp;
 use protocol::backup::{Inventory, Origin, RequestResult, RestorePoint, Restored, Target};
-use protocol::digest;
-use protocol::import::{ReplicationStatus, Standby};
-use protocol::problem::{Cause, Problem};
-use protocol::transfer::Source;
+use protocol::{Cause, Problem, ReplicationStatus, Source, Standby, digest};
 
 use super::Shard;
 use super::agents::{Engine, Entry, OLD_MAJOR};

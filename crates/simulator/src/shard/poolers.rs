@@ -4,8 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use agent::pooler::state::{Action, PoolerState};
-use api::keys;
-use api::object::{Kind, Object};
+use api::{Kind, Object, keys};
 use fastrand::Rng;
 use planner::plan::preview::ideal;
 use serde_json::json;

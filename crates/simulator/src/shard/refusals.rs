@@ -1,6 +1,6 @@
 //! A shard in a cluster that refuses and changes writes.
 
-use api::object::{Kind, Object, text};
+use api::{Kind, Object, text};
 use serde_json::json;
 
 use super::Shard;

@@ -1,9 +1,8 @@
 //! Particular sequences, with outcomes beyond the guarantees.
 
-use api::keys;
-use api::object::Kind;
+use api::{Kind, keys};
 use planner::plan::Step;
-use protocol::member::Member;
+use protocol::Member;
 use serde_json::json;
 
 use super::{API, RECORD, REPORTS, Shard};

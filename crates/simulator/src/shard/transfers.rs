@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::{LazyLock, Mutex};
 
-use api::keys;
-use api::object::Kind;
+use api::{Kind, keys};
 use fastrand::Rng;
 use planner::render::secret::data;
-use protocol::transfer::{Phase, TransferKind};
+use protocol::{Phase, TransferKind};
 use serde_json::json;
 
 use super::agents::{NEW_IMAGE, NEW_MAJOR, OLD_MAJOR, Volume};

@@ -3,12 +3,12 @@
 use agent::backup::loopback::Shard;
 use agent::inputs::Inputs;
 use agent::loopback::in_pod;
-use api::object::items;
+use api::items;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use protocol::SourceTablet;
 use protocol::access::Access;
 use protocol::backup::Target;
-use protocol::record::SourceTablet;
 use serde_json::{Value, json};
 use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;

@@ -8,8 +8,7 @@ use backup::store::{catalog, stream};
 use jiff::Timestamp;
 use protocol::access::Access;
 use protocol::backup::{Origin, Target};
-use protocol::problem::Cause;
-use protocol::split::{Sharding, Split, SplitOrder, SplitStage, SplitStep};
+use protocol::{Cause, Sharding, Split, SplitOrder, SplitStage, SplitStep};
 
 use crate::postgres::Postgres;
 use crate::postgres::loopback::databases::Part;
@@ -156,7 +155,7 @@ fn a_backup_of_another_major_version_is_refused_while_the_shard_serves() {
         let real = histories(&shard).await.remove(0).backups.remove(0).manifest;
         let store = async |name: &str, manifest: &Manifest, fields: serde_json::Value| {
             let mut manifest = protocol::json(manifest);
-            api::object::merge(&mut manifest, &fields);
+            api::merge(&mut manifest, &fields);
             shard.branch().create_json(&format!("backups/{name}.json"), &manifest).await.unwrap();
         };
         store("described", &real, serde_json::json!({"version": [17, 6], "image": "postgres:17.6"})).await;

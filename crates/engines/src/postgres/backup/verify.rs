@@ -2,7 +2,7 @@
 
 use agent::inputs::Account;
 use backup::store::Result;
-use protocol::problem::Cause;
+use protocol::Cause;
 use tokio_postgres::error::SqlState;
 
 use crate::postgres::sql::{self, Session};

@@ -17,7 +17,7 @@ mod stream;
 pub(super) mod tests;
 mod watch;
 
-use protocol::problem::Problem;
+use protocol::Problem;
 
 use self::dump::Failure;
 use self::periodic::Periodic;

@@ -6,7 +6,7 @@ use agent::driver::{Context, write_run_file};
 use agent::process::Processes;
 use agent::{During, Error, Result};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use protocol::import::Upstream;
+use protocol::Upstream;
 use protocol::pod_layout::RUN_DIRECTORY;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;

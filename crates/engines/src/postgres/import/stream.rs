@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use agent::driver::write_run_file;
 use agent::{During, Error, Result};
-use protocol::import::{ReplicationStatus, Standby};
 use protocol::pod_layout::RUN_DIRECTORY;
-use protocol::report::AgentStatus;
+use protocol::{AgentStatus, ReplicationStatus, Standby};
 
 use super::obstacles::{self, Obstacles};
 use super::receipt::{Mark, Receipt};

@@ -10,10 +10,7 @@ use agent::driver::Driver;
 use agent::driver::replicate::Replicate;
 use api::import::Method;
 use protocol::access::Access;
-use protocol::import::{ReplicationStatus, Standby, Upstream};
-use protocol::leadership::Quorum;
-use protocol::problem::Cause;
-use protocol::report::AgentStatus;
+use protocol::{AgentStatus, Cause, Quorum, ReplicationStatus, Standby, Upstream};
 
 use super::Import;
 use crate::postgres::Postgres;

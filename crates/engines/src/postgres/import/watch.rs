@@ -5,7 +5,7 @@ use std::time::Duration;
 use agent::inputs::Account;
 use agent::{During, Result};
 use jiff::Timestamp;
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Problem};
 
 use super::receipt::{Mark, Receipt};
 use super::source::OldServer;

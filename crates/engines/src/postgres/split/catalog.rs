@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent::Result;
 use agent::inputs::Account;
-use protocol::key_range::KeyRange;
-use protocol::split::Sharding;
+use protocol::{KeyRange, Sharding};
 use serde::Deserialize;
 
 use crate::postgres::sql::Session;

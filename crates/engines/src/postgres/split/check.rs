@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use agent::Result;
 use postgres_protocol::escape::escape_literal;
-use protocol::key_range::KeyRange;
-use protocol::split::{Sharding, Trim};
 use protocol::split_preview::{Blocker, Proposal};
+use protocol::{KeyRange, Sharding, Trim};
 
 use super::catalog::{Database, KeyType, Table, TableKind};
 use super::owners::{self, Owners};

@@ -3,9 +3,7 @@
 
 use agent::{During, Result};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
-use protocol::digest;
-use protocol::key_range::KeyRange;
-use protocol::split::Trim;
+use protocol::{KeyRange, Trim, digest};
 
 use super::catalog::{Column, Database, KeyType, Table, constraint_name};
 use super::{later_objects, sequences};

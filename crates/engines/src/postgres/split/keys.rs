@@ -1,6 +1,6 @@
 //! What is wrong with where tables have their keys, as far as the catalog shows.
 
-use protocol::split::Sharding;
+use protocol::Sharding;
 use protocol::split_preview::Blocker;
 
 use super::catalog::{Column, KeyType, Schema, Table, TableKind, before_changing_types};

@@ -3,7 +3,7 @@
 
 use agent::{During, Result};
 use postgres_protocol::escape::escape_literal;
-use protocol::split::Trim;
+use protocol::Trim;
 
 use super::catalog::{Database, constraint_name, key_is_in};
 

@@ -18,8 +18,8 @@ mod views;
 
 use agent::inputs::Account;
 use agent::{Error, Result};
-use protocol::split::{Sharding, Trim};
 use protocol::split_preview::{Blocker, Proposal, SplitPreview};
+use protocol::{Sharding, Trim};
 
 use self::catalog::Database;
 use super::Postgres;

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
-use protocol::key_range::KeyRange;
-use protocol::split::Sharding;
 use protocol::split_preview::Blocker;
+use protocol::{KeyRange, Sharding};
 
 use super::catalog::{Column, ForeignKey, Oid, Schema, Table};
 

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use agent::Result;
-use protocol::key_range::KeyRange;
+use protocol::KeyRange;
 use protocol::split_preview::Blocker;
 use serde::Deserialize;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use agent::{During, Result};
-use protocol::key_range::KeyRange;
+use protocol::KeyRange;
 use protocol::split_preview::{Size, TablePreview};
 
 use super::catalog::{Database, Oid, Table, TableKind};

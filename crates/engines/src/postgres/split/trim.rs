@@ -3,7 +3,7 @@
 use agent::driver::work::{Percent, throttled};
 use agent::inputs::Account;
 use agent::{During, Result};
-use protocol::split::Trim;
+use protocol::Trim;
 
 use super::catalog::{Column, Database, Table};
 use super::owners::{self, Owners};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agent::Result;
-use protocol::split::Sharding;
+use protocol::Sharding;
 use protocol::split_preview::Blocker;
 use serde::Deserialize;
 

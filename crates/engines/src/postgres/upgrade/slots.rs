@@ -43,7 +43,7 @@ pub struct LogicalSlot {
 impl Postgres {
     /// Whether the leader, once it has stopped for the conversion, acts on nothing and can be asked about its slots.
     pub(super) fn leader_isolates(&self) -> bool {
-        self.upstream.as_ref().is_none_or(|replication_info| replication_info.isolation)
+        self.upstream.as_ref().is_none_or(|it| it.isolation)
     }
 
     /// The leader's slots that can go on. The others are obstacles.

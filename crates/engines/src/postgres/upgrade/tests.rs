@@ -11,9 +11,8 @@ use agent::driver::Driver;
 use agent::driver::replicate::Replicate;
 use agent::tablet::DriverInputs;
 use protocol::access::Access;
-use protocol::leadership::Quorum;
 use protocol::pod_layout::{AGENT_DIRECTORY, OLD_PROGRAMS, VOLUME_DIRECTORY};
-use protocol::report::ReplicationInfo;
+use protocol::{Quorum, ReplicationInfo};
 
 use crate::postgres::Postgres;
 use crate::postgres::loopback::databases::Part;

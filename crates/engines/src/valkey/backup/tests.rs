@@ -12,10 +12,9 @@ use agent::tablet::Outcome;
 use backup::format::Manifest;
 use protocol::access::Access;
 use protocol::backup::{Group, Origin, RestorePoint, Target};
-use protocol::key_range::KeyRange;
 use protocol::pod_layout::AGENT_DIRECTORY;
 use protocol::shard_map::KeyFunction;
-use protocol::split::{MaintenanceTask, Sharding, Trim};
+use protocol::{KeyRange, MaintenanceTask, Sharding, Trim};
 use redis::Value;
 use redis::aio::MultiplexedConnection;
 

@@ -1,8 +1,7 @@
 //! The generated certificate authority. It changes at once here; each shard then moves over in safe steps.
 
-use api::object::{Key, Object};
 use api::parts::Retention;
-use api::{keys, names};
+use api::{Key, Object, keys, names};
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 

@@ -3,8 +3,7 @@
 pub mod authority;
 pub mod users;
 
-use api::reason::{ConditionType, Explanation, Reason};
-use api::status::Condition;
+use api::{Condition, ConditionType, Explanation, Reason};
 
 /// The condition for a resource whose spec states TLS, users, databases or rules.
 pub fn applied(obstacle: Option<Explanation>) -> Condition {

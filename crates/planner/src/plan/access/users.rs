@@ -4,9 +4,8 @@ use api::access::{User, is_password_hash};
 use api::cluster::Encoding;
 use api::engine::Feature;
 use api::parts::Retention;
-use api::reason::{Explanation, Reason};
 use api::tablets::Tablets;
-use api::{keys, names};
+use api::{Explanation, Reason, keys, names};
 
 use crate::observe::Secret;
 use crate::plan::{Pass, secrets};

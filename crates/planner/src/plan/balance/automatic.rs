@@ -2,8 +2,7 @@
 
 use api::names;
 use api::rebalance::RebalanceSpec;
-use protocol::digest;
-use protocol::values::Duration;
+use protocol::{Duration, digest};
 
 use super::plan_leaders;
 use super::survey::survey_in;

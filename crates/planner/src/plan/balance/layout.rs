@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use api::rebalance::NodeCounts;
-use api::validate::{Invalid, Path};
+use api::{Invalid, Path};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Default)]

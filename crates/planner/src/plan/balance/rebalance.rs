@@ -1,9 +1,8 @@
 //! The rebalance state machine: runs a Rebalance a few steps at a time, and plans each batch afresh from what is there.
 
-use api::reason::{Explanation, Reason};
 use api::rebalance::{BalanceStep, RebalanceSpec, RebalanceStatus};
-use api::status::Phase;
-use protocol::values::Duration;
+use api::{Explanation, Phase, Reason};
+use protocol::Duration;
 
 use super::survey::survey_in;
 use super::{Layout, Shift, Survey, plan_leaders, plan_replicas};

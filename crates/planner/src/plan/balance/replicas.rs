@@ -68,7 +68,7 @@ impl Search<'_> {
     fn relocate(&mut self, (shard, index): TabletIndex, to: usize) {
         let tablet = &mut self.now.shards[shard].tablets[index];
         let (from, class) = (std::mem::replace(&mut tablet.node, to), usize::from(tablet.voter));
-        self.held[from][class].retain(|tablet_index| *tablet_index != (shard, index));
+        self.held[from][class].retain(|it| *it != (shard, index));
         self.held[to][class].push((shard, index));
     }
 
@@ -111,10 +111,7 @@ impl Search<'_> {
         let has_goal = open.first().is_some_and(|emptiest| is_goal(*emptiest));
         while has_goal && let Some((from, chain)) = chains.pop_front() {
             for to in std::mem::take(&mut unreached) {
-                match self
-                    .best_tablet_index(stage, from, to, &chain)
-                    .map(|tablet_index| [&chain[..], &[(tablet_index, to)]].concat())
-                {
+                match self.best_tablet_index(stage, from, to, &chain).map(|it| [&chain[..], &[(it, to)]].concat()) {
                     Some(longer) if is_goal(to) => return longer,
                     Some(longer) => chains.push_back((to, longer)),
                     None => unreached.push(to),

@@ -46,7 +46,7 @@ fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use api::object::{Kind, Object};
+    use api::{Kind, Object};
     use serde_json::json;
 
     use super::*;

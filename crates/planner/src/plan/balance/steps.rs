@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use api::rebalance::BalanceStep;
-use api::status::Phase;
-use api::{keys, names};
+use api::{Phase, keys, names};
 use protocol::digest;
 
 use super::rebalance::RebalanceRun;

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use api::keys;
-use api::object::Object;
-use api::reason::ConditionType;
 use api::rebalance::RebalanceSpec;
 use api::shard::TabletStatus;
+use api::{ConditionType, Object, keys};
 use jiff::Timestamp;
-use protocol::member::PoolType;
+use protocol::PoolType;
 
 use super::{Layout, Node, Shard, Tablet, schedulable};
 use crate::observe::{self, Pod, View};

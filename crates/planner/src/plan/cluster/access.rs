@@ -5,11 +5,9 @@ use std::collections::BTreeSet;
 use api::access::certificate;
 use api::cluster::Part;
 use api::engine::Description;
-use api::keys;
 use api::parts::Retention;
-use api::reason::{ConditionType, Explanation};
-use api::status::Condition;
 use api::tablets::Tablets;
+use api::{Condition, ConditionType, Explanation, keys};
 use protocol::access::TlsMode;
 
 use super::ClusterState;

@@ -1,8 +1,7 @@
 //! The ServiceAccount that a Cluster's tablets share, so that a cloud has one name to grant the store to.
 
 use api::backup::workload_identity;
-use api::names;
-use api::object::Kind;
+use api::{Kind, names};
 
 use super::ClusterState;
 use crate::plan::Pass;

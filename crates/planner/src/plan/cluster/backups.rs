@@ -3,15 +3,8 @@
 use api::backup::requests::{BackupSpec, RequestStatus};
 use api::backup::{BackupsStatus, RestoreFrom};
 use api::cluster::Part;
-use api::object::{Kind, Object};
-use api::reason::{ConditionType, Explanation, Reason};
-use api::status::{Condition, Phase};
-use api::validate::Path;
-use api::{keys, names};
-use protocol::branch::backup_name;
-use protocol::digest;
-use protocol::key_range::KeyRange;
-use protocol::values::Time;
+use api::{Condition, ConditionType, Explanation, Kind, Object, Path, Phase, Reason, keys, names};
+use protocol::{KeyRange, Time, backup_name, digest};
 use serde::Serialize;
 
 use super::ClusterState;

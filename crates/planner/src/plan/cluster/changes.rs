@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use api::object::entries;
+use api::entries;
 use serde_json::Value;
 
 use super::ClusterState;

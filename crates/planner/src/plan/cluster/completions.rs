@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use api::cluster::{Part, Run};
 use api::keys;
 use protocol::backup::{CompletedJobs, RestoredJob};
-use protocol::branch::Completions;
-use protocol::digest;
+use protocol::{Completions, digest};
 
 use super::ClusterState;
 use super::per_shard::ShardJob;

@@ -2,8 +2,7 @@
 
 use api::cluster::Part;
 use api::names::{self, ARCHIVE};
-use api::reason::{ConditionType, Explanation, Reason};
-use api::status::Condition;
+use api::{Condition, ConditionType, Explanation, Reason};
 
 use super::ClusterState;
 use crate::observe;

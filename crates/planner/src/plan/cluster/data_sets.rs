@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use api::cluster::{Part, Run};
-use api::reason::{Explanation, Reason};
+use api::{Explanation, Reason};
 
 use super::ClusterState;
 use super::completions::prepares_data;

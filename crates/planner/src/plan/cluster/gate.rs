@@ -3,8 +3,7 @@
 //! The same [`ClusterState::blockers`] also keep a started part from updating, and a job from running.
 
 use api::cluster::Part;
-use api::reason::Reason;
-use api::status::{Component, State};
+use api::{Component, Reason, State};
 
 use super::release::release;
 use super::{ClusterState, secrets};

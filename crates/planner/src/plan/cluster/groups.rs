@@ -4,12 +4,9 @@ use std::collections::BTreeMap;
 
 use api::cluster::Part;
 use api::engine::Description;
-use api::keys;
 use api::names::MASTER;
-use api::object::{Key, Kind, Object};
-use api::reason::{ConditionType, Reason};
 use api::shard::{Impact, ShardSpec};
-use api::status::{Component, State};
+use api::{Component, ConditionType, Key, Kind, Object, Reason, State, keys};
 use protocol::access::TlsMode;
 
 use super::ClusterState;

@@ -3,13 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use api::cluster::Part;
-use api::object::Kind;
 use api::parts::Retention;
-use api::{keys, names};
+use api::{Kind, keys, names};
 use k8s_openapi::ByteString;
 use protocol::access::TlsMode;
-use protocol::digest;
-use protocol::key_range::KeyRange;
+use protocol::{KeyRange, digest};
 use serde_json::Value;
 
 use super::record::Login;

@@ -33,14 +33,9 @@ mod update;
 use std::collections::BTreeMap;
 
 use api::cluster::{ClusterSpec, ClusterStatus, Part, Parts, Run, Size};
-use api::object::{Kind, Object};
 use api::parts::{Policy, Process, Retention, Task};
-use api::reason::{Explanation, Reason};
-use api::status::{Component, State};
-use api::{keys, names};
-use protocol::digest;
-use protocol::key_range::KeyRange;
-use protocol::record::RECORD_KEY;
+use api::{Component, Explanation, Kind, Object, Reason, State, keys, names};
+use protocol::{KeyRange, RECORD_KEY, digest};
 use serde_json::Value;
 
 use self::groups::Shards;

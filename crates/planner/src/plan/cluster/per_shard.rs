@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use api::reason::Reason;
-use api::status::{Component, State};
-use protocol::key_range::KeyRange;
+use api::{Component, Reason, State};
+use protocol::KeyRange;
 use serde::{Deserialize, Serialize};
 
 use super::ClusterState;

@@ -1,10 +1,8 @@
 //! Which key ranges of a group have shards and which serve, and the cut-over from old ranges to new.
 
 use api::cluster::Part;
-use api::object::Kind;
-use api::reason::{Explanation, Reason};
-use api::{keys, names};
-use protocol::key_range::KeyRange;
+use api::{Explanation, Kind, Reason, keys, names};
+use protocol::KeyRange;
 
 use super::{ClusterState, shard_of};
 use crate::observe::Shard;

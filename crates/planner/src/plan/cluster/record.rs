@@ -3,14 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use api::cluster::{Parts, UpdatePhase};
-use api::names;
-use api::object::{Kind, Object};
+use api::{Kind, Object, names};
 use jiff::Timestamp;
 use protocol::backup::RestoredJob;
-use protocol::is_default;
-use protocol::key_range::KeyRange;
-use protocol::record::RECORD_KEY;
-use protocol::split::SplitOrder;
+use protocol::{KeyRange, RECORD_KEY, SplitOrder, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::per_shard::ShardJob;

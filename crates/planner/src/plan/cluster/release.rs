@@ -11,8 +11,7 @@ use api::shard::{Impact, ShardSpec};
 use api::tablets::Tablets;
 use api::template::PodTemplate;
 use protocol::access::TlsMode;
-use protocol::digest;
-use protocol::values::Time;
+use protocol::{Time, digest};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use api::cluster::{Part, Run, UpdatePhase};
 use api::names::POOLER;
-use api::reason::ConditionType;
-use api::status::{Component, State};
+use api::{Component, ConditionType, State};
 
 use super::ClusterState;
 use super::approval::window_opens_at;

@@ -1,9 +1,8 @@
 //! Ranges that no split leads to. Their shards begin empty, and the rows are for the user to move.
 
 use api::cluster::Part;
-use api::keys;
-use api::reason::Reason;
-use protocol::key_range::KeyRange;
+use api::{Reason, keys};
+use protocol::KeyRange;
 
 use super::{ClusterState, shard_of};
 use crate::plan::Pass;

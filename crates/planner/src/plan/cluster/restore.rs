@@ -2,10 +2,7 @@
 
 use api::backup::requests::{RequestStatus, RestoreSpec};
 use api::cluster::Part;
-use api::keys;
-use api::object::Kind;
-use api::reason::{Explanation, Reason};
-use api::status::Phase;
+use api::{Explanation, Kind, Phase, Reason, keys};
 
 use super::ClusterState;
 use super::backups::{RequestPart, progress_of};

@@ -1,14 +1,11 @@
 //! The Scheduler that a Cluster makes. Its parts enter its spec one by one, as they are released.
 
-use api::keys;
 use api::names::{self, ARCHIVE, INIT_USER, SCHEDULER};
-use api::object::{Kind, Object};
 use api::parts::{Process, Task};
-use api::reason::{ConditionType, Explanation, Reason};
 use api::scheduler::{SchedulerSpec, Scheduling};
-use api::status::{Component, State};
 use api::template::PodTemplate;
 use api::workload::Placement;
+use api::{Component, ConditionType, Explanation, Kind, Object, Reason, State, keys};
 
 use super::ClusterState;
 use super::release::Content;

@@ -5,17 +5,12 @@ use std::time::Duration;
 
 use api::backup::Secrets;
 use api::cluster::Part;
-use api::object::{Key, Kind};
 use api::parts::Retention;
-use api::reason::{Explanation, Reason};
-use api::status::{Component, State};
-use api::{keys, names};
+use api::{Component, Explanation, Key, Kind, Reason, State, keys, names};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use protocol::backup::{CURRENT_KEY, Origin, RestorePoint, SecretsOrder, SecretsTask};
-use protocol::branch::cluster_directory;
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::{digest, is_default};
+use protocol::{RECORD_KEY, ShardRecord, cluster_directory, digest, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::ClusterState;

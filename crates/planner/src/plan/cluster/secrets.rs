@@ -2,8 +2,7 @@
 
 use api::cluster::DeclaredSecret;
 use api::parts::Retention;
-use api::reason::Reason;
-use api::{keys, names};
+use api::{Reason, keys, names};
 
 use super::ClusterState;
 use crate::observe::{Secret, View};

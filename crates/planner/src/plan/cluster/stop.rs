@@ -5,8 +5,7 @@
 use std::time::Duration;
 
 use api::cluster::Part;
-use api::reason::{Explanation, Reason};
-use api::status::State;
+use api::{Explanation, Reason, State};
 
 use super::ClusterState;
 use crate::observe::Activity;

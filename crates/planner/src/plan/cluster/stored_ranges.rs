@@ -1,7 +1,7 @@
 //! A new group whose backups have other key ranges than its spec. It restores those, and goes on from there as a group
 //! does whose spec has changed.
 
-use protocol::key_range::KeyRange;
+use protocol::KeyRange;
 
 use super::ClusterState;
 use crate::plan::Pass;

@@ -6,8 +6,7 @@
 use api::cluster::{Part, Run, UpdatePhase, UpdateStatus};
 use api::names::{ARCHIVE, SCHEDULER};
 use api::parts::UpdateStrategy;
-use api::reason::{Explanation, Reason};
-use api::status::{Component, State};
+use api::{Component, Explanation, Reason, State};
 use jiff::Timestamp;
 
 use super::ClusterState;

@@ -1,6 +1,6 @@
 //! What a record holds for each job.
 
-use api::reason::{Explanation, Reason};
+use api::{Explanation, Reason};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

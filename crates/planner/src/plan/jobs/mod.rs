@@ -5,11 +5,8 @@
 mod history;
 mod outcome;
 
-use api::object::Object;
 use api::parts::Task;
-use api::reason::{Explanation, Reason};
-use api::status::{Component, State};
-use api::{keys, names};
+use api::{Component, Explanation, Object, Reason, State, keys, names};
 use protocol::digest;
 use serde_json::Value;
 

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use api::reason::{Explanation, Reason};
+use api::{Explanation, Reason};
 
 use super::job_pods;
 use crate::observe::{Exit, Job, JobEnd, Pod, Secret};

@@ -3,11 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
-use api::keys;
-use api::object::{Key, Object};
-use api::reason::Reason;
-use api::status::{Component, State};
 use api::workload::{Assignment, Assignments, NO_ASSIGNMENTS, Placement, Strategy, Totals};
+use api::{Component, Key, Object, Reason, State, keys};
 use serde_json::Value;
 
 use super::pool::{Pool, observe_pool};

@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use api::keys;
-use api::object::Kind;
-use api::validate::Invalid;
 use api::workload::{Assignments, MAX_UNITS, Placement, WorkloadSpec};
+use api::{Invalid, Kind, keys};
 use serde_json::Value;
 
 use super::{Demand, State, Worker};

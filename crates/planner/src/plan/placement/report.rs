@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use api::keys;
-use api::reason::{Explanation, Reason};
 use api::workload::{PodUnits, WorkloadStatus};
+use api::{Explanation, Reason, keys};
 
 use super::pool::Pool;
 use super::{Demand, Shortage};

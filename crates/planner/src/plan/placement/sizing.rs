@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use api::keys;
-use api::object::Object;
 use api::workload::{Autoscale, Placement};
+use api::{Object, keys};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 

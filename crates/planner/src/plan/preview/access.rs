@@ -1,7 +1,6 @@
 //! Changes in who can connect to a shard, and how. None of them shows in a pod.
 
-use api::keys;
-use api::object::{Kind, Object};
+use api::{Kind, Object, keys};
 use protocol::access::{ACCESS_KEY, Access, Login};
 use protocol::pooler::{POOLER_CONFIG_KEY, PoolerConfig};
 

@@ -2,12 +2,8 @@
 
 use api::engine::release::major_in_tag;
 use api::engine::{Feature, built_in};
-use api::object::{Key, Kind, Object, text};
-use api::reason::Reason;
-use api::status::Phase;
-use api::{keys, names};
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::upgrade::{Upgrade, UpgradeStage};
+use api::{Key, Kind, Object, Phase, Reason, keys, names, text};
+use protocol::{RECORD_KEY, ShardRecord, Upgrade, UpgradeStage};
 use serde::Serialize;
 use serde_json::Value;
 

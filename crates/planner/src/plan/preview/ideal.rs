@@ -3,19 +3,15 @@
 
 use api::engine::Coordination;
 use api::engine::release::major_in_tag;
-use api::object::{Kind, Object, merge, text};
 use api::shard::ShardSpec;
-use api::{keys, names};
+use api::{Kind, Object, keys, merge, names, text};
 use protocol::access::AccessReport;
 use protocol::backup::{BackupReport, Inventory, Origin, RequestResult, Restored, SecretsOrder, SecretsTask};
-use protocol::import::{ReplicationStatus, Standby};
-use protocol::leadership::{Leadership, Position};
-use protocol::lock::LockHolder;
 use protocol::pooler::PoolerReport;
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::report::{AgentStatus, Capability, Lag, Report, Role, Verdict};
-use protocol::split::MaintenanceReport;
-use protocol::upgrade::{Conversion, UpgradeStage};
+use protocol::{
+    AgentStatus, Capability, Conversion, Lag, Leadership, LockHolder, MaintenanceReport, Position, RECORD_KEY,
+    ReplicationStatus, Report, Role, ShardRecord, Standby, UpgradeStage, Verdict,
+};
 use serde_json::{Value, json};
 
 use super::Store;
@@ -196,26 +192,19 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
 }
 
 fn status(record: &ShardRecord, tablet: &str, bootstraps: bool) -> AgentStatus {
-    let backup_config = &record.backups;
-    if backup_config.location.is_none() && backup_config.origin.is_none() {
+    let config = &record.backups;
+    if config.location.is_none() && config.origin.is_none() {
         return AgentStatus::default();
     }
-    let take = backup_config.take.iter().filter(|take| take.tablet == tablet).map(protocol::digest);
-    let mut ordered =
-        backup_config.check.iter().filter(|check| check.tablet == tablet).map(protocol::digest).chain(take);
-    let last =
-        backup_config.branch.as_ref().filter(|_| backup_config.ended > 0).map(|it| (it.name.clone(), it.created_at));
+    let take = config.take.iter().filter(|take| take.tablet == tablet).map(protocol::digest);
+    let mut ordered = config.check.iter().filter(|check| check.tablet == tablet).map(protocol::digest).chain(take);
+    let last = config.branch.as_ref().filter(|_| config.ended > 0).map(|it| (it.name.clone(), it.created_at));
     let restorable_from = last.as_ref().map(|(_, finished_at)| *finished_at);
-    let restores = bootstraps && backup_config.origin.as_ref().is_some_and(Origin::must_have_data);
+    let restores = bootstraps && config.origin.as_ref().is_some_and(Origin::must_have_data);
     let backups = BackupReport {
-        inventory: Some(Inventory {
-            revision: backup_config.revision(),
-            restorable_from,
-            last,
-            ..Inventory::default()
-        }),
+        inventory: Some(Inventory { revision: config.revision(), restorable_from, last, ..Inventory::default() }),
         answer: ordered.next().map(|order| RequestResult { order, result: Ok(String::new()) }),
-        restored: restores.then(|| Restored { completed: backup_config.completed.clone(), ..Restored::default() }),
+        restored: restores.then(|| Restored { completed: config.completed.clone(), ..Restored::default() }),
         ..BackupReport::default()
     };
     AgentStatus { backups: Box::new(backups), ..AgentStatus::default() }

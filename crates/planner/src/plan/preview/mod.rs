@@ -10,9 +10,7 @@ mod store;
 use std::collections::{BTreeMap, BTreeSet};
 
 use api::cluster::Window;
-use api::keys;
-use api::object::{Key, Kind, Object, entries, merge, text};
-use api::reason::{ConditionType, Reason};
+use api::{ConditionType, Key, Kind, Object, Reason, entries, keys, merge, text};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;

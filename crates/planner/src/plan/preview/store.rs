@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use api::object::{Key, Kind, Object, merge};
+use api::{Key, Kind, Object, merge};
 use serde_json::{Value, json};
 
 use crate::plan::execute::Failure;

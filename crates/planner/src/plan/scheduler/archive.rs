@@ -3,9 +3,8 @@
 //! The migration itself is an init job, which runs again when its template or `version` changes. In a Cluster, the
 //! update in `cluster::update` decides when a new version reaches the Scheduler.
 
-use api::object::Object;
-use api::reason::ConditionType::{ArchiveMigrated, ArchivePrepared, ArchiveRecorded};
-use api::status::{Component, Condition, State};
+use api::ConditionType::{ArchiveMigrated, ArchivePrepared, ArchiveRecorded};
+use api::{Component, Condition, Object, State};
 
 use crate::observe::Activity;
 use crate::plan::Pass;

@@ -5,17 +5,14 @@ pub(super) mod archive;
 use std::collections::BTreeMap;
 
 use api::cluster::Encoding;
-use api::keys;
 use api::names::{self, ARCHIVE, SCHEDULER};
-use api::object::{Kind, Object};
 use api::parts::Retention;
 use api::scheduler::{SchedulerSpec, SchedulerStatus};
-use api::status::Component;
 use api::template::PodTemplate;
+use api::{Component, Kind, Object, keys};
 use k8s_openapi::ByteString;
 use protocol::backup::RestoredJob;
-use protocol::digest;
-use protocol::record::RECORD_KEY;
+use protocol::{RECORD_KEY, digest};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -2,9 +2,7 @@
 
 use api::access::APPLICATION_USER;
 use api::cluster::Encoding;
-use api::names;
-use api::reason::Reason;
-use api::status::Component;
+use api::{Component, Reason, names};
 use k8s_openapi::ByteString;
 use protocol::access::TlsMode;
 

@@ -2,7 +2,7 @@
 
 use api::engine::Feature;
 use api::shard::OrphanReason;
-use protocol::lock::LockHolder;
+use protocol::LockHolder;
 
 use super::ShardState;
 use super::lock::{Ticket, Wait};

@@ -1,8 +1,7 @@
 //! An outside tool's request to take a tablet's pod away, through the `drain` annotation.
 
 use api::keys;
-use protocol::lock::{DisruptionLock, LockHolder};
-use protocol::member::Membership;
+use protocol::{DisruptionLock, LockHolder, Membership};
 
 use super::lock::Ticket;
 use super::tablets::Tablet;

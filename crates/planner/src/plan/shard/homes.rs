@@ -1,7 +1,7 @@
 //! The node on which each tablet last ran, which a local volume ties it to.
 
-use api::reason::Reason;
-use protocol::values::Deadline;
+use api::Reason;
+use protocol::Deadline;
 
 use super::ShardState;
 use crate::observe::Node;

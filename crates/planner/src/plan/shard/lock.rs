@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use api::shard::OrphanReason;
-use protocol::lock::{DisruptionLock, LockHolder};
+use protocol::{DisruptionLock, LockHolder};
 
 use super::ShardState;
 use crate::plan::Pass;
@@ -58,7 +58,7 @@ pub fn acquire_lock(shard: &mut ShardState, holder: LockHolder, witnesses: &[Str
     }
     if !lock.begun {
         if let Some(silent) = witnesses.iter().find(|name| !has_answered(shard, name)) {
-            return Err(Wait::draining(format!("waiting for {silent} to answer the roll call"), Some(Ticket(()))));
+            return Err(Wait::draining(format!("waiting for {silent} to confirm that it is well"), Some(Ticket(()))));
         }
         if shard.now.duration_since(lock.since).unsigned_abs() >= CHECK_VALIDITY {
             return Err(begin_freshness_check(shard, holder));

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 
 use api::engine::Feature;
-use api::object::Kind;
-use api::{keys, names};
-use protocol::member::{Member, Membership, PoolType};
+use api::{Kind, keys, names};
+use protocol::{Member, Membership, PoolType};
 
 use super::ShardState;
 use super::tablets::Tablet;

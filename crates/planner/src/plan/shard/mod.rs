@@ -34,11 +34,9 @@ mod writable;
 use std::collections::BTreeMap;
 
 use api::engine::{Coordination, Description};
-use api::object::Object;
 use api::parts::Retention;
-use api::reason::Explanation;
 use api::shard::ShardSpec;
-use api::status::Component;
+use api::{Component, Explanation, Object};
 
 pub(super) use self::backups::wait_for_last_log;
 use self::leadership::Record;

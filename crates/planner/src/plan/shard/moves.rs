@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use api::engine::Feature;
-use api::keys;
-use api::reason::{Explanation, Reason};
 use api::shard::Move;
-use api::status::Phase;
-use protocol::member::Membership;
+use api::{Explanation, Phase, Reason, keys};
+use protocol::Membership;
 use serde::{Deserialize, Serialize};
 
 use super::ShardState;

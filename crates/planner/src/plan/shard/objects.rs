@@ -1,10 +1,9 @@
 //! Keeps a shard's pods, claims, budget and permissions in place.
 
-use api::object::{Kind, Object};
 use api::quantity::{Quantity, amount};
 use api::tablets::Tablets;
-use api::{keys, names};
-use protocol::lock::LockHolder;
+use api::{Kind, Object, keys, names};
+use protocol::LockHolder;
 
 use super::ShardState;
 use super::tablets::Tablet;

@@ -1,9 +1,7 @@
 //! Reads each tablet's pod, claim, node and report.
 
-use api::names;
-use api::reason::{Explanation, Reason};
-use protocol::member::Member;
-use protocol::report::{Lag, Report};
+use api::{Explanation, Reason, names};
+use protocol::{Lag, Member, Report};
 
 use super::tablets::Tablet;
 use super::{ShardState, homes};

@@ -1,7 +1,6 @@
 //! The labels and annotations that change while a tablet's pod runs.
 
-use api::object::Kind;
-use api::{keys, names};
+use api::{Kind, keys, names};
 use protocol::digest;
 use serde::{Deserialize, Serialize};
 

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use api::object::{Kind, Object};
-use api::reason::Reason;
-use api::status::Component;
-use protocol::leadership::Leadership;
-use protocol::record::{ORIGIN_KEY, RECORD_KEY, ShardRecord};
+use api::{Component, Kind, Object, Reason};
+use protocol::{Leadership, ORIGIN_KEY, RECORD_KEY, ShardRecord};
 
 use super::leadership::{self, Record};
 use super::switchover::fail_requests;

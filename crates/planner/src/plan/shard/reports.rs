@@ -1,7 +1,6 @@
 //! The ConfigMaps in which agents report. The right to patch one is also the right to spoil it.
 
-use api::object::Object;
-use api::{keys, names};
+use api::{Object, keys, names};
 use protocol::pooler::PoolerReport;
 
 use crate::observe::{ConfigMap, Pod, View};

@@ -6,8 +6,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use protocol::problem::Cause;
-use protocol::values::Time;
+use protocol::{Cause, Time};
 
 use super::ShardState;
 use super::tablets::Tablet;

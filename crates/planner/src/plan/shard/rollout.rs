@@ -4,11 +4,7 @@
 use api::keys;
 use api::pod_settings::Settings;
 use api::shard::Impact;
-use protocol::digest;
-use protocol::lock::LockHolder;
-use protocol::problem::Cause;
-use protocol::record::ConfigCheck;
-use protocol::report::{Capability, Verdict};
+use protocol::{Capability, Cause, ConfigCheck, LockHolder, Verdict, digest};
 
 use super::lock::Ticket;
 use super::tablets::Tablet;

@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 
 use api::access::Exposure;
-use api::names;
-use api::object::{Kind, Object};
+use api::{Kind, Object, names};
 
 use super::ShardState;
 use super::tablets::Tablet;

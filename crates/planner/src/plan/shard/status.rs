@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use api::engine::Feature;
-use api::reason::{ConditionType, Explanation, Reason};
 use api::shard::{Impact, ShardStatus, TabletStatus};
-use api::status::{Component, Condition, State};
 use api::tablets::Durability;
-use protocol::report::{Capability, Lag, Role};
+use api::{Component, Condition, ConditionType, Explanation, Reason, State};
+use protocol::{Capability, Lag, Role};
 
 use super::credentials::{self, Credentials};
 use super::rollout::verdict;

@@ -1,7 +1,6 @@
 //! The stop state machine, on a Shard: `spec.stopped` takes the tablets down, and keeps all else.
 
-use api::object::Kind;
-use api::reason::{Explanation, Reason};
+use api::{Explanation, Kind, Reason};
 
 use super::{ShardState, fail_requests};
 use crate::observe::{Node, Pod};

@@ -5,16 +5,10 @@ use std::time::Duration;
 
 use api::backup::workload_identity;
 use api::engine::{Description, Feature};
-use api::object::{Kind, Object};
-use api::reason::Reason;
 use api::shard::{Failure, ShardSpec};
 use api::tablets::Durability;
-use api::validate::{Invalid, Path};
-use api::{keys, names};
-use protocol::is_default;
-use protocol::leadership::{Failover, Leadership, Quorum};
-use protocol::member::Member;
-use protocol::record::{ORIGIN_KEY, RECORD_KEY, ShardRecord};
+use api::{Invalid, Kind, Object, Path, Reason, keys, names};
+use protocol::{Failover, Leadership, Member, ORIGIN_KEY, Quorum, RECORD_KEY, ShardRecord, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::transfer::{Target, Version, hold_image};
@@ -68,8 +62,7 @@ pub struct OperatorState {
     /// The node on which each tablet with a volume last ran.
     #[serde(skip_serializing_if = "is_default")]
     pub homes: BTreeMap<String, String>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "heritage")]
+    #[serde(rename = "heritage", skip_serializing_if = "is_default")]
     pub split_history: super::transfer::SplitHistory,
     #[serde(skip_serializing_if = "is_default")]
     pub version: Option<Version>,

@@ -1,8 +1,7 @@
 //! Tablets whose volume ties them to a place where they cannot or should not run. A clone is the only way to move one.
 
 use api::engine::Feature;
-use protocol::member::Membership;
-use protocol::values::Deadline;
+use protocol::{Deadline, Membership};
 
 use super::ShardState;
 use super::homes::{Home, home};

@@ -1,11 +1,7 @@
 //! What is known of each tablet, from its pod, claim, node and agent.
 
-use api::keys;
-use api::reason::{Explanation, Reason};
-use protocol::leadership::Leadership;
-use protocol::member::{Member, Membership};
-use protocol::problem::Problem;
-use protocol::report::{AgentStatus, Capability, Report, Role};
+use api::{Explanation, Reason, keys};
+use protocol::{AgentStatus, Capability, Leadership, Member, Membership, Problem, Report, Role};
 
 use super::ShardState;
 use crate::observe::{Node, PersistentVolumeClaim, Pod};

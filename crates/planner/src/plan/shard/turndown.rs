@@ -4,8 +4,7 @@
 use api::keys;
 use api::parts::Retention;
 use api::shard::Orphan;
-use protocol::lock::LockHolder;
-use protocol::member::Membership;
+use protocol::{LockHolder, Membership};
 
 use super::ShardState;
 use super::lock::{Ticket, Wait};

@@ -1,10 +1,7 @@
 //! Whether the leader takes writes now, and what may soon keep it from doing so.
 
-use api::reason::{ConditionType, Explanation, Reason};
-use api::status::{Component, Condition};
-use api::validate::Path;
-use protocol::problem::Cause;
-use protocol::report::{Lag, Role};
+use api::{Component, Condition, ConditionType, Explanation, Path, Reason};
+use protocol::{Cause, Lag, Role};
 
 use super::tablets::Tablet;
 use super::{Changes, ShardState};

@@ -5,8 +5,8 @@ use std::time::Duration;
 use age::secrecy::ExposeSecret;
 use api::access::certificate;
 use api::keys;
+use protocol::Capability;
 use protocol::access::{ACCESS_KEY, Access, Certificates, TlsStage};
-use protocol::report::Capability;
 
 use super::*;
 use crate::plan::execute::{Execution, Failure};

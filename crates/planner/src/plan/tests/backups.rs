@@ -4,7 +4,7 @@ mod restores;
 
 use api::keys;
 use protocol::backup::RequestResult;
-use protocol::problem::{Cause, Problem};
+use protocol::{Cause, Problem};
 
 use super::*;
 use crate::plan::preview::preview;
@@ -210,8 +210,7 @@ fn a_restore_that_fails_half_way_is_never_ready_and_can_be_undone() {
     let mut shop = backed_up();
     shop.ask(Kind::Restore, "back", json!({"time": MOMENT}));
     shop.until(|shop| {
-        shop.record().leadership
-            == protocol::leadership::Leadership::Bootstrapping { bootstrap_member: Some("shop-db-3".into()) }
+        shop.record().leadership == protocol::Leadership::Bootstrapping { bootstrap_member: Some("shop-db-3".into()) }
     });
     let failure = Cause::VolumeTooSmall.because("the volume filled up");
     shop.report("shop-db-3", |report| report.status.backups.restore_failure = Some(failure));
@@ -234,7 +233,7 @@ fn a_job_runs_again_only_if_the_restored_data_has_not_seen_it() {
         shop.ask(Kind::Restore, "back", json!({"time": MOMENT}));
         shop.until(|shop| {
             shop.record().leadership
-                == protocol::leadership::Leadership::Bootstrapping { bootstrap_member: Some("shop-db-3".into()) }
+                == protocol::Leadership::Bootstrapping { bootstrap_member: Some("shop-db-3".into()) }
         });
         ideal::respond(&mut shop.store);
         shop.report("shop-db-3", |report| {

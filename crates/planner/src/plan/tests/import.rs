@@ -1,8 +1,7 @@
 //! Importing from a server outside.
 
 use protocol::access::ACCESS_KEY;
-use protocol::problem::Cause;
-use protocol::report::{Lag, Role};
+use protocol::{Cause, Lag, Role};
 
 use super::*;
 use crate::render::secret::data;

@@ -18,9 +18,8 @@ mod stranded;
 mod upgrade;
 mod volumes;
 
-use api::object::{Kind, Object, merge, text};
-use protocol::record::{RECORD_KEY, ShardRecord};
-use protocol::report::Report;
+use api::{Kind, Object, merge, text};
+use protocol::{RECORD_KEY, Report, ShardRecord};
 use serde_json::{Value, json};
 
 use super::preview::{Store, ideal};

@@ -2,7 +2,7 @@
 
 use api::keys;
 use api::tablets::NetworkPolicy;
-use protocol::report::Role;
+use protocol::Role;
 
 use super::*;
 use crate::plan::Step;
@@ -89,7 +89,7 @@ fn the_client_port_is_open_without_a_range_and_the_platforms_policy_is_for_group
         shop.apply(group, json!({}));
         let rules =
             shop.get(Kind::NetworkPolicy, SHARD).list("/spec/ingress").iter().filter(|rule| rule["from"].is_null());
-        let single = rules.flat_map(|rule| api::object::items(&rule["ports"])).filter(|port| port["endPort"].is_null());
+        let single = rules.flat_map(|rule| api::items(&rule["ports"])).filter(|port| port["endPort"].is_null());
         single.filter_map(|port| port["port"].as_u64()).collect::<Vec<_>>()
     };
     assert_eq!(open_ports(json!({"engine": "valkey", "tls": {}}), NetworkPolicy::Open), [6379, 6380, 9191]);

@@ -2,9 +2,9 @@
 
 use api::keys;
 use api::shard::ShardSpec;
+use protocol::Capability;
 use protocol::access::{ACCESS_KEY, Access, PoolerToken};
 use protocol::pooler::{POOLER_CONFIG_KEY, PoolerConfig, PoolerReport};
-use protocol::report::Capability;
 
 use super::*;
 use crate::observe::{Secret, View};

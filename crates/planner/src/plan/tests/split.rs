@@ -2,7 +2,7 @@
 
 use api::keys;
 use protocol::backup::Target;
-use protocol::split::{MaintenanceReport, SplitStage, SplitStep};
+use protocol::{MaintenanceReport, SplitStage, SplitStep};
 
 use super::*;
 use crate::plan::preview::preview;

@@ -1,9 +1,7 @@
 //! `Ready` means that it takes writes, and status gives the cause when it does not.
 
 use api::keys;
-use protocol::leadership::Position;
-use protocol::problem::Cause;
-use protocol::report::{Lag, Role, Verdict};
+use protocol::{Cause, Lag, Position, Role, Verdict};
 
 use super::*;
 

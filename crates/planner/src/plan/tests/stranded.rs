@@ -1,7 +1,7 @@
 //! Tablets whose node is missing, leaving, or in the wrong zone.
 
 use api::keys;
-use protocol::member::Membership;
+use protocol::Membership;
 
 use super::*;
 

@@ -1,7 +1,7 @@
 //! Major upgrades, as far as the operator decides.
 
 use api::keys;
-use protocol::upgrade::{Conversion, UpgradeStage};
+use protocol::{Conversion, UpgradeStage};
 
 use super::*;
 use crate::observe::{Pod, View};
@@ -97,7 +97,13 @@ fn the_new_versions_first_leader_waits_for_as_many_followers_as_the_old_one_did(
 #[test]
 fn a_follower_starts_the_new_version_if_the_converters_node_is_lost_after_the_commit() {
     let mut shop = Shop::new(version(17), json!({}));
-    shop.upgrade_until(version(18), |stage| *stage == UpgradeStage::Recloning);
+    shop.upgrade_until(version(18), |stage| matches!(stage, UpgradeStage::Converting { .. }));
+    let conversion = Conversion { term: shop.record().term, result: Ok(String::new()) };
+    for replica in [UPGRADE_REPLICA, "shop-db-4"] {
+        let converted = Some(Box::new(conversion.clone()));
+        shop.report(replica, |report| (report.position, report.status.conversion) = (None, converted));
+    }
+    assert_eq!((shop.record().upgrade_stage(), shop.record().leader()), (Some(&UpgradeStage::Recloning), None));
     shop.place(UPGRADE_REPLICA, "node-3");
     shop.set_node("node-3", "Unknown");
     assert_eq!(shop.first_leader(), "shop-db-4");

@@ -70,7 +70,7 @@ fn a_restart_for_a_volume_waits_for_approval() {
 fn a_full_volume_that_needs_a_new_pod_waits_for_no_update() {
     let mut shop = Shop::new(json!({}), json!({"update": {"policy": "Manual"}}));
     shop.await_file_system_resize("shop-db-1");
-    shop.report("shop-db-1", |report| report.status.fault = Some(protocol::problem::Cause::DiskFull.because("full")));
+    shop.report("shop-db-1", |report| report.status.fault = Some(protocol::Cause::DiskFull.because("full")));
     assert_eq!(shop.get(Kind::Shard, SHARD).text("/status/tablets/1/pending"), Some("Restart"));
 }
 

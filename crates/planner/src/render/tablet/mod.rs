@@ -8,13 +8,12 @@ mod user;
 use std::collections::BTreeMap;
 
 use api::engine::Description;
-use api::keys;
 use api::names::ENGINE_CONTAINER;
-use api::object::{Kind, Object};
 use api::parts::PodDefaults;
 use api::pod_settings::Settings;
 use api::tablets::{PoolSettings, Tablets};
 use api::template::PodTemplate;
+use api::{Kind, Object, keys};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use protocol::access::TlsMode;

@@ -1,8 +1,7 @@
 //! Where a tablet's or a pooler's pod may run.
 
-use api::keys;
-use api::object::Object;
 use api::tablets::ZoneSpread;
+use api::{Object, keys};
 use k8s_openapi::api::core::v1::{
     Affinity, NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm, PodAntiAffinity, PodSpec,
     TopologySpreadConstraint, WeightedPodAffinityTerm,

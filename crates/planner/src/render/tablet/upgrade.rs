@@ -1,6 +1,6 @@
 //! The pod in which a shard's data is converted to a new major version.
 
-use api::object::{Object, merge};
+use api::{Object, merge};
 use protocol::pod_layout::{OLD_PROGRAMS, RUN_DIRECTORY};
 use serde_json::json;
 

@@ -12,9 +12,8 @@ use std::process::Command;
 use agent::Result;
 use agent::driver::Driver;
 use agent::driver::work::Percent;
-use protocol::key_range::KeyRange;
 use protocol::pod_layout::AGENT_DIRECTORY;
-use protocol::split::{MaintenanceTask, Sharding, Trim};
+use protocol::{KeyRange, MaintenanceTask, Sharding, Trim};
 use serde_json::{Value, json};
 
 use crate::postgres::Postgres;
@@ -67,7 +66,7 @@ impl Shard {
     /// Changes `sharding` from what suits [`TENANTS`].
     fn shard_by(&mut self, change: Value) {
         let mut sharding = json!({"column": "tenant_id", "tables": {"tenants": "id"}});
-        api::object::merge(&mut sharding, &change);
+        api::merge(&mut sharding, &change);
         self.sharding = serde_json::from_value(sharding).unwrap();
     }
 

@@ -9,13 +9,10 @@ mod ranges;
 use std::time::Duration;
 
 use api::cluster::{UpdatePhase, UpdateStatus};
-use api::names;
-use api::object::Kind;
 use api::parts::Policy;
-use api::reason::{ConditionType, Explanation, Reason};
 use api::sharding::name_in_use;
-use api::status::{Component, State};
-use protocol::split::{SplitOrder, SplitStage, SplitStep};
+use api::{Component, ConditionType, Explanation, Kind, Reason, State, names};
+use protocol::{SplitOrder, SplitStage, SplitStep};
 
 pub use self::objects::discard_shard;
 pub use self::ranges::take_in_cut_overs;

@@ -1,13 +1,10 @@
 //! Makes a split's children, and removes whichever side is left over.
 
 use api::cluster::Part;
-use api::object::{Kind, Object};
 use api::parts::Retention;
-use api::reason::{Explanation, Reason};
 use api::shard::ShardSpec;
-use api::{keys, names};
-use protocol::digest;
-use protocol::key_range::KeyRange;
+use api::{Explanation, Kind, Object, Reason, keys, names};
+use protocol::{KeyRange, digest};
 
 use super::Split;
 use crate::observe::{ConfigMap, PersistentVolumeClaim, Pod, StatefulSet};

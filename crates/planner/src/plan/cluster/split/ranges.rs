@@ -2,8 +2,7 @@
 
 use api::cluster::Part;
 use api::keys;
-use protocol::key_range::KeyRange;
-use protocol::split::SplitStep;
+use protocol::{KeyRange, SplitStep};
 
 use super::Split;
 use crate::plan::Pass;

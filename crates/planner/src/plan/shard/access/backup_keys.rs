@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use api::backup::key;
+use protocol::Capability;
 use protocol::backup::Origin;
-use protocol::report::Capability;
 
 use crate::plan::shard::ShardState;
 use crate::plan::{Pass, secrets};

@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use api::access::certificate;
 use api::engine::Coordination;
-use api::names;
-use api::object::Kind;
-use api::reason::{Explanation, Reason};
+use api::{Explanation, Kind, Reason, names};
 use jiff::Timestamp;
 use protocol::access::Certificates;
 use protocol::digest;

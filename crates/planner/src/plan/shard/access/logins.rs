@@ -2,8 +2,7 @@
 
 use api::access::APPLICATION_USER;
 use api::engine::Feature;
-use api::names;
-use api::reason::Reason;
+use api::{Reason, names};
 use protocol::access::{Access, Login};
 
 use crate::observe::Secret;

@@ -7,13 +7,10 @@ mod network_policy;
 mod pooler_token;
 mod status;
 
-use api::object::{Key, Kind};
-use api::reason::Explanation;
-use api::{keys, names};
+use api::{Explanation, Key, Kind, keys, names};
 use k8s_openapi::ByteString;
 use protocol::access::{ACCESS_KEY, Access, Certificates, TlsMode, TlsStage};
-use protocol::digest;
-use protocol::report::Capability;
+use protocol::{Capability, digest};
 use serde::{Deserialize, Serialize};
 
 pub use self::certificates::pooler_certificates;

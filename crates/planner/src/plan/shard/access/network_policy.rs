@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use api::keys;
-use api::object::Kind;
 use api::tablets::NetworkPolicy;
+use api::{Kind, keys};
 
 use crate::observe;
 use crate::plan::Pass;

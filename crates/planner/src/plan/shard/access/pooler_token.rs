@@ -1,8 +1,8 @@
 //! The token by which tablets' agents tell their shard's poolers from anybody else.
 
 use api::cluster::Encoding;
+use protocol::Capability;
 use protocol::access::PoolerToken;
-use protocol::report::Capability;
 
 use crate::plan::Pass;
 use crate::plan::access::users::PASSWORD_BYTES;

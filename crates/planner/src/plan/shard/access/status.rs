@@ -1,8 +1,7 @@
 //! What status says of a shard's access.
 
 use api::access::TlsStatus;
-use api::reason::{Explanation, Reason};
-use api::status::Condition;
+use api::{Condition, Explanation, Reason};
 
 use crate::plan::access;
 use crate::plan::shard::ShardState;

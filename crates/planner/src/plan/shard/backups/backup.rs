@@ -4,15 +4,9 @@ use std::time::Duration;
 
 use api::backup::RestoreFrom;
 use api::backup::requests::{BackupSpec, RequestStatus};
-use api::object::Kind;
-use api::reason::{ConditionType, Explanation, Reason};
-use api::status::Phase;
-use api::{keys, names};
+use api::{ConditionType, Explanation, Kind, Phase, Reason, keys, names};
 use protocol::backup::BackupRequest;
-use protocol::branch::backup_name;
-use protocol::digest;
-use protocol::problem::Problem;
-use protocol::report::Capability;
+use protocol::{Capability, Problem, backup_name, digest};
 use serde::{Deserialize, Serialize};
 
 use super::{ShardState, Tablet};

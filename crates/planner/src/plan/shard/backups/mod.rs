@@ -8,11 +8,7 @@ use api::backup::{BackupPolicy, RestoredStatus};
 use api::{keys, names};
 use jiff::Timestamp;
 use protocol::backup::{BackupReport, CompletedJobs, Inventory};
-use protocol::branch::{Branch, Completions, compact};
-use protocol::dataset::Dataset;
-use protocol::key_range::KeyRange;
-use protocol::report::Capability;
-use protocol::{digest, is_default};
+use protocol::{Branch, Capability, Completions, Dataset, KeyRange, compact, digest, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::tablets::Tablet;

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use api::backup::BackupPolicy;
 use api::backup::requests::BackupSpec;
-use api::names;
-use api::object::Kind;
-use api::reason::Explanation;
+use api::{Explanation, Kind, names};
 use jiff::Timestamp;
 use protocol::digest;
 use serde::{Deserialize, Serialize};

@@ -1,10 +1,8 @@
 //! What a Shard's status says of its backups.
 
 use api::backup::{BackupsStatus, RestoredStatus};
-use api::reason::{Explanation, Reason};
-use api::status::Condition;
-use protocol::report::Capability;
-use protocol::values::Time;
+use api::{Condition, Explanation, Reason};
+use protocol::{Capability, Time};
 
 use super::ShardState;
 use crate::plan::status;

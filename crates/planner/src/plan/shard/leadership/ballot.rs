@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use protocol::leadership::{Position, Quorum};
+use protocol::{Position, Quorum};
 
 /// A tablet's answer to the fence: it has recorded the new term and will take nothing more from an old leader.
 #[derive(Clone, Copy, Debug)]

@@ -1,9 +1,7 @@
 //! A consensus engine elects by itself. One that has lost the data of half its voters never does again, and
 //! `force-leader` rebuilds it from one.
 
-use protocol::leadership::{Fork, Leadership, TermHistory};
-use protocol::problem::Cause;
-use protocol::report::{Capability, Role};
+use protocol::{Capability, Cause, Fork, Leadership, Role, TermHistory};
 
 use super::NewData;
 use crate::plan::shard::ShardState;

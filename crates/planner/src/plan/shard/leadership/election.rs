@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use jiff::{SignedDuration, Timestamp};
-use protocol::leadership::{Fork, Leadership, Position, Quorum};
+use protocol::{Fork, Leadership, Position, Quorum};
 
 use super::ballot::{Ballot, FenceReply};
 use crate::plan::Pass;

@@ -1,8 +1,7 @@
 //! When a leader counts as failed, and the fence that ends its term.
 
 use api::shard::Failure;
-use protocol::leadership::Leadership;
-use protocol::report::Report;
+use protocol::{Leadership, Report};
 
 use crate::plan::shard::ShardState;
 use crate::plan::shard::leadership::quorum;

@@ -9,8 +9,7 @@ mod record;
 mod status;
 
 use api::keys;
-use protocol::report::Report;
-use protocol::values;
+use protocol::{Report, values};
 
 pub use self::consensus::{follow_engine, rebuild_from, rebuild_if_forced};
 pub use self::election::{elect, outbid_reported_terms, promote_first};

@@ -1,8 +1,7 @@
 //! Which followers a leader's commits wait for.
 
 use api::tablets::Durability;
-use protocol::leadership::Quorum;
-use protocol::report::Lag;
+use protocol::{Lag, Quorum};
 
 use crate::plan::shard::ShardState;
 use crate::plan::shard::tablets::Tablet;

@@ -6,13 +6,10 @@ use std::ops::Deref;
 
 use jiff::Timestamp;
 use protocol::backup::BackupConfig;
-use protocol::import::Standby;
-use protocol::leadership::{Fork, Leadership, Quorum, TermHistory};
-use protocol::lock::DisruptionLock;
-use protocol::member::Member;
-use protocol::record::{ConfigCheck, ShardRecord, SourceTablet};
-use protocol::split::{Parent, Split, Trim};
-use protocol::upgrade::Upgrade;
+use protocol::{
+    ConfigCheck, DisruptionLock, Fork, Leadership, Member, Parent, Quorum, ShardRecord, SourceTablet, Split, Standby,
+    TermHistory, Trim, Upgrade,
+};
 
 pub struct Record(pub(super) ShardRecord);
 

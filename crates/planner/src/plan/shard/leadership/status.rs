@@ -2,12 +2,8 @@
 
 use std::time::Duration;
 
-use api::keys;
-use api::reason::Reason;
-use api::status::{Component, State};
-use protocol::import::Standby;
-use protocol::leadership::Leadership;
-use protocol::problem::Cause;
+use api::{Component, Reason, State, keys};
+use protocol::{Cause, Leadership, Standby};
 
 use crate::observe::components;
 use crate::plan::Pass;

@@ -6,12 +6,9 @@ mod status;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use api::object::Kind;
 use api::parts::Retention;
 use api::pooler::{Pooler, rules};
-use api::status::Component;
-use api::validate::Path;
-use api::{keys, names};
+use api::{Component, Kind, Path, keys, names};
 use k8s_openapi::ByteString;
 use protocol::access::Access;
 use protocol::digest;

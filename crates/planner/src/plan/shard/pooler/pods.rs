@@ -1,8 +1,7 @@
 //! The state machine of a pooler's pods. They hold no data, so a new one starts before an old one goes.
 
-use api::object::Kind;
 use api::pooler::Pooler;
-use api::{keys, names};
+use api::{Kind, keys, names};
 use protocol::pooler::PoolerConfig;
 
 use crate::observe::{Node, Pod};

@@ -1,11 +1,9 @@
 //! What status says of a shard's pooler.
 
 use api::access::ServiceType;
-use api::keys;
 use api::names::{self, POOLER};
 use api::pooler::{Pooler, rules};
-use api::reason::{Explanation, Reason};
-use api::status::{Component, State};
+use api::{Component, Explanation, Reason, State, keys};
 use protocol::pooler::PoolerReport;
 
 use super::Delivery;

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use api::engine::Feature;
-use api::names;
-use api::object::Kind;
-use api::status::Phase;
+use api::{Kind, Phase, names};
 
 use super::{ShardState, open_requests};
 use crate::observe::Switchover;

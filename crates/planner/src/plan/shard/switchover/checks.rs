@@ -4,9 +4,8 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use api::engine::Feature;
-use api::keys;
-use api::reason::{Explanation, Reason};
-use protocol::lock::Handover;
+use api::{Explanation, Reason, keys};
+use protocol::Handover;
 
 use super::SwitchoverState::{self, Failed, Succeeded, Waiting};
 use super::{Request, ShardState};

@@ -1,12 +1,9 @@
 //! The Job that takes part in a switchover. It runs once: nobody knows what a second run of it would do.
 
-use api::names;
-use api::object::Object;
 use api::parts::{SwitchoverJob, SwitchoverJobs};
-use api::reason::{Explanation, Reason};
+use api::{Explanation, Object, Reason, names};
 use protocol::access::TlsMode;
-use protocol::digest;
-use protocol::lock::Handover;
+use protocol::{Handover, digest};
 
 use super::{Request, ShardState, open_requests};
 use crate::observe::{Job, Switchover};

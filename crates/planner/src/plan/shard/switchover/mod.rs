@@ -10,13 +10,9 @@ mod requests;
 
 use std::time::Duration;
 
-use api::object::Object;
-use api::reason::{Explanation, Reason};
-use api::status::Phase;
 use api::switchover::SwitchoverSpec;
-use protocol::leadership::Leadership;
-use protocol::lock::{Handover, LockHolder};
-use protocol::problem::Cause;
+use api::{Explanation, Object, Phase, Reason};
+use protocol::{Cause, Handover, Leadership, LockHolder};
 
 pub use self::automatic::{ask_for_switchover, leave_cordoned_node};
 use self::job::JobStage;

@@ -1,11 +1,9 @@
 //! The queue of a shard's Switchovers, their timeouts and their status.
 
-use api::keys;
-use api::reason::{Explanation, Reason};
-use api::status::Phase;
 use api::switchover::SwitchoverStatus;
+use api::{Explanation, Phase, Reason, keys};
 use jiff::Timestamp;
-use protocol::values::Duration;
+use protocol::Duration;
 
 use super::{Outcome, Request, ShardState, open_requests};
 use crate::observe::{self, Switchover};

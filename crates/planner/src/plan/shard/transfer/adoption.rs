@@ -1,9 +1,8 @@
 //! Volumes that exist before their shard does. Data is never mounted by name alone, nor passed over without a word.
 
-use api::keys;
 use api::names::{self, MAIN_POOL};
-use api::reason::Reason;
-use protocol::member::Member;
+use api::{Reason, keys};
+use protocol::Member;
 
 use crate::observe::PersistentVolumeClaim;
 use crate::plan::Pass;

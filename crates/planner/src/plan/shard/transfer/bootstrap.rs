@@ -1,6 +1,6 @@
 //! A shard without data: one tablet makes, restores, copies or opens the first, and the others clone it.
 
-use protocol::report::Capability;
+use protocol::Capability;
 
 use crate::plan::Pass;
 use crate::plan::shard::ShardState;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use protocol::leadership::{Leadership, Position};
+use protocol::{Leadership, Position};
 
 use crate::plan::Pass;
 use crate::plan::shard::ShardState;

@@ -1,9 +1,8 @@
 //! Whether a shard takes its first data from a server outside, and what its agents are told of that server.
 
 use api::import::{Method, URI_KEY};
-use api::reason::{Explanation, Reason};
-use protocol::import::{Standby, Upstream};
-use protocol::leadership::Leadership;
+use api::{Explanation, Reason};
+use protocol::{Leadership, Standby, Upstream};
 
 use crate::plan::shard::ShardState;
 use crate::plan::{Pass, secrets};

@@ -11,8 +11,8 @@ mod split;
 mod standby;
 mod upgrade;
 
-use api::reason::Explanation;
-use protocol::transfer::{Admission, Phase, Source, Transfer, TransferKind};
+use api::Explanation;
+use protocol::{Admission, Phase, Source, Transfer, TransferKind};
 
 pub use self::adoption::adopt_volume;
 pub use self::bootstrap::advance_bootstrap;

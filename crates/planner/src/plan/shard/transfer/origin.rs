@@ -3,17 +3,9 @@
 use std::time::Duration;
 
 use api::backup::RestoredStatus;
-use api::keys;
-use api::object::Kind;
-use api::reason::{Explanation, Reason};
-use api::status::State;
+use api::{Explanation, Kind, Reason, State, keys};
 use protocol::backup::{Group, Origin, RestorePoint};
-use protocol::branch::Branch;
-use protocol::key_range::KeyRange;
-use protocol::leadership::Leadership;
-use protocol::problem::Problem;
-use protocol::split::Trim;
-use protocol::values::Time;
+use protocol::{Branch, KeyRange, Leadership, Problem, Time, Trim};
 
 use crate::plan::Pass;
 use crate::plan::shard::backups::{self, PENDING_TRIM};

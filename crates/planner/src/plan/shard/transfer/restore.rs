@@ -6,19 +6,11 @@
 use api::backup::RestoredStatus;
 use api::backup::requests::{RequestStatus, RestoreSpec};
 use api::engine::Feature;
-use api::keys;
-use api::object::Kind;
-use api::reason::{Explanation, Reason};
-use api::status::State;
+use api::{Explanation, Kind, Reason, State, keys};
 use protocol::backup::{BackupConfig, RestoreCheck, RestorePoint, Target};
-use protocol::branch::Branch;
-use protocol::digest;
-use protocol::leadership::Leadership;
-use protocol::location::Location;
-use protocol::problem::{Cause, Problem};
-use protocol::record::ShardRecord;
-use protocol::report::Capability;
-use protocol::transfer::{Admission, Phase, TransferKind};
+use protocol::{
+    Admission, Branch, Capability, Cause, Leadership, Location, Phase, Problem, ShardRecord, TransferKind, digest,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::observe::{self, PersistentVolumeClaim, Request};

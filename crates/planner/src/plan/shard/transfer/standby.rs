@@ -1,12 +1,8 @@
 //! The standby state machine: a shard follows a server outside, read-only, until `importFrom.cutOver`.
 
 use api::import::Method;
-use api::keys;
-use api::reason::{Explanation, Reason};
-use api::status::{Component, State};
-use protocol::import::{ReplicationStatus, Standby};
-use protocol::report::Lag;
-use protocol::values::bytes;
+use api::{Component, Explanation, Reason, State, keys};
+use protocol::{Lag, ReplicationStatus, Standby, bytes};
 
 use crate::plan::shard::ShardState;
 use crate::plan::shard::leadership::{NAME, NewData};

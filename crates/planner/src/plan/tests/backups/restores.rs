@@ -1,9 +1,7 @@
 //! Restores after a split or an upgrade, of one group, of other ranges, and with a node that dies.
 
 use protocol::backup::{BackupReport, RestoreCheck};
-use protocol::key_range::KeyRange;
-use protocol::leadership::Leadership;
-use protocol::split::SplitStage;
+use protocol::{KeyRange, Leadership, SplitStage};
 
 use super::*;
 
@@ -296,7 +294,7 @@ fn the_passwords_of_a_stored_range_come_back_although_the_manifest_has_others() 
     shop.plan();
     ideal::respond(&mut shop.store);
     let exchange = shop.get(Kind::Secret, "shop.secret-backup");
-    let (answer, _) = api::object::entries(exchange.at("/data")).next().unwrap();
+    let (answer, _) = api::entries(exchange.at("/data")).next().unwrap();
     let stored = stored
         .replace(&text(&original.get(Kind::Secret, "shop-db-credentials").body["data"]["password"]).to_owned(), "b2xk");
     shop.store.patch(exchange.key(), &json!({"data": {answer: crate::render::secret::data(&stored)}}));

@@ -3,19 +3,13 @@
 use api::backup::Period;
 use api::cluster::ClusterSpec;
 use api::engine::Feature;
-use api::keys;
-use api::reason::Reason;
-use api::status::{Component, State};
+use api::{Component, Reason, State, keys};
 use jiff::Timestamp;
 use protocol::backup::Target;
-use protocol::branch::Branch;
-use protocol::dataset::Ancestor;
-use protocol::key_range::KeyRange;
-use protocol::leadership::Leadership;
-use protocol::record::ShardRecord;
-use protocol::split::{Parent, Sharding, Split, SplitStage, Trim};
-use protocol::values::Time;
-use protocol::{digest, is_default};
+use protocol::{
+    Ancestor, Branch, KeyRange, Leadership, Parent, ShardRecord, Sharding, Split, SplitStage, Time, Trim, digest,
+    is_default,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::observe;
@@ -87,6 +81,8 @@ pub fn follow_parent(shard: &mut ShardState, pass: &mut Pass) {
 
     let state = state_of(pass, &known.shard).unwrap_or_default();
     shard.stored.tls.is_default = state.tls.is_default;
+    // Without it, a major upgrade that is asked for at the cut-over would be rolled out as a mere change of image.
+    shard.stored.version = state.version;
     shard.record.mirror(&parent);
     *shard.record.edit().parent = Some(Box::new(Parent {
         identity: parent.identity.clone(),

@@ -3,7 +3,7 @@
 mod child;
 mod parent;
 
-use protocol::split::SplitStage;
+use protocol::SplitStage;
 
 pub use self::child::{
     SplitHistory, advance_trim, comes_from_split, follow_parent, has_taken_over, trim_if_from_before,

@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use api::names;
-use api::reason::{ConditionType, Explanation, Reason};
 use api::sharding::{lack_of_room, too_many_followers};
+use api::{ConditionType, Explanation, Reason, names};
 use jiff::Timestamp;
-use protocol::digest;
-use protocol::record::ShardRecord;
-use protocol::report::{Capability, Lag, Report};
-use protocol::split::{Split, SplitOrder, SplitStage, SplitStep, TargetTablet};
-use protocol::transfer::{Admission, TransferKind};
+use protocol::{
+    Admission, Capability, Lag, Report, ShardRecord, Split, SplitOrder, SplitStage, SplitStep, TargetTablet,
+    TransferKind, digest,
+};
 
 use crate::observe::{self, ConfigMap, Node, Pod, Shard, View};
 use crate::plan::Pass;
@@ -107,7 +105,7 @@ fn check_data(shard: &ShardState, pass: &mut Pass, split: &Split, reports: &Repo
         .record
         .maintenance()
         .filter(|_| shard.admission(TransferKind::Split) == Admission::Granted)
-        .map(|maintenance| digest(&maintenance));
+        .map(|it| digest(&it));
     let report = shard.known_leader().and_then(|leader| leader.status()?.maintenance.as_ref());
     let result =
         report.filter(|report| Some(&report.maintenance) == maintenance.as_ref()).map(|report| report.result.clone());

@@ -7,17 +7,13 @@ mod version;
 
 use std::time::Duration;
 
-use api::keys;
 use api::names::MAIN_POOL;
-use api::reason::{ConditionType, Reason};
-use api::status::{Component, Condition, State};
 use api::tablets::Durability;
-use protocol::digest;
-use protocol::leadership::{Position, Quorum};
-use protocol::member::{Member, Membership, PoolType};
-use protocol::split::MaintenanceTask;
-use protocol::transfer::{Admission, TransferKind};
-use protocol::upgrade::{Upgrade, UpgradeStage};
+use api::{Component, Condition, ConditionType, Reason, State, keys};
+use protocol::{
+    Admission, MaintenanceTask, Member, Membership, PoolType, Position, Quorum, TransferKind, Upgrade, UpgradeStage,
+    digest,
+};
 
 pub use self::version::{Target, Version, hold_image, note_version};
 use crate::plan::Pass;
@@ -92,7 +88,10 @@ impl ShardState<'_, '_> {
         let component = match self.record.upgrade.as_deref() {
             None => pending(
                 Reason::Queued,
-                format!("PostgreSQL {} waits for a leader, and for any Restore or trim to end", self.target.as_ref()?.major),
+                format!(
+                    "PostgreSQL {} waits for a leader, and for any Restore or trim to end",
+                    self.target.as_ref()?.major
+                ),
             ),
             Some(Upgrade { tablet, major, stage, findings, .. }) => {
                 let replicas =

@@ -4,12 +4,9 @@ use std::cmp::Ordering;
 
 use api::engine::Feature;
 use api::engine::release::Release;
-use api::keys;
-use api::reason::Reason;
 use api::shard::ShardSpec;
-use api::validate::Path;
-use protocol::report::Capability;
-use protocol::upgrade::UpgradeStage;
+use api::{Path, Reason, keys};
+use protocol::{Capability, UpgradeStage};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::shard::ShardState;
