@@ -1,6 +1,6 @@
-//! What the operator hands a shard's agents in the Secret `<shard>.access`, and what they say of it.
+//! What the operator hands a shard's agents in the Secret `<shard>.access`, and what they report back.
 //!
-//! It is stored, and agents outlive operator upgrades, so fields may be added but never changed.
+//! Agents outlive operator upgrades, so fields may be added but never changed.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ pub const ACCESS_KEY: &str = "access.json";
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Access {
-    /// New with every change of the rest, and empty while that is.
+    /// Changes whenever another field does. Empty while all the others have their defaults.
     pub revision: String,
     pub stage: TlsStage,
     /// The last stage that every tablet had reached.
@@ -25,19 +25,19 @@ pub struct Access {
     /// Unset while the stage is `Off`.
     pub certificates: Option<Certificates>,
     pub users: Vec<Login>,
-    /// Apart from `users`, where an older agent would give them the application's database. Here it removes them.
+    /// Kept out of `users`, where an older agent would give them the application's database. These cannot log in.
     pub users_without_databases: Vec<Login>,
     pub databases: Vec<Database>,
     pub hba: Vec<String>,
     pub import_from: Option<Upstream>,
-    /// Unset while a tablet has an agent that does not know it.
+    /// Unset while any tablet's agent is too old to support tokens.
     pub pooler_token: Option<PoolerToken>,
-    /// By the name of an `encryptionSecret`: its keys, or what is wrong with it. The keys also open other shards' backups
-    /// and passwords, so tablets have only the public halves unless they are restoring.
+    /// For each `encryptionSecret`, by name: its keys, or what is wrong with it. The private keys also decrypt other
+    /// shards' backups and passwords, so tablets get only the public keys unless they are restoring.
     pub backup_keys: BTreeMap<String, Result<String, String>>,
 }
 
-/// What a shard's poolers show its tablets' agents.
+/// The token with which a shard's poolers authenticate to its tablets' agents.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PoolerToken {
@@ -61,7 +61,7 @@ pub enum TlsStage {
     Accepting,
     /// They call each other with TLS, and still accept calls without it.
     Dialing,
-    /// Only clients may do without.
+    /// Tablets require TLS of each other, but not of clients.
     Optional,
     Required,
 }
@@ -132,7 +132,7 @@ pub struct Login {
     pub name: String,
     pub password: String,
     pub rights: Rights,
-    /// In [`Access::users`], empty for what the application reaches.
+    /// In [`Access::users`], an empty list means the same databases as the application's account.
     pub databases: Vec<String>,
     pub roles: Vec<String>,
 }
@@ -144,9 +144,9 @@ pub struct Login {
 pub struct AccessReport {
     /// The revision in force.
     pub revision: String,
-    /// Whether it was put in force as the leader, which alone makes what is replicated.
+    /// Whether the tablet applied it as the leader. Only the leader creates users and databases.
     pub led: bool,
-    /// The users, databases and rules of that revision that the engine refused. Each begins with its field.
+    /// The users, databases and rules of that revision that the engine refused. Each message starts with the field.
     pub failures: Vec<String>,
     /// What keeps a later revision from being put in force.
     pub obstacle: Option<String>,

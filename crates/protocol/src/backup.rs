@@ -19,14 +19,14 @@ pub struct BackupConfig {
     pub branch: Option<Branch>,
     pub keep_days: u16,
     pub completed: Completions,
-    /// Rises when a backup or a verification ends, which has the leader take inventory.
+    /// Incremented when a backup or a verification ends, so that the leader takes a new inventory.
     pub ended: u32,
-    /// Whether a Backup or a Restore is under way or verifications fail, so that nothing may be removed from the store.
+    /// Whether nothing may be removed from the store: a Backup or a Restore is under way, or verifications fail.
     pub in_use: bool,
     pub take: Option<BackupRequest>,
     /// The engine's image while `take` is set, which the backup's manifest notes.
     pub image: Option<String>,
-    /// Also for the manifest.
+    /// Recorded in the backup's manifest, like `image`.
     pub dataset: Option<Dataset>,
     pub check: Option<RestoreCheck>,
     /// Only while the shard bootstraps.
@@ -38,15 +38,15 @@ impl BackupConfig {
         self.location.as_ref().zip(self.branch.as_ref())
     }
 
-    /// An [`Inventory`] of another is out of date.
+    /// A digest of this configuration. An [`Inventory`] with another revision is out of date.
     pub fn revision(&self) -> String {
-        // An older agent drops this field, and has to come to the same digest.
+        // An older agent drops this field, and must compute the same digest.
         let branch = self.branch.clone().map(|branch| Branch { before_cut_over: false, ..branch });
         digest(&(&self.location, branch, self.keep_days, self.ended, self.in_use))
     }
 }
 
-/// Has a tablet take a backup.
+/// Asks a tablet to take a backup.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BackupRequest {
     pub tablet: String,
@@ -54,7 +54,7 @@ pub struct BackupRequest {
     pub attempt: u32,
 }
 
-/// Has a tablet read all that a restore would, while its engine runs on.
+/// Asks a tablet to read everything that a restore would, while its engine keeps running.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RestoreCheck {
     pub tablet: String,
@@ -67,16 +67,16 @@ pub struct RestoreCheck {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Origin {
-    /// The shard's own latest data. It wins if `requested` is unset, or has been served before.
+    /// The shard's own latest backup. It is used if `requested` is unset, or was already restored once.
     pub recovery: Option<RestorePoint>,
     pub requested: Option<RestorePoint>,
     pub may_start_empty: bool,
     /// Whether the data is only to be checked, and the result noted in the store.
     pub verifies: bool,
-    /// Whether `requested` is a Restore's, whose [`RestoreCheck`] has found that the store has all the log up to its moment.
+    /// Whether `requested` comes from a Restore, whose [`RestoreCheck`] found all the log up to the target time.
     #[serde(skip_serializing_if = "is_default")]
     pub is_in_place: bool,
-    /// Set for a Cluster's new shard, whose keys the store may have under other ranges.
+    /// Set for a Cluster's new shard, whose data the store may hold under other key ranges.
     #[serde(skip_serializing_if = "is_default")]
     pub group: Option<Group>,
 }
@@ -104,7 +104,7 @@ pub struct RestorePoint {
     pub location: Location,
     pub namespace: String,
     pub shard: String,
-    /// If the store has one of these, that one counts as the latest.
+    /// If the store has one of these branches, that branch counts as the latest.
     pub branches: Vec<String>,
     pub target: Target,
 }
@@ -120,7 +120,7 @@ impl RestorePoint {
         }
     }
 
-    /// Stays the same when only the way to the store changes.
+    /// Leaves out `location`, so that a new endpoint or new credentials do not change the digest.
     pub fn digest(&self) -> String {
         digest(&(&self.namespace, &self.shard, &self.branches, &self.target))
     }
@@ -148,13 +148,13 @@ impl Target {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct BackupReport {
-    /// The leader's.
+    /// Only the leader reports this and the next three fields.
     pub inventory: Option<Inventory>,
-    /// The leader's: why the log does not reach the store.
+    /// Why the log does not reach the store.
     pub archive_failure: Option<Problem>,
-    /// The leader's: why it cannot take inventory.
+    /// Why the leader cannot take inventory.
     pub upkeep_failure: Option<Problem>,
-    /// The leader's: why it cannot remove what has expired.
+    /// Why the leader cannot remove what has expired.
     pub prune_failure: Option<Problem>,
     /// How the last [`BackupRequest`] or [`RestoreCheck`] ended.
     pub answer: Option<RequestResult>,
@@ -162,7 +162,7 @@ pub struct BackupReport {
     pub progress: Option<String>,
     pub restored: Option<Restored>,
     pub restore_failure: Option<Problem>,
-    /// With that failure: the ranges under which the store has the group's keys, if this shard's is not among them.
+    /// With `restore_failure`: the group's key ranges in the store, if this shard's range is not among them.
     pub stored_ranges: Vec<KeyRange>,
     /// If the bootstrap member has started empty: some shards that the store does have, each as `namespace/name`.
     pub other_shards: Vec<String>,
@@ -178,9 +178,9 @@ impl BackupReport {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RequestResult {
-    /// Digest of the order.
+    /// Digest of the [`BackupRequest`] or [`RestoreCheck`] that this answers.
     pub order: String,
-    /// A success is described for people.
+    /// `Ok` holds a message for status.
     pub result: Result<String, Problem>,
 }
 
@@ -188,7 +188,7 @@ pub struct RequestResult {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Inventory {
-    /// [`BackupConfig::revision`] at the time.
+    /// The [`BackupConfig::revision`] for which the inventory was taken.
     pub revision: String,
     /// The newest backup from which the latest data can be restored, and when it was finished.
     pub last: Option<(String, Timestamp)>,
@@ -204,25 +204,25 @@ pub struct Restored {
     pub backup: String,
     pub time: Timestamp,
     pub completed: Completions,
-    /// The branch that counted as the latest, and its rivals. Both are unset for another shard's data.
+    /// The branch that counted as the latest; unset for another shard's data. The new branch supersedes `rivals`.
     pub parent: Option<String>,
     pub rivals: Vec<String>,
-    /// [`RestorePoint::digest`] of what was requested, if that was served.
+    /// [`RestorePoint::digest`] of [`Origin::requested`], or else the `served` of the branch that was restored.
     pub served: Option<String>,
 }
 
-/// What the Job does that stores or fetches generated Secrets.
+/// The input of the Job that stores or fetches generated Secrets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SecretsOrder {
     pub namespace: String,
-    /// The Secret through which it exchanges a [`Secrets`](api::backup::Secrets) with the operator.
+    /// The Secret through which the Job and the operator exchange an `api::backup::Secrets`.
     pub exchange: String,
     pub task: SecretsTask,
 }
 
 impl SecretsOrder {
-    /// The key of the exchange under which the Job leaves what it has fetched.
+    /// The key of the `exchange` Secret under which the Job leaves what it has fetched.
     pub fn answer_key(&self) -> String {
         format!("fetched-{}", digest(self))
     }
@@ -234,10 +234,10 @@ pub enum SecretsTask {
     Fetch(Box<Origin>),
 }
 
-/// The key of [`SecretsOrder::exchange`] with what is to be stored.
+/// The key of [`SecretsOrder::exchange`] that holds the Secrets to store.
 pub const CURRENT_KEY: &str = "current";
 
-/// On a Shard, from its Cluster: the jobs that have run on one data set.
+/// A Cluster's annotation on a Shard: the jobs that have run on one data set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CompletedJobs {
@@ -245,11 +245,11 @@ pub struct CompletedJobs {
     pub jobs: Completions,
 }
 
-/// On a Scheduler, from its Cluster: what restored data has seen of one job.
+/// A Cluster's annotation on a Scheduler: the run of one job that the restored data includes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RestoredJob {
-    /// Tells one restore from the next.
+    /// Digest of the shards' data sets, which differs for each restore.
     pub data_sets: String,
     pub completed: Option<String>,
 }

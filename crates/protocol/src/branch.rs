@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::is_default;
 
-/// A time as it begins a name, so that names sort by age.
+/// Formats a time as the prefix of a name, so that names sort by age.
 pub fn compact(time: Timestamp) -> String {
     time.strftime("%Y%m%dT%H%M%SZ").to_string()
 }
@@ -17,7 +17,7 @@ pub fn backup_name(requested_at: Timestamp, request: &str) -> String {
     format!("{}-{request}", compact(requested_at))
 }
 
-/// Stands where a shard's name would, for a Cluster's Secrets. No shard's name has a dot.
+/// The store's directory for a Cluster's Secrets. It cannot collide with a shard's, whose name has no dot.
 pub fn cluster_directory(cluster: &str) -> String {
     format!("{cluster}.cluster")
 }
@@ -39,10 +39,10 @@ pub struct Branch {
     /// Digest of the `restoreFrom` that its data came from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub served: Option<String>,
-    /// Whether it supersedes whatever the store had under the shard's name.
+    /// Whether this branch supersedes whatever the store had under the shard's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub starts_over: bool,
-    /// Whether its shard was added by resharding by hand, and did not serve yet. It then supersedes nothing.
+    /// Whether the shard was added by manual resharding and did not serve yet. Such a branch supersedes nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub before_cut_over: bool,
 }
@@ -53,5 +53,5 @@ impl Branch {
     }
 }
 
-/// For each job, and each Restore, the inputs of the run that some data has seen.
+/// For each job and each Restore, the inputs of its last run on the data.
 pub type Completions = BTreeMap<String, String>;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::is_default;
 use crate::key_range::KeyRange;
 
-/// Every backup's manifest has this.
+/// Identifies the data in a backup. Stored in every backup's manifest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Dataset {
@@ -22,12 +22,12 @@ pub struct Dataset {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ancestor {
     pub shard: String,
-    /// The last of its backups.
+    /// The ancestor's last backup branch.
     pub branch: Option<String>,
     pub range: KeyRange,
     /// When it stopped taking writes.
     pub until: Timestamp,
-    /// The first moment that its backups could restore by then. None of them expires afterwards.
+    /// The earliest moment that its backups could restore at the split. None of them expires afterwards.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restorable_from: Option<Timestamp>,
 }

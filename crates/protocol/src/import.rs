@@ -1,22 +1,22 @@
-//! A shard's first data, taken from a server outside.
+//! Importing a shard's first data from an external server.
 
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use crate::is_default;
 
-/// In the record of a shard that is a standby of the server outside, or is to be.
+/// The stage of a shard that is, or is becoming, a standby of the external server.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Standby {
     /// The bootstrap member copies the server, unless it finds the shard's own backups.
     Copying,
     /// Every tablet follows the server.
     Following,
-    /// The same, and each says when the server has fallen quiet.
+    /// Tablets keep following, and each reports when the server has stopped writing.
     CuttingOver,
 }
 
-/// How a tablet stands to the server that it follows.
+/// How far a tablet has caught up with the external server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ReplicationStatus {
     Detached,
@@ -47,7 +47,7 @@ impl Upstream {
         let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (server, database) = address.split_once('/').unwrap_or((address, ""));
         let (login, hosts) = server.rsplit_once('@').unwrap_or(("", server));
-        // These are what a password with a bare / or ? leaves, and libpq's complaint would quote it.
+        // An unescaped / or ? in the password leaves an @ in these parts, and libpq's error would quote the password.
         let has_stray_at = |parameter: &str| parameter.split('=').next().is_some_and(|name| name.contains('@'));
         if database.contains('@') || query.split('&').any(has_stray_at) {
             return Err("percent-encode the password: / as %2F, and ? as %3F");

@@ -37,7 +37,7 @@ impl KeyRange {
         [&self.start, &self.end].map(|bound| if bound.is_empty() { "x" } else { bound }).join("-")
     }
 
-    /// The same keys, spelt so that their shard has another name.
+    /// The same range with `00` appended to a bound, so that its shard gets another name.
     pub fn respelt(&self) -> Self {
         match self.end.is_empty() {
             true => Self { start: format!("{}00", self.start), end: String::new() },
@@ -50,13 +50,13 @@ impl KeyRange {
         self.start.as_str() <= id && (self.end.is_empty() || id < self.end.as_str())
     }
 
-    /// In hex. A bound that shuts no key out is `None`.
+    /// The start and the end, in hex. A bound that excludes no key is `None`.
     pub fn bounds(&self) -> (Option<&str>, Option<&str>) {
         let start = Some(self.start.as_str()).filter(|start| !point(start).is_empty());
         (start, Some(self.end.as_str()).filter(|end| !end.is_empty()))
     }
 
-    /// The ranges of `partition` that overlap this one, if they are several and reach no further than it.
+    /// The ranges of `partition` that overlap this one, if there are several and together they equal it.
     pub fn subdivision_in(&self, partition: &[Self]) -> Option<Vec<Self>> {
         let mut parts: Vec<Self> = partition.iter().filter(|other| other.overlaps(self)).cloned().collect();
         parts.sort();
@@ -75,7 +75,7 @@ impl KeyRange {
         before(own.start)..before(own.end)
     }
 
-    /// The first eight bytes of the ids that it holds.
+    /// The range as numbers, made of the first eight bytes of its key ids.
     pub fn ids(&self) -> Range<u128> {
         let number = |bound: &str| u128::from_str_radix(&format!("{bound:0<16}"), 16).unwrap_or_default();
         number(&self.start)..if self.end.is_empty() { 1 << 64 } else { number(&self.end) }

@@ -37,7 +37,7 @@ pub const LEASE: std::time::Duration = std::time::Duration::from_secs(3);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "state")]
 pub enum Leadership {
-    /// The shard is bootstrapping: no data exists yet, and `bootstrap_member`, the bootstrap member, creates it.
+    /// No data exists yet, and `bootstrap_member` creates it.
     #[serde(rename = "Founding")]
     Bootstrapping {
         #[serde(rename = "founder")]
@@ -49,7 +49,7 @@ pub enum Leadership {
     Electing {
         previous: Option<String>,
         cause: String,
-        /// When the leader stopped of its own accord, if it did.
+        /// When the leader stopped voluntarily, if it did.
         #[serde(default)]
         planned: Option<Timestamp>,
     },
@@ -93,9 +93,9 @@ pub struct Fork {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Divergence {
     Prefix,
-    /// It runs on past the point where the leader forked.
+    /// The tablet's log continues past the point where the leader's forked.
     Diverged,
-    /// It followed a leader whose term the present one never knew, or so long ago that nobody remembers.
+    /// The tablet's last term is not in the leader's history: the leader never knew it, or has dropped it as too old.
     Unrelated,
 }
 
@@ -115,14 +115,14 @@ impl TermHistory {
         self.0.iter().rev().find(|fork| fork.offset < offset).map_or(0, |fork| fork.term)
     }
 
-    /// This history as far as `fork` reaches, then `fork`.
+    /// This history, cut off at `fork`'s offset, with `fork` appended.
     pub fn extended(&self, fork: Fork) -> Self {
         let mut forks: Vec<Fork> = self.0.iter().filter(|earlier| earlier.offset <= fork.offset).cloned().collect();
         forks.push(fork);
         Self(forks.split_off(forks.len().saturating_sub(Self::KEPT)))
     }
 
-    /// Compares a log that has the history `own` and ends at `end`, if that is known.
+    /// Compares the leader's history, `self`, with a log that has the history `own` and ends at `end`, if known.
     pub fn divergence_of(&self, own: &Self, end: Option<u64>) -> Divergence {
         let Some(shared) = self.0.iter().position(|fork| Some(fork) == own.0.last()) else {
             return Divergence::Unrelated;
@@ -137,7 +137,7 @@ impl TermHistory {
 /// The end of a fenced tablet's durable log. The greater position holds everything acknowledged that the lesser does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
-    /// False if the engine forgot its offset in a restart, which ranks it below all that remember.
+    /// False if the engine lost its offset in a restart. Such a position ranks below every exact one.
     pub exact: bool,
     pub term: u64,
     pub offset: u64,

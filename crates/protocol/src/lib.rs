@@ -50,12 +50,12 @@ pub fn digest(value: &impl Serialize) -> String {
     digest_json(&json(value))
 }
 
-/// The same, without a copy. serde_json keeps fields sorted, and a test that pins a revision would show if it did not.
+/// [`digest`] without a copy. It relies on serde_json sorting fields, which a test with a pinned revision checks.
 pub fn digest_json(value: &serde_json::Value) -> String {
     hex::encode(&Sha256::digest(serde_json::to_vec(value).unwrap_or_default())[..5])
 }
 
-/// Serialises one of our own types, none of which can fail to.
+/// Serialises one of our own types, which never fails.
 pub fn json(value: &impl Serialize) -> serde_json::Value {
     serde_json::to_value(value).unwrap_or_default()
 }

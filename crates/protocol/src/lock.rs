@@ -36,6 +36,6 @@ pub struct Handover {
     pub started_at: Timestamp,
     pub demoted_at: Option<Timestamp>,
     pub promoted_at: Option<Timestamp>,
-    /// Set once its Job has been seen, so that a Job that vanishes is not made again.
+    /// Set once the switchover Job has been seen, so that a Job that vanishes is not made again.
     pub job_seen: bool,
 }

@@ -20,7 +20,7 @@ pub struct Member {
 }
 
 impl Member {
-    /// Whether the engine should count it as one of its own.
+    /// Whether the tablet should be in the engine's membership.
     pub fn belongs(&self) -> bool {
         self.membership != Membership::Leaving
     }
@@ -35,11 +35,11 @@ impl Member {
 pub enum Membership {
     #[default]
     Desired,
-    /// Its pool has too many. Growing the pool again takes it back.
+    /// The tablet's pool has too many. Growing the pool again makes it `Desired`.
     Surplus,
     /// A fresh clone takes its place.
     Replaced,
-    /// It has passed every gate and is leaving the engine's membership; there is no way back.
+    /// The tablet has passed every safety check and is leaving the engine's membership; there is no way back.
     Leaving,
 }
 
@@ -52,7 +52,7 @@ pub enum PoolType {
 }
 
 impl Member {
-    /// No other tablet of the main pool is read-only.
+    /// Upgrade replicas are the only read-only tablets in the main pool.
     pub fn is_upgrade_replica(&self) -> bool {
         self.pool == MAIN_POOL && self.kind == PoolType::ReadOnly
     }

@@ -1,4 +1,4 @@
-//! An entry of a record is JSON, and compressed once it would otherwise crowd the ConfigMap's megabyte.
+//! A record's entries are JSON. Large ones are compressed, to stay within a ConfigMap's 1 MiB limit.
 
 use std::io::{self, Read};
 

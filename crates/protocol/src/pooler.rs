@@ -16,11 +16,11 @@ pub const POOLER_CONFIG_KEY: &str = "pooler.json";
 pub const PORT: u16 = 5432;
 /// The one setting that the configuration always has.
 pub const POOL_SIZE: &str = "default_pool_size";
-/// On a tablet's agent: it takes a [`Call`], and answers with its [`LeaderStatus`].
+/// Served by a tablet's agent. It takes a [`Call`], and answers with a [`LeaderStatus`].
 pub const CALL_PATH: &str = "/pooler";
-/// On the leader's agent: it answers with [`Verifiers`].
+/// Served by the leader's agent. It answers with [`Verifiers`].
 pub const VERIFIERS_PATH: &str = "/pooler/verifiers";
-/// How long a tablet keeps a call waiting while it has no news.
+/// How long a tablet holds a [`Call`] open while its status is unchanged.
 pub const CALL_WAIT: Duration = Duration::from_millis(500);
 /// After this long without an answer, a pooler no longer sends queries to a tablet.
 pub const CALL_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -28,15 +28,15 @@ pub const CALL_TIMEOUT: Duration = Duration::from_millis(1500);
 /// The hashed passwords of the logins that the spec does not declare, such as imported ones, by username.
 pub type Verifiers = BTreeMap<String, String>;
 
-/// The content of Secret `<shard>.pooler`. It has neither the superuser's password nor a generated tablet's key.
+/// The content of Secret `<shard>.pooler`. It has neither the superuser's password nor the tablets' generated TLS key.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PoolerConfig {
-    /// New with every change of the rest.
+    /// Changes whenever another field does.
     pub revision: String,
     pub mode: PoolMode,
     pub config: BTreeMap<String, String>,
-    /// The last settings that a PgBouncer took, for a new one that rejects `config`.
+    /// The last settings that PgBouncer accepted, for a new pod whose PgBouncer rejects `config`.
     pub fallback: Option<BTreeMap<String, String>>,
     /// By username.
     pub passwords: BTreeMap<String, String>,
@@ -46,10 +46,10 @@ pub struct PoolerConfig {
     pub rules: Vec<String>,
     pub stage: TlsStage,
     pub certificates: Option<Certificates>,
-    /// For calls to the tablets' agents. Those that know it also take TLS from a pooler.
+    /// Authenticates calls to the tablets' agents. Agents that support it also accept TLS from a pooler.
     #[serde(skip_serializing_if = "is_default")]
     pub token: Option<String>,
-    /// Each pooler's address by its pod's name. A request to cancel may reach another pooler than its query did.
+    /// Each pooler's address, by pod name. A cancel request may reach another pooler than its query did.
     #[serde(skip_serializing_if = "is_default")]
     pub peers: BTreeMap<String, IpAddr>,
     /// How many connections a pooler shares out among its pools, unless the user has sized them.
@@ -57,34 +57,34 @@ pub struct PoolerConfig {
     pub connections: Option<u64>,
 }
 
-/// A pooler's account of itself, in ConfigMap `<shard>.poolers`. No election reads it.
+/// A pooler's report, in ConfigMap `<shard>.poolers`. Elections never read it.
 #[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PoolerReport {
     #[serde_with(skip_apply)]
     pub pod_uid: String,
-    /// Of the [`PoolerConfig`] in force.
+    /// The revision of the [`PoolerConfig`] in force.
     #[serde_with(skip_apply)]
     pub revision: String,
     /// Why PgBouncer does not run.
     pub problem: Option<String>,
     /// Why PgBouncer refuses the newest configuration.
     pub rejected: Option<String>,
-    /// The recorded leader, once the pooler has long failed to find it leading.
+    /// The recorded leader's name, if the pooler has long failed to confirm that it leads.
     pub misses: Option<String>,
-    /// Whether its PgBouncer passes requests to cancel on to its peers. An older agent does not say.
+    /// Whether its PgBouncer forwards cancel requests to its peers. An older agent does not say.
     pub forwards_cancels: Option<bool>,
     pub has_token: bool,
 }
 
-/// A pooler's question to a tablet. The answer comes as soon as it differs from `seen`.
+/// A pooler's long poll of a tablet. The answer comes as soon as the tablet's status differs from `seen`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Call {
     pub pooler: String,
     pub seen: Option<LeaderStatus>,
-    /// Once it has paused for the drain in `seen`: how many transactions are still open.
+    /// How many transactions are still open, once the pooler has paused for the drain in `seen`.
     pub open: Option<u32>,
 }
 
@@ -96,7 +96,7 @@ pub struct LeaderStatus {
     pub identity: String,
     pub term: u64,
     pub leading: bool,
-    /// Set while the leader waits for poolers to pause. It tells one such wait from the next.
+    /// Set while the leader waits for poolers to pause. Each such wait has a different value.
     pub drain: Option<u64>,
 }
 

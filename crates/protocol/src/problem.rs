@@ -45,7 +45,7 @@ impl Cause {
         Problem { cause: self, message: message.into() }
     }
 
-    /// Whether trying again may help, although nobody has changed anything.
+    /// Whether the problem is transient, so that a retry may succeed with nothing changed.
     pub fn may_pass(self) -> bool {
         self == Self::StoreUnreachable
     }

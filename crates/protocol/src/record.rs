@@ -14,7 +14,7 @@ use crate::split::{MaintenanceTask, Parent, Split, SplitOrder, SplitStage, Targe
 use crate::transfer::{self, Phase, Transfer, TransferKind};
 use crate::upgrade::{self, Upgrade};
 
-/// The key beside a shard's record with the UID of the ConfigMap that it was written to. In a copy the two differ.
+/// The ConfigMap key that holds the ConfigMap's own UID. If the two differ, the record is a copy.
 pub const ORIGIN_KEY: &str = "origin";
 /// The ConfigMap key that holds a record.
 pub const RECORD_KEY: &str = "record";
@@ -58,7 +58,7 @@ pub struct ShardRecord {
     /// Whether the first data is to come, or came, from the server in `importFrom`.
     #[serde(skip_serializing_if = "is_default")]
     pub imports: bool,
-    /// The locale that the spec chooses for the first data, until that exists.
+    /// The spec's locale, until the first data has been created.
     #[serde(skip_serializing_if = "is_default")]
     pub locale: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -74,25 +74,25 @@ pub struct ShardRecord {
     /// The identity that the data had before its first major upgrade.
     #[serde(skip_serializing_if = "is_default")]
     pub first_identity: Option<String>,
-    /// How long the leader waits for poolers to pause before it stops of its own accord, if it does.
+    /// How long the leader waits for poolers to pause before a planned stop. Unset if it does not wait.
     #[serde(skip_serializing_if = "is_default")]
     pub drain_timeout: Option<super::values::Duration>,
 }
 
 impl ShardRecord {
-    /// In a copy of a record, the addresses are those of the original's pods.
+    /// For a copied record, whose addresses are those of the original's pods.
     pub fn forget_addresses(&mut self) {
         self.tablets.values_mut().for_each(|member| member.address = None);
         self.split.iter_mut().flat_map(|split| split.targets.values_mut()).for_each(|target| target.address = None);
         self.parent.iter_mut().for_each(|parent| parent.address = None);
     }
 
-    /// Names the data, once there is any.
+    /// The data set's name, once the shard has data.
     pub fn data_set(&self) -> Option<String> {
         (!self.is_bootstrapping()).then(|| self.name_of_data())
     }
 
-    /// The same, for data that may be yet to come.
+    /// The data set's name, even while the shard is bootstrapping.
     pub fn name_of_data(&self) -> String {
         super::digest(&(self.first_identity.as_ref().unwrap_or(&self.identity), self.refounded))
     }
@@ -154,7 +154,7 @@ impl ShardRecord {
         }
     }
 
-    /// The data set that a peer has to answer with.
+    /// The identity that a peer must present. In a split, the parent's differs from its children's.
     pub fn identity_of(&self, peer: &str) -> &str {
         let parent = self.parent.as_ref().filter(|parent| parent.leader.as_deref() == Some(peer));
         let target = self.split.as_ref().and_then(|split| split.targets.get(peer));
@@ -179,7 +179,7 @@ impl ShardRecord {
         })
     }
 
-    /// The record as its agents act on it: a child's tablets follow, and answer the elections of, their parent.
+    /// The record as agents act on it: a split's child follows its parent's leader, and answers the parent's fences.
     pub fn through_parent(mut self) -> Self {
         let Some(parent) = &self.parent else { return self };
         self.leadership = match parent.leader.clone() {
@@ -207,12 +207,12 @@ impl ShardRecord {
         self.is_stopping_for_split() || self.upgrade_stage() == Some(&upgrade::UpgradeStage::Stopping)
     }
 
-    /// Whether the tablets follow another shard or a server, or other shards have taken over. Nobody is elected then.
+    /// Whether the tablets follow a parent or an external server, or children have taken over. No election is held.
     pub fn is_led_from_outside(&self) -> bool {
         self.follows_server() || self.parent.is_some() || self.was_split()
     }
 
-    /// The transfer that is under way. Only the operator knows of a Restore, until its tablets bootstrap.
+    /// The transfer that is under way. A Restore shows here only once its new tablets bootstrap.
     pub fn transfer(&self) -> Option<Transfer> {
         let split = self.split_stage().and_then(SplitStage::phase);
         let (kind, source, phase) = match (split, self.upgrade_stage()) {
@@ -228,7 +228,7 @@ impl ShardRecord {
         Some(Transfer::new(kind, source, phase))
     }
 
-    /// Where a shard that bootstraps gets its data, unless it finds its own backups, and how far that has got.
+    /// The source and phase of a bootstrap. The shard's own backups, if it finds any, take precedence over the source.
     pub fn first_data(&self) -> (transfer::Source, Phase) {
         use transfer::Source::{Backup, Dump, Empty, Shard, Stream, Volume};
         match (&self.parent, self.adopted(), self.standby) {
@@ -243,7 +243,7 @@ impl ShardRecord {
     }
 }
 
-/// Settings for a tablet to check while its engine runs on, before it is restarted with them.
+/// Settings for a tablet to check while its engine keeps running, before it is restarted with them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ConfigCheck {
     pub tablet: String,
@@ -254,6 +254,6 @@ pub struct ConfigCheck {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceTablet {
     pub tablet: String,
-    /// Tells one such decision from the next.
+    /// Differs each time that a source is chosen, even if the tablet is the same.
     pub serial: u64,
 }

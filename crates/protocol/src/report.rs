@@ -14,7 +14,7 @@ use crate::problem::Problem;
 use crate::split::MaintenanceReport;
 use crate::upgrade::Conversion;
 
-/// Part of a [`Report`](Report). An agent from before these existed leaves all of it out.
+/// Part of a [`Report`]. The oldest agents leave all of it out.
 #[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -22,14 +22,14 @@ pub struct AgentStatus {
     pub capabilities: Vec<Capability>,
     /// Why the leader takes no writes now. A follower of a consensus engine sets it when it has no leader.
     pub refusal: Option<Problem>,
-    /// What is wrong with its volume.
+    /// What is wrong with the tablet's volume.
     pub fault: Option<Problem>,
     pub warnings: Vec<Problem>,
     /// The settings that only a restart would put in force.
     pub restart_for: Vec<String>,
     /// What would be lost if this follower led, although it is in sync.
     pub unfit: Option<String>,
-    /// The leader's: whether anybody has stored anything, if the engine can tell.
+    /// Leader only: whether any data has been written, if the engine can tell.
     pub written: Option<bool>,
     pub verdict: Option<Verdict>,
     pub backups: Box<BackupReport>,
@@ -38,20 +38,20 @@ pub struct AgentStatus {
     pub maintenance: Option<Box<MaintenanceReport>>,
     #[serde(rename = "reception")]
     pub replication_status: Option<ReplicationStatus>,
-    /// A standby's: a number of bytes that its lag behind the server outside is less than.
+    /// Standby only: an upper bound, in bytes, on the lag behind the external server.
     pub lag_under: Option<u64>,
-    /// A standby's: all that holds the cut-over.
+    /// Standby only: everything that blocks the cut-over.
     pub import_held: Option<String>,
     /// The engine's major version, once the agent has checked that it can open the data.
     pub major: Option<u32>,
     pub conversion: Option<Box<Conversion>>,
-    /// The size of its file system in bytes, while that is 80% full.
+    /// The size of the data's file system in bytes, while it is over 80% full.
     pub outgrown: Option<u64>,
     /// How many of the poolers' transactions were still open when this leader stopped.
     pub cut: Option<u32>,
 }
 
-/// The optional parts of a record that an agent acts on. Released operators ask for each of them.
+/// The optional features that an agent supports. Released operators check for each, so none can be removed.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::VariantArray)]
 pub enum Capability {
     Trial,
@@ -65,7 +65,7 @@ pub enum Capability {
     Growth,
     Client,
     Pooler,
-    /// It checks all that a split could harm, and answers `sharding`.
+    /// The agent checks everything that a split could damage, and answers `kubectl shardwright sharding`.
     SplitPreview,
     PoolerToken,
     BackupKeys,
@@ -90,16 +90,16 @@ pub struct Verdict {
     pub error: Option<String>,
 }
 
-/// What a tablet has ready for those that would follow it. Followers do without whatever an older leader lacks.
+/// What a tablet has set up for its followers. Followers do without whatever an older leader lacks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ReplicationInfo {
     /// Whether replication has an account of its own.
     pub account: bool,
-    /// Whether other tablets' agents have one.
+    /// Whether there is an account for other tablets' agents.
     #[serde(skip_serializing_if = "is_default")]
     pub agent_account: bool,
-    /// Whether, once it has stopped leading, it runs no subscription and answers other tablets' agents.
+    /// Whether the tablet, once it has stopped leading, runs no subscription and still answers other tablets' agents.
     #[serde(skip_serializing_if = "is_default")]
     pub isolation: bool,
     /// Each tablet that has a slot, with the position from which log is kept for it, if any is.
@@ -127,7 +127,7 @@ pub enum Lag {
     Detached,
 }
 
-/// An agent's account of its tablet. It holds nothing that changes while all is well.
+/// An agent's report on its tablet. It holds nothing that changes while all is well.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Report {
@@ -135,7 +135,7 @@ pub struct Report {
     /// New with every start of the agent.
     pub incarnation: String,
     pub address: String,
-    /// The highest term that it has recorded durably.
+    /// The highest term that the agent has recorded durably.
     pub term: u64,
     #[serde(rename = "rollCall")]
     pub freshness_check: u64,
@@ -143,10 +143,10 @@ pub struct Report {
     pub lag: Lag,
     /// Digest of the settings in force.
     pub settings: String,
-    /// Whether its volume holds none of the shard's data.
+    /// Whether the tablet's volume holds none of the shard's data.
     #[serde(skip_serializing_if = "is_default")]
     pub empty: bool,
-    /// Why it gave up the leadership of this term.
+    /// Why the tablet gave up the leadership of this term.
     #[serde(skip_serializing_if = "is_default")]
     pub resigned: Option<String>,
     /// Whether its pod is shutting down.
@@ -155,27 +155,27 @@ pub struct Report {
     /// Whether the leader of this term has been silent for the failover delay.
     #[serde(skip_serializing_if = "is_default")]
     pub suspects: bool,
-    /// Its answer to the fence.
+    /// The end of the tablet's log, reported once it is fenced for an election.
     #[serde(skip_serializing_if = "is_default")]
     pub position: Option<Position>,
     #[serde(rename = "lineage", skip_serializing_if = "is_default")]
     pub term_history: TermHistory,
-    /// Whether any lease that it helped to confirm has run out.
+    /// Whether every lease that the tablet confirmed for the old leader has run out.
     #[serde(skip_serializing_if = "is_default")]
     pub waited: bool,
-    /// The leader's: the newest quorum that holds everything acknowledged under earlier ones.
+    /// Leader only: the epoch of the newest quorum that holds everything acknowledged under earlier ones.
     #[serde(skip_serializing_if = "is_default")]
     pub quorum: u64,
-    /// The leader's: tablets that do not answer it.
+    /// Leader only: the tablets that do not answer.
     #[serde(skip_serializing_if = "is_default")]
     pub unreachable: Vec<String>,
-    /// A consensus leader's: the tablets in the engine's membership.
+    /// Consensus leader only: the tablets in the engine's membership.
     #[serde(skip_serializing_if = "is_default")]
     pub members: Vec<String>,
     /// The engine's own name for this member.
     #[serde(skip_serializing_if = "is_default")]
     pub member_id: Option<String>,
-    /// Slow work that it is doing.
+    /// Slow work that the agent is doing, described for status.
     #[serde(skip_serializing_if = "is_default")]
     pub activity: Option<String>,
     /// Why the engine does not run or follow.

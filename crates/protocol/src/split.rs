@@ -1,8 +1,8 @@
 //! Splitting a shard: what the spec says of keys, and what the Cluster, the Shards and the agents tell each other.
 //!
-//! The Cluster gives the parent an [`SplitOrder`]. The children clone the parent and follow it. One write to the parent's
-//! record, to [`SplitStage::Done`], decides the split: before it the children can be thrown away, and after it the parent
-//! never leads again.
+//! The Cluster gives the parent a [`SplitOrder`]. The children clone the parent and follow it. One write to the
+//! parent's record, of [`SplitStage::Done`], decides the split: before it the children can be thrown away, and after
+//! it the parent never leads again.
 
 use std::collections::BTreeMap;
 
@@ -31,10 +31,10 @@ pub struct Sharding {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SplitOrder {
-    /// The parent ignores an order below the last that it took.
+    /// The parent ignores an order whose serial is not above the last that it accepted.
     pub serial: u64,
     pub step: SplitStep,
-    /// The parent's, so that a restore calls the split off.
+    /// The parent's data set. A restore changes it, which calls the split off.
     pub data_set: String,
     pub sharding: Sharding,
     pub range: KeyRange,
@@ -47,18 +47,18 @@ pub enum SplitStep {
     /// There are no children yet.
     Check,
     Follow,
-    /// Good for one attempt.
+    /// Allows one attempt to cut over.
     CutOver,
     /// The shard map names the children.
     Retire,
     Withdraw,
 }
 
-/// In the parent's record.
+/// A split's progress, in the parent's record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Split {
-    /// The last that it has taken.
+    /// The last order that the parent has accepted.
     pub order: SplitOrder,
     pub stage: SplitStage,
     /// The serial of the order that last had the data checked.
@@ -72,7 +72,7 @@ pub struct Split {
 pub enum SplitStage {
     /// The leader looks for whatever a split would damage.
     Checking,
-    /// It has found something, and looks again from time to time.
+    /// The check has found a blocker, and is repeated from time to time.
     Held(String),
     Copying,
     CaughtUp,
@@ -111,7 +111,7 @@ pub struct TargetTablet {
 pub struct Parent {
     pub shard: String,
     pub identity: String,
-    /// Of the parent's record, so that a stale copy takes nothing back.
+    /// The serial of the parent's record, so that a stale copy of that record is ignored.
     pub serial: u64,
     pub leader: Option<String>,
     pub address: Option<String>,
@@ -122,7 +122,7 @@ pub struct Parent {
 pub struct Trim {
     pub sharding: Sharding,
     pub keep: KeyRange,
-    /// Rows outside this are on no sibling either, and stay.
+    /// The parent's range. Rows outside it are on no sibling either, so they are kept.
     pub within: KeyRange,
 }
 
@@ -143,7 +143,7 @@ pub enum MaintenanceTask {
 /// How a leader's last [`MaintenanceTask`] ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MaintenanceReport {
-    /// Its digest.
+    /// Digest of the [`MaintenanceTask`].
     #[serde(rename = "duty")]
     pub maintenance: String,
     /// The size of the data in bytes, or what is wrong.

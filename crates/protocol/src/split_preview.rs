@@ -1,4 +1,4 @@
-//! What a split would make of a shard's data, as its leader finds by looking.
+//! What a split would do to a shard's data, as found by the leader's inspection.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,12 +13,12 @@ use crate::split::Sharding;
 /// A status message has at most this many bytes of blockers, and the number of those that are left out.
 const SUMMARY_LIMIT: usize = 8000;
 
-/// A split that is asked about.
+/// A split to preview.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Proposal {
     pub sharding: Sharding,
     pub range: KeyRange,
-    /// In order.
+    /// Sorted.
     pub children: Vec<KeyRange>,
 }
 
@@ -41,7 +41,7 @@ pub struct SplitPreview {
 pub struct TablePreview {
     pub database: String,
     pub name: String,
-    /// The column that it is split by. Without one, every shard has all of it.
+    /// The table's key column. Without one, every shard has the whole table.
     pub key: Option<String>,
     pub sizes: BTreeMap<KeyRange, Size>,
 }
@@ -58,14 +58,14 @@ impl AddAssign for Size {
     }
 }
 
-/// Something that holds a split.
+/// Something that blocks a split.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Blocker {
     #[serde(default, skip_serializing_if = "is_default")]
     pub database: Option<String>,
     /// What is wrong, and what to do.
     pub message: String,
-    /// The SQL that does it, for the superuser to run in that database.
+    /// The SQL that fixes it, for the superuser to run in `database`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub statements: Vec<String>,
 }
@@ -79,7 +79,7 @@ impl Blocker {
         Self { statements: statements.into_iter().collect(), ..self }
     }
 
-    /// All of them for status, one to a line, if there are any.
+    /// The blockers as a status message, one to a line, or `None` if there are none.
     pub fn summarise(blockers: &[Self]) -> Option<String> {
         let mut length = 0;
         let fits = |line: &String| {

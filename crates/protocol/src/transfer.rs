@@ -6,7 +6,7 @@
 #[derive(Clone, Debug, PartialEq)]
 pub struct Transfer {
     pub kind: TransferKind,
-    /// A merge would have two.
+    /// Always one so far; a merge of shards would have two.
     pub sources: Vec<Source>,
     pub phase: Phase,
 }
@@ -30,9 +30,9 @@ pub enum Source {
     Backup,
     /// The parent in a split.
     Shard(String),
-    /// A logical copy of a server outside.
+    /// A logical copy of an external server.
     Dump,
-    /// A physical copy of a server outside, which follows that server.
+    /// A physical copy of an external server, which then follows that server.
     Stream,
 }
 
@@ -57,7 +57,7 @@ pub enum Phase {
 /// Whether a transfer may begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Admission {
-    /// It takes the place of any that is under way.
+    /// The new transfer replaces any that is under way.
     Granted,
     Postponed,
     Refused,
@@ -68,16 +68,16 @@ impl Transfer {
         Self { kind, sources: vec![source], phase }
     }
 
-    /// The rule of exclusion: what this transfer means for another.
+    /// Whether a transfer of kind `next` may begin while this one is under way.
     pub fn admits(&self, next: TransferKind) -> Admission {
         use TransferKind::{Bootstrap, Restore, Split, Upgrade};
         match (self.kind, self.phase, next) {
             (_, Phase::Retire, _) => Admission::Refused,
-            // Restored data is trimmed anew, while the others would take the siblings' rows along.
+            // A Restore trims its data again, but a split or an upgrade would copy the siblings' rows.
             (Split, Phase::Finalize, Split | Upgrade) => Admission::Postponed,
             // Until it is committed, a split is called off by deleting its children.
             (Split, ..) => Admission::Granted,
-            // A Restore that is only checked may yet be dropped, so it calls nothing off.
+            // A Restore that is still being checked may yet be dropped, so it calls no other transfer off.
             (Restore, Phase::Validate, Restore) => Admission::Granted,
             (Restore, Phase::Validate, _) => Admission::Postponed,
             // The children would copy data that is about to be replaced.

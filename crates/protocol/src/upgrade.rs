@@ -34,7 +34,7 @@ pub struct Upgrade {
 }
 
 impl Upgrade {
-    /// The one that converts the data comes first.
+    /// Every upgrade replica, starting with the one that converts the data.
     pub fn replicas(&self) -> impl Iterator<Item = &String> {
         [&self.tablet].into_iter().chain(&self.followers)
     }
@@ -54,7 +54,7 @@ pub enum UpgradeStage {
     /// The upgrade replica's data is the shard's, and new tablets clone it. There is no way back.
     #[serde(rename = "Regrowing")]
     Recloning,
-    /// The old version serves on. `retry` is the annotation as it stood.
+    /// The old version keeps serving. `retry` is a digest of the `retry` annotations at the time of the failure.
     Failed {
         why: String,
         retry: Option<String>,
@@ -78,7 +78,7 @@ impl UpgradeStage {
 /// How the upgrade replica's conversion has ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Conversion {
-    /// The rehearsal is in an earlier term than the real one.
+    /// The term of the conversion, which tells the rehearsal's result from the real one's.
     pub term: u64,
     /// The findings, or what is wrong.
     pub result: Result<String, String>,

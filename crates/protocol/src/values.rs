@@ -117,7 +117,7 @@ pub fn bytes(count: u64) -> String {
 pub struct Time(pub Timestamp);
 
 impl Time {
-    /// To the second, so that restoring the time as it is printed includes what it stands for.
+    /// Rounds up to the second, so that a restore to the printed time includes the exact one.
     pub fn rounded_up(self) -> String {
         format!("{:.0}", self.0.checked_add(std::time::Duration::from_nanos(999_999_999)).unwrap_or(self.0))
     }

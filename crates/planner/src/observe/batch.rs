@@ -39,7 +39,7 @@ impl<'w> Job<'w> {
         self.object.parse("/metadata/finalizers").unwrap_or_default()
     }
 
-    /// Its own containers, as opposed to those that a webhook adds to it or to its pods.
+    /// The Job's own containers, as opposed to those that a webhook adds to it or to its pods.
     pub fn containers(&self) -> Vec<&'w str> {
         if let Some(names) = self.object.annotation(keys::CONTAINERS) {
             return names.split(',').collect();
@@ -76,7 +76,7 @@ fn find_secrets<'a>(value: &'a Value, names: &mut Vec<&'a str>) {
 #[derive(Clone, Copy)]
 pub struct StatefulSet<'w> {
     pub object: &'w Object,
-    /// The size in its spec.
+    /// The desired count, from the spec.
     pub replicas: u32,
     pub first_ordinal: u32,
     /// The pods that exist, and those of them that are ready.

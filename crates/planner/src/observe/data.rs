@@ -55,7 +55,7 @@ impl<'w> ConfigMap<'w> {
         entries(self.object.at("/data")).map(|(key, _)| key)
     }
 
-    /// Whether it can be changed, and has nothing that takes up the room or the keys of its `data`.
+    /// Whether the ConfigMap is mutable and has no `binaryData`, which could use up the space or the keys of `data`.
     pub fn is_plain(&self) -> bool {
         self.object.at("/immutable") != true && self.object.at("/binaryData").is_null()
     }
@@ -74,7 +74,7 @@ impl<'w> ConfigMap<'w> {
     }
 }
 
-/// The reports in a shard's ConfigMap. One that cannot be read is as good as none.
+/// The reports in a shard's ConfigMap. Unreadable ones are skipped.
 pub fn reports(object: &Object) -> BTreeMap<String, Report> {
     if !object.name().ends_with(&names::reports("")) {
         return BTreeMap::new();

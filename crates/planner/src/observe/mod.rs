@@ -65,9 +65,9 @@ pub fn spec<T: DeserializeOwned>(resource: &Object) -> Result<T, Invalid> {
     parse(resource.at("/spec"), &Path::spec())
 }
 
-/// The same for a Cluster or a Shard, whose tablet groups get `policy` if they state no network policy.
+/// [`spec`] for a Cluster or a Shard, whose tablet groups get `policy` if they state no network policy.
 pub fn spec_with_policy<T: DeserializeOwned>(resource: &Object, policy: tablets::NetworkPolicy) -> Result<T, Invalid> {
-    // A Cluster has decided for its Shards.
+    // A Shard that a Cluster owns has already been given its policy.
     if policy == tablets::NetworkPolicy::default() || resource.owner().is_some() {
         return spec(resource);
     }

@@ -12,7 +12,7 @@ pub struct Service<'w> {
     pub object: &'w Object,
     pub r#type: &'w str,
     pub is_headless: bool,
-    /// The one tablet that it leads to.
+    /// The one tablet that the Service selects.
     pub tablet: Option<&'w str>,
 }
 

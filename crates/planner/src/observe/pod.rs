@@ -48,7 +48,7 @@ pub struct Exit {
 }
 
 impl Exit {
-    /// What our own program has left as its last words.
+    /// The problem that one of our own containers wrote as its termination message.
     pub fn problem(&self) -> Option<Problem> {
         serde_json::from_str(&self.output).ok()
     }
@@ -126,7 +126,7 @@ impl<'w> Pod<'w> {
         (!codes.is_empty() && !others.is_empty()).then(|| codes.iter().all(|code| *code == 0))
     }
 
-    /// Since when it has had a node, if the kubelet has yet to mount its volumes and give it a network.
+    /// When the pod was scheduled, if the kubelet has yet to mount its volumes and give it a network.
     pub fn unprepared_since(&self) -> Option<Timestamp> {
         let scheduled = condition_named(self.object, "PodScheduled").filter(|scheduled| scheduled.is_true)?;
         scheduled.since.filter(|_| self.phase == PodPhase::Pending && self.address.is_none())
@@ -163,7 +163,7 @@ impl<'w> Pod<'w> {
     }
 }
 
-/// How the present run ended, and then how the last did.
+/// How the container's current run ended, and then how its previous run did.
 fn terminations(container: &ContainerStatus) -> impl Iterator<Item = &ContainerStateTerminated> {
     container.state.iter().chain(&container.last_state).filter_map(|state| state.terminated.as_ref())
 }

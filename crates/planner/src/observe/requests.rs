@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::view;
 
-/// How a Switchover or a Rebalance ended, if that is noted on it. A copy under another name is a new request.
+/// The final phase in a Switchover's or a Rebalance's annotation. A copy under another name is a new request.
 pub fn ended_before(request: &Object) -> Option<Phase> {
     let (phase, _) = request.annotation(keys::SERVED)?.split_once('/').filter(|(_, name)| *name == request.name())?;
     serde_json::from_value(phase.into()).ok().filter(|phase: &Phase| phase.is_finished())
@@ -132,7 +132,7 @@ impl<'w> Request<'w> {
         !self.phase.is_finished() && !self.terminating()
     }
 
-    /// The name that its user gave it, or the Cluster's request that it is part of.
+    /// The request's name or, for one shard's part of a Cluster's request, the name of the whole.
     pub fn given_name(&self) -> &'w str {
         self.object.annotation(keys::PART_OF).unwrap_or(self.object.name())
     }

@@ -62,9 +62,9 @@ pub fn awaits_window(cluster: &Object) -> bool {
     ready_reason(cluster) == Some(Reason::WaitingForWindow)
 }
 
-/// Whether it is stopped, is a child of a split before the cut-over, or has a standby that has caught up.
+/// Whether a Shard is stopped, is a split's child before the cut-over, or is a standby that has caught up.
 pub fn expects_no_leader(object: &Object) -> bool {
-    // A split has this reason too, and its part is healthy.
+    // A split's component has this reason too, but is healthy.
     let is_standby = |part: &Component| Reason::named(&part.reason) == Reason::CaughtUp && !part.healthy;
     object.at("/spec/stopped") == true
         || object.annotation(keys::PARENT).is_some()
@@ -144,7 +144,7 @@ impl<'w> Shard<'w> {
         serde_json::from_str(self.annotation(keys::SPLIT)?).ok()
     }
 
-    /// Whether a scratch Shard has restored its backup, and found it whole.
+    /// Whether a scratch Shard has restored its backup, and found it consistent.
     pub fn has_verified(&self) -> bool {
         self.status.components.iter().any(|part| Reason::named(&part.reason) == Reason::Verified)
     }
@@ -162,7 +162,7 @@ impl<'w> Shard<'w> {
 
 pub struct Scheduler<'w> {
     pub object: &'w Object,
-    /// The StatefulSet that it places on.
+    /// The StatefulSet on whose pods the Scheduler places units.
     pub pool: Option<&'w str>,
 }
 
@@ -180,7 +180,7 @@ impl<'w> Scheduler<'w> {
 
 pub struct Engine<'w> {
     pub object: &'w Object,
-    /// Validating it is up to whoever uses the Engine, whose error it is.
+    /// Unparsed: the resource that uses the Engine validates it, and reports any error.
     pub spec: &'w Value,
 }
 

@@ -23,7 +23,7 @@ pub struct PersistentVolumeClaim<'w> {
     pub resize_pending: Option<Timestamp>,
     /// Since when its driver has been asked to grow it.
     pub resizing: Option<Timestamp>,
-    /// Why its driver has not.
+    /// Why the driver has failed to grow the volume.
     pub resize_error: Option<&'w str>,
     /// Whether Kubernetes would take a lower request, as it does from 1.32 on.
     pub may_request_less: bool,
@@ -31,7 +31,7 @@ pub struct PersistentVolumeClaim<'w> {
     pub is_retired: bool,
     /// Whether it outlasts its Shard.
     pub is_retained: bool,
-    /// Whether a user has asked the shard to start from its data.
+    /// Whether the claim has the `adopt` annotation, which asks the shard to start from its data.
     pub is_offered: bool,
 }
 

@@ -66,7 +66,7 @@ impl Diff<'_> {
             pools: self.pick(growth, &pools.collect(), &old.pools),
 
             image: self.pick(Recreate, &new.image, &old.image),
-            // It says what the image has, and goes with that.
+            // It describes the image, so it changes together with the image.
             major_version: self.pick(
                 if new.image == old.image { Live } else { Recreate },
                 &new.major_version,
@@ -148,19 +148,19 @@ impl Diff<'_> {
         new.keys().chain(old.keys()).filter_map(setting).collect()
     }
 
-    /// Its metadata is live, and its spec takes a new pod.
+    /// A template's metadata changes live, and its spec takes a new pod.
     fn template(&self, new: Option<&PodTemplate>, old: Option<&PodTemplate>) -> Option<PodTemplate> {
         if self.limit >= Recreate { new.cloned() } else { render::pod::with_spec_of(new, old) }
     }
 }
 
-/// What of an exec pool or a scheduler restarts its pods when it changes. The content of `restartOn` is tracked apart.
+/// The fields of an exec pool or a scheduler whose change restarts its pods. `restartOn` is tracked separately.
 pub fn disruptive_in_process(process: &Process, defaults: &PodDefaults) -> Value {
     let Process { template, replicas: _, service: _, storage: _, update_strategy: _, restart_on: _ } = process;
     protocol::json(&(template, defaults))
 }
 
-/// What of a job has it run again when it changes.
+/// The fields of a job whose change makes it run again.
 pub fn disruptive_in_task(task: &Task, defaults: &PodDefaults) -> Value {
     let Task { template, version, depends_on: _, timeout: _, retries: _ } = task;
     protocol::json(&(template, version, defaults))

@@ -11,8 +11,8 @@ use super::Step;
 use crate::observe::Pod;
 use crate::render;
 
-/// Annotations that a Shard has only for a time. Applying would leave them, since a write of status makes the API server
-/// forget whose they are.
+/// Annotations that a Shard has only for a time. Server-side apply would not remove them, since a write of status
+/// makes the API server forget which field manager owns them.
 const PASSING: [&str; 3] = [keys::PARENT, keys::SPLIT, keys::STARTS_EMPTY];
 
 pub fn apply(mut desired: Object, observed: Option<&Object>) -> Option<Step> {
@@ -44,7 +44,7 @@ pub fn note_admission(mut desired: Object, stored: &Object) -> Option<Step> {
     patch(stored, &render::patch::annotation(keys::ADMITTED, Some(&admission(&desired, stored))))
 }
 
-/// Changes when either what we want or what is stored does.
+/// A digest that changes when either the desired or the stored object does.
 fn admission(desired: &Object, stored: &Object) -> String {
     let content = entries(&stored.body).filter(|(field, _)| !["metadata", "status"].contains(&field.as_str()));
     let metadata = ["labels", "ownerReferences"].map(|field| &stored.body["metadata"][field]);
@@ -96,7 +96,7 @@ fn changes(current: &Value, patch: &Value) -> Option<Value> {
     (!fields.is_empty()).then(|| fields.into())
 }
 
-/// Changes when a field is dropped from `desired`, which comparing cannot notice.
+/// A digest of `desired`. It changes when a field is dropped, which `satisfied` cannot notice.
 fn fingerprint(desired: &Object) -> String {
     if desired.kind != Kind::StatefulSet {
         return digest_json(&desired.body);

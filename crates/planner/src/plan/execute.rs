@@ -131,7 +131,7 @@ impl Execution {
         self.failures.push((step, failure));
     }
 
-    /// Drops the steps that are left if they only bring labels and status up to date, so that an election need not wait.
+    /// Drops the remaining steps if they only update labels and status, so that an election need not wait.
     pub fn skip_routine_steps(&mut self) {
         if self.stage == WriteStage::Steps && !self.has_one_off_steps && !self.queue.is_empty() {
             self.queue.clear();

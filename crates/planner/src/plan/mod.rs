@@ -47,16 +47,16 @@ pub struct World {
     pub agent_image: String,
     /// The source of secrets.
     pub random: fn(usize) -> Option<Vec<u8>>,
-    /// `None` is known not to exist. A key that is missing has not been looked up. [`Kind::every`] is
-    /// present once all of a kind are.
+    /// A `None` value means that the object does not exist; a missing key, that it has not been looked up.
+    /// The key [`Kind::every`] is present once all objects of that kind are.
     pub objects: BTreeMap<Key, Option<Object>>,
     pub platform: Platform,
-    /// What the API server has said against rehearsed objects.
+    /// The objects that the API server has refused in a dry run, and why.
     pub refusals: BTreeMap<Key, execute::Failure>,
 }
 
 impl World {
-    /// On a plain Kubernetes. Secrets that a planner generates here are all zeros.
+    /// A world with the default `Platform`. Secrets that a planner generates here are all zeros.
     pub fn new(now: Timestamp, objects: BTreeMap<Key, Option<Object>>) -> Self {
         let (agent_image, random) = ("agent".into(), |bytes| Some(vec![0; bytes]));
         Self { now, agent_image, random, objects, platform: Platform::default(), refusals: BTreeMap::new() }
@@ -121,7 +121,7 @@ impl Step {
         matches!(self, Step::Create(_) | Step::Delete { .. } | Step::Evict { .. })
     }
 
-    /// Whether it only shows what is so, and the next plan would put a stale one right.
+    /// Whether the step only publishes state, so that the next plan would correct a stale write.
     fn is_output(&self) -> bool {
         match self {
             Step::SetStatus(_) => true,
@@ -142,7 +142,7 @@ pub struct Plan {
     /// When time alone will change the plan.
     pub wake: Option<Timestamp>,
     pub summary: Option<Summary>,
-    /// What the planner would like tried out on the API server. Unless its world has a refusal, it counts on a yes.
+    /// Objects to try as a dry run. The plan assumes that each is accepted, unless `World::refusals` has it.
     pub rehearsals: Vec<Object>,
     dependences: Vec<Dependence>,
 }
@@ -182,7 +182,7 @@ fn plan_for<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Option<Summary> {
         Kind::Cluster => cluster::plan,
         Kind::Shard => shard::plan,
         Kind::Scheduler => scheduler::plan,
-        // It has no record and no components, and writes its own status.
+        // A Rebalance has no record and no components, and writes its own status.
         Kind::Rebalance => {
             balance::plan(pass, View::of(subject));
             return None;

@@ -37,7 +37,7 @@ impl<'w> Pass<'w> {
         &self.world.platform
     }
 
-    /// Why one of `objects` could not be created now, if so.
+    /// Asks for a dry run of `objects`. Returns the first refusal, if one is known.
     pub fn rehearse(&mut self, objects: Vec<Object>) -> Option<super::execute::Failure> {
         let refusal = objects.iter().find_map(|object| self.world.refusals.get(&object.key())).cloned();
         self.plan.rehearsals.extend(objects);
@@ -118,7 +118,7 @@ impl<'w> Pass<'w> {
         due <= self.now
     }
 
-    /// For a time that may be years away, as 29 February is. Timers are not made to run for so long.
+    /// Like `wake_at`, but wakes within a day: a schedule's next time may be years away, too far for a timer.
     pub fn wake_by(&mut self, time: Timestamp) {
         self.wake_at(time.min(self.now + Duration::from_secs(24 * 3600)));
     }

@@ -41,7 +41,7 @@ pub fn problem(pass: &mut Pass, pod: &Pod) -> Option<PodProblem> {
         .or_else(|| unprepared(pass, pod))
 }
 
-/// The worst of several pods'.
+/// The first lasting problem among `pods`, or else the first problem.
 pub fn worst_problem(pass: &mut Pass, pods: &[Pod]) -> Option<PodProblem> {
     pods.iter().filter_map(|pod| problem(pass, pod)).min_by_key(|problem| !problem.is_lasting)
 }
@@ -73,8 +73,8 @@ fn unprepared(pass: &mut Pass, pod: &Pod) -> Option<PodProblem> {
     Some(PodProblem { why: Reason::PodNotStarted.because(message), is_lasting: pass.elapsed(since, PATIENCE) })
 }
 
-/// For a Job or a StatefulSet that has lacked a pod for a while: what the API server says against one. Kubernetes
-/// tells that only in Events, which expire.
+/// Why the API server refuses the pods of a Job or a StatefulSet that has lacked one for a while. This takes a dry run,
+/// since Kubernetes reports the refusal only in Events, which expire.
 pub fn refusal(pass: &mut Pass, workload: &Object, lacking_since: Timestamp) -> Option<Explanation> {
     if !pass.elapsed(lacking_since, CREATION_GRACE) {
         return None;

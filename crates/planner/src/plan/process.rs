@@ -152,13 +152,13 @@ fn ensure_services(pass: &mut Pass, owner: &Owner, set: &str, process: &Process)
 fn refusal(pass: &mut Pass, set: &StatefulSet, part: &str) -> Option<Explanation> {
     let subject = pass.look_up(&pass.subject.clone())?;
     let before = observe::components(subject).into_iter().find(|before| before.name == part && !before.healthy)?;
-    // Naming the refusal changes the state, which must not begin the wait anew.
+    // Reporting the refusal changes the state to `Failed`, which must not restart the wait.
     let since = if before.state == State::Failed { set.created() } else { before.changed_at()? };
     pods::refusal(pass, set, since)
 }
 
-/// Nobody can change a claim template, and it may be why the set has no volume. So while none is bound, the set is made
-/// again for another class or size. Returns whether that is under way.
+/// A claim template is immutable, and may be why the StatefulSet has no volume. So while no claim is bound, a new
+/// class or size recreates the StatefulSet. Returns whether that is under way.
 fn replace_unused_claims(pass: &mut Pass, set: &StatefulSet, process: &Process) -> bool {
     let claims = pass.related_with_label::<PersistentVolumeClaim>(keys::SET, set.name());
     if process.storage.as_ref().is_none_or(|storage| set.claims_as(storage))
@@ -171,7 +171,7 @@ fn replace_unused_claims(pass: &mut Pass, set: &StatefulSet, process: &Process) 
     true
 }
 
-/// Grows the volumes, and says what of the spec they cannot take on.
+/// Grows the volumes. Returns why they cannot have the spec's class or size, if so.
 fn fit_volumes(pass: &mut Pass, set: &StatefulSet, process: &Process) -> Option<Explanation> {
     let storage = process.storage.as_ref()?;
     let claims = pass.related_with_label::<PersistentVolumeClaim>(keys::SET, set.name());

@@ -1,4 +1,4 @@
-//! A resource's record: the ConfigMap in which its planner stores decisions, by compare-and-swap, before acting on them.
+//! A resource's record: the ConfigMap in which its planner stores decisions, by compare-and-swap, before it acts.
 
 use std::collections::BTreeMap;
 

@@ -53,14 +53,14 @@ pub fn all<'w>(pass: &Pass<'w>, kind: Kind) -> Vec<Request<'w>> {
     all
 }
 
-/// The open ones, in the order in which they are served. `begun` is the UID of one that goes first.
+/// The open requests, in the order in which they are served. `begun` is the UID of one that goes first.
 pub fn queue<'w>(pass: &Pass<'w>, kind: Kind, begun: Option<&str>) -> Vec<Request<'w>> {
     let mut open: Vec<Request> = all(pass, kind).into_iter().filter(Request::is_open).collect();
     open.sort_by_key(|request| Some(request.uid()) != begun);
     open
 }
 
-/// For a subject that cannot serve any.
+/// Gives every open Backup and Restore the same status, for a subject that cannot serve them.
 pub fn answer_all(pass: &mut Pass, progress: &RequestProgress) {
     for request in [Kind::Backup, Kind::Restore].map(|kind| queue(pass, kind, None)).concat() {
         publish(pass, &request, progress, RequestStatus::default());
@@ -83,8 +83,8 @@ pub fn publish(
     status::publish_request(pass, request, *phase, why, &status);
 }
 
-/// Restore tools drop status and keep annotations. So a Switchover's or a Rebalance's end is noted on it, and one that
-/// comes back with the note gets its old phase instead of running again.
+/// Restore tools drop status and keep annotations. So a Switchover's or a Rebalance's final phase is kept in an
+/// annotation, and a request that is restored with it gets its old phase instead of running again.
 pub fn remember_end(pass: &mut Pass, request: &Object, phase: Phase) {
     #[derive(serde::Serialize)]
     struct Ended<'a> {

@@ -102,7 +102,7 @@ impl Summary {
         Self::new(components(subject), observe::raw_status(subject))
     }
 
-    /// As last reported, with the conditions of the subject's own kind too.
+    /// The status as last reported, including the conditions beyond the standard ones.
     pub(super) fn unchanged(subject: &Object) -> Self {
         use ConditionType::{Healthy, Ready, Reconciling, Stalled};
         let mut conditions = observe::conditions(subject);
@@ -167,7 +167,7 @@ impl Summary {
             .collect()
     }
 
-    /// One for a stall and one for a warning, unless status has said the same before.
+    /// An Event for a stall and one for a warning, unless status already has the same message.
     fn warning_events(&self, subject: &Object, now: Timestamp) -> Vec<Object> {
         let event = |kind, reason: &str, message: &str| {
             let before = observe::true_condition(subject, kind).map(observe::Condition::explanation);
@@ -204,7 +204,6 @@ impl Summary {
     }
 }
 
-/// A component's name and message.
 pub(super) fn describe(component: &Component) -> String {
     format!("{}: {}", component.name, component.message)
 }

@@ -27,7 +27,7 @@ pub fn grow(pass: &mut Pass, claim: &PersistentVolumeClaim, storage: &Storage) -
     if wanted.amount() > size && claim.is_bound {
         pass.patch(claim, patch::volume_size(wanted, wanted));
     } else if is_taken_back && claim.may_request_less {
-        // A driver that refuses for a quota may agree later. Kubernetes lowers a request only to more than the capacity.
+        // A driver that refuses for a quota may agree later. Kubernetes lowers a request only to above the capacity.
         let least = Quantity::mebibytes((capacity as u64 >> 20) + 1);
         pass.patch(claim, patch::volume_size(wanted, if wanted.amount() > capacity { wanted } else { &least }));
     } else if wanted.amount() > capacity
@@ -48,7 +48,7 @@ fn resize_failure(pass: &mut Pass, claim: &PersistentVolumeClaim) -> Option<Stri
     })
 }
 
-/// If only some of a pool's volumes could be grown, the way back to the old size has to stay open. The others stay large.
+/// If only some of a pool's volumes could be grown, the spec may go back to the old size. The grown ones stay large.
 fn has_smaller_sibling(pass: &mut Pass, claim: &PersistentVolumeClaim, size: f64) -> bool {
     let group = if claim.label(keys::CLUSTER).is_some() { keys::CLUSTER } else { keys::SHARD };
     let is_sibling = |other: &&PersistentVolumeClaim| {

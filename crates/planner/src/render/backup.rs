@@ -50,7 +50,7 @@ pub fn scratch_shard(owner: &Owner, name: &str, account: &str, of: &ShardSpec, s
         hba: Vec::new(),
         service: Exposure::default(),
         pooler: None,
-        // It holds the data without the original's rules, and has no clients.
+        // The scratch Shard holds the data without the original's host rules, and has no clients.
         network_policy: if of.tablets.network_policy == NetworkPolicy::None {
             NetworkPolicy::None
         } else {
@@ -59,7 +59,7 @@ pub fn scratch_shard(owner: &Owner, name: &str, account: &str, of: &ShardSpec, s
         ..of.tablets.clone()
     };
     let spec = ShardSpec { tablets, backup: None, restore_from: Some(Box::new(source)), ..of.clone() };
-    // With the Cluster's labels it would pass for one of its shards.
+    // With the Cluster's labels it would be mistaken for one of the Cluster's shards.
     let mut owner = owner.clone();
     owner.labels.retain(|key, _| key == keys::MANAGED);
     let mut shard = resources::shard(&owner, name, &spec);

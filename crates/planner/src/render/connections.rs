@@ -16,7 +16,7 @@ pub const TOKEN_VARIABLE: &str = "SHARDWRIGHT_TOKEN";
 pub const TOKEN_KEY: &str = "token";
 pub const CREDENTIALS_KEY: &str = "credentials.json";
 const DIRECTORY: &str = "/var/run/shardwright";
-/// No Shard can have this name.
+/// A placeholder that [`on_shard`] replaces. No Shard can have this name.
 const ANY_SHARD: &str = "{shard}";
 const ACCOUNT_KEYS: [&str; 6] = ["host", "port", "database", "username", "password", "uri"];
 
@@ -37,7 +37,7 @@ fn prefix(part: &str) -> String {
     format!("SHARDWRIGHT_{}", part.to_uppercase().replace('-', "_"))
 }
 
-/// Variables for one shard's accounts, such as `<prefix>_URI` and `<prefix>_ADMIN_URI`. `secret` has the application's.
+/// Variables for one shard's accounts, such as `<prefix>_URI`. `secret` holds the application's account.
 pub fn account_env(prefix: &str, shard: &str, secret: &str, access: Access) -> Vec<EnvVar> {
     let variable = |secret: &str, infix: &str, key: &str| {
         from_secret(&format!("{prefix}_{infix}{}", key.to_uppercase()), secret_key(secret, key))
@@ -54,7 +54,7 @@ pub fn ca_file(group: &str) -> String {
     format!("{DIRECTORY}/{group}/{CA_KEY}")
 }
 
-/// The template of a `perShard` job, for one shard. `secret` has that one's application account.
+/// The template of a `perShard` job, for one shard. `secret` holds that shard's application account.
 pub fn on_shard(template: &Value, shard: &str, range: &KeyRange, secret: &str, user: Option<&String>) -> Value {
     let account = user.map_or_else(|| secret.into(), |user| names::user_on_shard(shard, user));
     let secrets = [(names::credentials(ANY_SHARD), account), (names::admin(ANY_SHARD), names::admin(shard))];
@@ -91,7 +91,7 @@ impl Connections {
         }
     }
 
-    /// In place of [`Connections::shards`], for a job that runs on each. [`on_shard`] fills the shard in.
+    /// In place of [`Connections::shards`], for a `perShard` job. [`on_shard`] fills the shard in.
     pub fn each_shard(&mut self, cluster: &str, part: &str, is_user: bool) {
         let access = if is_user { Access::Application } else { Access::Admin };
         self.variables.extend(account_env(&prefix(part), ANY_SHARD, &names::credentials(ANY_SHARD), access));
@@ -118,7 +118,7 @@ impl Connections {
             .push(secret_files(secret, ["username", "password"].map(|key| key_file(key, format!("{part}/{key}")))));
     }
 
-    /// Has the URIs verify the server, and adds the authority that they name. `self` holds this one group.
+    /// Switches to the URIs that verify the server, and mounts their `ca.crt`. `self` must hold only this group.
     pub fn verify(&mut self, cluster: &str, part: &str) {
         let variables = self.variables.iter_mut().filter_map(|env| env.value_from.as_mut()?.secret_key_ref.as_mut());
         let files = self.files.iter_mut().filter_map(|source| source.secret.as_mut()?.items.as_mut()).flatten();

@@ -90,7 +90,7 @@ pub fn switchover(
 
 /// How a switchover Job reaches the tablets.
 pub struct Login<'a> {
-    /// It has the application's account.
+    /// The Secret with the application's account.
     pub secret: &'a str,
     pub tls: Option<TlsLogin<'a>>,
 }

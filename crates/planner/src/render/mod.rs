@@ -63,7 +63,7 @@ impl Owner {
         owner
     }
 
-    /// The Shard or the Scheduler that this owner is going to make. It has no UID yet, so it can own only what is retained.
+    /// The Shard or Scheduler that this owner will make. It has no UID yet, so it can own only retained objects.
     pub fn child(&self, key: Key) -> Self {
         Self { key, uid: String::new(), ..self.clone() }
     }

@@ -101,7 +101,7 @@ pub fn adoption(owner: &Owner) -> Value {
     json!({"metadata": owner.metadata()})
 }
 
-/// The same, with the data of `desired`.
+/// [`adoption`], with the data of `desired`.
 pub fn adoption_with_data(owner: &Owner, desired: &Object) -> Value {
     json!({"metadata": owner.metadata(), "data": desired.at("/data")})
 }

@@ -21,7 +21,7 @@ pub struct Platform {
 }
 
 impl Platform {
-    /// Takes out of a template the user and groups that were filled in as `usual`.
+    /// Removes the user and group ids that equal our default, `usual`, if the platform assigns its own.
     pub fn leave_users(&self, template: &mut Value, usual: i64) {
         if self.assigns_users
             && let Some(context) = template["spec"]["securityContext"].as_object_mut()
@@ -40,13 +40,13 @@ impl Platform {
         }
     }
 
-    /// Fits a Job or a StatefulSet.
+    /// Adapts a Job or a StatefulSet to the platform.
     pub fn fit(&self, mut workload: Object) -> Object {
         self.leave_users(&mut workload.body["spec"]["template"], pod::DEFAULT_USER);
         workload
     }
 
-    /// The same, for one that runs the operator's image.
+    /// Like `fit`, for a workload that runs the operator's image.
     pub fn fit_own(&self, mut workload: Object) -> Object {
         self.add_pull_secrets(&mut workload.body["spec"]["template"]);
         self.fit(workload)

@@ -49,8 +49,8 @@ pub struct Blueprint<'a> {
 }
 
 impl Blueprint<'_> {
-    /// Digest of the inputs that take a new pod, which the agent's image is not. Requiring TLS is one, since no reload
-    /// ends the plain connections that clients have.
+    /// Digest of the inputs that take a new pod. The agent's image is left out. Requiring TLS is included, since no
+    /// reload closes the plain connections that clients have.
     pub fn revision(&self) -> String {
         let defaults = PodDefaults { labels: BTreeMap::new(), annotations: BTreeMap::new(), ..self.defaults.clone() };
         digest(&(&self.pooler.image, &self.pooler.template, defaults, self.requires_tls))
@@ -135,7 +135,7 @@ fn fit_to_main_container(spec: &mut PodSpec) {
     }
 }
 
-/// `pins_clients` sends all of a client's connections to one pod, so that its requests to cancel find its queries.
+/// `pins_clients` sends all of a client's connections to one pod, so that its cancel requests find its queries.
 pub fn service(owner: &Owner, pins_clients: bool) -> Object {
     let client_ip = Some(ClientIPConfig { timeout_seconds: Some(LONGEST_AFFINITY) });
     let spec = ServiceSpec {
@@ -159,7 +159,7 @@ pub fn budget(owner: &Owner, replicas: u32) -> Object {
     owner.own(Kind::PodDisruptionBudget, &names::pooler(owner.name()), &budget)
 }
 
-/// For a shard whose own is `Closed`, so that the pooler is no way around that.
+/// The poolers' network policy when the tablets' is `Closed`, so that clients cannot get in through the pooler.
 pub fn closed_policy(owner: &Owner, has_peers: bool) -> Object {
     let selectors = [shard::pod_selector(owner.name())].into_iter().chain(has_peers.then(|| selector(owner.name())));
     let own_pods = selectors.map(|pods| NetworkPolicyPeer { pod_selector: Some(pods), ..Default::default() }).collect();
@@ -182,7 +182,7 @@ pub fn admit(tablets_policy: &mut Object, shard: &str) {
     pod::append(&mut tablets_policy.body["spec"]["ingress"], [protocol::json(&rule)]);
 }
 
-/// Poolers may read the shard's record and write their own reports. The tablets' reports, which are votes, are out of reach.
+/// Poolers may read the shard's record and write their own reports, but not the tablets', which decide elections.
 pub fn permissions(owner: &Owner, pooler: &Pooler) -> [Object; 3] {
     let rules = vec![
         account::rule(Kind::ConfigMap, [names::record(Kind::Shard.name(), owner.name())], &["get", "list", "watch"]),

@@ -1,4 +1,4 @@
-//! What Kubernetes' controllers would make of a Job or a StatefulSet, for asking the API server whether it takes that.
+//! The objects that Kubernetes' controllers would make for a Job or a StatefulSet, to try as a dry run.
 
 use api::{Kind, Object};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ pub fn children(workload: &Object) -> Vec<Object> {
     };
     let claims = workload.list("/spec/volumeClaimTemplates");
     let mut pod = child(Kind::Pod, workload.at("/spec/template"));
-    // A policy may refuse pods that no controller owns. A Job that is itself on config check has no UID yet.
+    // A policy may refuse pods that no controller owns. A Job that is itself only a dry run has no UID yet.
     let uid = if workload.uid().is_empty() { "trial" } else { workload.uid() };
     pod.body["metadata"]["ownerReferences"] = json!([{
         "apiVersion": workload.kind.api_version(),

@@ -48,7 +48,7 @@ pub fn record(owner: &Owner, retention: Retention, data: BTreeMap<String, String
     owner.object_with_retention(Kind::ConfigMap, &name, retention, protocol::json(&map))
 }
 
-/// It has no data of ours: the agents write their reports into it.
+/// An empty ConfigMap, into which the agents write their reports.
 pub fn reports(owner: &Owner) -> Object {
     owner.own(Kind::ConfigMap, &names::reports(owner.name()), &ConfigMap::default())
 }

@@ -109,7 +109,7 @@ impl Connection<'_> {
         names::host(&names::leader_service(self.shard), self.namespace)
     }
 
-    /// `has_timeouts` keeps them in a `uri` that has them, since clients may rely on that.
+    /// `has_timeouts` keeps the timeout parameters in a `uri` that already has them, since clients may rely on them.
     pub fn data(
         &self,
         database: &str,
@@ -150,7 +150,7 @@ impl Connection<'_> {
     }
 }
 
-/// Has a patch with `desired` remove the keys for TLS and the pooler that it lacks.
+/// Makes a patch from `desired` remove the TLS and pooler keys that `desired` lacks.
 pub fn clear_optional_keys(desired: &mut Object, stored: &Object) {
     let of_pooler =
         [POOLER_HOST_KEY, POOLER_URI_KEY, POOLER_TLS_URI_KEY].into_iter().filter(|key| stored.secret(key).is_some());

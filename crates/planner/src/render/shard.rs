@@ -1,4 +1,4 @@
-//! A shard's supporting objects: Services, disruption budget, network policy, the agents' permissions and the shard map.
+//! A shard's supporting objects: Services, disruption budget, network policy, agents' permissions and the shard map.
 
 use std::collections::BTreeSet;
 
@@ -164,7 +164,7 @@ pub fn permissions(owner: &Owner, tablets: &Tablets) -> [Object; 3] {
     permissions_with_store(owner, tablets, &StoreAccess::default())
 }
 
-/// The same, and what it takes to reach the shard's stores.
+/// [`permissions`], plus what it takes to reach the shard's stores.
 pub fn permissions_with_store(owner: &Owner, tablets: &Tablets, store: &StoreAccess) -> [Object; 3] {
     let rules = vec![
         account::rule(Kind::ConfigMap, [names::record(Kind::Shard.name(), owner.name())], &["get", "list", "watch"]),

@@ -13,7 +13,7 @@ use crate::render::{self, Owner};
 
 const KEY: &str = "authority.json";
 pub const SEED_BYTES: usize = 32;
-/// How long before an authority's end its successor is in `ca.crt`, and how long before it that one signs.
+/// Days before an authority expires: when its successor enters `ca.crt`, and when the successor starts signing.
 const INTRODUCE_DAYS: u32 = 365;
 const TAKE_OVER_DAYS: u32 = 180;
 
@@ -28,7 +28,7 @@ pub struct Authorities {
 }
 
 impl Authorities {
-    /// Those of a Cluster or a Shard, as they are stored.
+    /// The stored authorities of a Cluster or a Shard.
     pub fn read(pass: &mut Pass, owner: &Key) -> Option<Self> {
         let secret = pass.get::<Secret>(&names::authority(owner.kind.name(), &owner.name))?;
         secret.decode(KEY).filter(|_| secret.owner().as_ref() == Some(owner))
@@ -44,7 +44,7 @@ impl Authorities {
     }
 }
 
-/// Returns what the Secret is to hold. One that is lost is replaced too: no data depends on it.
+/// Returns what the Secret is to hold. A lost Secret is simply replaced, since no data depends on it.
 pub fn ensure(pass: &mut Pass, owner: &Owner, subject: &Object, retention: Retention) -> Option<Authorities> {
     let authorities = advance(pass, &owner.key, subject)?;
     let data = [(KEY, protocol::json(&authorities).to_string()), (CA_KEY, authorities.trusted().concat())];

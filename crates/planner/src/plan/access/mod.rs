@@ -1,4 +1,4 @@
-//! What a Cluster does for its groups' access, and a Shard outside any Cluster for itself.
+//! Authorities and users' Secrets. A Cluster manages them for its groups, and a standalone Shard for itself.
 
 pub mod authority;
 pub mod users;

@@ -18,7 +18,7 @@ pub const PASSWORD_BYTES: usize = 24;
 pub const ON_SHARD: &str = "on-shard";
 const NOT_TEXT: &str = "the password is not plain text on one line; remove any trailing newline";
 
-/// `group` starts the Secrets' names. Returns why some users have none.
+/// `group` is the prefix of the Secrets' names. Returns why some users have no Secret.
 pub fn ensure_secrets(
     pass: &mut Pass,
     owner: &Owner,
@@ -80,7 +80,7 @@ fn first_database(tablets: &Tablets, user: &User) -> String {
     tablets.databases_of(user).into_iter().next().unwrap_or_else(|| tablets.database.clone())
 }
 
-/// One that is lost is made anew: the agents set it with the superuser's.
+/// A lost generated password is replaced: the agents log in as the superuser to set the new one.
 fn password(pass: &mut Pass, secret: &str, user: &User, tablets: &Tablets) -> Result<String, Explanation> {
     let Some(source) = &user.secret_name else {
         let stored = pass.get::<Secret>(secret).and_then(|secret| secret.value(PASSWORD));

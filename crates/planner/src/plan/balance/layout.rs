@@ -18,10 +18,10 @@ pub struct Node {
     /// Nodes without a zone share one.
     #[serde(default)]
     pub zone: Option<String>,
-    /// Takes no leadership and no tablet.
+    /// The node receives no leaders and no tablets.
     #[serde(default)]
     pub cordoned: bool,
-    /// Neither gives nor takes.
+    /// Nothing moves to or from the node.
     #[serde(skip)]
     pub excluded: bool,
 }
@@ -39,7 +39,7 @@ pub struct Shard {
     /// The leading tablet.
     pub leader: Option<usize>,
     pub preferred_zones: Vec<String>,
-    /// It counts where it is, and nothing of it moves.
+    /// The shard's tablets and leader count toward their nodes' totals, but do not move.
     pub fixed: bool,
 }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::{Layout, Shard, Shift};
 
-/// Squares, switchovers, candidates.
+/// The sum of squared leader counts, the number of switchovers, and the candidates on the leaders' nodes.
 type Cost = [i64; 3];
 
 const EXACT: (usize, usize) = (0, usize::MAX);
@@ -42,7 +42,7 @@ struct Flow {
     /// The shards that each node leads.
     led: Vec<Vec<usize>>,
     candidates: Vec<i64>,
-    /// Counts beyond these cost what the nearer of them does.
+    /// Leader counts are clamped to this range when costs are computed.
     band: (usize, usize),
 }
 
@@ -67,7 +67,7 @@ pub fn plan_leaders(layout: &Layout) -> Vec<Shift> {
         flow.original.push(leader.unwrap_or_default());
         flow.options.push(&options);
     }
-    // The last tie-break sets every node apart, so that few paths are equally good. Without it, rounds are wide.
+    // The last tie-break leaves few paths equally good. It is off at first, so that each round can use many paths.
     let candidates = std::mem::replace(&mut flow.candidates, vec![0; nodes]);
     // With exact costs each round levels only the fullest nodes, so at first all above the mean count alike.
     let leaders: usize = flow.led.iter().map(Vec::len).sum();

@@ -1,4 +1,4 @@
-//! The rebalance state machine: runs a Rebalance a few steps at a time, and plans each batch afresh from what is there.
+//! The rebalance state machine: runs a Rebalance a few steps at a time, and plans each batch from the live layout.
 
 use api::rebalance::{BalanceStep, RebalanceSpec, RebalanceStatus};
 use api::{Explanation, Phase, Reason};
@@ -153,7 +153,7 @@ impl RebalanceRun<'_, '_> {
         started
     }
 
-    /// A shard is left alone after one failure, which is why every request ends. A node is avoided after two.
+    /// A shard is left alone after one failure, so every request ends. A node is avoided after two.
     fn avoid_failures(&self, layout: &mut Layout) {
         let failures_on =
             |node: &str| self.status.moves.iter().filter(|step| step.phase == Phase::Failed && step.to == node).count();

@@ -1,5 +1,5 @@
-//! Parts a shard's tablets that share a node. Then evens out data replicas, then voters, then totals, to within
-//! one a node where the constraints allow.
+//! Separates a shard's tablets that share a node. Then evens out data replicas, then voters, then totals, so that
+//! nodes differ by at most one where the constraints allow.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -121,7 +121,7 @@ impl Search<'_> {
         Vec::new()
     }
 
-    /// One that is moving anyway costs nothing more, a voter is light, and a follower needs no switchover.
+    /// The cheapest tablet to move: one that moves anyway, then a voter, then a follower, which needs no switchover.
     fn best_tablet_index(
         &self,
         stage: SearchStage,

@@ -1,5 +1,5 @@
-//! Whether a pod's node selector, node affinity and tolerations admit a node. Whatever else keeps it off, such as a
-//! lack of room, the scheduler finds out, and the move is undone.
+//! Whether a pod's node selector, node affinity and tolerations admit a node. Other obstacles, such as a lack of
+//! room, are left for the scheduler to find; the move is then undone.
 
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration};
 

@@ -1,4 +1,4 @@
-//! Reads a layout off live objects.
+//! Builds a [`Layout`] from live objects.
 
 use std::collections::BTreeMap;
 
@@ -98,7 +98,7 @@ fn survey_views<'s, 'w: 's, 'p>(
     survey
 }
 
-/// All of them, if there is no pod to judge by.
+/// The nodes that a pod does not fit: all of them, if there is no pod.
 fn barred_nodes(pod: Option<Pod>, nodes: &[observe::Node]) -> Vec<usize> {
     let spec = pod.map(|pod| pod.spec());
     (0..nodes.len()).filter(|node| spec.as_ref().is_none_or(|spec| !schedulable::admits(spec, &nodes[*node]))).collect()

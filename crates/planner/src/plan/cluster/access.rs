@@ -27,7 +27,7 @@ impl ClusterState<'_, '_> {
             .unwrap_or(TlsMode::Off)
     }
 
-    /// Whether any shard has a condition, and why the worst has it false.
+    /// `None` if no shard has the condition. Otherwise the worst reason for which it is false, if any.
     fn of_shards(&self, kind: ConditionType) -> Option<Option<Explanation>> {
         let explain = |shard: &Shard| {
             shard
@@ -63,7 +63,7 @@ pub fn ensure_authority(cluster: &ClusterState, pass: &mut Pass) {
     }
 }
 
-/// Every authority that some shard of a group may show a certificate of. They change over one by one.
+/// The CA bundle for a whole group. Its shards change authority one by one, so this is the union of theirs.
 pub fn group_authorities(cluster: &ClusterState, pass: &mut Pass, group: &str) -> Option<String> {
     let secrets = cluster.shards.of_group(group).filter_map(|shard| pass.get::<Secret>(&shard.connection_secret()));
     let bundles: BTreeSet<String> = secrets.filter_map(|secret| secret.value(CA_KEY)).collect();
@@ -71,7 +71,7 @@ pub fn group_authorities(cluster: &ClusterState, pass: &mut Pass, group: &str) -
     (!all.is_empty()).then(|| all.into_iter().collect())
 }
 
-/// Their connection details are those of the first shard.
+/// Makes the Secrets of a group's users. Their connection details are those of the first shard.
 pub fn ensure_users(cluster: &mut ClusterState, pass: &mut Pass, group: &str, engine: &Description, tablets: &Tablets) {
     let first = cluster.shard_name(group, &cluster.serving_ranges(group).into_iter().min().unwrap_or_default());
     let connection = Connection {

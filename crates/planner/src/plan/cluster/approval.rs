@@ -9,7 +9,7 @@ use super::{ClusterState, release};
 use crate::plan::Pass;
 
 pub struct Approval {
-    /// What would be applied. It is recorded once approved, so that the approval outlasts an edit that takes it away.
+    /// What would be applied. It is recorded once approved, so that removing the approval does not stop the update.
     pub pin: Pin,
     /// What an approval has to name.
     pub revision: String,
@@ -29,7 +29,7 @@ impl ClusterState<'_, '_> {
         Approval { pin, revision, is_given }
     }
 
-    /// A split's cut-over changes no release, so its revision counts as known at once, and that must not approve it.
+    /// For a split's cut-over, which changes no release: `approval` would count its revision as approved at once.
     pub fn is_approved_by_name(&self) -> bool {
         let Approval { pin, revision, .. } = self.approval();
         self.is_named(&pin.revision) || self.is_named(&revision)
@@ -41,7 +41,7 @@ impl ClusterState<'_, '_> {
     }
 }
 
-/// Nothing while it is open, or if there is none.
+/// When `update.window` next opens. `None` while it is open, or if there is no window.
 pub fn window_opens_at(cluster: &ClusterState, pass: &mut Pass) -> Option<Timestamp> {
     let time = cluster.spec.update.window.as_ref()?.closed_until(pass.now)?;
     pass.wake_by(time);

@@ -37,7 +37,7 @@ impl RequestPart<'_> {
     }
 }
 
-/// Running until all have ended, and then failed if any has. `done` is what has happened to a shard that succeeded.
+/// Running until all parts have ended, and then failed if any has. `done` words a success, as in "backed up".
 pub fn progress_of(parts: &[RequestPart], done: &str) -> RequestProgress {
     let count = parts.iter().filter(|part| part.phase() == Phase::Succeeded).count();
     let with = |part: &RequestPart| {
@@ -65,7 +65,7 @@ impl<'w> ClusterState<'_, 'w> {
         self.backed_up_groups().flat_map(|group| self.backed_up_shards_of(group))
     }
 
-    /// Each with its Shard, once that has been given the policy.
+    /// Each shard's name, with its Shard once that has a backup policy.
     fn backed_up_shards_of(&self, group: &str) -> impl Iterator<Item = (String, Option<&Shard<'w>>)> {
         self.ranges(group).iter().map(move |range| self.shard_name(group, range)).map(|name| {
             let shard = self.shards.owned_named(&name).filter(|shard| shard.has_backup_policy);

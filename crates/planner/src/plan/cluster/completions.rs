@@ -104,7 +104,7 @@ pub fn pass_on_completions(cluster: &ClusterState, pass: &mut Pass) {
     }
 }
 
-/// Whether the part is a job whose completion belongs to the data. A hook's belongs to an update.
+/// Whether the part is a job whose completion belongs to the data. A hook's completion belongs to an update.
 pub fn prepares_data(part: &Part) -> bool {
     matches!(part, Part::Job(Run::Once | Run::OnChange, _) | Part::SchedulerJob(_))
 }

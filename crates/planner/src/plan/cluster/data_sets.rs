@@ -25,7 +25,7 @@ impl ClusterState<'_, '_> {
     }
 }
 
-/// Has a job run again if a shard that it prepared has begun again empty; a `Once` job only if all of them have.
+/// Reruns a job if a shard that it prepared has lost its data; a `Once` job only if all of its shards have.
 pub fn check_data_sets(cluster: &mut ClusterState, pass: &mut Pass, name: &str, part: &Part) {
     if !prepares_data(part) || cluster.is_per_shard(name) {
         return;

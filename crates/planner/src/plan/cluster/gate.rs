@@ -71,7 +71,7 @@ impl ClusterState<'_, '_> {
         if is_hook(name) && !self.is_started(other) {
             return Requirement::Nothing;
         }
-        // A dependency may be outdated if this is a hook, which runs around the change, or if `update.only` excludes it.
+        // A dependency may be outdated if `name` is a hook, which runs around the change, or `update.only` excludes it.
         let may_be_outdated =
             (is_hook(name) && !is_hook(other)) || (!self.is_in_scope(other) && self.is_changed(other));
         let direct = self.parts.graph.dependencies(name);
@@ -92,7 +92,7 @@ fn gate_state(cluster: &ClusterState, name: &str, part: &Part, is_applying: bool
     if cluster.is_started(name) {
         GateState::Started
     } else if part.is_hook() {
-        // It runs only in its phase of an update, and waits for its dependencies then.
+        // A hook runs only in its phase of an update, and waits for its dependencies then.
         GateState::Open
     } else if !is_applying && belongs_to_update(cluster, name) {
         GateState::AwaitingUpdate

@@ -29,7 +29,7 @@ impl<'w> Shards<'w> {
         Self { cluster: pass.subject.clone(), by_name: shards.collect() }
     }
 
-    /// Whoever owns it. Unlike the others, this has a Shard looked up if the cache lacks it.
+    /// Finds a Shard, whoever owns it. Unlike the other methods, this fetches one that the cache lacks.
     pub fn get(&self, pass: &mut Pass, name: &str) -> Option<&Shard<'w>> {
         self.by_name.get(pass.look_up(&Kind::Shard.key(name))?.name())
     }
@@ -85,7 +85,7 @@ pub fn run_group(
         };
         let mut queued = None;
         if is_resting {
-            // Nothing shows which shards are rolling, so the queue stands still.
+            // The group is stopped or just starting, so status does not show which shards are rolling. Admit no more.
             queued = observed.and_then(|shard| without_rollout(shard, &wanted, engine));
         } else if let Some(live_part) =
             observed.filter(|shard| can_wait(shard)).and_then(|shard| without_rollout(shard, &wanted, engine))
@@ -132,7 +132,7 @@ pub fn run_group(
     summary
 }
 
-/// Tells a routine rollout from an outage.
+/// A progress message, so that users can tell a routine rollout from an outage.
 fn rollout_progress(cluster: &ClusterState, group: &str) -> Option<String> {
     let shards = || cluster.updatable_shards(group);
     let updating = shards().filter(|shard| shard.is_updating).count();
@@ -167,7 +167,7 @@ fn can_wait(shard: &Shard) -> bool {
     shard.is_healthy && !is_rolling(shard)
 }
 
-/// If `wanted` would begin a rollout: as much of it as would not.
+/// The live changes in `wanted`, if it also has changes that would begin a rollout.
 fn without_rollout(shard: &Shard, wanted: &ShardSpec, engine: &Description) -> Option<ShardSpec> {
     Some(diff::up_to(Impact::Live, wanted, &shard.spec()?, engine)).filter(|live_part| live_part != wanted)
 }

@@ -32,7 +32,7 @@ impl ClusterState<'_, '_> {
         self.parts.iter().filter_map(|(name, _)| self.running_template(name))
     }
 
-    /// Text that changes with each password that a part's pods hold; empty until one has.
+    /// A restart token that changes with each password that a part's pods hold. Empty until a password has changed.
     pub fn login_changes(&self, name: &str) -> String {
         let secrets = self.running_template(name).map(secrets_in_variables).unwrap_or_default();
         let changes: u32 =
@@ -41,7 +41,7 @@ impl ClusterState<'_, '_> {
     }
 }
 
-/// Counts the changes of each shard's password that a pod holds. The first that is seen counts as none.
+/// Counts the changes of each password that a pod holds. The first value that is seen is not a change.
 pub fn note_logins(cluster: &mut ClusterState, pass: &mut Pass) {
     let held: BTreeSet<String> = cluster.running_templates().flat_map(secrets_in_variables).map(Into::into).collect();
     cluster.record.logins.retain(|name, _| held.contains(name));
@@ -77,7 +77,7 @@ pub fn ensure_group_credentials(
         return;
     }
     let mut accounts = BTreeMap::new();
-    // A child's login is there before the shard map names it.
+    // A split's children are included, so that pods have their logins before the shard map names them.
     let unborn: Vec<KeyRange> = cluster.unborn_ranges(group).cloned().collect();
     for range in ranges.iter().chain(&unborn) {
         let Some(shard) = shard_of(cluster, pass, group, range) else { continue };

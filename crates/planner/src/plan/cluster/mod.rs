@@ -185,7 +185,7 @@ fn run_parts(cluster: &mut ClusterState, pass: &mut Pass) {
             component.message = why.into();
         }
         if cluster.spec.stopped && component.state == State::Failed {
-            // Nobody can mend it meanwhile, and a stall would hide how the stop stands.
+            // Nobody can fix the part while it is stopped, and a stall would hide the progress of the stop.
             component.state = State::Pending;
         }
         cluster.components.push(Component { depends_on: cluster.parts.graph.dependencies(name).to_vec(), ..component });
@@ -243,7 +243,7 @@ fn run_exec(
     if let Some(placement) = placement.filter(|placement| placement.exec.as_deref() == Some(name))
         && let Some(range) = &placement.autoscale
     {
-        // The spec gives the first size; from then on it is the Scheduler's.
+        // The spec gives the first size; from then on the Scheduler's autoscaler sets it.
         let exists = pass.exists(Kind::StatefulSet, &names::set(cluster.owner.name(), name));
         process.replicas = if exists { None } else { process.replicas.or(Some(range.min)) };
     }
@@ -269,7 +269,7 @@ fn run_job(
     release: &Release,
 ) -> PartStatus {
     let inputs = match run {
-        // Backups note a plain job's run on every shard, although it has met only the first.
+        // Needs inputs of its own: every shard's backups note a plain job's run, although it ran on only the first.
         Run::Once if release.per_shard.is_some() => "once-per-shard".into(),
         Run::Once => "once".into(),
         Run::OnChange => digest(&(template, &release.version)),

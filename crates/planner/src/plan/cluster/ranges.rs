@@ -11,7 +11,7 @@ use crate::plan::cluster::{resharding, split, stored_ranges};
 use crate::plan::shard::mark_retired;
 use crate::render::patch;
 
-/// Pairs each range with whether it serves. Rows do not move by themselves, so the oldest range for a key does.
+/// Pairs each range with whether it serves. Rows do not move by themselves, so where ranges overlap the oldest serves.
 pub fn with_serving(ranges: &[KeyRange]) -> Vec<(KeyRange, bool)> {
     let mut marked: Vec<(KeyRange, bool)> = Vec::with_capacity(ranges.len());
     let is_partition = KeyRange::check_partition(ranges).is_ok();

@@ -27,7 +27,7 @@ pub struct ClusterRecord {
     pub update: Option<Update>,
     /// How many updates have begun; jobs that run around an update run once for each.
     pub updates: u64,
-    /// How often updates have stopped each part or given it a new release. Removed parts stay, since they may come back.
+    /// How often each part was stopped or given a new release. Removed parts stay, since they may come back.
     #[serde(rename = "moves")]
     release_counts: BTreeMap<String, u64>,
     /// The last `restart` annotation. Removing the annotation restarts nothing.
@@ -42,7 +42,7 @@ pub struct ClusterRecord {
     pub prepared: BTreeMap<String, BTreeMap<String, String>>,
     /// How often data that the Scheduler's jobs had prepared was lost.
     pub data_losses: u32,
-    /// The declared secrets that were generated, with the `retry` annotation as it last stood while they existed.
+    /// The keys of declared secrets that have had a value, each with the `retry` annotation when it was last seen.
     pub secrets: BTreeMap<String, Option<String>>,
     /// Old shards that were retired before their successors existed, so that no rows can have been copied.
     #[serde(skip_serializing_if = "is_default")]
@@ -56,19 +56,19 @@ pub struct ClusterRecord {
     /// For each group, a digest of `restoreFrom` and the shards that it is for.
     #[serde(skip_serializing_if = "is_default")]
     pub to_restore: BTreeMap<String, (String, Vec<KeyRange>)>,
-    /// For each group, the ranges whose shards never had data, since the store has their keys under others.
+    /// For each group, the ranges whose shards never had data, because the backups have other ranges.
     #[serde(skip_serializing_if = "is_default")]
     pub unstarted: BTreeMap<String, Vec<KeyRange>>,
-    /// The UID of the Restore that has begun to stop things.
+    /// The UID of the Restore that has begun to stop parts.
     #[serde(skip_serializing_if = "is_default")]
     pub restore: Option<String>,
     /// The parts that a Restore or `spec.stopped` has stopped.
     #[serde(skip_serializing_if = "is_default")]
     pub halted: BTreeSet<String>,
-    /// When each of those was let start again, until it is healthy.
+    /// When each halted part was allowed to start again. The entry stays until the part is healthy.
     #[serde(skip_serializing_if = "is_default")]
     pub starting: BTreeMap<String, Timestamp>,
-    /// What restored data has seen of the Scheduler's jobs.
+    /// For each of the Scheduler's jobs, the run that the restored data includes.
     #[serde(skip_serializing_if = "is_default")]
     pub restored_jobs: BTreeMap<String, RestoredJob>,
     #[serde(skip_serializing_if = "is_default")]
@@ -84,14 +84,14 @@ pub struct ClusterRecord {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Login {
     pub digest: String,
-    /// How often it has changed since it was first seen.
+    /// How often the login has changed since it was first seen.
     pub changes: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Update {
     pub phase: UpdatePhase,
-    /// The parts that it has changed, and so must see ready.
+    /// The parts that the update has changed. It ends only when they are ready.
     pub touched: BTreeSet<String>,
 }
 
@@ -114,7 +114,7 @@ impl ClusterRecord {
         Ok(record)
     }
 
-    /// For a manifest that was applied anew: parts start in order again, and only what describes the data carries over.
+    /// For a Cluster that was deleted and created again: parts start in order, and only facts about the data are kept.
     fn inherit(mut self, pass: &mut Pass, subject: &Object) -> Self {
         for (group, ranges) in &mut self.ranges {
             ranges.retain(|range| {
@@ -168,7 +168,7 @@ impl ClusterRecord {
 pub struct Split {
     pub group: String,
     pub order: SplitOrder,
-    /// When a cut-over last came to nothing.
+    /// When a cut-over was last aborted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failed_at: Option<Timestamp>,
 }

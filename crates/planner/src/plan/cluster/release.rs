@@ -115,7 +115,7 @@ pub fn revision(spec: &ClusterSpec, parts: &Parts) -> String {
 }
 
 impl ClusterState<'_, '_> {
-    /// Whether a job runs on each shard. A change of that waits for its update, as the template's does.
+    /// Whether a job runs on each shard. Like the template, `perShard` changes only with an update.
     pub fn is_per_shard(&self, job: &str) -> bool {
         self.record.released.get(job).or(self.targets.get(job)).is_some_and(|release| release.per_shard.is_some())
     }
@@ -175,7 +175,7 @@ pub fn find_targets(cluster: &mut ClusterState, pass: &mut Pass) {
     }
 }
 
-/// It stays once it is released, since taking it back would be another update.
+/// The group's `resizeRestart`. It stays set once released, since clearing it would be another update.
 fn resize_restart(cluster: &ClusterState, group: &str) -> Option<Time> {
     let released = cluster.record.released.get(group).and_then(|release| match &release.content {
         Content::Shards(spec) => spec.resize_restart,
@@ -184,7 +184,7 @@ fn resize_restart(cluster: &ClusterState, group: &str) -> Option<Time> {
     cluster.shards.of_group(group).filter_map(|shard| shard.status.resize_restart).chain(released).max()
 }
 
-/// Pods that run without the group's credentials get them with their next update, and cause none for it.
+/// Running pods that lack the group credentials file get it with their next update; its absence causes no update.
 fn render_process(cluster: &ClusterState, name: &str, part: &Part, template: &PodTemplate, restart: &str) -> Content {
     let basic = render(cluster, name, part, template, Files::Basic);
     let unchanged =
@@ -258,7 +258,7 @@ fn group_connections(
             connections.group_credentials(cluster_name, group);
         }
     }
-    // A job that runs before an update meets the group as it was.
+    // A `BeforeUpdate` job connects with the group's present TLS mode, not the spec's.
     let verifies = match cluster.parts.get(name) {
         Some(Part::Job(Run::BeforeUpdate, _)) => cluster.group_tls(group) != TlsMode::Off,
         _ => true,
@@ -274,7 +274,7 @@ fn has_token(cluster: &ClusterState, name: &str) -> bool {
         && cluster.parts.get(name).is_some_and(|part| !matches!(part, Part::Skipped))
 }
 
-/// Has a part run its target from the next pass on.
+/// Makes a part's target its release, which it runs from the next pass on.
 pub fn release(cluster: &mut ClusterState, name: &str) {
     let Some(target) = cluster.targets.get(name) else { return };
     let was_started = cluster.record.released.insert(name.into(), target.clone()).is_some();

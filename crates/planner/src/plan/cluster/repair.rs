@@ -43,7 +43,7 @@ fn may_go_early(cluster: &ClusterState, name: &str) -> bool {
     }
 }
 
-/// Their old pods and settings serve on, so that is no reason to restart tablets early.
+/// A failing pooler's old pods and settings keep serving, so it is no reason to restart tablets early.
 fn only_poolers_fail(cluster: &ClusterState, group: &str) -> bool {
     let is_stalled = |shard: &&Shard| observe::true_condition(shard, ConditionType::Stalled).is_some();
     let blames_pooler = |shard: &Shard| root_cause(&observe::components(shard)).is_some_and(|it| it.name == POOLER);
@@ -59,7 +59,7 @@ fn is_broken(cluster: &ClusterState, pass: &mut Pass, name: &str) -> bool {
     if component.healthy || cluster.is_resting(name) {
         return false;
     }
-    // A follower that lags or clones is no reason to leave the window, or to go without a hook's snapshot.
+    // A follower that lags or clones is no reason to update outside the window, or to skip a `BeforeUpdate` job.
     let has_hooks = cluster.parts.iter().any(|(_, part)| matches!(part, Part::Job(Run::BeforeUpdate, _)));
     let would_skip =
         cluster.phase() != Some(UpdatePhase::Applying) && (has_hooks || window_opens_at(cluster, pass).is_some());

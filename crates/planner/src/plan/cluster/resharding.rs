@@ -1,4 +1,4 @@
-//! Ranges that no split leads to. Their shards begin empty, and the rows are for the user to move.
+//! Manual resharding: new ranges that no split can produce. Their shards begin empty, and the user moves the rows.
 
 use api::cluster::Part;
 use api::{Reason, keys};
@@ -19,8 +19,8 @@ impl ClusterState<'_, '_> {
     }
 }
 
-/// Why `added` get no shards. Whoever has a group split expects its rows to follow the ranges, so nothing begins
-/// empty there until an annotation says that this is meant.
+/// Why the ranges in `added` get no shards. A user whose group is split automatically expects the rows to follow the
+/// ranges, so empty shards are made there only once an annotation confirms it.
 pub fn refusal_of_empty_shards(
     cluster: &ClusterState,
     pass: &mut Pass,

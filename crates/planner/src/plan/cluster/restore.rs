@@ -15,7 +15,7 @@ use crate::render::{self, patch};
 enum RestoreState {
     /// Some shard has yet to say whether it can be restored.
     Checking(Explanation),
-    /// One cannot, and none has been touched.
+    /// Some shard cannot be restored, and none has been touched.
     Impossible(Explanation),
     /// These parts depend on the data, and may still have pods.
     Stopping(Vec<String>),
@@ -39,7 +39,7 @@ fn restore_state(cluster: &ClusterState, parts: &[RequestPart], groups: &[String
     }
 }
 
-/// Returns what the Cluster waits for, once a Restore has begun to stop things.
+/// Returns what the Cluster waits for, once a Restore has begun to stop parts.
 pub fn serve_restores(cluster: &mut ClusterState, pass: &mut Pass) -> Option<Explanation> {
     let begun = cluster.record.restore.take();
     let queue = requests::queue(pass, Kind::Restore, begun.as_deref());
@@ -63,7 +63,7 @@ pub fn serve_restores(cluster: &mut ClusterState, pass: &mut Pass) -> Option<Exp
 
 fn serve_restore(cluster: &mut ClusterState, pass: &mut Pass, request: &Request) -> RequestProgress {
     let progress = advance_restore(cluster, pass, request).unwrap_or_else(|progress| progress);
-    // A part that is still held would keep its shard from serving any other Restore.
+    // The held per-shard Restores must be deleted first, or they would block every later Restore.
     let prerequisites = pass.deleted_keys(Kind::Restore);
     pass.after(prerequisites, |pass| requests::publish(pass, request, &progress, RequestStatus::default()));
     progress

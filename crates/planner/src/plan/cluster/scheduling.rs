@@ -17,9 +17,9 @@ use crate::render;
 #[derive(Default)]
 pub struct SchedulerReport {
     components: Vec<Component>,
-    /// Whether that describes the spec that it should have.
+    /// Whether the status describes the spec that the Scheduler should have.
     is_current: bool,
-    /// Why it refuses that spec.
+    /// Why the Scheduler refuses that spec.
     refusal: Option<Explanation>,
 }
 
@@ -63,7 +63,7 @@ pub fn ensure_scheduler(cluster: &ClusterState, pass: &mut Pass) -> SchedulerRep
         return SchedulerReport::default();
     };
     let components = observe::components(&scheduler);
-    // A stall that a failed component explains is that component's alone.
+    // If a failed component explains the stall, only that component is reported as failed.
     let refusal = match observe::true_condition(&scheduler, ConditionType::Stalled) {
         Some(stalled) if components.iter().all(|component| component.state != State::Failed) => {
             Some(stalled.explanation().about(&format!("Scheduler {}", scheduler.name())))

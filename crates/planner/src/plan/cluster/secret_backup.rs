@@ -1,4 +1,4 @@
-//! Generated Secrets go to an encrypted store, and come back before anything starts. A Job carries them.
+//! Backs generated Secrets up to an encrypted store, and restores them before any part starts. A Job does the I/O.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -22,7 +22,7 @@ use crate::render::{self, patch};
 
 const FIRST_RETRY: Duration = Duration::from_secs(10);
 const LAST_RETRY: Duration = Duration::from_secs(300);
-/// What is kept of a shard's or a scheduler's Secret. The rest follows from these.
+/// The keys that are backed up from a shard's or a scheduler's Secret. The others are derived from these.
 const LOGIN_KEYS: [&str; 3] = ["username", "password", render::connections::TOKEN_KEY];
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct SecretBackup {
     served: Option<String>,
     /// Digest of what the store has.
     stored: Option<String>,
-    /// The last backup when the Secrets were stored. They are stored again after each, which keeps up with a new key.
+    /// The newest backup when the Secrets were stored. Storing them after each backup picks up a new encryption key.
     stored_with: Option<String>,
     /// Declared secrets that the store lacked, with the `retry` annotation at the time.
     #[serde(skip_serializing_if = "is_default")]
@@ -50,7 +50,7 @@ struct SecretBackupRun {
     inputs: String,
     job: String,
     failures: u32,
-    /// When the Job failed, until the next is made.
+    /// When the Job failed. Cleared when the next Job is made.
     failed_at: Option<Timestamp>,
     failure: Option<Explanation>,
 }
@@ -154,7 +154,7 @@ pub fn recover_secrets(cluster: &mut ClusterState, pass: &mut Pass) -> Option<Co
     })
 }
 
-/// On running Shards, or on volumes that were retained.
+/// Whether the Cluster has data, on running Shards or on retained volumes.
 fn has_data(cluster: &ClusterState, pass: &mut Pass) -> bool {
     let mut is_retained = |shard: String| {
         let map = pass.get::<ConfigMap>(&names::record(Kind::Shard.name(), &shard));
@@ -197,7 +197,7 @@ fn logins(cluster: &ClusterState, fetched: &Secrets) -> BTreeMap<String, Key> {
     logins
 }
 
-/// Returns whether all are there. No data depends on a declared value that exists already, so the store's wins.
+/// Writes the fetched Secrets, and returns whether all exist. The store's declared values win: no data exists yet.
 fn put_back(cluster: &ClusterState, pass: &mut Pass, fetched: &Secrets) -> bool {
     let mut is_done = true;
     for declared in cluster.generated_declarations().cloned().collect::<Vec<_>>() {
@@ -256,7 +256,7 @@ pub fn store_secrets(cluster: &mut ClusterState, pass: &mut Pass) {
     state.is_current = state.stored == Some(inputs) && state.failure().is_none();
 }
 
-/// At a first start that restored nothing, there was nothing to find.
+/// Clears `not_found` if no data was restored, or the user has accepted the new values with `retry`.
 fn forget_what_was_not_found(cluster: &mut ClusterState) {
     let has_restored = cluster.shards.owned().any(|shard| shard.status.restored.is_some());
     let retry = cluster.subject.annotation(keys::RETRY);
@@ -266,7 +266,7 @@ fn forget_what_was_not_found(cluster: &mut ClusterState) {
     cluster.record.secret_backup.not_found.take_if(is_moot);
 }
 
-/// `None` while any that data depends on is missing: the store's latest must never lack a value that it once had.
+/// `None` while a Secret that data depends on is missing: the store's newest copy must never lose a value.
 fn current_secrets(cluster: &ClusterState, pass: &mut Pass) -> Option<Secrets> {
     let is_settled = |part: &Component| !part.name.starts_with(PREFIX) || part.is_ready();
     if !cluster.components.iter().all(is_settled) {
@@ -311,7 +311,7 @@ fn order(cluster: &ClusterState, task: SecretsTask) -> SecretsOrder {
     }
 }
 
-/// Returns the Secret once it and the Job's permissions exist.
+/// Returns the Secret through which the Job gets and returns data, once it and the Job's permissions exist.
 fn ensure_exchange<'w>(
     cluster: &ClusterState,
     pass: &mut Pass<'w>,
@@ -325,7 +325,7 @@ fn ensure_exchange<'w>(
     exchange.filter(|_| permissions.iter().all(Option::is_some)).map(Secret::of)
 }
 
-/// A Cluster's other Jobs belong to its parts. One that has failed stays until the next is made, for its log.
+/// Only the Secrets' Jobs lack a component label. A failed one stays until the next is made, for its log.
 fn remove_finished_jobs(cluster: &ClusterState, pass: &mut Pass) {
     let current = cluster.record.secret_backup.run.as_ref().map(|run| run.job.as_str());
     for job in pass.related::<Job>() {

@@ -15,7 +15,7 @@ use crate::plan::Pass;
 const START_PATIENCE: Duration = Duration::from_secs(600);
 
 enum StopState<'a> {
-    /// A Restore or a job has begun, and is seen through.
+    /// A Restore or a job is running, and is allowed to finish.
     Finishing(String),
     /// These parts may still have pods.
     Stopping(Vec<&'a str>),
@@ -23,7 +23,7 @@ enum StopState<'a> {
 }
 
 impl ClusterState<'_, '_> {
-    /// Whether a part is down because it is halted, or has only just ceased to be.
+    /// Whether a part is halted, or is still starting after a halt.
     pub fn is_resting(&self, name: &str) -> bool {
         self.record.halted.contains(name) || self.record.starting.contains_key(name)
     }
@@ -63,7 +63,7 @@ fn stop_state<'a>(cluster: &ClusterState<'a, '_>) -> StopState<'a> {
     [processes, groups].into_iter().find(|parts| !parts.is_empty()).map_or(StopState::Stopped, StopState::Stopping)
 }
 
-/// Returns how it stands, while the spec asks for a stop.
+/// Returns the progress of the stop, while the spec asks for one.
 pub fn advance_stop(cluster: &mut ClusterState) -> Option<Explanation> {
     if !cluster.spec.stopped {
         return None;
@@ -78,7 +78,7 @@ pub fn advance_stop(cluster: &mut ClusterState) -> Option<Explanation> {
     })
 }
 
-/// Halts those of `running` that no other of them depends on.
+/// Halts the parts in `running` that no other running part depends on.
 pub fn halt(cluster: &mut ClusterState, running: &[&str]) {
     for name in cluster.next_to_stop(running) {
         if cluster.record.halted.insert(name.into()) {
@@ -87,7 +87,7 @@ pub fn halt(cluster: &mut ClusterState, running: &[&str]) {
     }
 }
 
-/// A part starts again once all that it depends on works, and any job that the data has not seen has run.
+/// A part starts again once all its dependencies work, and any job that the restored data lacks has run.
 pub fn resume_halted_parts(cluster: &mut ClusterState, pass: &mut Pass) {
     for (name, since) in cluster.record.starting.clone() {
         if cluster.component(&name).is_none_or(|part| part.healthy) || pass.elapsed(since, START_PATIENCE) {
@@ -98,7 +98,7 @@ pub fn resume_halted_parts(cluster: &mut ClusterState, pass: &mut Pass) {
         return;
     }
     for name in cluster.record.halted.clone() {
-        // One that has yet to start belongs to an update, and the part ran without it.
+        // A dependency that has yet to start is new in an update, and the part ran without it before.
         let works = |other: &&str| {
             let state = cluster.component(other).filter(|_| cluster.is_started(other)).map(|other| other.state);
             state.is_none_or(|state| matches!(state, State::Ready | State::NeedsUpdate))

@@ -1,5 +1,5 @@
-//! A new group whose backups have other key ranges than its spec. It restores those, and goes on from there as a group
-//! does whose spec has changed.
+//! A new group whose backups have other key ranges than its spec. It restores the stored ranges, and then proceeds as
+//! if its spec had just changed.
 
 use protocol::KeyRange;
 
@@ -8,7 +8,7 @@ use crate::plan::Pass;
 use crate::plan::cluster::split;
 use crate::plan::shard::{record_of, stored_ranges};
 
-/// Puts the store's ranges in the place of `ranges`, once a new shard has found its keys under those.
+/// Replaces `ranges` with the store's, once a new shard has reported that its data is stored under other ranges.
 pub fn take_in_stored_ranges(cluster: &mut ClusterState, pass: &mut Pass, group: &str, ranges: &mut Vec<KeyRange>) {
     let new = cluster.shards.of_group(group).filter(|shard| shard.data_set().is_none());
     let mut new = new.filter(|shard| shard.key_range().is_some_and(|range| ranges.contains(&range)));
@@ -30,13 +30,13 @@ pub fn take_in_stored_ranges(cluster: &mut ClusterState, pass: &mut Pass, group:
     *ranges = stored;
 }
 
-/// The record is asked, since a Shard's status may lag.
+/// Reads the record, since a Shard's status may lag.
 fn has_data_in(cluster: &ClusterState, pass: &mut Pass, group: &str, range: &KeyRange) -> bool {
     let shard = cluster.shard_name(group, range);
     record_of(pass, &shard).is_some_and(|record| !record.is_bootstrapping())
 }
 
-/// Deletes the shards that have made way, with their empty volumes, so that a split can use their names.
+/// Deletes the shards that the stored ranges replaced, with their empty volumes, so that a split can use their names.
 pub fn remove_unstarted_shards(cluster: &mut ClusterState, pass: &mut Pass) {
     for (group, mut ranges) in cluster.record.unstarted.clone() {
         ranges.retain(|range| {

@@ -24,7 +24,7 @@ enum UpdateState<'a> {
     /// `spec.stopped` is set.
     Stopped,
     AwaitingApproval,
-    /// It has not begun, and `update.window` opens at this time.
+    /// The update has not begun, and `update.window` opens at this time.
     AwaitingWindow(Timestamp),
     /// The only changes are to parts that `update.only` leaves out.
     LeftOut,
@@ -71,7 +71,7 @@ impl UpdateReport {
 }
 
 impl ClusterState<'_, '_> {
-    /// Those of `running` that no other of them depends on. Stopping only these makes parts stop in reverse order.
+    /// The parts in `running` that no other running part depends on. Stopping only these gives reverse order.
     pub fn next_to_stop<'n>(&self, running: &[&'n str]) -> Vec<&'n str> {
         let is_needed = |name: &str| running.iter().any(|other| self.parts.graph.ancestors(other).contains(name));
         running.iter().copied().filter(|name| !is_needed(name)).collect()
@@ -227,7 +227,7 @@ fn enter(cluster: &mut ClusterState, phase: UpdatePhase) -> UpdatePhase {
     phase
 }
 
-/// Ends the update, unless a repair has gone ahead: that is an update all the same, and is seen through.
+/// Ends the update, unless a repair has already changed a part: then the update runs to its end.
 fn revert(cluster: &mut ClusterState) -> UpdatePhase {
     if cluster.record.update.as_ref().is_none_or(|update| update.touched.is_empty()) {
         cluster.record.update = None;

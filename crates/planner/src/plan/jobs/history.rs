@@ -31,7 +31,7 @@ pub(super) struct Failure {
 }
 
 impl History {
-    /// Gives up the run that is under way, which has its Job deleted.
+    /// Gives up the run that is under way. A later clean-up deletes its Job.
     pub fn abandon(&mut self) {
         self.attempt = None;
     }

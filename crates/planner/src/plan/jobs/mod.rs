@@ -26,7 +26,7 @@ pub struct Wanted<'a> {
     pub name: &'a str,
     pub task: &'a Task,
     pub template: &'a Value,
-    /// The job is done once a run with these has succeeded.
+    /// The job is done once a run with these inputs has succeeded.
     pub inputs: String,
     /// What must be ready before a run may start.
     pub blocked_on: Vec<String>,

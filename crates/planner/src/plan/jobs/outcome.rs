@@ -13,7 +13,7 @@ const MESSAGE_LIMIT: usize = 400;
 /// Keys of a connection Secret that are no secret, and that an error is useless without.
 const PUBLIC_KEYS: [&str; 4] = ["host", "port", "database", "username"];
 
-/// Nothing while it runs.
+/// `None` while the Job runs.
 pub fn outcome(pass: &mut Pass, job: &Job) -> Option<Result<(), Explanation>> {
     let (reason, what) = match job.end.or_else(|| end_despite_sidecars(pass, job))? {
         JobEnd::Succeeded => return Some(Ok(())),
@@ -33,7 +33,7 @@ pub fn outcome(pass: &mut Pass, job: &Job) -> Option<Result<(), Explanation>> {
     if let Some((first, last)) = exits.first().zip(exits.last()) {
         let (first, last) = (describe(pass, job, first), describe(pass, job, last));
         message += &format!(" with {last}");
-        // A later try often fails only over what the first has left half done.
+        // A retry often fails only because the first try left its work half done.
         if first != last {
             message += &format!("; its first try ended with {first}");
         }

@@ -33,7 +33,7 @@ pub fn compacted(
         changes.map(|change| state.workloads[change.workload].wanted as usize - change.units.len()).sum::<usize>()
     };
     let (now, sizes) = (pending(size), (needed..size).step_by(step(range, zones)).collect::<Vec<_>>());
-    // Limits can rule the smallest size out. Larger ones fit more readily, so a search by halves finds one that does.
+    // Placement limits can rule the smallest size out. Larger sizes fit more readily, so use a binary search.
     let fits = |limit: &&usize| pending(**limit) <= now;
     let searched = || sizes.get(sizes.partition_point(|limit| !fits(&limit))).filter(fits);
     sizes.first().filter(fits).or_else(searched).copied().unwrap_or(size)

@@ -43,7 +43,7 @@ pub fn plan(
     let mut pool = match observe_pool(pass, policy) {
         Ok(pool) => pool,
         Err(message) => {
-            // Pods that outlive their StatefulSet keep their files, from which a successor takes the placement up again.
+            // Pods that outlive their StatefulSet keep their files, so a new StatefulSet resumes the placement.
             let why = Reason::PoolMissing.because(message);
             report_unplaced(pass, &why);
             return (Component::explained(NAME, State::Blocked, why), None);
@@ -52,7 +52,7 @@ pub fn plan(
     let vacated = vacate_all_but(pass, &pool.state.pods);
 
     let size = pool.set.replicas as usize;
-    // While an update has the pool stopped, its size is the update's.
+    // While an update has the pool stopped, the autoscaler leaves its size alone.
     let range = if pool.set.resume_replicas.is_some() { None } else { policy.autoscale.as_ref() };
     let is_contested = range.is_some() && autoscaler.is_contested(subject, &pool);
     let target = match range {
@@ -121,7 +121,7 @@ fn assign(pool: &mut Pool, policy: &Placement, size: usize, awaits_pods: bool) -
     shortages
 }
 
-/// The file that each pod should have now. A unit joins one only when no other shows it; until then it is reserved.
+/// The file that each pod should have now. A unit enters a file only when no other has it; until then it is reserved.
 fn files(pool: &mut Pool) -> Vec<Assignments> {
     let mut shown = BTreeMap::<&str, (Vec<(u32, usize)>, &Value)>::new();
     for (pod, entry) in

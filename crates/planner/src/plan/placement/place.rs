@@ -184,7 +184,7 @@ impl Placer<'_> {
         }
     }
 
-    /// `ending` counts each pod's units whose numbers are gone; taking one of those makes no other move.
+    /// The next pod to take a unit from. `ending` counts each pod's unwanted units, whose removal moves no other unit.
     fn surplus(&self, spread: &Spread, wanted: u32, ending: &BTreeMap<usize, i64>) -> Option<usize> {
         let pods = spread.counts[POD].keys().copied();
         if self.policy.max_pods_per_workload.is_some_and(|most| pods.len() > most as usize) {
@@ -241,7 +241,7 @@ impl Placer<'_> {
             if shares.is_empty() {
                 return;
             }
-            // With no room at all, each tries for a unit and so learns why it gets none.
+            // With no room at all, each Workload still tries for a unit, to find the reason for its shortage.
             if room > 0 && shares.values().map(|share| u64::from(*share)).sum::<u64>() > room.into() {
                 shares.clear();
                 for _ in 0..room {
@@ -278,7 +278,7 @@ impl Placer<'_> {
         let ceilings = [(ZONE, skew.zone), (NODE, skew.node), (POD, skew.pod)].map(|(level, skew)| {
             let least = || {
                 let counts = &spread.counts[level];
-                // A place that has none is not listed.
+                // A place without units is not in `counts`.
                 if counts.len() == self.places[level] { counts.values().min().copied().unwrap_or(0) } else { 0 }
             };
             skew.map_or(u32::MAX, |skew| least().saturating_add(skew))
@@ -301,7 +301,7 @@ impl Placer<'_> {
                 }
                 let choice = (if self.policy.strategy == Strategy::Spread { crowding } else { [0; 3] }, rank);
                 best = Some(best.map_or(choice, |best| best.min(choice)));
-                // Nothing later in this zone can beat a node that has none.
+                // No later pod in this zone can beat one whose node has none of the Workload's units.
                 if choice.0[NODE] == 0 {
                     break;
                 }

@@ -17,9 +17,9 @@ const DEFAULT_UNREADY_AFTER: Duration = Duration::from_secs(60);
 pub struct Pool<'w> {
     pub set: StatefulSet<'w>,
     pub state: State,
-    /// Beside `state.pods`: each pod, and the file that it has.
+    /// Parallel to `state.pods`: each pod, and its assignments file.
     pub pods: Vec<(Option<Pod<'w>>, Assignments)>,
-    /// Beside `state.workloads`: each Workload, and its data or what is wrong with it.
+    /// Parallel to `state.workloads`: each Workload, and its data or what is wrong with it.
     pub workloads: Vec<(Workload<'w>, Result<Value, Invalid>)>,
     /// How many zones have a node that can take pods.
     pub zones: usize,
@@ -139,13 +139,13 @@ impl<'w> Pool<'w> {
                 .iter()
                 .filter_map(|entry| Some((entry, *positions.get(entry.pod.as_str())?)))
                 .flat_map(|(entry, pod)| entry.units.iter().map(move |unit| (*unit, pod)));
-            // A file may be ahead of a status that failed to be written; where they differ, the status has the decision.
+            // A file may be ahead of a status that failed to be written. Where they differ, the status wins.
             let units: Vec<(u32, usize)> =
                 filed.iter().copied().chain(meant).collect::<BTreeMap<_, _>>().into_iter().collect();
             let spec = check(workload, policy);
             demands.push(Demand {
                 name: workload.name().into(),
-                // One that is refused keeps what it has.
+                // An invalid Workload keeps the units that it has.
                 wanted: spec.as_ref().map_or_else(
                     |_| units.last().map_or(0, |(unit, _)| unit.saturating_add(1).min(MAX_UNITS)),
                     |spec| spec.replicas.min(MAX_UNITS),

@@ -1,4 +1,4 @@
-//! When the autoscaler changes the pool's size. `autoscale` works out to what.
+//! When the autoscaler changes the pool's size. `autoscale` computes the size.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub struct Autoscaler {
     surplus: Option<(Timestamp, u32)>,
     /// The size last asked for, and whether the StatefulSet was seen to have it.
     asked: Option<(u32, bool)>,
-    /// What that was for: the StatefulSet's UID, the Scheduler's generation and its `retry` annotation.
+    /// The StatefulSet's UID, the Scheduler's generation and its `retry` annotation. A change resets the autoscaler.
     mandate: String,
 }
 
@@ -40,7 +40,7 @@ impl Autoscaler {
         *was_seen && !has_size && pool.set.owner().is_none()
     }
 
-    /// It grows at once, and shrinks once demand has not risen for the quiet period.
+    /// The pool grows at once, and shrinks once demand has not risen for the quiet period.
     pub(super) fn target_size(&mut self, pass: &mut Pass, pool: &Pool, policy: &Placement, range: &Autoscale) -> usize {
         let (size, needed) = (pool.set.replicas as usize, pods_needed(&pool.state, policy, range, pool.zones));
         if needed >= size {

@@ -33,7 +33,7 @@ pub struct Demand {
     pub wanted: u32,
     /// Each unit that has a pod, and that pod, in order of unit.
     pub units: Vec<(u32, usize)>,
-    /// Those of them that their pod's file does not show yet.
+    /// The units that their pod's file does not show yet.
     pub reserved: Vec<u32>,
 }
 
@@ -72,7 +72,7 @@ impl State {
         }
     }
 
-    /// All of it, for people.
+    /// The whole state, for people to read.
     #[allow(clippy::disallowed_macros, reason = "this is output, and no Kubernetes object")]
     pub fn to_json(&self) -> Value {
         let pods = self.pods.iter().zip(self.free()).map(|(pod, free)| {

@@ -128,7 +128,7 @@ impl Effect {
     }
 }
 
-/// What verifies a backup, carries Secrets to the store, or is only for the agents and the operator.
+/// Whether a step is internal, and so not shown: it verifies a backup, backs up Secrets, or configures agents.
 fn is_plumbing(step: &Step, store: &Store) -> bool {
     let object = match step {
         Step::Create(new) | Step::Apply(new) => Some(new),
@@ -146,7 +146,7 @@ fn is_plumbing(step: &Step, store: &Store) -> bool {
         || object.into_iter().chain(owner).any(|object| object.annotation(keys::VERIFIES).is_some())
 }
 
-/// `before` and `after` are a shard's record, if they are anything of interest.
+/// The effect of a patch to a ConfigMap, if that is a shard's record.
 fn of_record(name: &str, before: &Value, after: &Value) -> Option<Effect> {
     let shard = name.strip_suffix(&names::record(Kind::Shard.name(), ""))?;
     let read = |map: &Value| serde_json::from_str::<ShardRecord>(text(&map["data"][RECORD_KEY])).ok();

@@ -137,7 +137,7 @@ pub fn report(record: &ShardRecord, coordination: Coordination, pod: &Object, be
     });
     let maintenance = record.maintenance().filter(|_| leads);
     let before = before.filter(|before| before.pod_uid == pod.uid());
-    // The operator changes a shard's Secrets once its agents have these, which an older one gains only in a new pod.
+    // The operator changes a shard's Secrets once its agents have these capabilities, so only a new pod gains them.
     let is_unlocked = |it: &Capability| {
         ![Capability::PoolerToken, Capability::BackupKeys].contains(it)
             || before.is_none_or(|before| before.status.capabilities.contains(it))

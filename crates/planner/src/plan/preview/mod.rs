@@ -23,7 +23,7 @@ use crate::observe::{self, awaits_approval};
 
 /// Far more than the longest rollout takes, so that a plan which never settles still ends.
 const MAX_ROUNDS: usize = 100_000;
-/// Waits in a row that lead to no step. A backup schedule has no last one.
+/// The limit on waits in a row that lead to no step. A backup schedule would otherwise wait for ever.
 const MAX_IDLE_WAITS: usize = 50;
 /// Stalls that only another manifest ends.
 const REFUSALS: [Reason; 3] = [Reason::InvalidSpec, Reason::CannotShrink, Reason::NameCollision];
@@ -48,7 +48,7 @@ struct PreviewRun {
     pods: BTreeSet<Key>,
 }
 
-/// Is shown each plan, with its subject and the world that it was made for.
+/// Called with each plan, its subject, and the world that it was made for.
 type Observer<'a> = &'a mut dyn FnMut(&Key, &World, &Plan);
 
 pub fn preview(store: &mut Store, manifests: &[Object]) -> Preview {
@@ -131,7 +131,7 @@ fn affected(store: &Store, manifests: &[Object]) -> Vec<Key> {
 }
 
 impl PreviewRun {
-    /// Plans for every subject, or child of one, that has news. Returns whether any had.
+    /// Plans for every subject, or child of one, whose inputs changed or whose timer is due. Returns whether to go on.
     fn round(&mut self, store: &mut Store, subjects: &[Key], observer: Observer) -> bool {
         let touched = std::mem::take(&mut store.touched);
         let children = store.of_kind(Kind::Shard).chain(store.of_kind(Kind::Scheduler));

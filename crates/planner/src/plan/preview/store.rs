@@ -115,7 +115,7 @@ impl Store {
         match step {
             Step::Create(new) if old.is_none() => self.patch(key, &new.body),
             Step::Apply(new) if holds(new.at("/metadata")) => self.edit(key, |body| {
-                // What an apply has to take away again, if it no longer has it.
+                // Imitates server-side apply, which removes the fields that the new object no longer has.
                 merge(body, &json!({"metadata": {"annotations": {api::keys::RESUME_REPLICAS: null}}}));
                 match new.kind {
                     Kind::StatefulSet => merge(body, &json!({"spec": {"template": null}})),

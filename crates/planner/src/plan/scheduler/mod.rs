@@ -31,7 +31,7 @@ pub const TOKEN: &str = "token";
 struct SchedulerRecord {
     jobs: BTreeMap<String, History>,
     autoscaler: placement::Autoscaler,
-    /// What the Cluster last said of each job and restored data.
+    /// The Cluster's last note, for each job, of the run that the restored data includes.
     #[serde(skip_serializing_if = "protocol::is_default")]
     restored: BTreeMap<String, RestoredJob>,
 }
@@ -47,7 +47,7 @@ impl SchedulerRecord {
     }
 }
 
-/// The inputs with which one of a Scheduler's jobs has completed, as they will be once it has heard of `restored`.
+/// The inputs of a Scheduler job's last success, as they will be once the Scheduler has taken in `restored`.
 pub(super) fn completion(
     pass: &mut Pass,
     scheduler: &str,

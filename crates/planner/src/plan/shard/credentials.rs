@@ -20,7 +20,7 @@ const USERS_FIELD: &str = "spec.credentials.secretName";
 
 pub struct Credentials {
     pub component: Component,
-    /// Our Secret with the connection details, where `<shard>-credentials` is a user's own.
+    /// The name of our Secret with the connection details, if `<shard>-credentials` is a user's own.
     pub connection_secret: Option<String>,
 }
 
@@ -91,7 +91,7 @@ fn ensure_application(shard: &mut ShardState, pass: &mut Pass) -> Result<Applica
         return Err(Unavailable::Failed(Reason::SecretUnusable.because(message)));
     }
     if has_our_uri(shard, &secret) && shard.spec.tablets.stated_tls() == TlsMode::Off {
-        // An earlier version put it there, and running pods read it.
+        // An earlier operator wrote `uri` into the user's Secret, and running pods read it.
         let uri = shard.account(&shard.connection().leader_host(), &username, &password).uri(&shard.engine.uri);
         pass.patch(&secret, patch::data("uri", ByteString(uri.into_bytes())));
         return Ok(Application { is_stored: true, ..Application::default() });
@@ -160,7 +160,7 @@ fn store(shard: &ShardState, pass: &mut Pass, name: &str, username: &str, passwo
     let has_timeouts = uri.is_some_and(|uri| uri.contains("connect_timeout="));
     let data = shard.connection().data(&shard.spec.tablets.database, username, password, has_timeouts);
     let desired = render::secret::secret(&shard.owner, name, shard.retention(), data);
-    // A Secret that was restored by hand names no owner. Before there is data, such a one is somebody else's.
+    // A Secret that was restored by hand has no owner. Before there is data, an ownerless Secret is somebody else's.
     let may_be_restored = !shard.record.is_bootstrapping() && name != names::connection(shard.owner.name());
     match stored {
         Some(restored) if may_be_restored && restored.owner().is_none() => {

@@ -10,7 +10,7 @@ use crate::plan::Pass;
 use crate::plan::shard::disruption;
 
 impl ShardState<'_, '_> {
-    /// Whether its pod may be taken away now.
+    /// Whether the tablet's pod may be removed now.
     pub fn is_drained(&self, tablet: &Tablet) -> bool {
         tablet.member.membership == Membership::Leaving
             || self.record.lock.as_ref().is_some_and(|lock| grants_drain(lock, tablet))

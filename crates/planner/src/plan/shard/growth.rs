@@ -15,7 +15,7 @@ use crate::plan::Pass;
 pub fn grown_storage(shard: &ShardState, pass: &mut Pass, pool: &str) -> Storage {
     let storage = shard.blueprint(pool).pool.storage;
     let Some(limit) = &storage.grow_to else { return storage.clone() };
-    // From the file system's size and not the claim's, so that a report from before it has grown asks for no more.
+    // Start from the file system's size, not the claim's, so that a stale report cannot grow the volume twice.
     let outgrown = shard.tablets.iter().filter(|it| it.member.pool == pool).filter_map(|it| it.status()?.outgrown);
     let larger = outgrown.max().map(|bytes| Quantity::at_least(bytes.saturating_add(bytes / 2)));
     let larger = larger.map(|size| if size.amount() < limit.amount() { size } else { limit.clone() });
@@ -30,7 +30,7 @@ pub fn grown_storage(shard: &ShardState, pass: &mut Pass, pool: &str) -> Storage
     Storage { size: sizes.max_by(|a, b| a.amount().total_cmp(&b.amount())), ..storage.clone() }
 }
 
-/// With the parent's, since the child of a split begins with all of that one's data.
+/// The pool's claims and, in a split's child, the parent's too: a child begins with all of the parent's data.
 fn claims_of_pool<'w>(shard: &ShardState, pass: &mut Pass<'w>, pool: &str) -> Vec<PersistentVolumeClaim<'w>> {
     let mut claims: Vec<PersistentVolumeClaim> = pass.related_with_label(keys::POOL, pool);
     let parent = shard.record.parent.as_ref().and_then(|parent| record_of(pass, &parent.shard));

@@ -8,7 +8,6 @@ use crate::observe::Node;
 use crate::plan::Pass;
 use crate::plan::pods::PodProblem;
 
-/// Where a tablet last ran.
 pub enum Home<'w> {
     Unknown,
     Gone(String),

@@ -13,12 +13,12 @@ use crate::plan::Pass;
 
 /// A freshness check that took longer than this says little about the present, and is made again.
 const CHECK_VALIDITY: Duration = Duration::from_secs(10);
-/// A restarted tablet has the lock until it is back, but not for ever.
+/// A restarted tablet keeps the lock until it is back, but for at most this long.
 const RESTART_DEADLINE: Duration = Duration::from_secs(300);
-/// How long tablets may take to find their places after a switchover.
+/// How long tablets may take to follow the new leader after a switchover.
 const REGROUPING: Duration = Duration::from_secs(30);
 
-/// Shows that the lock's holder still wants it. Unless a pass hands one to [`ShardState::settle_lock`], the lock is freed.
+/// Shows that the lock's holder still wants it. Unless a pass hands one to [`settle_lock`], the lock is freed.
 #[must_use]
 pub struct Ticket(());
 
@@ -26,7 +26,7 @@ pub struct Ticket(());
 pub struct Wait {
     pub reason: OrphanReason,
     pub message: String,
-    /// Set if it has the lock while it waits.
+    /// Set if the disruption holds the lock while it waits.
     pub ticket: Option<Ticket>,
 }
 

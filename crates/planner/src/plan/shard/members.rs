@@ -52,7 +52,7 @@ fn size_of_pool(shard: &ShardState, pool: &str) -> u32 {
     shard.in_pool(pool, Membership::Desired).count() as u32
 }
 
-/// The greatest goes first: named in the spec, unhealthy, a follower, from the fullest zone and node, the newest.
+/// The order of scaling in, greatest first: listed in `retire`, unhealthy, follower, fullest zone and node, newest.
 fn expendability(shard: &ShardState, tablet: &Tablet) -> impl Ord + use<> {
     let desired = || shard.tablets.iter().filter(|other| other.is_desired());
     let in_zone = desired().filter(|other| other.zone() == tablet.zone()).count();

@@ -1,4 +1,4 @@
-//! Plans for a Shard: leadership first, then credentials, voluntary disruptions, backups, and the objects that all of it needs.
+//! Plans for a Shard: leadership first, then credentials, voluntary disruptions, backups, and supporting objects.
 
 mod access;
 mod backups;
@@ -69,16 +69,16 @@ pub struct ShardState<'a, 'w> {
     stored: OperatorState,
     tablets: Vec<Tablet<'w>>,
     access: access::Delivery,
-    /// How its own split stands.
+    /// The progress of the split of this shard, if one is under way.
     splitting: Option<Explanation>,
-    /// The major upgrade that the Shard's own spec asks for. `spec` keeps the old image until that is through.
+    /// The major upgrade that the Shard asks for. `spec` keeps the old image until the upgrade is committed.
     target: Option<transfer::Target>,
 }
 
 /// What each tablet's pending change or drain waits for.
 type Waits = BTreeMap<String, String>;
 
-/// How the changes that the spec and annotations ask for stand.
+/// The progress of the changes that the spec and annotations ask for.
 #[derive(Default)]
 pub struct Changes {
     ticket: Option<Ticket>,

@@ -15,7 +15,7 @@ use crate::plan::Pass;
 use crate::plan::balance::admits;
 use crate::plan::shard::members;
 
-/// For a clone that neither gets in sync nor shows a fault, if nobody withdraws the request first.
+/// A move is undone after this long if its clone neither gets in sync nor fails.
 const DEADLINE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ impl ShardState<'_, '_> {
     }
 }
 
-/// A warning, if two tablets are on one node although a move could part them.
+/// A warning, if two tablets are on one node although a move could separate them.
 pub fn shared_node(shard: &ShardState, pass: &mut Pass) -> Option<Explanation> {
     let placed: Vec<&Tablet> = shard.tablets.iter().filter(|it| it.is_desired() && it.node.is_some()).collect();
     let (first, second) = placed.iter().enumerate().find_map(|(index, tablet)| {
@@ -93,7 +93,7 @@ fn follow_move(shard: &mut ShardState, pass: &mut Pass, mut progress: Progress, 
     let report = &mut progress.report;
     match membership {
         None => report.phase = Phase::Succeeded,
-        // Undone; it has ended once the clone is gone.
+        // The move is being undone, and fails once the clone is gone.
         Some(_) if !report.message.is_empty() => {
             report.phase = if clone.is_some() { Phase::Running } else { Phase::Failed }
         }

@@ -38,7 +38,7 @@ pub fn ensure_supporting_objects(shard: &ShardState, pass: &mut Pass) {
         pass.ensure(object);
     }
     access::ensure_network_policy(shard, pass);
-    // A new shard makes no pod while somebody else's object has the name.
+    // A new shard makes no pod while another's ConfigMap has this name. So if there are pods, the ConfigMap is ours.
     let is_ours = shard.tablets.iter().any(|tablet| tablet.pod.is_some());
     let tablets: Vec<String> = shard.record.tablets.keys().cloned().collect();
     reports::ensure_reports(shard, pass, render::resources::reports(&shard.owner), &tablets, is_ours);
@@ -111,8 +111,8 @@ fn ensure_claim(shard: &ShardState, pass: &mut Pass, tablet: &Tablet) -> Result<
         .map_err(|why| Stall::of(why.reason, format!("spec.storage.size: {}", why.message)))
 }
 
-/// An unbound claim cannot be edited, and its size or class may be why it is not bound. So if the spec has another and it
-/// is sure to hold nothing, it is deleted with its pod. A restore tool's claim is unbound too, while it is filled.
+/// An unbound claim cannot be edited, and its size or class may be why it is not bound. So if the spec differs and the
+/// claim surely holds no data, it is deleted with its pod. A restore tool's claim is unbound too, while it is filled.
 fn replace_unused_claim(shard: &ShardState, pass: &mut Pass, tablet: &Tablet) -> bool {
     let Some(claim) = tablet.claim else { return false };
     let has_never_run =

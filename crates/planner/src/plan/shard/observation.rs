@@ -35,14 +35,14 @@ pub fn observe_tablets<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) 
     assess_health(shard);
 }
 
-/// Any tablet of the shard can write any report, so none is believed where it could do lasting harm.
+/// Any tablet of the shard can write any report, so this rejects or corrects what could do lasting harm.
 fn vet(shard: &ShardState, report: Report, pod: &Pod) -> Option<Report> {
     let term = report.term.max(report.term_history.0.iter().map(|fork| fork.term).max().unwrap_or(0));
     let is_plausible = report.pod_uid == pod.uid() && term <= shard.record.term.saturating_add(MAX_TERM_STEP);
     is_plausible.then(|| Report { address: pod.address.map_or(report.address, Into::into), ..report })
 }
 
-/// All but what its agent reports.
+/// Reads everything about a tablet except its agent's report.
 pub fn observe_tablet<'w>(shard: &ShardState, pass: &mut Pass<'w>, name: &str, member: Member) -> Tablet<'w> {
     let pod = pass.owned::<Pod>(name);
     let is_ephemeral = shard.blueprint(&member.pool).pool.storage.ephemeral;
@@ -59,7 +59,7 @@ pub fn observe_tablet<'w>(shard: &ShardState, pass: &mut Pass<'w>, name: &str, m
     Tablet { name: name.into(), member, pod, claim, node, report: None, failure, delay, healthy: false, available }
 }
 
-/// Health depends on who leads, so this runs again after an election. While nobody is known to, nobody is healthy.
+/// Health depends on who leads, so this runs again after an election. With no known leader, no tablet is healthy.
 pub fn assess_health(shard: &mut ShardState) {
     let leader = shard.known_leader().map(|leader| leader.name.clone());
     let is_healthy = |tablet: &Tablet| {

@@ -19,7 +19,7 @@ struct FromSpec {
     annotations: Vec<String>,
 }
 
-/// `pod` is the one that exists, if the metadata is not for a new one.
+/// `pod` is the existing pod, or `None` for a new one.
 pub fn live_metadata(shard: &ShardState, pass: &Pass, tablet: &Tablet, pod: Option<&Pod>) -> Metadata {
     let mut metadata = users_metadata(shard, tablet, pod);
     let leads = shard.record.leader() == Some(&tablet.name);
@@ -78,6 +78,6 @@ fn serves_reads(shard: &ShardState, tablet: &Tablet) -> bool {
     let any_follower = shard.tablets.iter().any(is_fit);
     let should = |tablet: &Tablet| if any_follower { is_fit(tablet) } else { leads(tablet) };
     let does = |tablet: &Tablet| tablet.pod.is_some_and(|pod| pod.label(keys::SERVING).is_some());
-    // The last one that serves keeps its label until another has it.
+    // The last serving tablet keeps its label until another has it.
     should(tablet) || (does(tablet) && !shard.tablets.iter().any(|other| should(other) && does(other)))
 }

@@ -62,7 +62,7 @@ fn run<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Summary {
         return status::summarise(shard, pass, credentials, leadership, &Changes::default());
     }
     let leadership = lead(shard, pass);
-    // First of all writes: kube-proxy takes in one change a second, and this one must not wait behind another.
+    // This write goes first: kube-proxy applies one change a second, and this one must not wait behind another.
     services::point_leader_service(shard, pass);
     let credentials = credentials::ensure_credentials(shard, pass);
 
@@ -129,7 +129,7 @@ fn order_stores(shard: &mut ShardState, pass: &mut Pass) {
     backups::order_backups(shard, pass, restores);
 }
 
-/// Where several want the disruption lock in one pass, the first here gets it.
+/// If several machines want the disruption lock in one pass, the first in this order gets it.
 fn make_changes<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Changes {
     moves::serve_move(shard, pass);
     let stall = transfer::adopt_volume(shard, pass).err();

@@ -27,7 +27,7 @@ pub fn reload_settings(shard: &ShardState, pass: &mut Pass) -> Waits {
         } else if let Some(pod) = tablet.pod {
             let settings = shard.blueprint(&tablet.member.pool).settings();
             pass.patch(&pod, patch::annotation(keys::SETTINGS, Some(&settings)));
-            // A tablet that is down cannot try them for the others.
+            // A tablet that is down cannot test the settings, so the others do not wait for it.
             if pod.is_ready {
                 ahead = ahead.or(Some(tablet));
             }

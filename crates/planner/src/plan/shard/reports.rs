@@ -1,4 +1,4 @@
-//! The ConfigMaps in which agents report. The right to patch one is also the right to spoil it.
+//! The ConfigMaps in which agents report. An agent that may patch one can also make it unusable.
 
 use api::{Object, keys, names};
 use protocol::pooler::PoolerReport;
@@ -8,13 +8,13 @@ use crate::plan::Pass;
 use crate::plan::shard::ShardState;
 use crate::render::patch;
 
-/// Leaves only the reports of `pods` in it. `is_ours` vouches for a ConfigMap that names another owner.
+/// Keeps only the reports of `pods`. With `is_ours`, a ConfigMap that names another owner is replaced.
 pub fn ensure_reports(shard: &ShardState, pass: &mut Pass, desired: Object, pods: &[String], is_ours: bool) {
     if let Some(map) = pass.get::<ConfigMap>(desired.name()) {
         let is_owned = map.owner().as_ref() == Some(&shard.owner.key);
         let is_spoilt = if is_owned { !map.is_plain() } else { is_ours || map.is_dependent_of(shard.subject) };
         if is_spoilt {
-            // Agents report again to the one that takes its place.
+            // Delete the ConfigMap. Agents report again to the one that replaces it.
             if map.has_finalizers() {
                 pass.patch(&map, patch::finalizers(&[]));
             } else {

@@ -16,7 +16,7 @@ use crate::plan::Pass;
 const ONLINE_RESIZE: Duration = Duration::from_secs(300);
 
 impl Tablet<'_> {
-    /// Since when its volume has waited, unless its pod is newer than that.
+    /// Since when the volume has waited for a remount, unless the pod was created later.
     fn awaits_resize(&self) -> Option<Timestamp> {
         self.claim?
             .resize_pending
@@ -29,13 +29,13 @@ impl ShardState<'_, '_> {
         self.now.duration_since(since).try_into().is_ok_and(|wait: Duration| wait >= ONLINE_RESIZE)
     }
 
-    /// What a Cluster has to allow, once any wait has lasted. It covers later waits too, so that one update does for all.
+    /// Once any wait has lasted, the time that a Cluster has to allow. It is the latest wait, so one update covers all.
     pub fn wanted_resize_restart(&self) -> Option<Time> {
         let waits = || self.tablets.iter().filter_map(Tablet::awaits_resize);
         waits().max().filter(|_| waits().any(|since| self.has_lasted(since))).map(Time)
     }
 
-    /// A tablet whose volume is full serves nobody, so it waits for nothing.
+    /// A tablet whose volume is full serves nobody, so it restarts without waiting.
     pub fn restarts_for_resize(&self, tablet: &Tablet) -> bool {
         let Some(since) = tablet.awaits_resize() else { return false };
         let is_full = tablet.fault().is_some_and(|fault| fault.cause == Cause::DiskFull);

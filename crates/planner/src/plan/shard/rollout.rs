@@ -13,11 +13,11 @@ use crate::observe::{Pod, View};
 use crate::plan::shard::{disruption, lock, objects};
 use crate::plan::{Pass, Step, drift};
 
-/// Of a tablet that needs a new pod.
+/// The state of a tablet that needs a new pod.
 enum RolloutState<'t> {
     /// Its pod is on its way out already.
     Terminating,
-    /// It is failing, unready or lagging, and the change may be the fix. It needs neither the lock nor anybody's health.
+    /// It is failing, unready or lagging, and the change may be the fix. It skips the lock and the health checks.
     Broken,
     /// Another outdated tablet goes first.
     Queued { behind: &'t str },
@@ -59,8 +59,8 @@ impl<'w> ShardState<'_, 'w> {
         (!are_in_force).then_some(Impact::Live)
     }
 
-    /// Whether somebody has changed the engine's image since the pod was made. Other edits, such as `kubectl debug` or a
-    /// resize, raise its generation too.
+    /// Whether somebody has changed the engine's image since the pod was made. The generation alone cannot tell, since
+    /// `kubectl debug` and resizes raise it too.
     fn was_edited(&self, pod: &Pod) -> bool {
         let original = pod.annotation(keys::ADMITTED).unwrap_or(&self.spec.tablets.image);
         pod.generation() > 1 && pod.engine_image().is_some_and(|image| image != original)
@@ -161,7 +161,7 @@ fn is_failing(shard: &ShardState, tablet: &Tablet) -> bool {
     (is_full && shard.known_leader().is_none()) || (tablet.failure.is_some() && !tablet.is_ready())
 }
 
-/// Whether it is unready, or lags while the shard does well without it.
+/// Whether the tablet is unready, or lags while all the others are ready.
 fn is_unready_or_lagging(shard: &ShardState, tablet: &Tablet) -> bool {
     let mut others = shard.tablets.iter().filter(|other| other.is_desired() && other.name != tablet.name);
     let lags = !tablet.healthy && shard.known_leader().is_some_and(|leader| leader.name != tablet.name);

@@ -13,7 +13,7 @@ use crate::render::shard::NOBODY;
 use crate::render::{self, patch};
 
 impl ShardState<'_, '_> {
-    /// Of a shard whose data comes from elsewhere: the tablet that its first election will choose, if nothing changes.
+    /// For a shard whose data comes from elsewhere: the tablet that its first election will choose, if nothing changes.
     fn candidate(&self) -> Option<&str> {
         let record = &self.record;
         if record.upgrade.is_some() {
@@ -21,7 +21,7 @@ impl ShardState<'_, '_> {
         }
         let inherits = record.parent.is_some() || record.trim.is_some() || record.follows_server();
         let able = self.tablets.iter().filter(|tablet| inherits && tablet.member.may_lead());
-        // A standby serves reads, for as long as the user likes.
+        // A standby may serve reads for a long time, so prefer a tablet that is ready.
         let rank =
             |it: &&Tablet| (record.follows_server() && it.is_ready(), self.fitness(it), Reverse(it.name.clone()));
         able.max_by_key(rank).map(|tablet| tablet.name.as_str())

@@ -47,7 +47,7 @@ pub fn summarise(
     let others = changes.trim.iter().chain(&changes.pooler).cloned().collect();
     let components = [vec![credentials.component, leadership], tablets, others].concat();
     let refusal = refusal.filter(|refusal| !refusal.secondary || root_cause(&components).is_none());
-    // A Cluster reports these itself, so that a store which is away or one bad user keeps no other part from starting.
+    // A Cluster reports these itself, so that an unreachable store or one bad user keeps no other part from starting.
     let is_otherwise_ready = root_cause(&components).is_none();
     let stands_alone = shard.subject.owner().is_none() && is_otherwise_ready;
     let unprotected = shard.backup_problem().filter(|_| stands_alone);
@@ -74,7 +74,7 @@ fn status(shard: &ShardState, pass: &Pass, credentials: &Credentials, changes: &
         shard.tablets.iter().map(|tablet| tablet_status(shard, tablet, &before.tablets)).collect();
     let desired = || shard.tablets.iter().filter(|tablet| tablet.is_desired());
     let zones: BTreeSet<&str> = shard.tablets.iter().filter_map(Tablet::zone).collect();
-    // Pods go on reading that Secret while something is wrong with the user's.
+    // Pods keep reading the last connection Secret while something is wrong with the user's.
     let last_connection_secret = if credentials.component.is_ready() { None } else { before.connection_secret };
     ShardStatus {
         leader: shard.known_leader().map(|leader| leader.name.clone()),
@@ -110,7 +110,7 @@ fn wait(shard: &ShardState) -> Option<Explanation> {
     if let Some(why) = shard.older_agent(Capability::BASELINE) {
         return Some(why);
     }
-    // It explains best why there is no leader yet, too.
+    // A delayed pod is also the best explanation of why there is no leader yet.
     let mut desired = shard.tablets.iter().filter(|tablet| tablet.is_desired());
     if let Some(delay) = desired.find_map(|tablet| Some(tablet.delay.as_ref()?.about(&tablet.name)))
         && (shard.record.is_bootstrapping() || shard.known_leader().is_some())
@@ -184,7 +184,7 @@ fn tablet_status(shard: &ShardState, tablet: &Tablet, before: &[TabletStatus]) -
 fn tablet_component(shard: &ShardState, tablet: &Tablet, credentials: &Component, changes: &Changes) -> Component {
     let name = &tablet.name;
     if let Some(orphan) = changes.turndowns.orphans.iter().find(|orphan| orphan.name == *name) {
-        // The shard does not need it, so its health is not the shard's.
+        // The shard does not need an orphan, so an orphan's health does not count.
         return Component::of(name, State::Pending, Reason::TurningDown, &orphan.message).healthy(true);
     }
     let pending = shard.pending(tablet);

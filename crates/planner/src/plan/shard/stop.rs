@@ -9,9 +9,9 @@ use crate::plan::requests::{self, RequestProgress};
 use crate::plan::shard::reports::pooler_pods;
 
 enum StopState<'w> {
-    /// They go first, so that open transactions can end.
+    /// Poolers stop first, so that open transactions can end.
     Poolers(Vec<Pod<'w>>),
-    /// It goes next, so that its followers receive the end of its log.
+    /// The leader stops next, so that its followers receive the end of its log.
     Leader(Pod<'w>),
     Others(Vec<Pod<'w>>),
     Stopped,
@@ -38,11 +38,11 @@ fn stop_state<'w>(shard: &ShardState<'_, 'w>, pass: &mut Pass<'w>) -> StopState<
     }
 }
 
-/// Returns what to say in place of leadership.
+/// Returns the explanation that status shows in place of the leadership component's.
 pub fn stop<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Explanation {
     shard.stored.was_stopped = true;
     (*shard.record.edit().lock, *shard.record.edit().hand_over_to) = (None, None);
-    // Those verify backups, and are made again.
+    // These scratch Shards verify backups, and are made again after the stop.
     for scratch in pass.related_of_kind(Kind::Shard).filter(|other| other.name() != shard.subject.name()) {
         pass.delete(scratch);
     }

@@ -43,7 +43,7 @@ pub struct OperatorState {
     pub chosen: Option<u64>,
     /// The number of the last Switchover that the operator made.
     pub requests: u32,
-    /// Whether anybody has stored anything, as leaders have reported it.
+    /// Whether any data has been written, as leaders have reported it.
     #[serde(skip_serializing_if = "is_default")]
     pub written: Option<bool>,
     /// Whether `<shard>-credentials` is a user's own, which stays so after the spec has ceased to name it.
@@ -56,7 +56,7 @@ pub struct OperatorState {
     /// The users that may not reach the application's database.
     #[serde(skip_serializing_if = "is_default")]
     pub confined: Vec<String>,
-    /// Whether its tablets run under their Cluster's ServiceAccount. A shard whose own the cloud knows keeps that.
+    /// Whether the tablets use their Cluster's ServiceAccount. Not if the shard's own already had a workload identity.
     #[serde(skip_serializing_if = "is_default")]
     pub shares_account: bool,
     /// The node on which each tablet with a volume last ran.
@@ -69,7 +69,7 @@ pub struct OperatorState {
     /// How long the rehearsal of a major upgrade took.
     #[serde(skip_serializing_if = "is_default")]
     pub rehearsal: Option<Duration>,
-    /// What there is to say of the last that went through.
+    /// The status message of the last completed major upgrade.
     #[serde(skip_serializing_if = "is_default")]
     pub upgraded: Option<String>,
     /// Whether `stopped` has taken the tablets down, so that they have to elect a leader when they are back.
@@ -104,7 +104,7 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     {
         record.forget_addresses();
         if is_copy {
-            // The original may still be writing to it.
+            // The original shard may still be writing to the branch.
             record.backups.branch = None;
         }
     }
@@ -148,7 +148,7 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
             stored.cluster = cluster_of(subject);
             ((spec, engine), None)
         }
-        // An earlier operator may have accepted what this one would not, and failover must not depend on that.
+        // An earlier operator may have accepted a spec that this one refuses, so the last spec is not validated again.
         (Err(invalid), Some(last)) => (last.engine().map(|engine| (last, engine))?, Some(invalid.into())),
         (Err(invalid), None) => return Err(invalid.into()),
     };
@@ -157,12 +157,12 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     if is_new_shard && record.is_bootstrapping() && record.tablets.is_empty() {
         stored.tls.is_default = true;
     }
-    // Agents have no use for it.
+    // Agents do not use `replace_after`.
     record.failover = Failover { replace_after: None, ..spec.tablets.failover };
     record.failover.enabled &= engine.has(Feature::Failover);
     record.drain_timeout = spec.tablets.pooler.as_ref().and_then(|pooler| pooler.drain_timeout());
     if spec.stopped && !spec.paused {
-        // The leader would otherwise wait for a successor.
+        // The stopping leader would otherwise wait for a successor.
         record.failover.enabled = false;
     }
     let (target, invalid) = match hold_image(&mut spec, stored.version.as_ref(), record.first_identity.is_some()) {
@@ -236,7 +236,7 @@ fn check_engine(spec: &ShardSpec, last: &ShardSpec) -> Result<(), Invalid> {
     Err(Path::spec().field("engine").invalid(fix))
 }
 
-/// The schema cannot see whether a volume is bound, or a pool change its storage by ceasing to inherit the group's.
+/// Checks what the schema cannot: whether a volume is bound, and storage that a pool inherits or ceases to inherit.
 fn check_storage(pass: &Pass, spec: &ShardSpec, last: &ShardSpec) -> Result<(), Invalid> {
     let before = last.tablets.all_pools();
     for (index, pool) in spec.tablets.all_pools().iter().enumerate() {
@@ -260,7 +260,7 @@ fn validate(spec: ShardSpec) -> Result<(ShardSpec, Description), Invalid> {
     Ok((spec, engine))
 }
 
-/// Retained data goes only to a Shard that is the same in all that the data depends on.
+/// A new Shard gets retained data only if it has the same Cluster, engine, database, key range and kind of storage.
 fn check_successor(stored: &OperatorState, spec: &ShardSpec, subject: &Object) -> Result<(), Stall> {
     let name = subject.name();
     if stored.cluster != cluster_of(subject) {

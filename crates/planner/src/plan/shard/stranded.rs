@@ -47,7 +47,7 @@ fn is_outside_zones(shard: &ShardState, pass: &mut Pass, tablet: &Tablet) -> boo
     !zones.iter().any(|allowed| allowed == zone)
 }
 
-/// Without a leader there is nobody to clone, and its volume may be the one that an election needs.
+/// Only while another tablet leads: otherwise there is nothing to clone, and an election may need this volume.
 fn has_lost_its_node(shard: &ShardState, pass: &mut Pass, tablet: &Tablet) -> bool {
     let Some((since, _)) = tablet.pod.and_then(|pod| pod.unschedulable()) else { return false };
     let Deadline::After(wait) = shard.spec.tablets.failover.replace_after() else { return false };

@@ -13,11 +13,11 @@ pub struct Tablet<'w> {
     pub pod: Option<Pod<'w>>,
     pub claim: Option<PersistentVolumeClaim<'w>>,
     pub node: Option<Node<'w>>,
-    /// The present pod's.
+    /// The report of the present pod's agent.
     pub report: Option<Report>,
-    /// A fault that keeps it from running.
+    /// A fault that keeps the tablet from running.
     pub failure: Option<Explanation>,
-    /// The same while it may yet pass by itself, or a slow start that is no fault so far.
+    /// A problem with the pod that may yet pass by itself, such as a slow start.
     pub delay: Option<Explanation>,
     /// Ready, and either leading or following closely.
     pub healthy: bool,
@@ -47,7 +47,7 @@ impl Tablet<'_> {
         Some(self.node?.object.name())
     }
 
-    /// What to say of its node, if Kubernetes has found that not ready. Its last report stands, however stale.
+    /// An explanation, if the tablet's node is not ready. The tablet's last report still counts, however stale.
     pub fn lost_node(&self) -> Option<Explanation> {
         let node = self.node.filter(|node| !node.is_ready)?;
         Some(Reason::Unreachable.because(format!("its node {} is not ready", node.name())))

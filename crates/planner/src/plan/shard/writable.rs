@@ -9,7 +9,7 @@ use crate::plan::status;
 
 pub struct Refusal {
     pub why: Explanation,
-    /// Whether it stems from the state of other tablets, which then explains it better.
+    /// Whether the refusal stems from the state of other tablets, whose components then explain it better.
     pub secondary: bool,
 }
 
@@ -38,7 +38,7 @@ impl ShardState<'_, '_> {
         if !leader.is_ready() {
             return Refusal::secondary(Reason::LeaderNotReady, format!("{} is not ready", leader.name));
         }
-        // A leader that has died leaves its last report behind, so a follower that misses it is believed. If the
+        // A leader that has died leaves its last report behind, so a follower that suspects it is believed. If the
         // leader were alive, it would list that follower as unreachable.
         if let Some(witness) =
             self.tablets.iter().find(|tablet| tablet.name != leader.name && self.misses_the_leader(tablet))
@@ -86,7 +86,7 @@ impl ShardState<'_, '_> {
                 .flat_map(|status| status.warnings.iter().chain(&status.backups.prune_failure));
             warnings.extend(findings.map(|problem| Explanation::from(problem).about(&tablet.name)));
         }
-        // A Cluster names the fields of its own manifest.
+        // A Cluster gives these warnings itself, with the paths of its own manifest.
         if self.subject.owner().is_none() {
             warnings.extend(
                 self.spec

@@ -34,7 +34,7 @@ enum SplitState {
     /// It goes no further until somebody acts.
     Stuck(Explanation),
     AwaitingApproval,
-    /// The parent has served on.
+    /// The cut-over was aborted, and the parent still serves.
     CutOverFailed,
     /// The parent will not cut over, so the children can go.
     Withdrawn,
@@ -71,7 +71,7 @@ fn state_before_copying(cluster: &ClusterState, pass: &mut Pass, split: &Split) 
             return SplitState::Stuck(Reason::SplitHeld.because(name_in_use(child, range)));
         }
     }
-    // A child's tablets are not updated while they follow.
+    // A child's tablets are not updated while they follow the parent, so a pending update goes first.
     if cluster.is_changed(&split.group) && cluster.is_in_scope(&split.group) {
         return SplitState::Waiting(Reason::Queued.because(format!("waiting for the update of {}", split.group)));
     }
@@ -173,7 +173,7 @@ fn give_order(cluster: &ClusterState, parent: &str, split: &mut Split, step: Spl
     progress_of(cluster, parent)
 }
 
-/// Returns the first shard that has to wait.
+/// Records the splits that may begin. Returns the first shard that has to wait.
 fn begin_splits(cluster: &mut ClusterState, pass: &mut Pass) -> Option<String> {
     let mut queued = None;
     for (group, range, children) in cluster.wanted_splits() {
@@ -181,7 +181,7 @@ fn begin_splits(cluster: &mut ClusterState, pass: &mut Pass) -> Option<String> {
         if cluster.record.splits.contains_key(&parent) || cluster.refused_ranges.contains_key(group) {
             continue;
         }
-        // A major upgrade would call it off again.
+        // Wait for any update: a major upgrade would call the split off again.
         let is_settled = cluster.is_started(group) && cluster.record.update.is_none();
         let has_room = active_splits(cluster).len() < cluster.spec.update.max_shards() && is_settled;
         let record = if has_room { record_of(pass, &parent) } else { None };

@@ -66,7 +66,7 @@ fn volumes_follow(pass: &mut Pass, shard: &str, retention: Retention) -> bool {
     claims.all(|claim| claim.is_retained == (retention == Retention::Retain))
 }
 
-/// Their volumes hold only copies, and go with them. Returns what is left to do.
+/// Deletes the children and their volumes, which hold only copies. Returns what is left to do.
 pub fn remove_children(cluster: &ClusterState, pass: &mut Pass, parent: &str, split: &Split) -> Option<Explanation> {
     let children = split.order.children.iter();
     let left: Vec<_> =
@@ -83,7 +83,7 @@ pub fn discard_shard(
     parent: Option<&str>,
 ) -> bool {
     let name = cluster.shard_name(group, range);
-    // The name may be an earlier shard's.
+    // The name may belong to an earlier shard, which must not be deleted.
     if let Some(shard) = cluster.shards.get(pass, &name).filter(|it| it.annotation(keys::PARENT) == parent) {
         let is_doomed = shard.spec().is_some_and(|it| it.tablets.storage.when_deleted == Retention::Delete);
         if is_doomed && shard.observed() && volumes_follow(pass, &name, Retention::Delete) {
@@ -100,7 +100,7 @@ pub fn discard_shard(
     true
 }
 
-/// Its volumes are kept. Returns what is left to do.
+/// Deletes the parent, and keeps its volumes. Returns what is left to do.
 pub fn remove_parent(cluster: &ClusterState, pass: &mut Pass, parent: &str, split: &Split) -> Option<Explanation> {
     let shard = cluster.shards.get(pass, parent)?;
     let is_published = cluster.published.contains_key(&split.group);
@@ -110,8 +110,8 @@ pub fn remove_parent(cluster: &ClusterState, pass: &mut Pass, parent: &str, spli
     let wait = leaderless.map(|child| Reason::CutOver.because(format!("waiting for {child} to take writes")));
     let wait = wait.or_else(|| wait_for_last_log(pass, parent).map(|wait| Reason::CutOver.because(wait)));
 
-    // Whatever else the group's spec has come to say is of no concern to a shard that is about to go. It may still
-    // need the way to the store.
+    // The parent is about to go, so it ignores changes to the group's spec, except to `backup`: it may still need to
+    // reach the store.
     if let Some(spec) = shard.spec() {
         let (tablets, stopped) =
             (spec.tablets.when_deleted(Retention::Retain), cluster.record.halted.contains(&split.group));
@@ -132,7 +132,7 @@ pub fn remove_parent(cluster: &ClusterState, pass: &mut Pass, parent: &str, spli
     wait.or_else(|| Some(Reason::CutOver.because("the new shards serve; deleting the old one, but not its volumes")))
 }
 
-/// A kubelet takes a minute to update a mounted file, unless the pod changes. Returns whether every pod has.
+/// Annotates pods, so that the kubelet updates their shard map now, not in a minute. Returns whether all are annotated.
 fn refresh_shard_maps(cluster: &ClusterState, pass: &mut Pass, group: &str) -> bool {
     let processes = cluster.parts.iter().filter(|(_, part)| matches!(part, Part::Exec(_) | Part::Scheduler(_)));
     let (latest, mut is_done) = (digest(&cluster.published), true);

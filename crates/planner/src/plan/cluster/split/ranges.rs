@@ -19,7 +19,7 @@ impl<'a> ClusterState<'a, '_> {
         if desired.binary_search(range).is_ok() { None } else { range.subdivision_in(desired).filter(|_| is_alone()) }
     }
 
-    /// Each group, parent and children.
+    /// The group, the parent's range and the children's ranges of each split that the spec asks for.
     pub fn wanted_splits(&self) -> Vec<(&'a str, KeyRange, Vec<KeyRange>)> {
         let of_group = |(group, _): (&'a str, _)| {
             let ranges = self.ranges(group);
@@ -75,7 +75,7 @@ pub fn take_in_cut_overs(cluster: &mut ClusterState, pass: &mut Pass, group: &st
     }
 }
 
-/// For a record that was lost.
+/// Rebuilds the splits of a lost record from the Shards' annotations.
 fn recall_splits(cluster: &mut ClusterState, group: &str) {
     for shard in cluster.shards.of_group(group) {
         if let Some(order) = shard.split_order() {

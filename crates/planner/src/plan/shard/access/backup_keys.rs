@@ -1,4 +1,4 @@
-//! The keys of encrypted backups. They open every shard's stored passwords, so tablets may not read their Secret.
+//! The keys of encrypted backups. They decrypt every shard's stored passwords, so tablets may not read their Secret.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ const FIELD: &str = "encryptionSecret";
 const KEY: &str = "key";
 
 impl ShardState<'_, '_> {
-    /// An older agent reads the Secret itself.
+    /// Whether the keys travel in the access Secret. An older agent reads the user's Secret itself.
     pub fn hands_over_backup_keys(&self) -> bool {
         self.tablets.iter().all(|tablet| tablet.report.is_none() || tablet.can(Capability::BackupKeys))
     }

@@ -1,5 +1,5 @@
-//! The certificate state machine. Tablets and clients trust an authority before any tablet shows a certificate of it,
-//! and until none does.
+//! The certificate state machine. Tablets and clients trust an authority before any tablet presents a certificate
+//! that it signed, and until no tablet does.
 
 use std::time::Duration;
 
@@ -18,9 +18,9 @@ use crate::render::certificate::{Authority, DAY};
 use crate::render::secret::CA_KEY;
 use crate::render::status::stamp;
 
-/// For clients to get a new `ca.crt`. A kubelet takes up to a minute and a half to update a mounted Secret.
+/// Time for clients to get a new `ca.crt`. A kubelet takes up to a minute and a half to update a mounted Secret.
 const CLIENTS_NOTICE: Duration = Duration::from_secs(120);
-/// How often the notice begins anew while there is nothing for clients to read.
+/// How often `CLIENTS_NOTICE` starts again while the Cluster has not published the new `ca.crt`.
 const NOTICE_RENEWAL: Duration = Duration::from_secs(15);
 const FIELD: &str = "tls.secretName";
 const USERS_KEYS: [&str; 3] = ["tls.crt", "tls.key", CA_KEY];
@@ -32,7 +32,7 @@ enum CertificateSource {
 }
 
 enum CertificateState {
-    /// No tablet uses any yet, or the present ones have expired.
+    /// There are no certificates yet, or the present ones have expired.
     Unused,
     /// The source has an authority that is not trusted yet.
     Untrusted(Vec<String>),
@@ -47,8 +47,8 @@ enum CertificateState {
     Current,
 }
 
-/// The next certificates after `current`, which every tablet has if `is_applied`. Nothing, while the Cluster has yet
-/// to make its authority.
+/// The certificates that follow `current`. `is_applied` says that every tablet has `current`. Returns `None` while the
+/// Cluster has yet to make its authority.
 pub fn advance_certificates(
     shard: &mut ShardState,
     pass: &mut Pass,
@@ -134,7 +134,7 @@ fn certificate_source(
     let needed = needed_names(shard);
     let source = digest(&(&chain, &key, &bundle, &needed));
     let files = match current.filter(|current| current.source == source && pass.now < current.expires_at) {
-        // They were checked when they were taken.
+        // These files were validated when they were first adopted.
         Some(current) => {
             Certificates { authorities: certificate::split(&bundle).map_err(unusable)?, ..current.clone() }
         }
@@ -143,7 +143,7 @@ fn certificate_source(
     Ok(Some(CertificateSource::User(Certificates { source, introduced_at: None, ..files })))
 }
 
-/// The Cluster's, or else the shard's own. A new shard uses its own at once, which saves it a pass.
+/// The Cluster's authorities, or else the shard's own. A new shard uses its own before they are stored, to save a pass.
 fn authorities(shard: &mut ShardState, pass: &mut Pass) -> Option<Authorities> {
     if let Some(cluster) = shard.cluster() {
         return Authorities::read(pass, &cluster);
@@ -176,8 +176,8 @@ pub fn stopgap_certificates(shard: &ShardState, pass: &Pass) -> Option<Certifica
     Some(Certificates { authorities: vec![authority.certificate], ..issued })
 }
 
-/// A generated certificate is the pooler's own, so that its key passes for no tablet's. It is issued whenever theirs
-/// is, and so follows a change of authority at the same safe moment.
+/// The pooler gets a generated certificate of its own, so that its key cannot impersonate a tablet. It is reissued
+/// whenever the tablets' certificate is, and so follows a change of authority at the same safe moment.
 pub fn pooler_certificates(shard: &ShardState, pass: &mut Pass, current: Option<Certificates>) -> Option<Certificates> {
     let tablets = shard.access.next.certificates.clone()?;
     if shard.spec.tablets.tls.as_ref().is_some_and(|tls| tls.secret_name.is_some()) {
@@ -202,7 +202,7 @@ fn further_names(shard: &ShardState) -> impl Iterator<Item = String> {
     shard.spec.tablets.tls.iter().flat_map(|tls| tls.dns_names.clone())
 }
 
-/// Tablets verify each other by the leader Service's name, except that a consensus engine dials its members by theirs.
+/// The names that a user's certificate needs. Tablets verify the leader Service's name; consensus members, their own.
 fn needed_names(shard: &ShardState) -> Vec<String> {
     let (shard_name, namespace) = (shard.owner.name(), &shard.owner.namespace);
     let services = [names::leader_service(shard_name), names::replicas_service(shard_name)]
@@ -224,7 +224,7 @@ fn spellings(shard: &ShardState, host: &str) -> [String; 4] {
     ]
 }
 
-/// The Services and the tablets.
+/// The names in a generated certificate: those of the Services and the tablets.
 fn generated_names(shard: &ShardState) -> Vec<String> {
     let (shard_name, namespace) = (shard.owner.name(), &shard.owner.namespace);
     let hosts = [

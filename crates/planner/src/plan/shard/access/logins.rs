@@ -1,4 +1,4 @@
-//! Each named user's password and reach.
+//! Each named user's password and databases.
 
 use api::access::APPLICATION_USER;
 use api::engine::Feature;
@@ -10,7 +10,7 @@ use crate::plan::Pass;
 use crate::plan::access::users::{self, PASSWORD};
 use crate::plan::shard::{ShardState, state_of};
 
-/// The users that reach a database, and those that reach none. One whose Secret is away keeps the password that it had.
+/// The users that may use a database, and those that may use none. A user whose Secret is missing keeps its password.
 pub fn logins(shard: &mut ShardState, pass: &mut Pass, before: &Access) -> (Vec<Login>, Vec<Login>) {
     let tablets = &shard.spec.tablets;
     let group = match shard.cluster() {
@@ -44,7 +44,7 @@ pub fn logins(shard: &mut ShardState, pass: &mut Pass, before: &Access) -> (Vec<
     logins.into_iter().partition(|login| !login.databases.is_empty() || !shard.stored.confined.contains(&login.name))
 }
 
-/// A user that was once kept from the application's database does not gain it when its own leave the spec.
+/// A user that was once kept out of the application's database does not gain it when its own databases leave the spec.
 fn note_confined_users(shard: &mut ShardState, pass: &mut Pass) {
     let tablets = &shard.spec.tablets;
     let parent = shard.record.parent.as_ref().and_then(|parent| state_of(pass, &parent.shard));

@@ -24,16 +24,16 @@ use crate::render::connections::ca_file;
 use crate::render::secret::Connection;
 use crate::render::{self};
 
-/// What the record keeps, since the data outlasts the Secret.
+/// The TLS state that the record keeps, since the data can outlive the access Secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TlsRecord {
-    /// Whether the shard was made when TLS had become its engine's default.
+    /// Whether the shard was created by an operator that turns TLS on by default.
     pub is_default: bool,
     stage: TlsStage,
 }
 
-/// How a shard's access stands in this pass.
+/// The state of the shard's access Secret in this pass.
 #[derive(Default)]
 pub struct Delivery {
     /// What the Secret has, if it exists.
@@ -50,7 +50,7 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Stalls the resource, while everything serves on as it was.
+    /// Reports a problem that stalls the resource. The old configuration stays in force.
     pub fn refuse(&mut self, why: Explanation) {
         self.user_problems.push(why);
     }
@@ -138,7 +138,7 @@ pub fn ensure_access(shard: &mut ShardState, pass: &mut Pass) {
     shard.access.next.databases = shard.spec.tablets.databases.clone();
     shard.access.next.pooler_token = pooler_token::pooler_token(shard, pass, current.pooler_token.clone());
     shard.access.next.backup_keys = backup_keys::backup_keys(shard, pass);
-    // What is wrong with its Secret is told with the credentials.
+    // `ensure_credentials` reports any problem with the `importFrom` Secret.
     shard.access.next.import_from = transfer::upstream(shard, pass).unwrap_or_default();
     // An older agent replicates as the superuser, whom a rule could lock out.
     if shard.older_agent(Capability::BASELINE).is_none() {
@@ -191,7 +191,7 @@ fn is_in_force(shard: &ShardState, access: &Access) -> bool {
 
 /// Names a version of the Secret. Pods carry it, so it is not made from the content, which has passwords.
 fn revision(next: &Access, current: Access, now: jiff::Timestamp) -> String {
-    // `settled` is only ours, and no reason to ask the agents again.
+    // Agents ignore `settled`, so a change to it needs no new revision.
     let is_like = |other: &Access| *next == Access { revision: String::new(), settled: next.settled, ..other.clone() };
     if is_like(&current) {
         current.revision

@@ -34,7 +34,7 @@ pub fn ensure_network_policy(shard: &ShardState, pass: &mut Pass) {
     pass.ensure(policy);
 }
 
-/// Whether the poolers need a policy: so as to be no way around the tablets', or to reach each other under the user's.
+/// Whether poolers need a policy: so that clients cannot bypass the tablets' one, or so that poolers reach each other.
 pub fn closes_poolers(shard: &ShardState, pass: &mut Pass, owner: &Owner) -> bool {
     let template = shard.spec.tablets.pooler.as_ref().and_then(|pooler| pooler.template.as_ref());
     let own = template.and_then(|template| template.typed().metadata?.labels).unwrap_or_default();

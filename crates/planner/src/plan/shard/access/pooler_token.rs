@@ -1,4 +1,4 @@
-//! The token by which tablets' agents tell their shard's poolers from anybody else.
+//! The token with which a shard's poolers authenticate to its tablets' agents.
 
 use api::cluster::Encoding;
 use protocol::Capability;
@@ -10,8 +10,8 @@ use crate::plan::shard::ShardState;
 use crate::plan::shard::reports::{pooler_pods, pooler_reports};
 use crate::render;
 
-/// Agents outlive upgrades, so a running shard gets a token once its tablets know of them, and demands it once its
-/// poolers show it.
+/// Agents outlive operator upgrades, so a running shard gets a token once all its tablets support one, and requires
+/// it once all its poolers have it.
 pub fn pooler_token(shard: &ShardState, pass: &mut Pass, current: Option<PoolerToken>) -> Option<PoolerToken> {
     let reporting: Vec<_> = shard.members().filter(|tablet| tablet.report.is_some()).collect();
     let is_understood = reporting.iter().all(|tablet| tablet.can(Capability::PoolerToken))

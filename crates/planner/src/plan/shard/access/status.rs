@@ -28,7 +28,7 @@ impl ShardState<'_, '_> {
         self.access.certificate_problem.clone().filter(|_| self.access.stored.is_none())
     }
 
-    /// What of the spec will not be in force until somebody acts. All the rest is.
+    /// The access settings that will not be in force until somebody acts. The others are applied regardless.
     pub fn access_failure(&self) -> Option<Explanation> {
         let reports = self.members().filter_map(|tablet| Some(&tablet.status()?.access));
         let mut refused: Vec<&str> = reports

@@ -17,15 +17,15 @@ use crate::plan::shard::backups::schedule;
 use crate::plan::shard::growth;
 use crate::render;
 
-/// Tries that fail. One whose tablet goes away does not count.
+/// How many failed attempts end a Backup. An attempt whose tablet goes away does not count.
 const TRIES: u32 = 3;
-/// How long a scratch Shard may be stalled by what is no verdict on the backup, such as a lack of nodes.
+/// How long a scratch Shard may be stalled for a reason unrelated to the backup, such as a lack of nodes.
 const SCRATCH_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     uid: String,
-    /// In the store.
+    /// The backup's name in the store.
     name: String,
     #[serde(rename = "orders")]
     requests: u32,
@@ -39,7 +39,7 @@ pub struct Progress {
 enum BackupState {
     /// The shard has no leader, or no tablet that could take it.
     Waiting(Explanation),
-    /// Nobody is taking it, and this tablet should.
+    /// No tablet is taking the backup, and this one should.
     Due(String),
     Taking(BackupRequest, String),
     Taken(String),
@@ -76,7 +76,7 @@ fn backup_state(shard: &ShardState, progress: &Progress, order: Option<BackupReq
     }
 }
 
-/// Returns how many are open.
+/// Returns how many Backups are open.
 pub fn serve_backups(shard: &mut ShardState, pass: &mut Pass) -> usize {
     let (order, begun) = (shard.record.edit().backups.take.take(), shard.stored.backups.backup.take());
     let queue = requests::queue(pass, Kind::Backup, begun.as_ref().map(|begun| begun.uid.as_str()));

@@ -16,10 +16,10 @@ use super::{ShardState, record_of};
 use crate::observe::{self, ConfigMap, Node, Pod};
 use crate::plan::Pass;
 
-/// The entry among the completions that holds the trim, for as long as the data has rows of other shards.
+/// The key in `BackupConfig::completed` that holds the pending trim, while the data has rows of other shards.
 pub const PENDING_TRIM: &str = "split/trim";
 
-/// Begins a Restore's entry among the completions. No job's name has a slash.
+/// The prefix of a Restore's key in `BackupConfig::completed`. No job's name has a slash.
 pub const RESTORE_ENTRY: &str = "restore/";
 
 /// What only the operator needs to remember.
@@ -27,7 +27,7 @@ pub const RESTORE_ENTRY: &str = "restore/";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Backups {
-    /// The last that a leader has reported of the present branch.
+    /// The last inventory that a leader has reported for the present branch.
     inventory: Option<Inventory>,
     backup: Option<backup::Progress>,
     /// When the last backup began or, before the first, when backups were turned on.
@@ -38,12 +38,12 @@ pub struct Backups {
     verification_failed: bool,
     /// The UID of the Restore that has passed its check, and what that found.
     pub checked: Option<(String, String)>,
-    /// The shard in whose backups that check has found it, if that is an ancestor.
+    /// The ancestor whose backups passed that check, if they were not the shard's own.
     pub checked_in: Option<String>,
     /// The last Restore that went ahead.
     pub replacement: Option<Box<super::Replacement>>,
     pub restored: Option<RestoredStatus>,
-    /// While the shard bootstraps: the ranges under which the store has its group's keys, if its own is not among them.
+    /// While the shard bootstraps: the group's key ranges in the store, if the shard's own is not among them.
     pub stored_ranges: Vec<KeyRange>,
     /// For a while after the shard has started empty: when that was, and the other shards that the store has.
     pub started_empty: Option<(Timestamp, Vec<String>)>,
@@ -71,7 +71,7 @@ impl Tablet<'_> {
         self.status().map(|status| &*status.backups)
     }
 
-    /// `doing`, and how far it has got.
+    /// A status message: "<tablet> is <doing>", with any progress that the agent reports.
     pub fn progress(&self, doing: &str) -> String {
         let progress = self.backup_report().and_then(|report| report.progress.as_ref());
         format!("{} is {doing}{}", self.name, progress.map(|progress| format!(": {progress}")).unwrap_or_default())
@@ -100,7 +100,7 @@ impl<'a> ShardState<'a, '_> {
     }
 }
 
-/// Tells the agents where the store is, and which jobs the data has seen.
+/// Tells the agents where the store is, and which jobs have run on the data.
 pub fn describe_store(shard: &mut ShardState) {
     point_at_store(shard);
     note_completions(shard);
@@ -130,7 +130,7 @@ fn point_at_store(shard: &mut ShardState) {
     let (policy, backup_config) = (shard.policy(), shard.record.edit().backups);
     let location = policy.map(|policy| policy.location.clone());
     if location != backup_config.location {
-        // The change may be the fix.
+        // The new location may be the fix, so retry at once.
         shard.stored.backups.backoff = None;
     }
     if location.as_ref().map(|new| &new.url) != backup_config.location.as_ref().map(|old| &old.url) {
@@ -163,7 +163,7 @@ pub fn begin_branch(shard: &mut ShardState, links: Branch) {
     (state.inventory, state.backup, state.backoff, state.verification_failed) = (None, None, None, false);
 }
 
-/// The Cluster's note may still be about the data from before a restore, and is ignored until it is not.
+/// The Cluster's annotation is ignored while it still describes the data from before a restore.
 fn note_completions(shard: &mut ShardState) {
     if let Some(CompletedJobs { data_set, jobs }) = observe::completed(shard.subject)
         && shard.record.data_set() == Some(data_set)
@@ -176,7 +176,7 @@ fn note_completions(shard: &mut ShardState) {
     };
 }
 
-/// Restores that have run stay noted, whatever the data has seen.
+/// Replaces the jobs' entries. The entries of Restores are kept, so that none runs twice.
 pub fn set_completed_jobs(shard: &mut ShardState, jobs: Completions) {
     shard.record.edit().backups.completed.retain(|entry, _| entry.starts_with(RESTORE_ENTRY));
     shard.record.edit().backups.completed.extend(jobs);

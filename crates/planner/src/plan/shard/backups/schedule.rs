@@ -1,4 +1,4 @@
-//! Backups that the operator asks for itself. They queue, run and report like anybody's.
+//! Backups that the operator asks for itself. They queue, run and report like a user's.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ const LAST_RETRY: Duration = Duration::from_secs(6 * 3600);
 /// How many finished requests are kept.
 const HISTORY: usize = 3;
 
-/// The last backups have failed.
+/// Consecutive failures of backups, which delay the next attempt.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backoff {
     pub why: Explanation,
@@ -33,7 +33,7 @@ pub fn note_result(shard: &mut ShardState, failure: Option<&Explanation>) {
 
 pub fn ask_for_backup_if_due(shard: &mut ShardState, pass: &mut Pass) {
     let Some(policy) = shard.policy() else { return };
-    // Without an inventory the store is away, and a backup would only fail.
+    // Without an inventory the store is unreachable, and a backup would only fail.
     if shard.fresh_inventory().is_none() {
         return;
     }
@@ -43,7 +43,7 @@ pub fn ask_for_backup_if_due(shard: &mut ShardState, pass: &mut Pass) {
         shard_name,
         &format!("{cause}-{}", digest(&(backup_config.revision(), shard.stored.backups.began_at))),
     );
-    // One that was refused before it could begin has left its name behind.
+    // A Backup that was refused before it began still has this name.
     if let Some(refused) = pass.related_of_kind(Kind::Backup).find(|request| request.name() == name) {
         return pass.delete(refused);
     }

@@ -8,7 +8,7 @@ use protocol::{Position, Quorum};
 #[derive(Clone, Copy, Debug)]
 pub struct FenceReply {
     pub position: Position,
-    /// Whether a lease that it confirmed before the fence has run out.
+    /// Whether every lease that the tablet confirmed before the fence has run out.
     pub waited: bool,
 }
 
@@ -29,7 +29,7 @@ impl Ballot<'_> {
         placed && self.binding(own.position).all(|quorum| self.satisfies(quorum, own.position))
     }
 
-    /// The quorums that a tablet at `position` has to satisfy. If it has all that some quorum's leader has, earlier
+    /// The quorums that a tablet at `position` has to satisfy. If it has every write of some quorum's leader, earlier
     /// quorums no longer matter: that leader was elected with all of their writes.
     fn binding(&self, position: Position) -> impl Iterator<Item = &Quorum> {
         let vouches = |quorum: &Quorum| {
@@ -43,7 +43,7 @@ impl Ballot<'_> {
         let covered = |name: &str| self.answers.get(name).filter(|answer| answer.position <= position);
         let leader = quorum.leader.as_deref();
         let leader_stopped = leader.is_some_and(|leader| self.answers.contains_key(leader));
-        // A leader that forgot its position first gives followers that remember theirs the time to answer.
+        // A leader that lost its position in a restart counts only after followers have had time to report theirs.
         let by_leader = leader
             .and_then(covered)
             .is_some_and(|answer| answer.position.exact || answer.waited || quorum.members.is_empty());
@@ -53,7 +53,7 @@ impl Ballot<'_> {
         by_leader || (by_followers && complete)
     }
 
-    /// Why nobody is safe yet.
+    /// Why no tablet can safely be promoted yet.
     pub fn obstacle(&self) -> String {
         let answered = |name: &str| self.answers.contains_key(name);
         let best = self.answers.values().map(|answer| answer.position).max().unwrap_or_default();

@@ -1,5 +1,5 @@
-//! A consensus engine elects by itself. One that has lost the data of half its voters never does again, and
-//! `force-leader` rebuilds it from one.
+//! A consensus engine elects its own leader. Once half its voters have lost their data it never can again, and
+//! `force-leader` rebuilds it from one survivor.
 
 use protocol::{Capability, Cause, Fork, Leadership, Role, TermHistory};
 
@@ -74,7 +74,7 @@ pub fn follow_engine(shard: &mut ShardState) -> Option<String> {
     None
 }
 
-/// An engine's terms never fall. So if all agree on an earlier one, the recorded leader too, the record's was forged.
+/// Terms never fall. So if every tablet, the leader too, reports an earlier term, the record's came from a bad report.
 fn true_term(shard: &ShardState) -> Option<u64> {
     let term = shard.tablet(shard.record.leader()?)?.report.as_ref()?.term;
     let all_agree = shard.tablets.iter().all(|tablet| tablet.report.as_ref().is_some_and(|report| report.term == term));

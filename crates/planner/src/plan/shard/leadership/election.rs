@@ -11,7 +11,7 @@ use crate::plan::shard::ShardState;
 use crate::plan::shard::leadership::{failover, quorum, spend_override};
 use crate::plan::shard::tablets::Tablet;
 
-/// After this long, a planned handover that the old leader has not seen through counts as a failure.
+/// After this long, a planned handover that the old leader has not completed counts as a failure.
 const HANDOVER_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
 
 impl ShardState<'_, '_> {
@@ -38,7 +38,7 @@ impl ShardState<'_, '_> {
     }
 }
 
-/// A rebuilt record must get above every term that was ever used. Returns whether it has begun another for that.
+/// Starts a new term if a tablet has seen a later one than the record, as after a rebuild. Returns whether it did.
 pub fn outbid_reported_terms(
     shard: &mut ShardState,
     pass: &mut Pass,
@@ -90,7 +90,7 @@ fn choose(shard: &ShardState, ballot: &Ballot, preferred: Option<&str>) -> Resul
         tablet.member.may_lead() && !report.terminating && (!restricted || ballot.previous == Some(&tablet.name))
     });
     let safe = able.map(|(tablet, _)| tablet).filter(|tablet| ballot.is_safe(&tablet.name));
-    // One whose disk is full would only crash and bring on the next election.
+    // A tablet whose disk is full would only crash and cause another election.
     let (safe, faulty): (Vec<&Tablet>, Vec<&Tablet>) = safe.partition(|tablet| tablet.fault().is_none());
     if safe.is_empty()
         && let Some((tablet, fault)) = faulty.iter().find_map(|tablet| Some((tablet, tablet.fault()?)))
@@ -139,7 +139,7 @@ fn promote(shard: &mut ShardState, leader: &str) {
     }
 }
 
-/// Has the bootstrap member lead.
+/// Promotes the bootstrap member.
 pub fn promote_first(shard: &mut ShardState, leader: &str) {
     shard.record.0.term = shard.record.term.max(shard.highest_reported_term()) + u64::from(!shard.is_consensus());
     promote(shard, leader);

@@ -8,7 +8,7 @@ use crate::plan::shard::leadership::quorum;
 use crate::plan::shard::tablets::Tablet;
 
 enum LeaderState {
-    /// It leads on. This says why, if some followers miss it.
+    /// The leader stays. If some followers suspect it, this says why it is not replaced.
     Trusted(Option<String>),
     Failed {
         cause: String,
@@ -59,7 +59,7 @@ fn leader_state(shard: &ShardState, leader: &str, incarnation: &str) -> LeaderSt
     LeaderState::Failed { cause, is_forced: forced }
 }
 
-/// Returns why a leader that some followers miss is not replaced.
+/// Fences a failed leader. Returns why a leader that some followers suspect is not replaced.
 pub fn watch_leader(shard: &mut ShardState, leader: &str, incarnation: &str) -> Option<String> {
     let (cause, is_forced) = match leader_state(shard, leader, incarnation) {
         LeaderState::Failed { cause, is_forced } => (cause, is_forced),
@@ -92,7 +92,7 @@ pub fn fence(shard: &mut ShardState, previous: Option<String>, cause: String) {
     shard.record.0.hand_over_to = None;
 }
 
-/// A planned election follows a stop, so that it waits for whoever has the last write.
+/// Starts an election after a stop. It counts as planned, so that it waits for the tablet with the last write.
 pub fn start_again(shard: &mut ShardState) {
     let has_own_leader = !shard.record.is_bootstrapping() && shard.record.parent.is_none() && !shard.is_consensus();
     if std::mem::take(&mut shard.stored.was_stopped) && has_own_leader && !shard.record.was_split() {

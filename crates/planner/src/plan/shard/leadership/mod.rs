@@ -1,4 +1,4 @@
-//! Suspect, fence, promote: the operator's half of leadership. A consensus engine is only followed.
+//! Suspect, fence, promote: the operator's half of leadership. For a consensus engine it only records who leads.
 
 mod ballot;
 mod consensus;
@@ -48,7 +48,7 @@ pub fn spend_override(shard: &mut ShardState) {
     }
 }
 
-/// Notes what the leader has to say, and how long a failover has taken.
+/// Records since when the leader has led, whether data was written, and how long a failover took.
 pub fn note_leader(shard: &mut ShardState) {
     let is_new = |leader: &&str| shard.stored.leader.as_ref().is_none_or(|(known, _)| known != leader);
     if let Some(leader) = shard.record.leader().filter(is_new) {

@@ -7,7 +7,7 @@ use crate::plan::shard::ShardState;
 use crate::plan::shard::tablets::Tablet;
 
 impl ShardState<'_, '_> {
-    /// The followers that counted before, and those that have caught up since.
+    /// The quorum for `leader`: the tablets of the last quorum, and the followers that have caught up since.
     pub fn wanted_quorum(&self, leader: &str) -> Quorum {
         let last = self.record.quorums.last();
         let counted =

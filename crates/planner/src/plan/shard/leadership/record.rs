@@ -39,18 +39,18 @@ pub struct Fields<'r> {
     pub upgrade: &'r mut Option<Box<Upgrade>>,
 }
 
-/// Where the data is that a shard goes on with.
+/// Where the data of a new data set is.
 pub enum NewData {
     /// Nowhere: every copy is lost. A consensus engine's terms then begin anew.
     Lost { is_consensus: bool },
     /// On this tablet's volume.
     Adopted(String),
-    /// On this member of a consensus engine, whose others are lost.
+    /// On this member of a consensus engine, whose other members are lost.
     Survivor(String),
     /// On an upgrade replica. Under the new identity, the old tablets leave their own data alone.
     Converted { identity: String, tablet: String, followers: Option<Quorum> },
-    /// On the tablets that have followed another shard or a server. Any one of `holders` has every write if `acks` is
-    /// their number, and otherwise the furthest has.
+    /// On the tablets that have followed a parent or an external server. If `acks` is the number of `holders`, each has
+    /// every write; otherwise the one that is furthest ahead does.
     Replicated { holders: Vec<String>, acks: usize, cause: String },
     /// In the store, for new tablets to restore.
     Stored { identity: String },
@@ -126,7 +126,7 @@ impl Record {
                 record.quorums.extend(followers);
             }
             NewData::Replicated { holders, acks, cause } => {
-                // A parent has fenced its term already, and a server outside has none.
+                // A parent has fenced its term already. An external server has no terms, so a standby needs one.
                 record.term += u64::from(record.standby.take().is_some());
                 record.parent = None;
                 record.quorums = vec![Quorum { epoch: 1, leader: None, members: holders, acks, sync: true }];
@@ -149,7 +149,7 @@ impl Record {
         self.0.leadership = Leadership::Bootstrapping { bootstrap_member: tablet };
     }
 
-    /// A server outside counts as the leader of `term`. Tablets' names end in a number, and this one does not.
+    /// Records the external server as the leader of `term`. Its name is no tablet's, since those end in a number.
     pub fn follow_server(&mut self, term: u64) {
         self.0.term_history = TermHistory(vec![Fork { term, leader: "importFrom".into(), offset: 0 }]);
         (self.0.term, self.0.standby) = (term, Some(Standby::Following));
@@ -161,7 +161,7 @@ fn bootstrap(record: &mut ShardRecord, source: Option<SourceTablet>) {
     record.source = source;
 }
 
-/// `next`, with what belongs to the shard and not to its data.
+/// The record `next`, with the fields of `old` that belong to the shard and not to its data.
 fn succeed(old: &ShardRecord, next: ShardRecord) -> ShardRecord {
     let mut record = ShardRecord {
         serial: old.serial,
@@ -172,7 +172,7 @@ fn succeed(old: &ShardRecord, next: ShardRecord) -> ShardRecord {
         split: old.split.clone(),
         lock: None,
         hand_over_to: None,
-        // Restored data has a name of its own, and still belongs to the version that an upgrade has led to.
+        // Restored data gets a new name, but `first_identity` stays set: it also marks a shard that was upgraded.
         first_identity: next.first_identity.or(old.first_identity.as_ref().map(|_| next.identity.clone())),
         ..next
     };

@@ -1,4 +1,4 @@
-//! A shard's pooler: its configuration, its Service, and its pods. The leader's agent and the poolers' see to pausing.
+//! A shard's pooler: its configuration, its Service, and its pods. The agents handle pausing among themselves.
 
 mod pods;
 mod status;
@@ -23,7 +23,7 @@ use crate::plan::shard::access;
 use crate::plan::shard::reports::{self, pooler_pods, pooler_reports};
 use crate::render::{self, Owner};
 
-/// What stays until the last pod has gone.
+/// The objects that stay until the last pooler pod has gone.
 const SUPPORTING: [Kind; 7] = [
     Kind::PodDisruptionBudget,
     Kind::NetworkPolicy,
@@ -55,7 +55,7 @@ pub fn ensure_pooler(shard: &mut ShardState, pass: &mut Pass) -> Option<Componen
     if let Some(delivery) = &delivery {
         pods::ensure_pooler_pods(shard, pass, &owner, pooler, &delivery.stored);
     }
-    // Tablets can be changed and mended however their pooler is doing.
+    // Always healthy, so that a failing pooler blocks no update or repair of the tablets.
     Some(status::pooler_component(shard, pass, pooler, delivery.as_ref()).healthy(true))
 }
 
@@ -69,14 +69,14 @@ fn remove_pooler(shard: &ShardState, pass: &mut Pass) {
     }
 }
 
-/// Nothing until the Secret exists.
+/// `None` until the Secret exists.
 fn deliver_pooler_config(shard: &ShardState, pass: &mut Pass, owner: &Owner, pooler: &Pooler) -> Option<Delivery> {
     let name = names::pooler_config(owner.name());
     let stored: Option<PoolerConfig> = pass.owned::<Secret>(&name).and_then(|secret| secret.decode(POOLER_CONFIG_KEY));
     let current = stored.clone().unwrap_or_default();
     let mut next = pooler_config(shard, pass, pooler, &current).or_else(|| stored.clone())?;
     if next != current {
-        // Pods carry it, so it is not made from the content, which has passwords.
+        // Pods carry the revision, so it is not made from the content, which has passwords.
         next.revision = digest(&(&current.revision, pass.now));
     }
     let data = [(POOLER_CONFIG_KEY.into(), ByteString(protocol::json(&next).to_string().into_bytes()))];
@@ -84,7 +84,7 @@ fn deliver_pooler_config(shard: &ShardState, pass: &mut Pass, owner: &Owner, poo
     Some(Delivery { stored: stored?, next: next.revision })
 }
 
-/// Nothing while a password or a certificate cannot be had. Poolers then keep what they have.
+/// `None` while a password or a certificate is unavailable. Poolers then keep their configuration.
 fn pooler_config(shard: &ShardState, pass: &mut Pass, pooler: &Pooler, current: &PoolerConfig) -> Option<PoolerConfig> {
     let Access { stage, users, pooler_token, .. } = shard.access.next()?.clone();
     let certificates = access::pooler_certificates(shard, pass, current.certificates.clone());
@@ -117,7 +117,7 @@ fn pooler_config(shard: &ShardState, pass: &mut Pass, pooler: &Pooler, current: 
     };
     let token = pooler_token.map(|token| token.secret);
     let (mut peers, mut connections) = (BTreeMap::new(), None);
-    // Older agents would only reload for these.
+    // Older agents do not use these fields, and would reload for nothing.
     if token.is_some() || has_recent_agent(shard, pass) {
         peers = pooler_peers(shard, pass);
         connections = tablets.pooler_connections(pooler).map(|it| once_leader_has_room(shard, it, current.connections));
@@ -151,7 +151,7 @@ fn pooler_peers(shard: &ShardState, pass: &mut Pass) -> BTreeMap<String, IpAddr>
     pods.iter().filter_map(|pod| Some((pod.name().into(), pod.address?.parse().ok()?))).collect()
 }
 
-/// Poolers from before an upgrade of the operator are left as they are.
+/// Whether any pooler's agent supports peers. Poolers from before an upgrade of the operator are left as they are.
 fn has_recent_agent(shard: &ShardState, pass: &mut Pass) -> bool {
     pooler_reports(shard, pass).iter().any(|(_, report)| report.forwards_cancels.is_some())
 }
@@ -161,7 +161,7 @@ fn cannot_forward_cancels(shard: &ShardState, pass: &mut Pass) -> bool {
 }
 
 fn ensure_pooler_objects(shard: &ShardState, pass: &mut Pass, owner: &Owner, pooler: &Pooler, has_peers: bool) {
-    // Peers alone would not do: PgBouncer drops a request to cancel that comes while it is passing on another.
+    // Peering alone is not enough: PgBouncer drops a cancel request that arrives while it is forwarding another.
     let mut service = render::pooler::service(owner, has_recent_agent(shard, pass));
     // It is made plain and exposed later, so that it exists even if its `service` is refused.
     if pass.exists(Kind::Service, service.name()) {

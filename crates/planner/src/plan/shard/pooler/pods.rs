@@ -14,7 +14,7 @@ use crate::render::{self, Owner, patch};
 enum PodState {
     /// It has ended, or its node is lost.
     Gone,
-    /// Of an earlier spec. It serves until a successor is ready, so a bad image or template stops nobody.
+    /// Made from an earlier spec. It serves until a successor is ready, so a bad image or template causes no outage.
     Outdated,
     Current,
 }
@@ -46,7 +46,7 @@ pub fn ensure_pooler_pods<'a>(
     let pooler_config = stored.revision.as_str();
     let pods: Vec<Pod> = pooler_pods(shard, pass).into_iter().filter(|pod| !pod.terminating()).collect();
     for pod in &pods {
-        // This has the kubelet mount the Secret again at once.
+        // Changing an annotation makes the kubelet refresh the mounted Secret at once.
         pass.patch(pod, patch::annotation(keys::ACCESS, Some(pooler_config)));
     }
     if shard.spec.paused {

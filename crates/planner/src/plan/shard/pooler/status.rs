@@ -67,7 +67,7 @@ fn pooler_failure(shard: &ShardState, pooler: &Pooler, pod: &Pod, report: &Poole
     if let Some(why) = &report.problem {
         return Some(Reason::PoolerFailing.because(format!("{pod}: {why}")));
     }
-    // Each node has its own memory of which client goes to which pod, and outside clients come through any node.
+    // Session affinity is kept per node, and external clients come through any node.
     if report.forwards_cancels == Some(false)
         && pooler.replicas() > 1
         && pooler.service.r#type != ServiceType::ClusterIP

@@ -1,4 +1,4 @@
-//! Switchovers that the operator asks for itself. They queue, run and report like anybody's.
+//! Switchovers that the operator asks for itself. They queue, run and report like a user's.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ fn own_requests<'w>(shard: &ShardState, pass: &Pass<'w>) -> Vec<Switchover<'w>> 
     own
 }
 
-/// Has leadership moved off the present leader, and says what that waits for. `cause` goes into the request's name.
+/// Asks for a Switchover away from the leader, and returns what it waits for. `cause` goes into the request's name.
 pub fn ask_for_switchover(shard: &ShardState, pass: &mut Pass, cause: &str) -> String {
     if let Some(why) = shard.engine.lacks(Feature::Switchover) {
         return why;

@@ -21,7 +21,7 @@ impl<'w> ShardState<'_, 'w> {
     }
 }
 
-/// The transfer that the request comes to, or else the state that keeps it from beginning.
+/// The handover for a request, or else the state that keeps it from beginning.
 #[allow(clippy::result_large_err, reason = "the transfer is as large")]
 pub fn check_request(shard: &ShardState, pass: &mut Pass, request: &Request) -> Result<Handover, SwitchoverState> {
     let Request { view, spec, ahead, .. } = request;
@@ -105,7 +105,7 @@ fn fit_candidate(shard: &ShardState, named: Option<&str>) -> Result<String, Expl
     }
 }
 
-/// An eviction is a disruption too. A pod that outstays its grace period is on a dead node, and not waited for.
+/// A member whose pod is terminating. A pod that outstays its grace period is on a dead node, and is not waited for.
 fn shutting_down(shard: &ShardState, pass: &mut Pass) -> Option<String> {
     let mut members = shard.tablets.iter().filter(|tablet| tablet.member.belongs());
     let is_in_grace = |tablet: &&Tablet| {

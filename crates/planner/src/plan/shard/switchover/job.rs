@@ -45,7 +45,7 @@ fn action<'a>(shard: &ShardState<'a, '_>, request: &Switchover) -> Option<(&'a S
     }
 }
 
-/// How the request's Job ended, if it has. A request that needs none has succeeded at it.
+/// How the request's Job ended, if it has. A request that needs no Job counts as a success.
 pub fn job_outcome(
     shard: &ShardState,
     pass: &mut Pass,
@@ -76,7 +76,7 @@ pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, transfe
             _ => JobStage::Running(name),
         };
     }
-    // A replication engine's Job runs in the fenced term, once both tablets have stopped and measured their logs.
+    // A replication engine's Job runs in the fenced term, once both tablets have stopped and reported their positions.
     let is_due = if shard.is_consensus() { shard.record.term == transfer.term } else { are_fenced(shard, transfer) };
     if is_due && let Some(job) = render_job(shard, pass, &name, request, transfer) {
         JobStage::Due(job)
@@ -87,7 +87,7 @@ pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, transfe
     }
 }
 
-/// What the API server would say against the Job or its pod, asked while the leader still takes writes.
+/// Why the API server would refuse the Job or its pod. The dry run happens while the leader still takes writes.
 pub fn rehearse_job(
     shard: &ShardState,
     pass: &mut Pass,
@@ -99,7 +99,7 @@ pub fn rehearse_job(
     Some(Reason::Refused.because(format!("its Job would be refused: {why}")))
 }
 
-/// Nothing while one of the two tablets has no pod or no report.
+/// `None` while one of the two tablets has no pod or no report.
 fn render_job(shard: &ShardState, pass: &Pass, name: &str, request: &Request, transfer: &Handover) -> Option<Object> {
     let job_tablet = |name: &str| {
         let tablet = shard.tablet(name)?;

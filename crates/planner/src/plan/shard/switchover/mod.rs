@@ -1,4 +1,4 @@
-//! The switchover state machine: moves a shard's leadership on request. Requests are served one at a time, oldest first.
+//! The switchover state machine: moves a shard's leadership on request, one request at a time, oldest first.
 //!
 //! A switchover only asks the leader to stop, and names a preferred candidate. The election in `leadership` is the
 //! same as after a failure.
@@ -79,7 +79,7 @@ impl ShardState<'_, '_> {
         }
     }
 
-    /// The request's transfer, once it has the lock and has passed the freshness check.
+    /// The request's handover, once it has the lock and has passed the freshness check.
     pub fn begun(&self, request: &Switchover) -> Option<Handover> {
         let is_begun = self.record.lock.as_ref()?.begun;
         self.transfer().filter(|transfer| is_begun && transfer.uid == request.uid()).cloned()
@@ -223,7 +223,7 @@ pub fn preferred_candidate(shard: &ShardState, pass: &mut Pass) -> Result<Option
     match job::job_outcome(shard, pass, &request, &transfer) {
         Some(Ok(())) => Ok(Some(transfer.to)),
         Some(Err(_)) => Ok(Some(transfer.from)),
-        // One of the two has failed, so the Job cannot start, and this has become a failover.
+        // One of the two tablets has failed, so the Job cannot start, and this has become a failover.
         None if !transfer.job_seen && shard.is_abandoned(&transfer) => Ok(None),
         None => Err(format!("waiting for the Job of Switchover {}", transfer.request)),
     }

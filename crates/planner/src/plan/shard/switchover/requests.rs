@@ -35,7 +35,7 @@ fn publish(pass: &mut Pass, request: &Switchover, phase: Phase, why: &Explanatio
 
 pub fn serve_switchovers(shard: &mut ShardState, pass: &mut Pass, credentials: &Credentials) -> Option<Ticket> {
     let mut queue = open_requests(pass);
-    // The one that has the lock comes first.
+    // The request that has the lock comes first.
     queue.sort_by_key(|request| shard.transfer().is_none_or(|transfer| transfer.uid != request.uid()));
     let (mut ahead, mut ticket) = (None, None);
     for view in queue {

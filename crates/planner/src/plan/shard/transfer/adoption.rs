@@ -1,4 +1,4 @@
-//! Volumes that exist before their shard does. Data is never mounted by name alone, nor passed over without a word.
+//! Volumes that exist before their shard does. They are never mounted by name alone, nor silently ignored.
 
 use api::names::{self, MAIN_POOL};
 use api::{Reason, keys};
@@ -63,7 +63,7 @@ fn start_from<'w>(
     Ok(())
 }
 
-/// Removes the `retired` annotations from what is in use again, and last the request, so that it is good only once.
+/// Removes the `retired` annotations from what is in use again, and `adopt` last, so that it takes effect only once.
 fn finish_adoption(shard: &ShardState, pass: &mut Pass) {
     let claims: Vec<_> =
         shard.tablets.iter().filter_map(|tablet| tablet.claim).filter(|claim| claim.is_offered).collect();

@@ -1,4 +1,4 @@
-//! A shard without data: one tablet makes, restores, copies or opens the first, and the others clone it.
+//! A shard without data: one tablet creates, restores, copies or opens the first data, and the others clone it.
 
 use protocol::Capability;
 

@@ -1,5 +1,5 @@
-//! The cut-over of a split or an upgrade: a handover whose election is not held. If the successors do not turn out to
-//! have every write, it is held after all, and the shard serves on.
+//! The cut-over of a split or an upgrade: a handover whose election is not held. If a successor lacks a write, the
+//! election is held after all, and the shard keeps serving.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Fence {
     /// When the leader was asked to stop.
     pub since: Timestamp,
-    /// How long it may take to write out its buffers and see its successors catch up. It serves meanwhile.
+    /// How long the leader may take to flush its buffers and let its successors catch up. It serves meanwhile.
     pub preparation: Duration,
     /// The lowest position of any successor in the fenced term, once all have answered.
     pub successors_position: Option<Position>,
@@ -49,7 +49,7 @@ pub fn cut_over_state(shard: &ShardState, pass: &mut Pass, fence: &Fence) -> Cut
     };
     match shard.last_write(previous.as_deref()).zip(fence.successors_position) {
         Some((last, least)) if least >= last => CutOver::Complete,
-        // They have stopped following, so waiting would not help.
+        // The successors lack a write and have stopped following, so waiting would not help.
         Some(_) => CutOver::Aborted,
         None if pass.elapsed(stopped, ANSWER_PATIENCE) => CutOver::Aborted,
         None => CutOver::Waiting,

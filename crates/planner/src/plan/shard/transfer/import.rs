@@ -1,4 +1,4 @@
-//! Whether a shard takes its first data from a server outside, and what its agents are told of that server.
+//! Whether a shard imports its first data from an external server, and what its agents are told of that server.
 
 use api::import::{Method, URI_KEY};
 use api::{Explanation, Reason};

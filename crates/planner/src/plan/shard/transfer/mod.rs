@@ -1,5 +1,5 @@
-//! The state machines that give a shard its data, or replace it. Each is a [`Transfer`]: they share one rule of exclusion,
-//! one [`cut_over`], and one way to [begin a data set](super::leadership::Record::begin).
+//! The state machines that give a shard its data, or replace it. Each is a [`Transfer`]: they share one rule of
+//! exclusion, one [`cut_over`], and one way to [begin a data set](super::leadership::Record::begin).
 
 mod adoption;
 mod bootstrap;
@@ -42,7 +42,7 @@ impl ShardState<'_, '_> {
     }
 }
 
-/// All that comes before the election in a pass. Returns how the shard's own split stands.
+/// Runs the transfers that come before the election in a pass. Returns the progress of this shard's split.
 pub fn advance_transfers<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Option<Explanation> {
     split::follow_parent(shard, pass);
     bootstrap::begin_again_if_all_is_lost(shard);

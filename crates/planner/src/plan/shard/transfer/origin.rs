@@ -16,7 +16,7 @@ use crate::plan::shard::{ShardState, state_of};
 /// How long a shard that has started empty warns of the other shards in its store, which is often shared on purpose.
 const EMPTY_START_WARNING: Duration = Duration::from_secs(3600);
 
-/// The ranges under which the store has a new shard's keys, if the shard's own is not among them.
+/// The group's key ranges in the store, if a new shard has found that its own range is not among them.
 pub fn stored_ranges(pass: &mut Pass, shard: &str) -> Vec<KeyRange> {
     state_of(pass, shard).unwrap_or_default().backups.stored_ranges
 }
@@ -82,12 +82,12 @@ impl ShardState<'_, '_> {
         self.tablet(bootstrap_member)?.backup_report()?.restore_failure.as_ref()
     }
 
-    /// How the bootstrap member gets on, if it has a store to look at.
+    /// The bootstrap member's progress, if the shard has a store to restore from.
     pub fn describe_origin(&self, bootstrap_member: &str) -> Option<(State, Explanation)> {
         let (origin, tablet) = (self.origin()?, self.tablet(bootstrap_member)?);
         let report = tablet.backup_report()?;
         if let Some(failure) = &report.restore_failure {
-            // The Cluster mends that by itself.
+            // If the store has other ranges, the Cluster switches to those by itself.
             let state = if report.stored_ranges.is_empty() { State::Failed } else { State::Pending };
             return Some((state, Explanation::from(failure)));
         }
@@ -135,7 +135,7 @@ pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, bootstrap_member
         backups::begin_branch(shard, links);
     }
     if let Some(restored) = &mut restored {
-        // A recovery or a clone has no record of the split that the data was in the midst of.
+        // A recovered or cloned shard has no record of a split, so the backup says whether a trim was pending.
         let trim = restored.completed.remove(PENDING_TRIM).and_then(|trim| serde_json::from_str::<Trim>(&trim).ok());
         *shard.record.edit().trim = trim.filter(|trim| trim.keep == shard.spec.key_range).map(Box::new);
         split::trim_if_from_before(shard, restored.time);
@@ -153,7 +153,7 @@ pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, bootstrap_member
     }
 }
 
-/// A shard that exists is not the one whose data somebody has meant to recover.
+/// Notes the store's other shards, for a warning. Those that still exist are not what the user meant to recover.
 fn note_empty_start(shard: &mut ShardState, pass: &mut Pass, bootstrap_member: &str) {
     let report = shard.tablet(bootstrap_member).and_then(Tablet::backup_report);
     let mut others = report.map(|report| report.other_shards.clone()).unwrap_or_default();

@@ -25,14 +25,14 @@ use crate::render::patch;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Replacement {
     uid: String,
-    /// As `undo` names it.
+    /// The Restore's name, as `spec.undo` gives it.
     name: String,
-    /// Digest of its spec.
+    /// Digest of the Restore's spec.
     inputs: String,
-    /// `None` undoes the Restore before it.
+    /// `None` if this Restore undoes the one before it.
     source: Option<RestorePoint>,
     stage: RestoreStage,
-    /// What undoing it goes back to.
+    /// The record that an undo goes back to.
     replaced: Option<ShardRecord>,
 }
 
@@ -52,7 +52,7 @@ enum RestoreState {
     Waiting(Explanation),
     /// A tablet reads all that the restore would.
     Checking(RestoreCheck, String),
-    /// With what the tablet has found, and the shard in whose backups.
+    /// The check has passed. Holds the tablet's message, and the shard whose backups have the target.
     Checked(String, String),
     /// Its Cluster is checking other shards, or stopping dependents.
     Held(String),
@@ -65,7 +65,7 @@ impl ShardState<'_, '_> {
         self.stored.backups.replacement.as_deref()
     }
 
-    /// That of the last Restore that went ahead.
+    /// The phase of the last Restore that went ahead.
     pub fn restore_phase(&self) -> Option<Phase> {
         self.replacement().map(|begun| match begun.stage {
             RestoreStage::Stopping => Phase::Fence,
@@ -78,7 +78,7 @@ impl ShardState<'_, '_> {
         self.restore_phase() == Some(Phase::Fence)
     }
 
-    /// What the bootstrap member is to restore. The way to the store follows the spec, so that it can be corrected.
+    /// What the bootstrap member is to restore. The store's location follows the spec, so that it can be corrected.
     pub fn source_of_restore(&self) -> Option<RestorePoint> {
         let source = self.replacement().filter(|begun| begun.stage == RestoreStage::Restoring)?.source.clone()?;
         Some(RestorePoint {
@@ -137,7 +137,7 @@ fn restore_state(
     }
 }
 
-/// Where `target` may be, in the order in which to look. There is at least one.
+/// The backups that may have `target`, in the order in which to try them. Never empty.
 fn sources_of(shard: &ShardState, target: &Target, location: &Location) -> Vec<RestorePoint> {
     let own = (shard.owner.name(), shard.record.backups.branch.as_ref().map(|branch| &branch.name));
     let sources = shard.stored.split_history.holders_of(target).into_iter().map(|ancestor| {
@@ -182,7 +182,7 @@ fn state_of_check(
     RestoreState::Impossible((&with_moments_across_splits(shard, refusal)).into())
 }
 
-/// An agent knows only the one shard in the store that it has checked.
+/// Adds the ancestors' recoverable ranges to a refusal. An agent knows only the one shard that it has checked.
 fn with_moments_across_splits(shard: &ShardState, refusal: Problem) -> Problem {
     let status = shard.backups_status().filter(|status| !status.before_split.is_empty());
     match status.filter(|_| matches!(refusal.cause, Cause::NoBackup | Cause::OutsideWindow)) {
@@ -194,7 +194,7 @@ fn with_moments_across_splits(shard: &ShardState, refusal: Problem) -> Problem {
     }
 }
 
-/// Returns how many are open.
+/// Returns how many Restores are open.
 pub fn serve_restores(shard: &mut ShardState, pass: &mut Pass) -> usize {
     let order = shard.record.edit().backups.check.take();
     let queue = requests::queue(pass, Kind::Restore, shard.replacement().map(|begun| begun.uid.as_str()));
@@ -219,7 +219,7 @@ pub fn serve_restores(shard: &mut ShardState, pass: &mut Pass) -> usize {
     queue.len()
 }
 
-/// The request that would undo the Restore whose new tablets are at work. It need not wait for them.
+/// The name of a request that undoes the last Restore. It need not wait for that Restore's new tablets.
 fn undo_among(shard: &ShardState, pass: &mut Pass, requests: &[Request]) -> Option<String> {
     let begun = shard.replacement().filter(|begun| begun.stage != RestoreStage::Stopping)?.name.clone();
     let undo = requests.iter().find(|request| request.undoes == Some(&begun))?;
@@ -326,13 +326,13 @@ pub fn forget_replacement(shard: &mut ShardState) {
     shard.stored.backups.replacement = None;
 }
 
-/// While a Restore has tablets to stop, returns what to say in place of leadership.
+/// While a Restore has tablets to stop, returns what status shows for the leadership component.
 pub fn stop_for_restore<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Option<(State, Explanation)> {
     if !shard.is_stopping_for_restore() {
         take_back_volumes(shard, pass);
         return None;
     }
-    // No kubelet would confirm its end. Its lease has run out, and its branch is left behind.
+    // No kubelet would confirm the end of a pod on a lost node. Its lease has run out, and its branch is abandoned.
     let is_lost = |tablet: &Tablet| tablet.pod.is_some_and(|pod| pod.terminating()) && tablet.lost_node().is_some();
     let running = shard.tablets.iter().filter(|tablet| tablet.pod.is_some() && !is_lost(tablet)).count();
     for (tablet, pod) in shard.tablets.iter().filter_map(|tablet| Some((tablet, tablet.pod?))) {
@@ -358,7 +358,7 @@ fn replace_record<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
     let data =
         earlier.map_or_else(|| NewData::Stored { identity: begun.uid.clone() }, |it| NewData::Retained(it.into()));
     shard.record.begin(data, pass.now);
-    // After a Restore that failed, what there is to go back to stays the same.
+    // After a Restore that failed, an undo still goes back to the data from before that Restore.
     if !old.is_bootstrapping() {
         begun.replaced = (!shard.spec.tablets.storage.ephemeral).then_some(old.clone());
     }

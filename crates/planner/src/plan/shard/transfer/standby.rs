@@ -1,4 +1,4 @@
-//! The standby state machine: a shard follows a server outside, read-only, until `importFrom.cutOver`.
+//! The standby state machine: a shard follows an external server, read-only, until `importFrom.cutOver`.
 
 use api::import::Method;
 use api::{Component, Explanation, Reason, State, keys};
@@ -11,13 +11,13 @@ use crate::plan::shard::tablets::Tablet;
 enum StandbyState {
     /// `importFrom` was taken away, and the copy may lack writes.
     Abandoned,
-    /// The tablet that is furthest behind the server, and how it stands.
+    /// The tablet that is furthest behind the server, and its status.
     Following(String, ReplicationStatus),
     /// The cut-over is asked for, and no tablet can tell that it has every write.
     AwaitingQuiet(ReplicationStatus),
     /// These tablets have every write.
     Complete(Vec<String>),
-    /// A user has given up whatever none of these tablets has.
+    /// A user has set `force-leader`, and so accepts losing writes that none of these tablets has.
     Forced(Vec<String>),
 }
 
@@ -25,7 +25,7 @@ fn replication_status(tablet: &Tablet) -> ReplicationStatus {
     tablet.status().and_then(|status| status.replication_status).unwrap_or(ReplicationStatus::Detached)
 }
 
-/// Nothing, for an agent that reports no lag.
+/// The worst lag, as the end of a status message. Empty if no agent reports one.
 fn how_far<'t>(tablets: impl IntoIterator<Item = &'t Tablet<'t>>) -> String {
     let worst = tablets.into_iter().filter_map(|tablet| tablet.status()?.lag_under).max();
     worst.map(|lag| format!(", less than {} behind", bytes(lag))).unwrap_or_default()

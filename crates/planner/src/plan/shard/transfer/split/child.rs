@@ -1,4 +1,4 @@
-//! A shard that comes from a split: it follows its parent, takes over at the parent's word, and trims its data.
+//! A split's child: it follows its parent, takes over once the parent's record says `Done`, and trims its data.
 
 use api::backup::Period;
 use api::cluster::ClusterSpec;
@@ -81,7 +81,7 @@ pub fn follow_parent(shard: &mut ShardState, pass: &mut Pass) {
 
     let state = state_of(pass, &known.shard).unwrap_or_default();
     shard.stored.tls.is_default = state.tls.is_default;
-    // Without it, a major upgrade that is asked for at the cut-over would be rolled out as a mere change of image.
+    // Without the version, a major upgrade asked for at the cut-over would be rolled out as a mere change of image.
     shard.stored.version = state.version;
     shard.record.mirror(&parent);
     *shard.record.edit().parent = Some(Box::new(Parent {
@@ -120,7 +120,7 @@ fn take_over(
     split_history.sharding = sharding;
     order_trim(shard, range);
     if shard.policy().is_some() {
-        // It may have a retired shard's name.
+        // The child may have a retired shard's name, whose backups this branch supersedes.
         begin_branch(shard, Branch { starts_over: true, ..Branch::default() });
     }
 }
@@ -131,7 +131,7 @@ fn order_trim(shard: &mut ShardState, within: KeyRange) {
     shard.stored.split_history.trimmed_at = None;
 }
 
-/// For data that was restored as it stood at `time`.
+/// Orders a trim if data that was restored to `time` may have rows of other shards.
 pub fn trim_if_from_before(shard: &mut ShardState, time: Timestamp) {
     let split_history = &shard.stored.split_history;
     // Any ancestor may still have been trimming at that time.
@@ -141,7 +141,7 @@ pub fn trim_if_from_before(shard: &mut ShardState, time: Timestamp) {
     }
 }
 
-/// The advice for a trim that is held may be to change `sharding`. Only PostgreSQL can tell that no key has changed.
+/// Takes the Cluster's present `sharding`, which may fix a failed trim. Only PostgreSQL can verify that no key changed.
 fn trim_by_present_sharding(shard: &mut ShardState, pass: &mut Pass) -> Option<()> {
     let cluster = shard.cluster().filter(|_| shard.engine.has(Feature::SplitByColumn))?;
     let spec: ClusterSpec = observe::spec(pass.look_up(&cluster)?).ok()?;

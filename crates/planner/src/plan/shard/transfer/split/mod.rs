@@ -12,7 +12,7 @@ pub use self::parent::advance_split;
 use crate::plan::shard::ShardState;
 
 impl ShardState<'_, '_> {
-    /// The shards whose tablets call this one's. A child's parent stays, so that the cut-over changes no certificate.
+    /// The shards whose tablets call this one's. A child keeps its parent, so the cut-over changes no certificate.
     pub fn relatives(&self) -> Vec<String> {
         let split = self.record.split.iter().filter(|split| split.stage != SplitStage::Withdrawn);
         let parent = self.record.parent.as_ref().map(|parent| &parent.shard).or(self.stored.split_history.parent());

@@ -21,7 +21,7 @@ const PREPARATION: Duration = Duration::from_secs(30);
 /// The target tablets' reports.
 type Reports = BTreeMap<String, Report>;
 
-/// Returns how it stands, while a split is under way.
+/// Returns the split's progress, while one is under way.
 pub fn advance_split(shard: &mut ShardState, pass: &mut Pass) -> Option<Explanation> {
     let mut split = take_order(shard)?;
     let reports = observe_targets(shard, pass, &mut split);
@@ -134,7 +134,7 @@ fn is_cluster_attending(shard: &ShardState, pass: &mut Pass) -> bool {
     cluster.observed() && is_valid && observe::components(cluster).iter().any(|other| other.name == part)
 }
 
-/// Such an agent would pass data that a split harms, or give a child its siblings' ids.
+/// An older agent would approve data that a split damages, or give a child its siblings' ids.
 fn agent_too_old_to_split(shard: &ShardState, targets: &Reports) -> Option<String> {
     let is_older = |report: &Report| !report.status.capabilities.contains(&Capability::SplitPreview);
     if let Some((name, _)) = targets.iter().find(|(_, report)| is_older(report)) {
@@ -155,7 +155,7 @@ fn is_in_sync(shard: &ShardState, report: Option<&Report>) -> bool {
 
 fn stopping(shard: &ShardState, pass: &mut Pass, since: Timestamp, split: &Split, reports: &Reports) -> SplitStage {
     let answer = |name: &String| reports.get(name).filter(|report| report.term == shard.record.term)?.position;
-    // One that has not answered makes this `None`.
+    // `None` sorts first, so the result is `None` until every candidate has answered.
     let successors_position = candidates(split).map(|(name, _)| answer(name)).min().flatten();
     match cut_over::cut_over_state(shard, pass, &Fence { since, preparation: PREPARATION, successors_position }) {
         CutOver::Waiting => SplitStage::Stopping(since),
@@ -209,7 +209,7 @@ fn after_order(known: Option<&Split>, order: SplitOrder) -> Split {
         SplitStep::Follow if passed.is_some() => SplitStage::Copying,
         // The data may have changed during the copy, so it is checked again before the cut-over.
         SplitStep::Check | SplitStep::Follow | SplitStep::CutOver => SplitStage::Checking,
-        // Only a record that was lost can be behind the Cluster in this.
+        // The Cluster orders this only after `Done`, so the shard's record must have been lost.
         SplitStep::Retire => SplitStage::Done,
         SplitStep::Withdraw => SplitStage::Withdrawn,
     };

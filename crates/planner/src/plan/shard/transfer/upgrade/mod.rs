@@ -1,7 +1,7 @@
 //! The major upgrade state machine. Its states are [`UpgradeStage`].
 //!
-//! The converted volumes are adopted under a new identity. The old tablets take their own data for another shard's from
-//! then on, and leave it alone.
+//! The converted volumes are adopted under a new identity. The old tablets then treat their own data as another
+//! shard's, and leave it alone.
 
 mod version;
 
@@ -24,17 +24,17 @@ use crate::plan::shard::transfer::restore;
 use crate::plan::shard::{ShardState, members, observation};
 
 const NAME: &str = "upgrade";
-/// The upgrade replicas may have much to replay.
+/// How long the leader may take to stop. The upgrade replicas may have much log to replay.
 const PREPARATION: Duration = Duration::from_secs(60);
 /// The old version serves for this long between two attempts to stop it.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
-/// Writes wait for a conversion that has gone silent for this long, beyond three times what the rehearsal took.
+/// A conversion fails once it has taken three times as long as the rehearsal, plus this margin.
 const CONVERSION_MARGIN: Duration = Duration::from_secs(60);
 
 enum UpgradeStep {
     Wait,
     Enter(UpgradeStage),
-    /// With what the rehearsal has found.
+    /// Holds the rehearsal's findings.
     EndRehearsal(String),
     /// The data is converted, and the followers may take its catalog.
     ShareCatalog,
@@ -47,8 +47,8 @@ enum UpgradeStep {
 }
 
 impl ShardState<'_, '_> {
-    /// An upgrade replica that the old tablets miss. They notice within the failover delay what Kubernetes takes most of a
-    /// minute to.
+    /// An upgrade replica that the old tablets cannot reach. They notice within the failover delay, while Kubernetes
+    /// takes most of a minute.
     fn silent_replica(&self, upgrade: &Upgrade) -> Option<&Tablet<'_>> {
         let old = || self.reports().filter(|(tablet, _)| !tablet.member.is_upgrade_replica()).map(|(_, report)| report);
         upgrade.replicas().filter_map(|name| self.tablet(name)).find(|replica| {
@@ -58,12 +58,12 @@ impl ShardState<'_, '_> {
         })
     }
 
-    /// Whether the old tablets' volumes have to stay, whatever `whenRetired` says.
+    /// While this is true, the old tablets' volumes have to stay, whatever `whenRetired` says.
     pub fn is_recloning(&self) -> bool {
         self.record.upgrade_stage() == Some(&UpgradeStage::Recloning)
     }
 
-    /// The old version's tablets, which the new version's are to be spread without regard to.
+    /// The old version's tablets, which the scheduler should ignore when it spreads the pod of `new`.
     pub fn superseded_tablets(&self, new: &Tablet) -> Vec<String> {
         // The first replica is kept apart from them, since its rehearsal would slow a tablet on the same node.
         let is_follower = self.record.upgrade.as_ref().is_some_and(|upgrade| upgrade.followers.contains(&new.name));
@@ -222,7 +222,7 @@ fn begin_upgrade<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
         Some(Box::new(Upgrade { tablet, followers, is_converted: false, major, image, stage, since, findings }));
 }
 
-/// The fewest followers with which commits wait for as many as they do now.
+/// The fewest followers with which commits wait for as many acknowledgements as they do now.
 fn needed_followers(shard: &ShardState) -> u32 {
     let acks = shard.spec.tablets.candidates() / 2;
     if shard.spec.tablets.durability(shard.engine) == Durability::Sync { (2 * acks).saturating_sub(1) } else { 0 }
@@ -234,7 +234,7 @@ fn dismiss_replicas(shard: &mut ShardState, upgrade: &Upgrade) {
     }
 }
 
-/// The Shard's own, or its Cluster's.
+/// A digest of the `retry` annotations of the Shard and its Cluster.
 fn retry_annotation(shard: &ShardState, pass: &mut Pass) -> Option<String> {
     let cluster = shard.cluster().and_then(|cluster| pass.look_up(&cluster));
     let both = [Some(shard.subject), cluster].map(|object| object.and_then(|object| object.annotation(keys::RETRY)));
@@ -320,14 +320,14 @@ fn adopt_converted_data<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>,
     restore::forget_replacement(shard);
     shard.tablets.clear();
     observation::observe_tablets(shard, pass);
-    // These are positions in the old version's log. On one of them, this pass would name a leader under the old image.
+    // These are positions in the old version's log. Given one, this pass would promote a leader under the old image.
     shard.tablets.iter_mut().filter_map(|tablet| tablet.report.as_mut()).for_each(|report| report.position = None);
 }
 
 fn has_recloned(shard: &ShardState) -> bool {
     let maintenance = shard.known_leader().and_then(|leader| leader.status()?.maintenance.as_ref());
     let mut desired = shard.tablets.iter().filter(|tablet| tablet.is_desired());
-    // Statistics that could not be made are no reason to keep the old volumes waiting.
+    // Even a failed `Analyze` counts: missing statistics are no reason to keep the old volumes.
     maintenance.is_some_and(|it| it.maintenance == digest(&MaintenanceTask::Analyze))
         && desired.all(|tablet| tablet.healthy)
 }

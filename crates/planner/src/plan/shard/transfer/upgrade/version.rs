@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::plan::shard::ShardState;
 use crate::plan::status::Stall;
 
-/// What a leader has last run.
+/// The version and image that a leader last ran.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
     /// An agent from before major upgrades does not say.
@@ -26,7 +26,7 @@ pub struct Target {
     pub image: String,
 }
 
-/// If the spec names a version that cannot open the data as it is, puts the image back. Returns the upgrade that it asks for.
+/// Keeps the running image if the spec's cannot open the data as it is. Returns the upgrade that the spec asks for.
 pub fn hold_image(
     spec: &mut ShardSpec,
     running: Option<&Version>,
@@ -38,7 +38,7 @@ pub fn hold_image(
         return Err(Path::spec().field("image").invalid(why).into());
     }
     let Some(wanted) = spec.tablets.major_version else {
-        // That is what a revert to the manifest from before the upgrade looks like.
+        // An upgraded shard with another image and no `majorVersion` looks like a revert to the old manifest.
         let Some(major) = running.major.filter(|_| was_upgraded && running.image != spec.tablets.image) else {
             return Ok(None);
         };
@@ -89,7 +89,7 @@ pub fn note_version(shard: &mut ShardState) {
     if let Some(report) = leader.report.as_ref().filter(|_| has_spec)
         && shard.record.upgrade_stage() != Some(&UpgradeStage::Recloning)
     {
-        // A new agent has no version to report until its engine has been let at the data.
+        // A current agent reports no version until it has checked that the engine can open the data.
         let is_older = !leader.can(Capability::BASELINE);
         if report.status.major.is_some() || is_older {
             shard.stored.version =
