@@ -32,7 +32,7 @@ pub async fn check_version(client: &Client, options: &Options) -> Result<(), Err
 }
 
 /// A rollback installs older CRDs, under which the next write to a resource would prune its newer fields. This operator
-/// runs until the older one is ready, and puts its own back meanwhile.
+/// runs until the older one is ready, and puts its own CRDs back meanwhile.
 pub async fn keep_crds(client: Client) {
     join_all(crds::all().into_iter().map(|crd| keep_crd(&client, crd))).await;
 }

@@ -19,7 +19,7 @@ pub async fn publish(client: &Client, instance: &str, planned: &Object) -> clien
         action: "Reconcile".into(),
         secondary: None,
     };
-    // A Recorder that is kept counts an Event with an earlier one's reason as a repeat, and drops its note.
+    // A new Recorder each time: a reused one counts an Event with an earlier reason as a repeat, and drops its note.
     let recorder =
         Recorder::new(client.kube(), Reporter { controller: "shardwright".into(), instance: Some(instance.into()) });
     client.call(recorder.publish(&event, &planned.involved_object)).await

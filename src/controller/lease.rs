@@ -51,7 +51,7 @@ impl Lease {
         }
     }
 
-    /// Spares the standby its wait.
+    /// Gives the Lease up, so that the standby need not wait for it to expire.
     pub async fn release(&mut self) {
         // A renewal may have been cut short, so the Lease is read again.
         if self.held_for().is_some() && self.read().await.is_ok() && self.held_for().is_some() {

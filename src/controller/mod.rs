@@ -99,7 +99,7 @@ fn network_policy(word: &str) -> serde_json::Result<NetworkPolicy> {
 }
 
 impl Options {
-    /// An empty one stands for all.
+    /// The namespaces to watch. An empty name stands for all.
     fn namespaces(&self) -> BTreeSet<&str> {
         let named: BTreeSet<&str> =
             self.watch_namespace.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).collect();
@@ -143,7 +143,7 @@ impl Address {
 
 /// What every reconcile is given. Each watched namespace has its own, so one that cannot be listed holds up no other.
 struct Context {
-    /// Empty for all.
+    /// Empty for all namespaces.
     namespace: String,
     client: Client,
     cache: Cache,

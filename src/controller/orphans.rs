@@ -1,7 +1,7 @@
 //! Controllers for requests, Workloads and Jobs whose Shard, Scheduler or Cluster does not exist.
 //!
-//! A controller reconciles only objects that exist, so nothing else would fail such a request, or take our finalizer off
-//! such a Job. While their resource exists, its controller sees to them, and these are not triggered.
+//! A controller reconciles only objects that exist, so nothing else would fail such a request, or take our finalizer
+//! off such a Job. While their resource exists, its controller sees to them, and these are not triggered.
 
 use std::fmt::Debug;
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! The gauges that a scrape reads off resources' statuses.
 //!
-//! A shard has a dozen series. They are written straight into the answer, since a `Family` of them would take more memory
-//! than the cache does.
+//! A shard has a dozen series. They are written straight into the response, since a `Family` of them would take more
+//! memory than the cache does.
 
 use std::fmt;
 

@@ -17,7 +17,7 @@ use super::{Address, Context};
 
 /// Users' Secrets and ConfigMaps are not watched, so a resource that reads one looks again this often.
 const POLL: Duration = Duration::from_secs(5);
-/// An authority is due in years, which no timer holds.
+/// A certificate authority may be due for renewal in years, which is too long for a timer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
 const PARALLEL_READS: usize = 8;
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
@@ -31,7 +31,7 @@ pub struct Retry {
     cause: Failure,
     /// How many in a row have failed, this one included.
     failures: u32,
-    /// When the plan wanted to be made again anyway.
+    /// When the plan asked to be run again, failure or not.
     wake_in: Option<Duration>,
 }
 
@@ -125,8 +125,8 @@ impl Context {
         execution.finish()
     }
 
-    /// Plans until the plan rests on nothing unknown. An object that the planner looks up by name and the cache lacks is
-    /// asked of the API server, so that a lagging cache does not make it seem absent.
+    /// Plans again until the planner has every object that it looks up by name. One that the cache lacks is
+    /// fetched from the API server, so that a lagging cache does not make it seem absent.
     async fn observe_and_plan(&self, subject: &Address) -> Result<Observation, Failure> {
         let mut world = World {
             now: Timestamp::now(),
@@ -171,7 +171,7 @@ impl Context {
         }
     }
 
-    /// What the API server says against creating each object. Nothing is stored.
+    /// Creates each object as a dry run, and returns the API server's refusals.
     async fn rehearse(&self, objects: &[Object]) -> BTreeMap<Key, Failure> {
         let tries = objects.iter().map(async |object| {
             let error = self.client.dry_run_put(object.clone(), None).await.err()?;

@@ -29,8 +29,8 @@ pub fn controller(
         .for_each(async |_| ())
 }
 
-/// Its limit is `Context::urgent_slots`, which a reconcile takes only once it has the shard's lock. With the Controller's
-/// own limit, waiting for a few busy shards would keep all others from their elections.
+/// Its concurrency limit is `Context::urgent_slots`, taken only once a reconcile has the shard's lock. With the
+/// Controller's own limit, waiting for a few busy shards would keep all others from their elections.
 pub fn urgent_controller(
     context: &Arc<Context>,
     store: &Store<PartialObjectMeta<Shard>>,

@@ -1,7 +1,7 @@
 //! What a standby does without the Lease: elections that the active operator leaves undone.
 //!
-//! That one may have gone down with the leader's node, and its Lease takes seconds to run out. Two operators at once do no
-//! harm, since each write names the version that it was planned from.
+//! The active operator may have gone down with the leader's node, and its Lease takes seconds to run out. Two operators
+//! at once do no harm, since each write names the version that it was planned from.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -20,7 +20,7 @@ use super::{Address, Context};
 
 /// An active operator has usually fenced a suspected leader by then.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// Once it has stepped in, it sees the election through without waiting again.
+/// For this long after stepping in, the standby sees the election through without waiting again.
 const ELECTION: Duration = Duration::from_secs(6);
 
 pub async fn stand_by(context: &Context, store: &Store<PartialObjectMeta<Shard>>) {

@@ -27,12 +27,12 @@ use super::cache::{self};
 
 /// The watch on agents' reports is renewed this often. One that has died silently is given up five seconds later.
 const REPORTS_WATCH_SECONDS: u32 = 3;
-/// A page of each kind is held parsed, which for a pod takes over 100 KiB.
+/// Objects per page of a listing. One page of each kind is held parsed, and a parsed pod takes over 100 KiB.
 const PAGE: u32 = 40;
 const LOOK_FOR_DEFINITION: Duration = Duration::from_secs(30);
 
-/// These hold names alone. Planners read specs from the cache, unparsed, so that a malformed one stalls its own resource
-/// with a message instead of failing the watch.
+/// These hold names alone. Planners read specs from the cache, unparsed, so that a malformed one stalls its own
+/// resource with a message instead of failing the watch.
 pub struct Stores {
     pub clusters: Store<PartialObjectMeta<Cluster>>,
     pub shards: Store<PartialObjectMeta<Shard>>,
@@ -45,7 +45,7 @@ pub struct Stores {
     pub jobs: Store<PartialObjectMeta<Job>>,
 }
 
-/// `for_reports` is a client of its own, so that the watch on which elections wait is never handed a dead connection twice.
+/// `for_reports` is a separate client, so that the watch that elections wait on never gets a dead connection twice.
 pub fn start(context: &Arc<Context>, for_reports: Client, tasks: &mut JoinSet<()>) -> Stores {
     for kind in cache::watched_kinds().filter(|kind| !cache::has_controller(*kind)) {
         let client = if kind == Kind::ConfigMap { &for_reports } else { &context.client };
@@ -111,7 +111,7 @@ async fn watch(context: Arc<Context>, client: Client, kind: Kind, mut store: imp
 
 async fn is_undefined(context: &Context, kind: Kind) -> bool {
     loop {
-        // None has this label, so the answer is short.
+        // No object of this kind has this label, so the response is short.
         match context.client.list(&context.namespace, kind, keys::LEADER_OF).await {
             Ok(_) => return false,
             Err(error) if error.code() == Some(404) => return true,

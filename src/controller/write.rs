@@ -28,7 +28,7 @@ impl Context {
         } else {
             tracing::warn!(namespace, subject = %subject.key, object = %key, %error, "cannot {}", step.verb());
         }
-        // An eviction just after a PodDisruptionBudget was edited is told to wait 10 s. The budget's watch is sooner.
+        // An eviction just after a PodDisruptionBudget was edited is told to wait 10 s. Its watch triggers us sooner.
         if matches!(step, Step::Evict { .. }) && error.code() == Some(429) {
             retry_after = None;
         }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::{Error, Result};
 
 const SAMPLE_PACE: Duration = Duration::from_millis(250);
-/// The kernel counts processor time in hundredths of a second. A fifth of a processor is more than upkeep takes.
+/// The kernel counts CPU time in hundredths of a second. An engine's background tasks use under a fifth of a CPU.
 const BUSY_TICKS_PER_SECOND: f64 = 20.0;
 const BUSY_BYTES_PER_SECOND: f64 = 1e6;
 
@@ -27,7 +27,7 @@ struct Sample {
 /// Watches a process and all that it has started.
 pub struct Meter {
     root: Pid,
-    /// Taken on demand, since most work is over before anybody asks.
+    /// The previous sample. Samples are taken on demand, since most work ends before anybody asks.
     last: Option<(Sample, Instant)>,
 }
 
@@ -59,7 +59,7 @@ impl Meter {
         self.sample().bytes
     }
 
-    /// Whether they are at work now, or were since the last call.
+    /// Whether the processes are working now, or have been since the last call.
     pub fn is_working(&mut self) -> bool {
         let now = self.sample();
         let worked = self.last.replace((now, Instant::now())).is_some_and(|(before, at)| {

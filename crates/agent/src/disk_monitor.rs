@@ -24,7 +24,7 @@ struct DiskMonitor {
 pub fn spawn(root: PathBuf, shared: Arc<Shared>) {
     let (sender, receiver) = watch::channel(DiskMonitor::default());
     let device = fs::metadata(&root).map(|root| root.dev()).ok();
-    // On a thread of its own, which a hung volume never lets go.
+    // A thread of its own, since a hung volume blocks it for ever.
     std::thread::spawn(move || {
         let mut disk_monitor = DiskMonitor::default();
         for round in 0.. {
@@ -41,7 +41,7 @@ pub fn spawn(root: PathBuf, shared: Arc<Shared>) {
             let disk_monitor = *receiver.borrow();
             // A disk that completes others' writes is saturated, not hung.
             let signs_of_life = Some((disk_monitor.writes, device.and_then(completed_writes)));
-            // Counted in rounds, so that a pause of the whole agent is not taken for the volume's.
+            // Counted in rounds, so that a pause of the whole agent does not look like a hung volume.
             silence = if signs_of_life == last { silence + PACE } else { Duration::ZERO };
             last = signs_of_life;
             shared.with(|state, _| state.on_volume(disk_monitor.space, silence));
@@ -63,7 +63,7 @@ fn takes_a_write(root: &Path) -> bool {
     written.err().is_none_or(|error| matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
 }
 
-/// The kernel's count for a block device.
+/// The kernel's count of completed writes to a block device.
 fn completed_writes(device: u64) -> Option<u64> {
     let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
     fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/stat")).ok()?.split_whitespace().nth(4)?.parse().ok()

@@ -5,7 +5,7 @@ use std::time::Duration;
 /// What went wrong. It is shown in status, so it never holds a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Something that only a person can act on.
+    /// A message for people, who alone can act on it.
     #[error("{0}")]
     Failed(String),
     #[error("{operation}: {cause}")]

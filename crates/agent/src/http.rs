@@ -32,12 +32,12 @@ impl Server {
         Self { host: host.to_owned().into(), port, tls }
     }
 
-    /// In this pod, so without TLS.
+    /// A server in this pod, which needs no TLS.
     pub const fn local(port: u16) -> Self {
         Self { host: Cow::Borrowed("127.0.0.1"), port, tls: None }
     }
 
-    /// In another tablet.
+    /// A server in another tablet's pod.
     pub fn peer(host: &str, port: u16, tls: &tls::Current) -> Self {
         Self::new(host, port, tls.for_dialing())
     }
@@ -51,14 +51,14 @@ impl Server {
         Ok(String::from_utf8_lossy(&read(self.send(path, None, None, "keep-alive").await?).await?).into_owned())
     }
 
-    /// An answer of any size. If it breaks off, the last item is an error.
+    /// Streams a response of any size. If it is cut short, the last item is an error.
     pub async fn download(
         &self,
         path: &str,
         body: Option<&Value>,
         token: &str,
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + Unpin + use<>> {
-        // A connection is served by the thread that opened it, so no probe may find this one in the pool.
+        // Not pooled: a connection is served by the thread that opened it, so a probe must not reuse this one.
         Ok(self.send(path, body, Some(token), "close").await?.into_data_stream().map_err(io::Error::other))
     }
 

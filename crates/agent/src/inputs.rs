@@ -25,13 +25,13 @@ pub struct Accounts {
 }
 
 impl Accounts {
-    /// An account for Shardwright's own use. Every tablet derives the same password, which tells nothing of the admin's.
+    /// An internal account. Every tablet derives the same password from the admin's, which it does not reveal.
     pub fn derived(&self, username: &str) -> Account {
         let password = hex::encode(Sha256::digest(format!("{username}:{}", self.admin.password)));
         Account { username: username.into(), password }
     }
 
-    /// What a tablet shows to copy another's data. It takes the superuser's password, which opens the data anyway.
+    /// Authorises copying another tablet's data. It derives from the superuser's password, which opens that anyway.
     pub fn peer_token(&self) -> String {
         format!("Bearer {}", self.derived("shardwright-copy").password)
     }

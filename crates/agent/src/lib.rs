@@ -66,7 +66,7 @@ impl Options {
         names::tablet_host(tablet, &self.shard, &self.namespace)
     }
 
-    /// Every address of the pod's own family.
+    /// The wildcard address of the pod's IP family.
     fn any_address(&self) -> IpAddr {
         if self.address.contains(':') { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
     }

@@ -1,4 +1,4 @@
-//! A tablet's links to the outside: the API server, its peers, the poolers and the kubelet's probes.
+//! A tablet's network tasks: for the API server, its peers, the poolers and the kubelet's probes.
 
 use std::collections::HashMap;
 use std::sync::Arc;

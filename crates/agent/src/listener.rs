@@ -27,9 +27,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Routes {
     pub for_anybody: Router,
-    /// These need the poolers' token only once every pooler has it.
+    /// These routes require the poolers' token only once every pooler has it.
     pub for_any_pooler: Router,
-    /// These always need it, and TLS whenever peers do.
+    /// These routes always require that token, and TLS whenever peers do.
     pub for_known_poolers: Router,
     pub for_peers: Router,
 }
@@ -87,7 +87,7 @@ pub async fn check_peer_token(request: Request, next: Next) -> Response {
     next.run(request).await
 }
 
-/// The time that it takes to compare digests tells nothing of the token.
+/// Compares digests, so that timing reveals nothing of the token.
 fn shows(request: &Request, token: &str) -> bool {
     request.headers().get(AUTHORIZATION).map(Sha256::digest) == Some(Sha256::digest(token))
 }
@@ -98,7 +98,7 @@ pub async fn run_on(State(runtime): State<Handle>, request: Request, next: Next)
     response.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
-/// Serves `routes` on each connection that is sent.
+/// Serves `routes` on each connection that is sent to the returned channel.
 fn hand_over_to<Io: AsyncRead + AsyncWrite + Unpin + Send + 'static>(routes: Router) -> mpsc::UnboundedSender<Io> {
     let (sender, receiver) = mpsc::unbounded_channel();
     tokio::spawn(axum::serve(Accepted(receiver), routes).into_future());

@@ -19,7 +19,7 @@ struct Running {
 pub struct Runner(Option<Running>);
 
 impl Runner {
-    /// Starts what is due, and ends what is not. Returns the progress of a trim.
+    /// Starts the task that is due, and cancels one that no longer is. Returns the progress of a trim.
     pub fn poll(&mut self, driver: &mut impl Driver, shared: &Arc<Shared>) -> Option<String> {
         self.0.take_if(|running| running.task.is_finished());
         let due = shared.with(|state, now| state.maintenance(now));

@@ -28,7 +28,7 @@ const ENGINE_PACE: Duration = Duration::from_secs(1);
 struct Exporter {
     shared: Arc<Shared>,
     own: Labels,
-    /// The engine's last figures, and until when they are good.
+    /// The engine's cached metrics, and when they expire.
     engine: Mutex<(Registry, Duration)>,
 }
 
@@ -38,7 +38,7 @@ pub async fn serve<D: Driver>(shared: Arc<Shared>, tablet: Options, any: IpAddr)
     listen(any, Router::new().route("/metrics", get(scrape::<D>)).with_state(exporter)).await;
 }
 
-/// A sidecar that has the port must not take the database down.
+/// Only warns if the port is taken: a sidecar that uses it must not take the database down.
 pub async fn listen(any: IpAddr, routes: Router) {
     match tokio::net::TcpListener::bind((any, METRICS_PORT)).await {
         Ok(listener) => drop(axum::serve(listener, routes).await),

@@ -19,10 +19,10 @@ use crate::activity::{Meter, descendants};
 use crate::{During, Error, Result};
 
 const KEPT_LINES: usize = 64;
-/// What a program printed longer than this before its end does not explain the end.
+/// Only output from this long before a program's exit is used to explain the exit.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
 const LINE_LIMIT: u64 = 8192;
-/// What somebody else's command may print, and what of that may be its answer.
+/// Limits for an Engine's command: on its logged output, and on the standard output that is its result.
 const OUTPUT_LIMIT: usize = 1 << 20;
 const ANSWER_LIMIT: usize = 64 << 10;
 
@@ -128,8 +128,8 @@ impl Processes {
         }
     }
 
-    /// Like `run`, for a program that may print without end. The inner result is its own: a failure, or its standard
-    /// output if it `answers`.
+    /// Like `run`, but limits the output. The inner result is the program's own: its failure, or its standard output
+    /// if `answers` is set.
     pub async fn run_guarded(&self, command: &mut Command, answers: bool) -> Result<Result<Vec<u8>>> {
         let (reader, writer) = std::io::pipe().during("making a pipe")?;
         let child = self.spawn_with(command.stdin(Stdio::null()), !answers, answers.then_some(writer))?;
@@ -153,7 +153,6 @@ impl Processes {
         }
     }
 
-    /// Watches everything that the agent has started.
     pub fn meter(&self) -> Meter {
         Meter::of(getpid())
     }
@@ -174,7 +173,7 @@ impl Processes {
     }
 }
 
-/// The next line, with all whole lines that have arrived behind it. One at a time, short ones would slow their writer.
+/// The next line, and all whole lines buffered behind it. Reading short lines one by one would slow the writer down.
 fn next_lines(reader: &mut BufReader<impl Read>) -> Option<Vec<u8>> {
     let mut lines = Vec::new();
     reader.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut lines).ok().filter(|read| *read > 0)?;
@@ -186,7 +185,7 @@ fn next_lines(reader: &mut BufReader<impl Read>) -> Option<Vec<u8>> {
 
 fn data_pipe() -> Result<(PipeReader, PipeWriter)> {
     let (reader, writer) = std::io::pipe().during("making a pipe")?;
-    // A larger one only saves wake-ups, so the kernel may refuse it.
+    // A larger pipe only saves wake-ups, so it does not matter if the kernel refuses.
     let _ = rustix::pipe::fcntl_setpipe_size(&reader, 1 << 20);
     Ok((reader, writer))
 }
@@ -251,7 +250,7 @@ impl Child {
     }
 }
 
-/// For people only; nothing is decided by it.
+/// Guesses which line explains a failure. It is only shown to people, and decides nothing.
 fn cause(output: &[String]) -> Option<&str> {
     // PostgreSQL's LOG lines are routine, however alarming "invalid record length" reads, with two exceptions.
     let is_routine = |line: &str| {

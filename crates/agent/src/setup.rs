@@ -41,7 +41,7 @@ pub fn run(options: &Options) -> Result {
 fn make_data_directory() {
     let data = Path::new(VOLUME_DIRECTORY).join("data");
     if fs::metadata(&data).is_ok_and(|data| data.uid() != geteuid().as_raw()) {
-        // This removes only an empty one.
+        // This removes the directory only if it is empty.
         drop(fs::remove_dir(&data));
     }
     drop(fs::create_dir(data));
@@ -51,7 +51,7 @@ fn renumber(passwd: &str, usual: u32, (uid, gid): (u32, u32)) -> String {
     let is_usual = |line: &&str| line.split(':').nth(2) == Some(&usual.to_string());
     let fields: Vec<&str> = passwd.lines().find(is_usual).unwrap_or("engine:x::::/tmp:/bin/sh").split(':').collect();
     let (name, rest) = (fields.first().unwrap_or(&""), fields.get(4..).unwrap_or_default().join(":"));
-    // The first entry for a number wins.
+    // The first entry for a UID wins.
     let others: String = passwd.lines().filter(|line| !is_usual(line)).flat_map(|line| [line, "\n"]).collect();
     format!("{name}:x:{uid}:{gid}:{rest}\n{others}")
 }

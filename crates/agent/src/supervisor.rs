@@ -40,14 +40,14 @@ struct Limit {
 }
 
 impl Limit {
-    /// For what is quick unless the engine is busy with somebody's slow command.
+    /// For actions that are quick, unless the engine is busy with a client's slow command.
     const COMMAND: Self = Self { idle: Duration::from_secs(5), total: LONGEST_BUSY };
 
     fn fixed(total: Duration) -> Self {
         Self { idle: Duration::MAX, total }
     }
 
-    /// Copying, recovery and shutting down take as long as the data is large.
+    /// Copying, recovery and shutdown take longer with more data, so only their idle time is limited.
     fn of(action: &Action) -> Self {
         let while_working = |seconds| Self { idle: Duration::from_secs(seconds), total: Duration::MAX };
         match action {
@@ -90,11 +90,11 @@ struct Supervisor<D> {
     accounts: Option<(Accounts, bool)>,
     /// Whether the last attempt to apply them failed.
     accounts_failed: bool,
-    /// What this run of the engine has of TLS, users and databases.
+    /// The state of TLS, users and databases in this run of the engine.
     access: AccessReport,
     /// Watches the engine while it does not answer.
     silent: Option<Meter>,
-    /// How many kills for want of memory have been accounted for.
+    /// How many OOM kills have already been reported.
     memory_kills: u64,
     /// When a clone last failed.
     clone_failed: Option<Duration>,
@@ -131,7 +131,7 @@ pub async fn run<D: BackUp>(driver: D, shared: Arc<Shared>, worker: Worker) {
         let (now, pace, is_calm) = shared.with(|state, now| (now, state.pace(now), state.is_calm(now)));
         if supervisor.running && observed.is_none_or(|at| now >= at + pace) {
             supervisor.observe(now).await;
-            // A slow answer must leave time for the rest.
+            // A slow observation must leave time for the loop's other steps.
             observed = Some(if is_calm { shared.now() } else { now });
         } else if now >= inputs_due {
             inputs_due = now + if supervisor.take_inputs().await { INPUTS_PACE } else { INPUTS_RETRY };
@@ -206,14 +206,14 @@ impl<D: BackUp> Supervisor<D> {
         });
     }
 
-    /// The driver's regular look at its engine, and the check of any settings that await one.
+    /// Runs the driver's health check, and any config check that the operator has asked for.
     async fn check_up(&mut self) {
         let (driver_inputs, config_check) =
             self.shared.with(|state, now| (state.driver_inputs(), state.open_config_check(now)));
         self.driver.context().driver_inputs = driver_inputs;
         if let Some(config_check) = config_check {
             let (meter, limit) = (self.driver.context().meter(), Limit::fixed(Duration::from_secs(10)));
-            // A check that does not finish says nothing against the settings, and is made again.
+            // A check that does not finish says nothing against the settings, and is retried.
             let check = async { Ok(self.driver.check(&config_check.config).await) };
             if let Ok(verdict) = unless_interrupted(&self.shared, meter, limit, check).await {
                 let error = verdict.err().map(|error| self.driver.context().inputs.redact(&error.to_string()));
@@ -239,7 +239,7 @@ impl<D: BackUp> Supervisor<D> {
         }
     }
 
-    /// Adds how far that has got to `health_check`.
+    /// Applies TLS, users and databases, and adds the progress to `health_check`.
     async fn apply_access(&mut self, leading: bool, health_check: &mut HealthCheck) {
         let (meter, limit) =
             (self.driver.context().meter(), Limit::fixed(Duration::from_secs(5)).unless_kept_by::<D>());
@@ -255,12 +255,12 @@ impl<D: BackUp> Supervisor<D> {
             Ok(Progress::NeedsRestart) => health_check.status.restart_for.push("tls".into()),
             Ok(Progress::Underway) | Err(_) => {}
         }
-        // A passing error in the search for drift is not worth a report.
+        // Once the revision is in force, a transient error while looking for drift is not worth reporting.
         self.access.obstacle.take_if(|_| self.access.revision == inputs.access.revision && self.access.led == leading);
         *health_check.status.access = self.access.clone();
     }
 
-    /// A failure in words for status. What the kernel did comes first, since the engine cannot know.
+    /// Describes a failure for status. An OOM kill or a full disk comes first, since the engine may not know of it.
     fn explain(&mut self, error: &Error) -> String {
         let (kills, context) = (memory::kills(), self.driver.context());
         let message = context.inputs.redact(&error.to_string());
@@ -278,7 +278,7 @@ impl<D: BackUp> Supervisor<D> {
         let context = self.driver.context();
         let Some(engine) = context.engine.clone().filter(|engine| self.running && !engine.is_running()) else { return };
         let failure = engine.failure();
-        // Its children could go on serving their sessions.
+        // The engine's child processes could go on serving their sessions.
         let ((), failure) = tokio::join!(context.processes.kill_all(), failure);
         let why = self.explain(&failure);
         tracing::warn!("{why}");

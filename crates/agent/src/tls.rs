@@ -28,7 +28,7 @@ pub struct Tls {
     /// The leader Service's host. Tablets dial addresses, and check this name.
     pub name: String,
     pub client: Arc<ClientConfig>,
-    /// It has its own connections, so none outlives the certificates with which it was made.
+    /// Each `Tls` has its own connection pool, so no connection outlives the certificates that it was made with.
     pub(crate) https: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
     server: Arc<ServerConfig>,
     certificates: Certificates,
@@ -65,7 +65,7 @@ impl Tls {
         })
     }
 
-    /// For a pooler, whose own certificate passes for no tablet's.
+    /// For a pooler, which presents no client certificate: its own is not a tablet's.
     pub fn anonymous(stage: TlsStage, name: &str, certificates: &Certificates) -> Result<Self> {
         let client = ClientConfig::builder_with_provider(certificate::provider().into());
         let client = client.with_safe_default_protocol_versions().during("setting up TLS")?;
@@ -114,7 +114,7 @@ pub struct Current {
 }
 
 impl Current {
-    /// Nothing while TLS is off.
+    /// `None` while TLS is off.
     pub fn get(&self) -> Option<Arc<Tls>> {
         self.tls.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
@@ -123,7 +123,7 @@ impl Current {
         self.pooler_token.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Nothing while other tablets are to be called without it.
+    /// `None` while tablets call each other without TLS.
     pub fn for_dialing(&self) -> Option<Arc<Tls>> {
         self.get().filter(|tls| tls.stage.dials_tls())
     }
@@ -140,7 +140,7 @@ impl Current {
     }
 }
 
-/// Where the engine finds them. They are copies, since some engines refuse a key that a group may read.
+/// The paths of the engine's TLS files. They are copies, since some engines refuse a group-readable key.
 pub struct Files {
     pub certificate: String,
     pub key: String,

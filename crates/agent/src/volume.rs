@@ -14,7 +14,7 @@ use crate::tablet::Disk;
 use crate::{During, Error, Result};
 
 const STATE: &str = "tablet.json";
-/// The name under which a consensus engine's data knows this tablet.
+/// The file with the host name under which a consensus engine's data knows this tablet.
 pub const HOST: &str = "host";
 
 #[derive(Serialize, Deserialize)]
@@ -110,7 +110,7 @@ impl Volume {
         .await
     }
 
-    /// Like `write`, unless the file has that content: a volume may be too full for more.
+    /// Like `write`, but skips an unchanged file, since the volume may be too full to write.
     pub async fn note(&self, name: &'static str, content: String) -> Result {
         if self.read(name)?.as_ref() == Some(&content) { Ok(()) } else { self.write(name, content).await }
     }
@@ -136,7 +136,7 @@ impl Volume {
         self.blocking(|root| fs::read_dir(root.join("data"))?.try_for_each(|entry| remove(&entry?.path()))).await
     }
 
-    /// `new` is a directory of the volume.
+    /// `new` must be a directory on the volume.
     pub async fn replace_data_with(&self, new: PathBuf) -> Result {
         self.discard().await?;
         self.blocking(move |root| {

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use protocol::{Completions, Dataset, is_default};
 use serde::{Deserialize, Serialize};
 
-/// The first step of every path below the store's URL.
+/// The first component of every path below the store's URL.
 pub const VERSION: &str = "v1";
-/// How often an idle leader stores an empty [`PartialSegment`]. If it is lost, moments since the last cannot be restored.
+/// How often an idle leader stores an empty [`PartialSegment`]. No moment after the last one stored can be restored.
 pub const HEARTBEAT_PACE: Duration = Duration::from_secs(10);
 
 /// Describes a backup. It is written last, so a backup without one does not exist.
@@ -30,7 +30,7 @@ pub struct Manifest {
     pub finished_at: Timestamp,
     #[serde(flatten)]
     pub stream: Stream,
-    /// The log without which it is incomplete.
+    /// The log that the backup needs to become consistent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub log: Option<NeededLog>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -46,7 +46,7 @@ pub struct Stream {
     pub parts: u64,
     pub size: u64,
     pub stored_size: u64,
-    /// Of the stored parts, one after the other.
+    /// The checksum of the stored parts, concatenated.
     pub sha256: String,
     /// The age recipient that it is encrypted to.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -74,7 +74,7 @@ pub struct RunHeader {
     pub term: u64,
     /// Where it begins, which is at the start of a segment.
     pub from: u64,
-    /// The run that has the log before `from`. Without one there is a gap, or this is the first.
+    /// The run that has the log before `from`. `None` for the first run, or after a gap.
     pub parent: Option<Parent>,
     #[serde(flatten)]
     pub layout: super::wal::Layout,
@@ -87,7 +87,7 @@ pub struct Parent {
     pub fork: Option<u64>,
 }
 
-/// A stretch of one segment. Its object's name says all of this.
+/// A range of bytes in one WAL segment. All of these fields are encoded in its object's name.
 ///
 /// An empty partial segment is a heartbeat: it says that the log still ended there at `written_at`.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,4 +1,4 @@
-//! Backups in object stores: their [`format`], the [`store`], and the [`history`] that decides what to restore and what expires.
+//! Backups in object stores: their [`format`], the [`store`], and the [`history`] that decides what to restore or drop.
 
 pub mod format;
 pub mod history;

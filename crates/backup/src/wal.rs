@@ -24,7 +24,7 @@ pub fn parse_lsn(text: &str) -> Option<u64> {
 }
 
 impl Layout {
-    /// The sizes that PostgreSQL allows. The other methods rely on it.
+    /// Whether PostgreSQL allows this segment size. The other methods rely on that.
     pub fn is_valid(&self) -> bool {
         self.segment_size.is_power_of_two() && (1 << 20..=1 << 30).contains(&self.segment_size)
     }

@@ -1,4 +1,4 @@
-//! Starts the engine's own client in a tablet's pod. The password comes from the pod's files, and so is on no command line.
+//! Starts the engine's own client in a tablet's pod. The password comes from the pod's files, never a command line.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

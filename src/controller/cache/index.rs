@@ -29,7 +29,7 @@ impl Index {
         }
         for subject in new.iter().flat_map(|new| &new.subjects).map(|key| address.sibling(key)) {
             self.related.entry(subject.clone()).or_default().insert(address.key.clone());
-            // `related` now covers the read. The subject's next pass would drop it, but may be a long way down the queue.
+            // `related` now covers the read. The subject's next pass would drop it, but may be far down the queue.
             self.remove_read(&subject, &address.key);
             affected.insert(subject);
         }

@@ -1,5 +1,5 @@
-//! What the watches have seen. Reflectors hold the objects; this adds the two things that they cannot do: showing our own
-//! writes at once, and knowing which resources an object matters to.
+//! What the watches have seen. Reflectors hold the objects; this adds the two things that they cannot do: showing our
+//! own writes at once, and knowing which resources an object matters to. Such a resource is called a subject.
 
 mod index;
 pub mod reflector;
@@ -144,7 +144,7 @@ impl Cache {
 
 /// What the controllers are given.
 impl Cache {
-    /// For a replica that takes over.
+    /// Every resource to reconcile, for a replica that has just taken the Lease.
     pub fn all_subjects(&self) -> Affected {
         let inner = self.lock();
         inner.index.subjects().map(|subject| (subject.clone(), inner.lane_of(subject))).collect()

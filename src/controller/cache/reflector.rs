@@ -28,7 +28,7 @@ pub struct Reflector {
     /// How many listings have begun, and the newest version that the watch has delivered.
     listings: u64,
     version: u64,
-    /// What is newer than the store, each with the count of listings when it was learnt.
+    /// Objects that are newer than the store's, each with the value of `listings` when it was seen.
     ahead: HashMap<Address, (Arc<Stored>, u64)>,
 }
 
@@ -42,7 +42,7 @@ impl Reflector {
         self.ahead.get(address).map(|(own, _)| own.clone()).or_else(|| self.watched(address))
     }
 
-    /// As the watch has it.
+    /// The object as the watch delivered it, without our own later writes.
     pub fn watched(&self, address: &Address) -> Option<Arc<Stored>> {
         self.store.get(&reference(address))
     }

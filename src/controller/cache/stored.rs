@@ -18,11 +18,11 @@ use crate::controller::triggers::Lane;
 const LEVEL: i32 = 1;
 /// A sample is read for each object, so a large one would cost more time than it saves memory.
 const LONGEST_SAMPLE: usize = 8 << 10;
-/// Our ConfigMaps and Secrets have little in common but with those of the same purpose.
+/// Our ConfigMaps and Secrets resemble only those with the same name suffix, so each suffix has its own sample.
 const PURPOSES: [&str; 7] = [".shard-record", ".reports", ".access", "-authority", ".pooler", "-admin", "-credentials"];
 
 thread_local! {
-    // Making one of these takes longer than using it on an object.
+    // Creating a zstd context takes longer than using it on an object.
     static COMPRESSOR: RefCell<CCtx<'static>> = RefCell::default();
     static DECOMPRESSOR: RefCell<DCtx<'static>> = RefCell::default();
 }
@@ -40,7 +40,7 @@ pub struct Stored {
     sample: Arc<[u8]>,
 }
 
-/// Another object of its sort. With that as the dictionary, little more is stored than what sets the two apart.
+/// An object of the same sort, to use as the zstd dictionary. Little more than the differences is then stored.
 ///
 /// Objects gain their status later, so a sample gives way to one that is a sixteenth longer, up to [`LONGEST_SAMPLE`].
 fn sample(object: &Object, json: &str) -> Arc<[u8]> {
@@ -75,7 +75,7 @@ impl Stored {
         }
     }
 
-    /// Whether it is among "every object of its kind". Each shard reads the users' network policies, and has no use for
+    /// Whether `read_all` returns this object. Each shard reads the users' network policies, and has no use for
     /// those of a thousand other shards.
     pub fn is_listed(&self) -> bool {
         self.address.key.kind != Kind::NetworkPolicy || self.subjects.is_empty()

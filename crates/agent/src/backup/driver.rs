@@ -19,10 +19,10 @@ use crate::driver::Driver;
 use crate::driver::version::{self, Version};
 use crate::{During, Result};
 
-/// A consistent copy of a running engine's data, as it is being made. Dropping it ends that.
+/// A consistent copy of a running engine's data, streamed as it is made. Dropping it cancels the dump.
 pub struct Dump {
     pub bytes: Pin<Box<dyn AsyncRead + Send>>,
-    /// Once the bytes have run out: whether they were all.
+    /// Await this after the last byte, to learn whether the dump is complete.
     pub end: BoxFuture<'static, Result>,
 }
 
@@ -60,12 +60,12 @@ pub trait BackUp: Driver {
         None
     }
 
-    /// Whether the second version can restore a backup that the first has written.
+    /// Whether version `own` can restore a backup that version `written` took.
     fn can_restore(written: Version, own: Version) -> bool {
         own >= written
     }
 
-    /// Reads a backup to its end. Returns the version that has written it, if the bytes say.
+    /// Reads a backup to its end. Returns the engine version that wrote it, if the backup records one.
     fn inspect(data: Data) -> impl Future<Output = store::Result<Option<Version>>> + Send {
         data.try_fold(None, async |version, _| Ok(version))
     }
@@ -89,12 +89,12 @@ pub trait BackUp: Driver {
     /// Takes the place of [`Driver::initialize`], and gives the data this shard's accounts.
     async fn restore(&mut self, data: Data, replay: Option<Replay>) -> store::Result;
 
-    /// After a restore of data whose original may still run: turns off whatever in it would act on the outside.
+    /// After a restore as a clone: turns off whatever in the data would act on other systems, as the original does.
     async fn detach_clone(&mut self) -> Result {
         Ok(())
     }
 
-    /// After a restore: reads whatever that has not. Only damage in the data may be reported as such.
+    /// After a restore: reads the data that restoring did not. Only damaged data may be reported as `BackupDamaged`.
     async fn verify(&mut self) -> store::Result {
         Ok(())
     }
@@ -106,7 +106,7 @@ pub async fn engine_version<D: BackUp>(worker: &Worker) -> Result<Option<Version
     Ok(version::parse(&worker.processes.run(Command::new(server).arg("--version"), false).await?))
 }
 
-/// The outer error is the store's, and the inner one the sink's.
+/// Writes `data` to `sink`. The outer error is the store's, and the inner one the sink's.
 pub async fn pour(mut data: Data, mut sink: impl AsyncWrite + Unpin) -> store::Result<io::Result<()>> {
     while let Some(bytes) = data.try_next().await? {
         if let Err(error) = sink.write_all(&bytes).await {
@@ -123,7 +123,7 @@ pub async fn save(data: Data, path: &Path) -> store::Result {
     Ok(file.sync_all().await.during(failed)?)
 }
 
-/// Bytes from a peer, where a backup's would come from the store.
+/// Wraps bytes from a peer, so that they can be restored like a backup from the store.
 pub fn received(bytes: impl futures::Stream<Item = io::Result<Bytes>> + Send + 'static) -> Data {
     bytes.map(|bytes| Ok(bytes.during("copying from the leader")?)).boxed()
 }

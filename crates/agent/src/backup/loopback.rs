@@ -53,14 +53,14 @@ struct Agent {
 }
 
 impl<D: BackUp> Shard<D> {
-    /// A new one that leads, on the files that are mounted in `pod`.
+    /// A new shard whose tablet leads, using the files that are mounted in `pod`.
     pub async fn new(pod: &Pod) -> Self {
         let mut shard = Self::without_data(pod);
         shard.bootstrap(None).await.unwrap();
         shard
     }
 
-    /// One that begins with a copy of an engine's data directory.
+    /// A new shard that begins with a copy of an engine's data directory.
     pub async fn adopting(pod: &Pod, data: &Path) -> Self {
         let mut shard = Self::new(pod).await;
         shard.stop().await;
@@ -156,7 +156,7 @@ impl<D: BackUp> Shard<D> {
             let mut state = AgentState::new(me, volume.load().unwrap(), volume.has_data());
             state.introduce(Duration::from_secs(30), false);
             let shared = Shared::new(state);
-            // It is never called, since the store's location names no Secret.
+            // This client is never used, since the store's location names no Secret.
             let client = Client::new(kube::Config::new("http://127.0.0.1".parse().unwrap()), Duration::ZERO).unwrap();
             let stores = Arc::new(Stores::new(&client, "test").with(location(), store));
             let worker = Worker { stores, ..Worker::new(driver.context(), &shared, &client) };
@@ -239,7 +239,7 @@ impl<D: BackUp> Shard<D> {
         self.answer_to(&order).await
     }
 
-    /// What a Restore in place finds out before it stops anything.
+    /// Runs the check that an in-place Restore makes before it stops any tablet.
     pub async fn check(&mut self, target: Target) -> Result<String> {
         let order =
             RestoreCheck { tablet: TABLET.into(), request: Timestamp::now().to_string(), source: source(target) };

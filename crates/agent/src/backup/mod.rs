@@ -31,7 +31,7 @@ use crate::tablet::AgentState;
 use crate::volume::Volume;
 use crate::{Error, Options, Shared, pause};
 
-/// How finely a change is noticed that nothing announces.
+/// How often to poll for state changes that send no notification.
 const TICK: Duration = Duration::from_millis(250);
 /// Each report is a write to the API server.
 const PROGRESS_PACE: Duration = Duration::from_secs(3);
@@ -44,7 +44,7 @@ impl From<Error> for Problem {
     }
 }
 
-/// What the work beside the supervisor has at hand.
+/// The context of the backup tasks, which run beside the supervisor.
 #[derive(Clone)]
 pub struct Worker {
     pub tablet: Options,
@@ -121,7 +121,7 @@ impl Worker {
         Ok(self.stores.open(location).await?.below(&self.tablet.namespace).below(&self.tablet.shard))
     }
 
-    /// A function that reports how many bytes some work has got through, now and then.
+    /// Returns a callback that reports a count of bytes as progress, at most once in `PROGRESS_PACE`.
     fn progress(&self, verb: &'static str, total: Option<u64>) -> impl FnMut(u64) + Send + use<> {
         let (worker, mut last) = (self.clone(), Instant::now());
         move |done| {

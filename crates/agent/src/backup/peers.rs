@@ -38,7 +38,7 @@ async fn send<D: BackUp>(worker: Worker) -> std::result::Result<Body, (StatusCod
     let dump = D::dump(&worker)
         .await
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, inputs.redact(&error.to_string())))?;
-    // An error breaks the answer off, which the follower sees.
+    // An error aborts the response, so the follower sees that the copy is incomplete.
     let end = dump.end.map_ok(|()| bytes::Bytes::new()).map_err(move |error| {
         tracing::warn!("a follower's copy failed: {}", inputs.redact(&error.to_string()));
         io::Error::other("the dump failed")

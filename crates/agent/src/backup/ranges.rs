@@ -32,7 +32,7 @@ impl<'a> GroupStore<'a> {
         Ok(Some(Self { directory, cluster, group }))
     }
 
-    /// Those whose range passes `test`.
+    /// The group's stored shards whose range passes `test`.
     async fn shards(&self, test: impl Fn(&KeyRange) -> bool) -> Result<Vec<StoredShard>> {
         let mut shards = Vec::new();
         for name in self.directory.children().await?.0 {
@@ -53,7 +53,7 @@ impl<'a> GroupStore<'a> {
 pub async fn check(worker: &Worker, origin: &Origin, source: &RestorePoint) -> Result {
     let Some(store) = GroupStore::open(worker, origin, source).await? else { return Ok(()) };
     let range = &store.group.range;
-    // A group may have a thousand shards, and each of them gets here.
+    // A group may have a thousand shards, and each runs this check, so read only the overlapping ones first.
     let mut result = history::check_range(&store.overlapping_shards().await?, source, range);
     if result.is_err() {
         result = history::check_range(&store.shards(|_| true).await?, source, range);
@@ -63,8 +63,8 @@ pub async fn check(worker: &Worker, origin: &Origin, source: &RestorePoint) -> R
     result.map_err(|Misplaced { problem, .. }| problem)
 }
 
-/// Whether `restoreFrom` has been served to a shard that had these keys under another range. What the group has stored
-/// since then is newer.
+/// Whether a shard that had these keys under another range has already restored from `restoreFrom`. If so, the group's
+/// own backups are newer.
 pub async fn was_served(worker: &Worker, origin: &Origin) -> Result<bool> {
     let Some((own, requested)) = origin.recovery.as_ref().zip(origin.requested.as_ref()) else { return Ok(false) };
     let stores = GroupStore::open(worker, origin, own).await?.zip(GroupStore::open(worker, origin, requested).await?);
@@ -76,8 +76,8 @@ pub async fn was_served(worker: &Worker, origin: &Origin) -> Result<bool> {
     }))
 }
 
-/// Some shards of other Clusters and groups that the store has, each as `namespace/name`. This only informs, so a
-/// directory that the login may not list is passed over.
+/// Some of the store's shards from other Clusters and groups, as `namespace/name`. The list is only a hint for users,
+/// so a directory that the credentials cannot list is skipped.
 pub async fn other_shards(worker: &Worker, origin: &Origin) -> Vec<String> {
     let Some(own) = &origin.recovery else { return Vec::new() };
     let Ok(store) = worker.stores.open(&own.location).await else { return Vec::new() };
@@ -88,7 +88,7 @@ pub async fn other_shards(worker: &Worker, origin: &Origin) -> Vec<String> {
     namespaces.sort_by_key(|namespace| *namespace != own.namespace);
     let mut others = Vec::new();
     for namespace in namespaces.iter().take(NAMED) {
-        // A name with a dot is that of a Cluster's Secrets.
+        // A directory with a dot in its name holds a Cluster's Secrets.
         let is_other = |name: &String| !name.contains('.') && (*namespace != own.namespace || !is_sibling(name));
         let shards = store.below(namespace).children().await.unwrap_or_default().0.into_iter().filter(is_other);
         others.extend(shards.map(|shard| format!("{namespace}/{shard}")));

@@ -70,7 +70,7 @@ async fn take<D: BackUp>(worker: &Worker, order: &BackupRequest) -> Result<Strin
         if stored.size == 0 {
             return Err(Cause::BackupFailed.because("the engine wrote nothing to back up"));
         }
-        // The data is of this moment, however long its log then takes to reach the store.
+        // The backup's time is now, however long its log then takes to reach the store.
         Ok((stored, Timestamp::now()))
     };
     let ((stream, finished_at), log) = D::with_log(worker, &branch, copy).await?;
@@ -125,7 +125,7 @@ async fn check<D: BackUp>(worker: &Worker, order: &RestoreCheck) -> Result<Strin
 
 /// Gives the leader, if there is one, time to store the log that it has written by now.
 async fn await_archive(worker: &Worker) {
-    // The leader's position is at most this old.
+    // The leader's position, as last probed, is up to a second old.
     tokio::time::sleep(Duration::from_secs(1)).await;
     let Some(end) = worker.shared.with(|state, now| state.end_of_leaders_log(now)) else { return };
     drop(timeout(ARCHIVE_PATIENCE, worker.until(|state| state.archived().filter(|archived| *archived >= end))).await);

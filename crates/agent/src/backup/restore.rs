@@ -22,7 +22,7 @@ use crate::{Error, disk_monitor};
 const FILE: &str = "restored.json";
 /// A try may read the whole backup before it fails.
 const RETRY_AFTER_READING: Duration = Duration::from_secs(60);
-/// How often the store is read while a heartbeat is on its way.
+/// How often to read the store while waiting for the archiver's next heartbeat.
 const HEARTBEAT_POLL: Duration = Duration::from_secs(1);
 
 pub fn recall(volume: &Volume) -> Option<Restored> {
@@ -100,7 +100,7 @@ fn no_backup(shard: &Store, fix: &str) -> Problem {
     Cause::NoBackup.because(format!("{} holds no backup; {fix}", shard.url("")))
 }
 
-/// What to restore of a source that has to have it, the branch that this is in, and all of its branches.
+/// Chooses what to restore, or fails if `source` has no backup. Also returns the chosen branch, and all branches.
 async fn find(worker: &Worker, source: &RestorePoint) -> Result<(Choice, Store, Vec<History>)> {
     let (shard, all) = histories(worker, source).await?;
     let choice = history::choose(&all, source, Timestamp::now())?;
@@ -170,7 +170,7 @@ async fn resolve<D: BackUp>(worker: &Worker, origin: &Origin) -> Result<Option<P
     Ok(Some(Plan { choice, branch, restored, verifies: origin.verifies, is_clone }))
 }
 
-/// The jobs that the restored data has seen.
+/// The jobs that had completed at the moment to which the data is restored.
 pub(super) async fn completions(choice: &Choice, branch: &Store, target: &Target) -> Result<Completions> {
     let time = match (&choice.log, target) {
         (None, _) | (_, Target::Backup(_)) => return Ok(choice.backup.completed.clone()),
@@ -180,7 +180,7 @@ pub(super) async fn completions(choice: &Choice, branch: &Store, target: &Target
     Ok(catalog::dated(&branch.below("completions"), time).await?.unwrap_or_else(|| choice.backup.completed.clone()))
 }
 
-/// Whether this engine can take the backup, on a volume with so much room.
+/// Checks that this engine can restore the backup, and that it fits into `room` bytes.
 pub(super) async fn check_fit<D: BackUp>(worker: &Worker, backup: &Manifest, room: Option<u64>) -> Result {
     let engine = Inputs::read()?.settings.engine;
     if backup.engine != engine {
@@ -242,7 +242,7 @@ async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Res
     }
     let result = result.map_err(|failure| blame(failure, &worker.volume));
 
-    // A backup that fails here is passed over for good. Any other cause may lie with the image or the scratch tablet.
+    // A backup that fails verification is never chosen again, so other errors, such as a bad image, are not stored.
     if *verifies && result.as_ref().err().is_none_or(|failure| failure.cause == Cause::BackupDamaged) {
         let error = result.clone().err().map(|failure| redacted(failure).message);
         let verification = Verification { at: Timestamp::now(), error };

@@ -18,11 +18,11 @@ use super::stores::Stores;
 use crate::{During, Error};
 
 const API_TIMEOUT: Duration = Duration::from_secs(10);
-/// Directories of their own, so that a clone's login can be kept from the original's passwords.
+/// Separate directories, so that a clone's credentials can be denied access to the original's passwords.
 const DECLARED: &str = "secrets";
 const LOGINS: &str = "logins";
 
-/// A failure is left as JSON where the kubelet looks for a container's last words.
+/// A failure is written, as JSON, to the container's termination message.
 pub async fn run(order: &str) -> crate::Result {
     let Err(failure) = carry_out(order).await else { return Ok(()) };
     std::fs::write("/dev/termination-log", protocol::json(&failure).to_string()).during(&failure.message)?;
@@ -64,7 +64,7 @@ async fn store(cluster: &Store, now: Timestamp, mut current: Secrets) -> Result 
     Ok(())
 }
 
-/// Only the latest logins ever come back. Each change of the declared secrets stays, for a restore to that time.
+/// Only the latest logins are ever restored. Every version of the declared secrets stays, for point-in-time restores.
 async fn prune(cluster: &Store) -> Result {
     let (_, mut files) = cluster.below(LOGINS).children().await?;
     files.pop();
@@ -96,7 +96,7 @@ async fn prune(cluster: &Store) -> Result {
     Ok(())
 }
 
-/// As with data, `restoreFrom` is served once. A clone gets no passwords of its original's.
+/// As with data, `restoreFrom` is applied only once. A clone gets none of the original's passwords.
 async fn fetch(stores: &Stores, origin: &Origin) -> Result<Secrets> {
     let own = match &origin.recovery {
         Some(source) => read_with_logins(&directory(stores, source).await?, &source.target).await?,
@@ -121,7 +121,7 @@ async fn read(cluster: &Store, target: &Target) -> Result<Secrets> {
     let directory = cluster.below(DECLARED);
     let mut latest = catalog::dated::<Secrets>(&directory, Timestamp::MAX).await?.unwrap_or_default();
     if let Target::Time(time) = *target {
-        // Data of that moment goes with the values of that moment.
+        // Data restored to a past moment needs the secrets' values from that moment.
         latest.declared.extend(catalog::dated::<Secrets>(&directory, time).await?.unwrap_or_default().declared);
     }
     Ok(latest)

@@ -16,7 +16,7 @@ const TRIES: u32 = 20;
 const RETRY: Duration = Duration::from_millis(500);
 /// A kubelet takes up to a minute and a half to update a mounted Secret.
 const KEY_PATIENCE: Duration = Duration::from_secs(120);
-/// A shard's own, and one to restore from.
+/// How many stores stay open: the shard's own, and one to restore from.
 const KEPT: usize = 2;
 
 pub struct Stores {
@@ -30,13 +30,13 @@ impl Stores {
         Self { client: client.with_timeout(API_TIMEOUT), namespace: namespace.into(), opened: Mutex::default() }
     }
 
-    /// Has `store` stand for the one at `location`.
+    /// Uses `store` in place of the real one at `location`.
     #[cfg(any(test, feature = "loopback"))]
     pub fn with(self, location: Location, store: Store) -> Self {
         Self { opened: Mutex::new(vec![(location, Access::default(), store)]), ..self }
     }
 
-    /// For a restore, or the check before one. Only for those does the operator hand over the keys that decrypt.
+    /// Waits for the decryption keys, which the operator provides only for a restore or the check before one.
     pub async fn open_to_restore(&self, location: &Location) -> Result<Store> {
         let (deadline, mut store) = (Instant::now() + KEY_PATIENCE, self.open(location).await?);
         while store.codec.is_write_only() {
@@ -49,7 +49,7 @@ impl Stores {
         Ok(store)
     }
 
-    /// A tablet is handed its keys. The Job that carries Secrets has no such file, and reads them itself.
+    /// A tablet finds its keys in a mounted file. The Secrets Job has no such file, and reads them through the API.
     async fn read_access(&self, location: &Location) -> client::Result<Result<Access>> {
         let handed = |name| Inputs::read().ok()?.access.backup_keys.get(name).cloned();
         let Some(keys) = location.encryption_secret.as_ref().and_then(handed) else {

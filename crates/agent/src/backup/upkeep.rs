@@ -13,14 +13,14 @@ use tokio::time::Instant;
 use super::{Destination, Worker};
 use crate::tablet::AgentState;
 
-/// While nothing changes. This is also how soon an idle shard notices a store that has stopped working.
+/// Time between rounds while nothing changes. It is also how soon an idle shard notices a broken store.
 const PACE: Duration = Duration::from_secs(3600);
 const RETRY: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
-/// A round lists the whole archive, so one that fails is repeated only after this many times as long as it took.
+/// A round lists the whole archive, so a failed one is retried only after this multiple of its duration.
 const REST: u32 = 10;
 
-/// Whatever calls for another round when it changes.
+/// A change in any of these starts another round.
 #[derive(PartialEq)]
 struct UpkeepInputs {
     destination: Destination,
@@ -72,7 +72,7 @@ pub async fn run(worker: Worker) {
 async fn round(worker: &Worker, UpkeepInputs { destination, backup_config, .. }: &UpkeepInputs) -> Result {
     let shard = worker.shard_store(&destination.location).await?;
     catalog::add_branch(&shard, &destination.branch).await?;
-    // They are no secret, and have to outlast any key.
+    // Job completions are not secret, and must stay readable when the key changes.
     let completions = shard.below(&destination.branch.name).below("completions").without_key();
     note_completions(&completions, &backup_config.completed).await?;
 
@@ -90,7 +90,7 @@ async fn round(worker: &Worker, UpkeepInputs { destination, backup_config, .. }:
     let inventory = kept.inventory(|backup| shard.codec.can_read(backup.stream.recipient.as_ref()));
     worker.report(|report| report.inventory = Some(Inventory { revision: backup_config.revision(), ..inventory }));
     if !backup_config.in_use {
-        // What stays only takes room, and a bucket may forbid deletion on purpose.
+        // A failure to prune is only reported: it just wastes space, and a bucket may forbid deletion on purpose.
         let failure = prune(&shard, own, &expired, now).await.err().map(|failure| {
             let fix = "allow deletion, or have the bucket expire objects by age";
             failure.cause.because(format!("expired backups stay in the store: {failure}; {fix}"))

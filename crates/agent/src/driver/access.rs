@@ -26,13 +26,13 @@ pub enum Progress {
     NeedsRestart,
 }
 
-/// Makes what the engine replicates, on its leader.
+/// Creates and updates users and databases on the leader, from where the engine replicates them.
 pub trait Converge: Send + 'static {
     /// It changes only what differs. An error means that the engine could not be asked.
     fn converge(&mut self, access: &Access) -> impl Future<Output = Result<Failures>> + Send;
 }
 
-/// Runs a [`Converge`] beside the supervisor: at once for a new revision, and then at a pace.
+/// Runs a [`Converge`] beside the supervisor: at once for a new revision, and then periodically.
 pub struct ConvergeTask<C> {
     worker: Arc<Mutex<C>>,
     running: Option<(String, AbortOnDropHandle<Result<Failures>>)>,

@@ -29,7 +29,7 @@ use crate::tablet::{Action, DriverInputs, HealthCheck, Observation, Outcome};
 use crate::volume::{Volume, write_atomically};
 use crate::{During, Error, Options, Result, tls};
 
-/// How often a driver looks while it waits for its engine. Every wait on the way to a new leader is a write gap.
+/// How often a driver polls while it waits for its engine. During a change of leader, every wait delays writes.
 pub const POLL: Duration = Duration::from_millis(5);
 
 pub struct Context {
@@ -41,9 +41,9 @@ pub struct Context {
     /// The engine's process, running or not.
     pub engine: Option<Child>,
     pub driver_inputs: DriverInputs,
-    /// The engine's major and minor version, once it has been let at the data.
+    /// The engine's major and minor version, once it has passed the check against the data's.
     pub version: Option<version::Version>,
-    /// The same in full, for the engines whose upgrades depend on more than that.
+    /// The full version, for engines whose upgrade rules depend on more than major and minor.
     release: Option<Release>,
 }
 
@@ -67,7 +67,7 @@ impl Context {
         })
     }
 
-    /// Watches the engine, apart from the commands that are run beside it.
+    /// Measures the engine's activity, without that of the commands that run beside it.
     pub fn meter(&self) -> Meter {
         self.engine.as_ref().map_or_else(|| self.processes.meter(), Child::meter)
     }
@@ -79,7 +79,7 @@ impl Context {
         Ok(())
     }
 
-    /// Waits a moment, unless the engine has ended.
+    /// Sleeps for one [`POLL`], or fails if the engine has exited.
     pub async fn while_alive(&self) -> Result {
         match &self.engine {
             Some(engine) if !engine.is_running() => Err(engine.failure().await),
@@ -109,12 +109,12 @@ pub fn is_on_path(program: &str) -> bool {
         .any(|directory| directory.join(program).exists())
 }
 
-/// What every engine can do. Each also implements [`crate::backup::driver::BackUp`], and [`replicate::Replicate`] or [`join::Join`].
-///
-/// The methods of all three match [`Action`], which documents them. Any may be dropped midway.
+/// What every engine can do. Each also implements [`BackUp`](crate::backup::driver::BackUp), and
+/// [`replicate::Replicate`] or [`join::Join`]. Their methods match [`Action`], which documents them.
+/// The supervisor may cancel any of them midway.
 #[expect(async_fn_in_trait, reason = "the supervisor runs these on its own thread")]
 pub trait Driver: Sized + 'static {
-    /// Whether it keeps deadlines of its own, in place of the supervisor's.
+    /// Whether the driver enforces its own timeouts, in place of the supervisor's.
     const KEEPS_TIME: bool = false;
 
     fn new(context: Context) -> Self;
@@ -130,11 +130,11 @@ pub trait Driver: Sized + 'static {
     /// Applies the context's settings to the running engine, or fails and leaves those from `before` in force.
     async fn reload(&mut self, before: &Settings) -> Result;
     async fn apply_accounts(&mut self, leading: bool) -> Result;
-    /// Runs after each health check: brings TLS, users, databases and host rules in line with the context's, and puts drift back.
+    /// Runs after each health check: applies the context's TLS, users, databases and host rules, and reverts drift.
     async fn apply_access(&mut self, leading: bool) -> Result<access::Progress>;
     /// Whether the engine would start with these settings. The running one is not touched.
     async fn check(&mut self, config: &BTreeMap<String, String>) -> Result;
-    /// Runs about once a second while all is calm: small upkeep, and a look at what could stop writes.
+    /// The health check. It runs about once a second, except during a change of leader, and may do small upkeep.
     async fn check_up(&mut self) -> Result<HealthCheck>;
 
     /// Takes the place of [`Driver::initialize`], with the data of the server in `importFrom`.
@@ -142,12 +142,12 @@ pub trait Driver: Sized + 'static {
         Err(Error::Unsupported)
     }
 
-    /// Whether a consensus engine's data was made under other host names, for a volume that has no note of them.
+    /// Whether a consensus engine's data was made under other host names. Asked if the volume records no host name.
     fn lists_other_members(&self) -> Result<bool> {
         Ok(false)
     }
 
-    /// Takes in a change of [`DriverInputs::acknowledges`]. A leader that names whom it waits for needs nothing.
+    /// Applies a change of [`DriverInputs::acknowledges`]. Not needed if the leader lists its synchronous followers.
     async fn apply_acknowledging(&mut self) -> Result {
         Ok(())
     }
@@ -157,12 +157,12 @@ pub trait Driver: Sized + 'static {
         async { Ok(()) }
     }
 
-    /// The logins that poolers would not know of otherwise.
+    /// The password verifiers of logins that the spec does not declare, for the poolers.
     fn verifiers() -> impl Future<Output = Result<Verifiers>> + Send {
         async { Err(Error::Unsupported) }
     }
 
-    /// The work runs apart from the driver, and may be dropped and begun again.
+    /// Returns the task as a future that runs without the driver, and may be cancelled and started again.
     fn work_on(&mut self, _: MaintenanceTask, _: Percent) -> Work {
         Box::pin(async { Err(Error::Unsupported) })
     }

@@ -27,7 +27,7 @@ pub trait Replicate: Driver {
         Ok(true)
     }
 
-    /// Returns what users should know, once it has called [`catalog::OldFiles::publish`].
+    /// Must call [`catalog::OldFiles::publish`]. Returns notes on the conversion for users.
     async fn convert(&mut self, _major: u32) -> Result<String> {
         Err(Error::Unsupported)
     }

@@ -1,11 +1,11 @@
-//! A built-in engine's own figures, asked for at each scrape over a connection of their own.
+//! A built-in engine's metrics, read at each scrape over a separate connection.
 
 use prometheus_client::registry::Registry;
 use runtime::metrics::{self, Labels};
 
 pub struct Statistics {
     pub registry: Registry,
-    /// On every series.
+    /// The labels that every series gets.
     own: Labels,
 }
 

@@ -7,7 +7,7 @@ use api::engine::release::Release;
 use super::Context;
 use crate::{Error, Result};
 
-/// The version that the data's format belongs to.
+/// On the volume: the engine version whose format the data has.
 pub const FILE: &str = "engine-version";
 
 /// Major and minor.
@@ -66,7 +66,7 @@ impl Context {
         parse(&output).ok_or_else(|| Error::Failed(format!("{} --version printed no version", rules.program)))
     }
 
-    /// For when the data has moved on to a version. Noting one that fails to start would rule out going back.
+    /// Call this only once the data has that version: noting a version that fails to start would block a rollback.
     pub async fn note_version(&self, [major, minor]: Version) -> Result {
         let text = self.release.as_ref().map_or_else(|| format!("{major}.{minor}"), Release::to_string);
         self.volume.note(FILE, text).await

@@ -4,7 +4,7 @@ use protocol::{Leadership, PoolType, ShardRecord, packing};
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
 
-/// The fields that ask for something. An agent that overlooks one only keeps the operator waiting.
+/// The fields that hold requests to an agent. Ignoring one is safe: it only keeps the operator waiting.
 const REQUESTS: [&str; 5] = ["turn", "trial", "split", "trim", "upgrade"];
 
 /// The record, and the paths of the values in it that this version does not know.
@@ -37,7 +37,7 @@ fn substitute(record: &mut Value, path: &[&str]) -> Option<()> {
         }
         ["tablets", name, "kind"] => record["tablets"][name]["kind"] = json!(PoolType::ReadOnly),
         ["tablets", name, "standing"] => drop(record["tablets"][name].as_object_mut()?.remove("standing")?),
-        // A request goes whole: a trim without one of its tables would delete the wrong rows.
+        // A request is dropped as a whole: a trim without one of its tables would delete the wrong rows.
         [field, ..] if REQUESTS.contains(field) => drop(record.as_object_mut()?.remove(*field)?),
         ["backups", order @ ("take" | "check" | "origin"), ..] => {
             record["backups"].as_object_mut()?.remove(*order)?;

@@ -17,12 +17,12 @@ use serde_json::json;
 use crate::{Options, Shared, pause};
 
 const API_POLL: Duration = Duration::from_millis(400);
-/// How finely deadlines that nothing announces are noticed.
+/// How often to poll for deadlines, which send no notification.
 pub const TICK: Duration = Duration::from_millis(100);
 
-/// An agent's state, as far as the API server has to do with it.
+/// The side of an agent's state that takes in records and produces reports.
 pub trait RecordConsumer: Send + 'static {
-    /// `read` is when an uncached read of the record was sent; `rebuilt` says that its serials began anew.
+    /// `read` is when an uncached read was sent. `rebuilt` means that the record was recreated, with new serials.
     fn take_record(&mut self, record: ShardRecord, read: Option<Duration>, rebuilt: bool, now: Duration);
     fn miss_record(&mut self) {}
     fn doubts_watch(&self, now: Duration) -> bool;
@@ -34,7 +34,7 @@ pub trait RecordConsumer: Send + 'static {
 pub enum Unread {
     #[error("its agent does not know {} in the shard's record; restart the tablets", .0.join(", "))]
     Parts(Vec<String>),
-    /// The agent goes on by the record before, and misses elections.
+    /// The agent keeps using the previous record, and so misses elections.
     #[error("its agent cannot read the shard's record ({0}); delete the pod to give it the operator's version")]
     All(String),
 }
@@ -78,7 +78,7 @@ impl<S: RecordConsumer> Exchange<S> {
     fn on_record(&self, object: &Object, read: Option<Duration>) {
         let mut last = self.record.lock().unwrap_or_else(PoisonError::into_inner);
         let (rebuilt, is_latest) = (last.0 != object.uid(), version(object) > last.1);
-        // The watch and the polls race; a predecessor of the ConfigMap must not come back.
+        // The watch and the polls race, so a ConfigMap that has since been recreated may still arrive. Ignore it.
         if rebuilt && !is_latest {
             return;
         }

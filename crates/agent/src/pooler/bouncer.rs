@@ -21,12 +21,12 @@ use crate::tls::Files;
 use crate::{During, Error, Result};
 
 const PROGRAM: &str = "pgbouncer";
-/// The first that takes new certificates without a restart.
+/// The first version that loads new certificates without a restart.
 const OLDEST: [u32; 2] = [1, 17];
-/// The config check PgBouncer listens on no address; this only gives its Unix socket another name.
+/// The PgBouncer that checks a config listens on no address; this port only gives its Unix socket another name.
 const CONFIG_CHECK_PORT: u16 = PORT + 1;
 const POLL: Duration = Duration::from_millis(5);
-/// A login that takes longer is with a leader that is lost.
+/// A server login that takes longer than this is assumed to be to a lost leader.
 const LOGIN: Duration = Duration::from_millis(250);
 /// Time for waiting clients to get connections to the new leader.
 const CATCH_UP: Duration = Duration::from_millis(300);
@@ -39,7 +39,7 @@ pub struct Bouncer {
     processes: Processes,
     pod: String,
     version: [u32; 2],
-    /// The last that PgBouncer accepted.
+    /// The last configuration that PgBouncer accepted.
     pooler_config: Option<PoolerConfig>,
     verifiers: Verifiers,
     leader: Option<String>,
@@ -100,7 +100,7 @@ impl Bouncer {
         self.load_files().await
     }
 
-    /// Returns whether that took a reload.
+    /// Returns whether PgBouncer had to reload.
     pub async fn take_verifiers(&mut self, verifiers: Verifiers) -> Result<bool> {
         let before = std::mem::replace(&mut self.verifiers, verifiers);
         let differ = |pooler_config: &PoolerConfig| {
@@ -123,8 +123,8 @@ impl Bouncer {
         self.reload().await
     }
 
-    /// `PAUSE` and `RELOAD` close a connection that is logging in. PgBouncer takes that for a failed login, and refuses new
-    /// queries until the next one succeeds. So pools stop growing first.
+    /// `PAUSE` and `RELOAD` close a connection that is logging in. PgBouncer takes that for a failed login, and refuses
+    /// new queries until the next one succeeds. So this first stops pools from growing.
     async fn hold_logins(&self) -> Result {
         self.set(POOL_SIZE, "1").await?;
         let began = Instant::now();
@@ -143,7 +143,7 @@ impl Bouncer {
         config::settings(self.pooler_config.as_ref()?, self.version).get(name).copied()
     }
 
-    /// Each of the settings that are changed for a moment is 0 by default, or always in our file.
+    /// Undoes a temporary `SET`. Every setting that we change this way is in our file, or defaults to 0.
     async fn restore(&self, setting: &str) -> Result {
         self.set(setting, self.setting(setting).unwrap_or("0")).await
     }
@@ -185,7 +185,7 @@ impl Bouncer {
         self.pause().await
     }
 
-    /// Waits for ever while it does not run.
+    /// Waits until PgBouncer exits, or for ever if it is not running.
     pub async fn ended(&self) -> Error {
         match &self.running {
             Some((child, _)) => child.failure().await,
@@ -198,14 +198,14 @@ impl Bouncer {
         self.processes.kill_all().await;
     }
 
-    /// `PAUSE` answers only once every transaction has ended, and has no timeout. A second one is refused at once, which
-    /// shows that the first is in force. Closing its connection does not undo it.
+    /// `PAUSE` answers only once every transaction has ended, and has no timeout. So this sends two: the second is
+    /// refused at once, which shows that the first is in force. Closing the connection does not undo a pause.
     pub async fn pause(&self) -> Result {
         let (one, other) = tokio::try_join!(Console::open(PORT), Console::open(PORT))?;
         self.hold_logins().await?;
         let (one, other) = (pin!(one.pause()), pin!(other.pause()));
         let (was_first, later) = select(one, other).await.into_inner();
-        // Otherwise the later one could arrive after the next `RESUME`.
+        // Otherwise the second `PAUSE` could arrive after the next `RESUME`.
         if was_first? {
             later.await?;
         }
@@ -217,7 +217,7 @@ impl Bouncer {
     }
 
     pub async fn resume(&mut self, leader: &str) -> Result {
-        // It goes into a file of settings, and comes from the record.
+        // The address comes from the record and goes into a config file, so it has to be validated.
         leader.parse::<IpAddr>().during("reading the leader's address")?;
         if self.leader.as_deref() != Some(leader) {
             self.leader = Some(leader.into());
@@ -226,7 +226,7 @@ impl Bouncer {
         self.command("RESUME").await
     }
 
-    /// The connections to share out and the pools' size at rest, unless the user has sized the pools.
+    /// The connections to share out and the size of an idle pool. `None` if the user has sized the pools.
     pub fn budget(&self) -> Option<(u64, u64)> {
         self.pooler_config.as_ref()?.connections.zip(self.setting(POOL_SIZE)?.parse().ok())
     }
@@ -254,22 +254,22 @@ impl Bouncer {
         Ok(())
     }
 
-    /// The address of each connection to a server that a client has.
+    /// The server address of each connection that a client is using.
     pub async fn busy_connections(&self) -> Result<Vec<String>> {
         let servers = self.console()?.show("SERVERS").await?.into_iter();
         let active = servers.filter(|server| server.get("state").is_some_and(|state| state == "active"));
         Ok(active.filter_map(|mut server| server.remove("addr")).collect())
     }
 
-    /// Ends the queries that are stranded on an earlier leader with a brief `query_timeout`, since `KILL` would drop every
-    /// client. That timeout also hits clients that are still queued, so the pool first grows to let them through.
+    /// Ends the queries that are stranded on an earlier leader with a brief `query_timeout`, since `KILL` would drop
+    /// every client. That timeout also hits queued clients, so the pool first grows to let them through.
     pub async fn cut_off(&self, age: Duration) -> Result {
         let called = Instant::now();
         if let Some(size) = self.setting(POOL_SIZE).and_then(|size| size.parse::<usize>().ok()) {
             self.set(POOL_SIZE, &(size + self.stranded().await?.min(size)).to_string()).await?;
             sleep(CATCH_UP).await;
         }
-        // This one takes the idle connections of `Session` mode.
+        // This closes the idle connections of `Session` mode.
         self.set("server_fast_close", "1").await?;
         let began = Instant::now();
         while began.elapsed() < CUTTING && self.stranded().await? > 0 {
@@ -288,7 +288,7 @@ impl Bouncer {
     }
 }
 
-/// Nothing if it exits instead.
+/// `None` if PgBouncer exits before its console opens.
 async fn await_console(child: &Child, port: u16) -> Option<Console> {
     while child.is_running() {
         match Console::open(port).await {

@@ -13,9 +13,9 @@ use crate::tls::Files;
 
 pub const USERS_FILE: &str = "users.txt";
 pub const RULES_FILE: &str = "hba.conf";
-/// From here on PgBouncer can pass a request to cancel on to the pooler that has the query.
+/// From this version, PgBouncer can forward a cancel request to the pooler that has the query.
 pub const FORWARDS_CANCELS_SINCE: [u32; 2] = [1, 19];
-/// From here on it can follow prepared statements from one server connection to the next.
+/// From this version, PgBouncer tracks prepared statements across server connections.
 const PREPARES_SINCE: [u32; 2] = [1, 21];
 
 /// The logins that only the server knows. A name that could end a line is left out, and so is the console's user.
@@ -45,7 +45,7 @@ fn peer_id(pod: &str) -> Option<u16> {
     pod.rsplit('-').next()?.parse::<u16>().ok()?.checked_add(1)
 }
 
-/// With `leader` unset, databases lead nowhere, and clients wait rather than hear that there are none.
+/// Without a `leader`, databases point at a missing socket, so clients wait instead of getting "no such database".
 pub fn serving(pooler_config: &PoolerConfig, version: [u32; 2], pod: &str, leader: Option<&str>) -> String {
     let mut ours = vec![
         ("listen_addr", "*".into()),
@@ -89,7 +89,7 @@ fn tls(pooler_config: &PoolerConfig) -> Vec<(&'static str, String)> {
     } else {
         "require"
     };
-    // It dials an address, so it cannot check the name. The agent does, at that address, and pauses it otherwise.
+    // PgBouncer dials an IP address, so it cannot verify the name. The agent does that, and pauses it on a mismatch.
     let servers = if stage.dials_tls() { "verify-ca" } else { "prefer" };
     let mut settings = vec![("client_tls_sslmode", clients.into()), ("server_tls_sslmode", servers.into())];
     if pooler_config.certificates.is_some() {
@@ -97,7 +97,7 @@ fn tls(pooler_config: &PoolerConfig) -> Vec<(&'static str, String)> {
         settings.extend([
             ("client_tls_cert_file", certificate),
             ("client_tls_key_file", key),
-            // Without one, PgBouncer does not start in an image that lacks the system's.
+            // Without a CA file, PgBouncer does not start in an image that has no system certificates.
             ("client_tls_ca_file", authorities.clone()),
             ("server_tls_ca_file", authorities),
         ]);
@@ -114,13 +114,13 @@ pub fn settings(pooler_config: &PoolerConfig, version: [u32; 2]) -> BTreeMap<&st
     let mut settings = BTreeMap::from([
         ("pool_mode", mode),
         ("max_client_conn", "1000"),
-        // Java's driver sends it.
+        // The JDBC driver sends this parameter.
         ("ignore_startup_parameters", "extra_float_digits"),
         ("log_connections", "0"),
         ("log_disconnections", "0"),
         // Ends what is left of the connections to a lost node, in milliseconds.
         ("tcp_user_timeout", "30000"),
-        // Otherwise the next client would find the last one's settings, temporary tables, locks and prepared statements.
+        // Otherwise a client would inherit the last one's settings, temporary tables, locks and prepared statements.
         ("server_reset_query_always", "1"),
         // PgBouncer's own defaults, to go back to after connections were reclaimed.
         ("server_lifetime", "3600"),
@@ -130,7 +130,7 @@ pub fn settings(pooler_config: &PoolerConfig, version: [u32; 2]) -> BTreeMap<&st
         settings.insert("max_prepared_statements", "200");
     }
     settings.extend(pooler_config.config.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-    // This one version does not notice that a reset drops its prepared statements, so it uses no connection twice.
+    // This version does not notice that a reset drops its prepared statements, so it must not reuse connections.
     if version == PREPARES_SINCE && settings.get("server_reset_query_always") != Some(&"0") {
         settings.insert("server_lifetime", "0");
     }

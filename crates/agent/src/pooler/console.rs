@@ -1,4 +1,4 @@
-//! PgBouncer's console. It takes simple queries only, and on its socket no password from the user that it runs as.
+//! PgBouncer's admin console. It takes only simple queries, and needs no password from its own user on the socket.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
 
 use crate::{Error, Result};
 
-/// By the names of the columns, which differ between versions.
+/// Keyed by column name, since the columns differ between versions.
 pub type Row = BTreeMap<String, String>;
 
 pub struct Console(Client);

@@ -1,4 +1,4 @@
-//! A pooler's links to the outside: the API server, the tablets and the kubelet's probes.
+//! A pooler's network tasks: for the API server, the tablets and the kubelet's probes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,9 +24,9 @@ use crate::exchange::{self, RecordConsumer, TICK, Unread};
 use crate::http::Server;
 use crate::{During, Options, Result, Shared, pause};
 
-/// With it a container that restarts finds the tablets while the API server is down.
+/// A copy of the record, so that a restarted container finds the tablets while the API server is down.
 const RECORD_FILE: &str = "record.json";
-/// A login that is made, changed or dropped in the server is so at the pooler after this long.
+/// How long a login that is created, changed or dropped in the server takes to reach the pooler.
 const VERIFIERS_PACE: Duration = Duration::from_secs(2);
 
 pub fn saved_record() -> Option<ShardRecord> {
@@ -34,7 +34,7 @@ pub fn saved_record() -> Option<ShardRecord> {
 }
 
 impl SharedState {
-    /// With the token to show there.
+    /// A tablet's agent, and the token to present to it.
     fn agent_at(&self, address: &str) -> (Server, Option<String>) {
         (Server::new(address, AGENT_PORT, self.tls.clone()), self.token.clone())
     }
@@ -86,7 +86,7 @@ async fn call_tablets(shared: Arc<Shared<SharedState>>) {
     }
 }
 
-/// One call is always waiting, so the pooler hears of a change at once. It hangs up when it has news of its own.
+/// Long-polls a tablet, so the pooler hears of a change at once. It calls anew when it has something new to report.
 async fn keep_calling(shared: Arc<Shared<SharedState>>, (tablet, address): (String, String)) {
     let mut news = shared.changed.subscribe();
     loop {
@@ -111,7 +111,7 @@ async fn keep_calling(shared: Arc<Shared<SharedState>>, (tablet, address): (Stri
     }
 }
 
-/// While the leader does not answer, the last that it told stay in force.
+/// While the leader does not answer, its last verifiers stay in force.
 async fn follow_verifiers(shared: Arc<Shared<SharedState>>) {
     loop {
         let Some((leader, Some(token))) = shared.with(|it, _| Some(it.agent_at(it.state.leader()?))) else {

@@ -30,7 +30,7 @@ use crate::{API_TIMEOUT, During, Error, Options, Result, Shared, on_shutdown, pa
 const TICK: Duration = Duration::from_millis(100);
 /// Every client waits while transactions are counted, so the last one's end has to be seen soon.
 const COUNT_PACE: Duration = Duration::from_millis(2);
-/// While pools are larger than all of them could be at once, others' load has to be seen before it fills the server.
+/// While pools are too large to all fill at once, new load must be noticed before it exhausts the server's connections.
 const SHARING_PACE: Duration = Duration::from_millis(20);
 const POOLER_CONFIG_PACE: Duration = Duration::from_millis(500);
 /// A PgBouncer that takes longer to obey is hung, and is replaced.
@@ -45,7 +45,7 @@ struct SharedState {
     /// For calls to the tablets' agents.
     tls: Option<Arc<Tls>>,
     token: Option<String>,
-    /// As the leader last told them.
+    /// The password verifiers that the leader last sent.
     verifiers: Verifiers,
 }
 
@@ -56,7 +56,7 @@ struct Supervisor {
     tried: Option<String>,
     /// The name in the tablets' certificate.
     tablets_name: String,
-    /// What PgBouncer was last told, unless a command since may have undone it.
+    /// The pool sizing that PgBouncer was last given. `None` if a later command may have undone it.
     share: Option<Share>,
 }
 
@@ -199,7 +199,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Tablets that know the token take TLS too, in which the agent checks the name that PgBouncer cannot.
+    /// Tablets that know the token also accept TLS. The agent uses it to verify their name, which PgBouncer cannot.
     fn take_credentials(&self, pooler_config: &PoolerConfig) -> Result {
         let certificates = pooler_config
             .certificates
@@ -213,7 +213,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Nobody knows what state PgBouncer is in, and it must not stay paused.
+    /// Kills PgBouncer: after an error its state is unknown, and it must not stay paused.
     async fn fail(&mut self, error: Error) {
         self.bouncer.kill().await;
         self.shared.update(|it, now| {

@@ -1,4 +1,4 @@
-//! How a pooler's connections are shared among its pools. PgBouncer has one size for all of them, and no limit on their sum.
+//! Shares a pooler's connections among its pools. PgBouncer has one size for all of them, and no limit on their sum.
 
 use api::pooler::USUAL_POOL_SIZE;
 
@@ -6,7 +6,7 @@ use api::pooler::USUAL_POOL_SIZE;
 #[derive(Clone, Copy)]
 pub struct Pool {
     pub open: u64,
-    /// One for each client that has or awaits one.
+    /// The number of clients that use or wait for a connection.
     pub wanted: u64,
 }
 
@@ -17,8 +17,8 @@ pub struct Share {
     pub reclaims: bool,
 }
 
-/// Gives the busy pools equal parts of `connections`. `resting_size` would fit even if every pool were busy, so a sudden
-/// load on all of them cannot exhaust the server.
+/// Gives the busy pools equal parts of `connections`. `resting_size` would fit even if every pool were busy, so a
+/// sudden load on all of them cannot exhaust the server.
 pub fn share(connections: u64, resting_size: u64, pools: &[Pool]) -> Share {
     let largest = |most, taken: fn(&Pool, u64) -> u64| {
         let fits = |size: &u64| pools.iter().map(|pool| taken(pool, *size)).sum::<u64>() <= connections;

@@ -1,6 +1,6 @@
 //! The decisions of a pooler's agent: PgBouncer sends queries to the tablet that says it leads, and else holds them.
 //!
-//! Nothing here keeps writes safe, which the tablets do. Times are durations since the agent started.
+//! The tablets keep writes safe, and nothing here is needed for that. Times are durations since the agent started.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,9 +10,9 @@ use protocol::pooler::{CALL_TIMEOUT, Call, LeaderStatus};
 
 /// Time for Services and load balancers to stop sending new clients to a pod that is shutting down.
 const LEAVING: Duration = Duration::from_secs(5);
-/// What a shutdown leaves of the grace period.
+/// A shutdown ends this long before the pod's grace period does.
 const GRACE_MARGIN: Duration = Duration::from_secs(2);
-/// A leader that is recorded and not found for this long is reported.
+/// If the recorded leader cannot be found for this long, the pooler reports it.
 const MISSING: Duration = Duration::from_secs(20);
 /// A leader that stops closes its connections. Those that are left this long after a successor took over are dead.
 const STRANDED: Duration = Duration::from_millis(200);
@@ -74,7 +74,7 @@ impl PoolerState {
         Self { name: name.into(), grace_period, ..Self::default() }
     }
 
-    /// `rebuilt` says that serials began anew.
+    /// `rebuilt` means that the record was recreated, with new serials.
     pub fn on_record(&mut self, record: ShardRecord, rebuilt: bool) {
         if rebuilt || self.record.as_ref().is_none_or(|known| known.serial <= record.serial) {
             self.record = Some(record);
@@ -175,7 +175,7 @@ impl PoolerState {
     pub fn wants_count(&self, now: Duration) -> bool {
         match self.bouncer {
             Bouncer::Down => false,
-            // An expired answer will do: a busy drain keeps hanging up to report its count, before the leader renews it.
+            // Even an expired answer counts: in a busy drain, the pooler hangs up with a new count before the reply.
             Bouncer::Paused => {
                 self.has_left_service(now) || self.leader_statuses.values().any(|(it, ..)| it.drain.is_some())
             }
@@ -216,13 +216,13 @@ impl PoolerState {
         self.bouncer == Bouncer::Paused
     }
 
-    /// Whether the record's watch may have stalled, with clients waiting. A split's child or a standby is paused for hours.
+    /// Whether the record's watch may have stalled while clients wait. A split's child or a standby pauses for hours.
     pub fn needs_uncached_read(&self, now: Duration) -> bool {
         self.record.is_none()
             || (self.is_paused() && (CALL_TIMEOUT..MISSING).contains(&now.saturating_sub(self.paused_at)))
     }
 
-    /// It stays in its Service while nobody leads, so that new clients wait too. A new one has to find the leader first.
+    /// A pooler stays ready while nobody leads, so that new clients wait too. A new pooler must find the leader first.
     pub fn is_ready(&self) -> bool {
         let has_no_leader = self.record.as_ref().is_some_and(|record| record.leader().is_none());
         self.is_running() && self.terminating.is_none() && (self.has_served || has_no_leader)

@@ -17,7 +17,7 @@ pub struct Disk {
     pub term_history: TermHistory,
     pub member_id: Option<String>,
     pub record: Option<ShardRecord>,
-    /// The serial of the record's `source` that the data stems from.
+    /// The serial of the record's `source` from which the data was made.
     #[serde(skip_serializing_if = "is_default")]
     pub source: u64,
 }
@@ -30,7 +30,7 @@ pub enum Contents {
     Disposable,
     #[serde(rename = "Whole")]
     Consistent,
-    /// Once consistent, but being rewound or of no use as it is.
+    /// Data that was consistent, but is being rewound or cannot be used as it is.
     Suspect,
 }
 
@@ -39,7 +39,7 @@ pub enum Contents {
 pub struct Observation {
     /// For a consensus engine: whether it leads.
     pub writable: bool,
-    /// Whether it receives from a leader.
+    /// Whether the engine is receiving log from a leader.
     pub streaming: bool,
     pub flushed: u64,
     pub applied: u64,
@@ -72,12 +72,12 @@ pub struct PeerStatus {
     pub whole: bool,
     /// Whether its engine is down, silent or without data.
     pub unready: bool,
-    /// The last term of its term history, which `flushed` and `applied` refer to.
+    /// The last term in its term history. `flushed` and `applied` are positions in that history.
     pub history: u64,
     pub flushed: u64,
     pub applied: u64,
     pub members: Vec<EngineMember>,
-    /// Its entry in the engine's membership, if it has lost the data that went with it.
+    /// Its member id in a consensus engine, if it has lost that member's data.
     pub lost_member: Option<String>,
     #[serde(rename = "offer", skip_serializing_if = "is_default")]
     pub replication_info: Option<ReplicationInfo>,
@@ -103,7 +103,7 @@ pub enum Action {
     /// Moves the data out of the way and keeps it.
     SetAside,
     Discard,
-    /// Starts the engine, neither writable nor following. `led` says that it wrote the end of its log itself.
+    /// Starts the engine, neither writable nor following. `led` means that it wrote the end of its log as leader.
     Start {
         led: bool,
     },
@@ -140,7 +140,7 @@ pub enum Action {
     },
     /// Stops following and finds the end of the log.
     ReadFinalPosition,
-    /// `resume` takes up writes again in the same term.
+    /// `resume` means that the leader takes writes again in the same term.
     Promote {
         term: u64,
         quorum: Quorum,
@@ -150,7 +150,7 @@ pub enum Action {
         term: u64,
         quorum: Quorum,
     },
-    /// Does ahead of a demotion whatever makes it quick.
+    /// Prepares for a quick demotion, such as with a checkpoint.
     Prepare,
     /// Ends writes and sessions, and lets followers take the rest of the log.
     Demote,
@@ -181,9 +181,9 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Done,
-    /// With what users should know of the conversion.
+    /// Carries notes on the conversion for users.
     Converted(String),
-    /// `None` if the engine has forgotten.
+    /// `None` if the engine has lost its position.
     EndOfLog(Option<u64>),
     /// The data cannot be brought up to date, or cannot be opened without log that nobody is sending.
     NeedsReclone,

@@ -16,7 +16,7 @@ pub struct Backups {
     pub archived: Option<u64>,
     /// When the store last had all of that log, or else when archiving began.
     pub caught_up_at: Option<Timestamp>,
-    /// How many runs of log it has begun. Each may change what can be restored.
+    /// How many runs (unbroken stretches of archived log) it has begun. Each may change what can be restored.
     pub runs: u32,
 }
 
@@ -56,7 +56,7 @@ impl AgentState {
         check.or_else(|| config.take.clone().filter(|take| take.tablet == self.me.name).map(BackupTask::Take))
     }
 
-    /// Whether any tablet of the shard is checking one.
+    /// Whether any tablet of the shard is checking that a restore could succeed.
     pub fn is_checking_a_restore(&self) -> bool {
         self.backup_config().is_some_and(|it| it.check.is_some())
     }
@@ -75,7 +75,7 @@ impl AgentState {
         self.probes.get(leader)?.answer.replication_info.as_ref()?.archived
     }
 
-    /// As this tablet has last heard it.
+    /// The leader's flushed position, as this tablet last heard it.
     pub fn end_of_leaders_log(&self, now: Duration) -> Option<u64> {
         let leader = self.record.as_ref()?.leader()?;
         if leader == self.me.name {

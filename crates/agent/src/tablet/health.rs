@@ -11,15 +11,15 @@ use super::{Action, AgentState};
 
 /// A volume that has taken no write for this long hangs.
 const VOLUME_HUNG: Duration = Duration::from_secs(15);
-/// Work that goes on for this long without an answer is an endless loop.
+/// An engine that works for this long without answering is assumed to be in an endless loop.
 pub const LONGEST_BUSY: Duration = Duration::from_secs(600);
-/// A leader that is busy for less than this only makes clients wait.
+/// A leader that is busy for less than this only delays clients, and is not reported.
 const BUSY_REPORTED: Duration = Duration::from_secs(10);
 /// Every new leader refuses writes for a moment, until a follower has found it.
 const REFUSAL_REPORTED: Duration = Duration::from_secs(3);
 /// Each report is a write to the API server.
 const PROGRESS_PACE: Duration = Duration::from_secs(5);
-/// Settings that failed their check may have done so for a passing reason.
+/// How often settings that failed their check are checked again, since the cause may have been transient.
 const RECHECK_PACE: Duration = Duration::from_secs(30);
 const MIB: u64 = 1 << 20;
 
@@ -73,7 +73,7 @@ pub struct DriverInputs {
     pub locale: Option<String>,
     /// The record's name for the data set.
     pub identity: String,
-    /// Whether the data is still the parent's, so that no client has any business here.
+    /// Whether this is a split's child that still follows its parent, and so must admit no clients.
     pub follows_parent: bool,
     pub trim: Option<Trim>,
     pub standby: Option<Standby>,
@@ -87,7 +87,7 @@ pub struct DriverInputs {
     pub is_copy: bool,
 }
 
-/// The result of a driver's regular look at its engine.
+/// The result of [`Driver::check_up`](crate::driver::Driver::check_up).
 #[derive(Clone, Debug, Default)]
 pub struct HealthCheck {
     pub status: AgentStatus,
@@ -115,10 +115,10 @@ pub(super) struct Health {
     pub acting_since: Duration,
     /// How far the present action or the engine's own activity has got, and when that was noted.
     pub progress: Option<(String, Duration)>,
-    /// Whether the data lists the members of a shard elsewhere.
+    /// Whether the data was copied from another shard, and still lists that shard's members.
     pub copied: bool,
     major: Option<u32>,
-    /// On the last config check, and when it was reached.
+    /// The result of the last config check, and when it finished.
     verdict: Option<(Verdict, Duration)>,
 }
 
@@ -162,7 +162,7 @@ impl AgentState {
         self.health.health_check = health_check;
     }
 
-    /// What the last run of the engine said does not hold for the next. Its slots and accounts stay.
+    /// The status from the engine's last run does not hold for the next. The replication info does, and is kept.
     pub(super) fn forget_health_check(&mut self) {
         (self.health.health_check.status, self.health.refusing_since) = (AgentStatus::default(), None);
     }

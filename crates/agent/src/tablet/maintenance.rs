@@ -6,7 +6,7 @@ use protocol::{MaintenanceReport, MaintenanceTask, ShardRecord, digest};
 
 use super::AgentState;
 
-/// The least pause before a task is done again.
+/// The shortest pause before a task is repeated.
 const REST: Duration = Duration::from_secs(10);
 
 /// The last maintenance task that has ended.
@@ -22,7 +22,7 @@ pub(super) struct Ended {
 }
 
 impl AgentState {
-    /// What this tablet should be at work on.
+    /// The maintenance task that this tablet should be running.
     pub fn maintenance(&self, now: Duration) -> Option<MaintenanceTask> {
         let record = self.record.as_ref().filter(|_| self.is_writable())?;
         let is_due = self.ended_maintenance(record).is_none_or(|ended| {
@@ -39,7 +39,7 @@ impl AgentState {
         began: Duration,
         now: Duration,
     ) {
-        // A check reads every row, and a split that is held must not keep the leader at it.
+        // A check reads every row, so a blocked split must not keep the leader checking all the time.
         let rest = if matches!(maintenance, MaintenanceTask::Check { .. }) {
             REST.max(now.saturating_sub(began) * 10)
         } else {

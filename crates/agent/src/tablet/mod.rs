@@ -1,4 +1,4 @@
-//! The agent's decisions. The agent passes every event to an [`AgentState`], and does what [`AgentState::next`] returns.
+//! The agent's decisions. It passes every event to an [`AgentState`], and does what [`AgentState::next`] returns.
 //!
 //! Times are durations since the agent started, on a monotonic clock.
 
@@ -47,13 +47,13 @@ pub struct Identity {
 #[derive(Clone, Debug)]
 struct PeerProbe {
     answer: PeerStatus,
-    /// When the question was sent, which is the latest moment that the answer is sure to cover.
+    /// When the probe was sent. The answer is known to be no older than this.
     asked: Duration,
-    /// Whether a later question has gone unanswered.
+    /// Whether a later probe has gone unanswered.
     missed: bool,
 }
 
-/// This incarnation's leadership of one term.
+/// The state of this agent process as the leader of one term.
 #[derive(Clone, Debug, Default)]
 struct LeaderState {
     term: u64,
@@ -62,17 +62,17 @@ struct LeaderState {
     writable: bool,
     /// When and why it gave up.
     resigned: Option<(Duration, String)>,
-    /// The quorum that the engine uses, and since when.
+    /// The epoch of the quorum that the engine uses, and since when.
     epoch: u64,
     epoch_since: Duration,
     /// The leader's position once the engine used that quorum.
     mark: Option<u64>,
     confirmed: u64,
-    /// The freshness check for which a handover was prepared.
+    /// The record's freshness check for which the leader has prepared a handover.
     prepared: Option<u64>,
     /// Whether it has begun to prepare for its pod's shutdown.
     prepared_to_exit: bool,
-    /// The freshness check for which it last stopped.
+    /// The record's freshness check for which the leader last stopped to hand over.
     handed_over: Option<u64>,
     /// When it stopped its engine for a handover that the others can complete without it.
     rests_since: Option<Duration>,
@@ -95,7 +95,7 @@ pub struct AgentState {
     probes: BTreeMap<String, PeerProbe>,
     /// The engine's last answer, and when it was asked.
     seen: Option<(Observation, Duration)>,
-    /// When the engine was asked the first of the questions that it has not answered, and how many there are.
+    /// When the first of the engine's unanswered observations began, and how many there have been.
     silence: Option<(Duration, u32)>,
     started: Duration,
     /// When the present term was recorded.
@@ -114,7 +114,7 @@ pub struct AgentState {
     failures: u32,
     retry_at: Duration,
     last_error: Option<String>,
-    /// Since when changes of membership have been failing, and how the last did.
+    /// Since when changes of membership have been failing, and the last error.
     refused: Option<(Duration, String)>,
     doing: Option<Action>,
     watch: reporting::LeaderWatch,
@@ -135,7 +135,7 @@ impl AgentState {
     pub fn new(me: Identity, disk: Disk, has_data: bool) -> Self {
         Self {
             me,
-            // Enough to go on following while the API server is away.
+            // The saved record is enough to go on following while the API server is down.
             record: disk.record.clone(),
             disk,
             has_data,
@@ -175,7 +175,7 @@ impl AgentState {
         self.me.coordination == Coordination::Consensus
     }
 
-    /// Takes in a record. `read` is when an uncached read of it was sent; `rebuilt` says that serials began anew.
+    /// `read` is when an uncached read was sent. `rebuilt` means that the record was recreated, with new serials.
     pub fn on_record(&mut self, record: ShardRecord, read: Option<Duration>, rebuilt: bool, now: Duration) {
         let record = record.through_parent();
         let known = if rebuilt { None } else { self.record.as_ref() };
@@ -362,7 +362,7 @@ impl AgentState {
         Some(Action::Save(Box::new(Disk { record: self.record.clone(), ..disk })))
     }
 
-    /// What is on the volume, if it is not this shard's to touch.
+    /// Why the volume's data is not this shard's to use, if it is not.
     fn foreign_data(&self, record: &ShardRecord) -> Option<String> {
         if self.is_adopted(record) {
             let usable = self.has_data && (self.disk.identity.is_empty() || self.disk.contents == Contents::Consistent);
@@ -533,7 +533,7 @@ impl AgentState {
             (Action::ReadFinalPosition, Outcome::EndOfLog(end)) => {
                 (self.final_position, self.following) = (Some((self.disk.term, end)), None)
             }
-            // The leader has all that it holds, so there is nothing to keep and the room is needed.
+            // The leader has all of this tablet's data, so discard it to make room for the clone.
             (Action::CheckUpstream { .. }, Outcome::NeedsReclone) => {
                 self.to_save = Some(Disk { contents: Contents::Disposable, ..self.disk.clone() })
             }
@@ -546,7 +546,7 @@ impl AgentState {
                 | Action::MoveLeader { .. },
                 _,
             ) => {
-                // Look again before the next change.
+                // Observe the membership again before the next change.
                 self.seen.iter_mut().for_each(|(seen, _)| seen.members.clear());
                 self.last_changed = now;
             }

@@ -19,7 +19,7 @@ const DRAIN_MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub struct Poolers {
-    /// Each one's last call, and when it came.
+    /// Each pooler's last call, and when it came.
     calls: BTreeMap<String, (Call, Duration)>,
     /// When the present drain began. It lasts only while every decision asks for it.
     drain: Option<Duration>,
@@ -68,7 +68,7 @@ impl AgentState {
         }
     }
 
-    /// `stop`, once no pooler has a transaction open or the time for that is up. Until then the poolers are asked to pause.
+    /// Asks the poolers to pause. Returns `stop` once none has a transaction open, or the drain has timed out.
     pub(super) fn after_drain(&mut self, stop: Action, record: &ShardRecord, now: Duration) -> Option<Action> {
         let Some(timeout) = record.drain_timeout.filter(|_| self.is_writable()) else { return Some(stop) };
         let has_time = !self.is_short_of_grace(now);

@@ -8,20 +8,20 @@ use super::{Action, AgentState, Contents, Disk, LeaderState};
 
 /// How long a leader that is shutting down stays to answer the election.
 const HANDOVER_DEADLINE: Duration = Duration::from_secs(8);
-/// Deleting a pod changes its Services, and kube-proxy takes in one change a second. The leader serves on for this long,
-/// so that the move of the leader Service does not wait while writes do.
+/// Deleting a pod changes its Services, and kube-proxy applies one change a second. The leader serves on for this long,
+/// so that the move of the leader Service is not held up while writes are stopped.
 const PROXY_CALM: Duration = Duration::from_millis(1200);
 /// If no election follows a resignation, the operator is away and the leader carries on.
 const RESUME_AFTER: Duration = Duration::from_secs(5);
-/// An old leader's engine stays stopped for this long, since starting and catching up would take CPU from its successor.
+/// An old leader's engine stays stopped this long, since starting and catching up would take CPU from its successor.
 const REST: Duration = Duration::from_secs(1);
-/// If there is no successor by then, the election or a switchover's Job may be waiting for the old leader.
+/// The same while there is no successor: the election or a switchover's Job may be waiting for the old leader.
 const REST_WITHOUT_SUCCESSOR: Duration = Duration::from_millis(400);
 /// A handover's candidate has to apply the leader's position within this time.
 const HANDOVER_LAG: Duration = Duration::from_secs(1);
 /// Time for every process of the engine to take in a new quorum.
 const SETTLE: Duration = Duration::from_millis(200);
-/// How long a follower that starts waits to hear from its leader, before it starts without.
+/// How long a starting follower waits to hear from its leader, before it starts the engine anyway.
 const LEADER_PATIENCE: Duration = Duration::from_secs(1);
 const STRANDED_AFTER: Duration = Duration::from_secs(10);
 
@@ -82,7 +82,7 @@ impl AgentState {
             && (self.is_writable() || now < self.handover_deadline(since))
     }
 
-    /// It counts from the end of writes, which takes as long as there is to write out.
+    /// Counts from when writes ended, since stopping them takes as long as there are buffers to flush.
     pub(super) fn handover_deadline(&self, terminating: Duration) -> Duration {
         let resigned = self.leader_state.as_ref().and_then(|it| it.resigned.as_ref()).map(|(at, _)| *at);
         resigned.unwrap_or_default().max(terminating) + HANDOVER_DEADLINE
@@ -118,7 +118,7 @@ impl AgentState {
         }
     }
 
-    /// The steps to a running engine that follows nobody and knows where its log ends.
+    /// The next action towards a running engine that follows nobody and knows where its log ends.
     pub(super) fn read_final_position(&self) -> Option<Action> {
         if !self.running {
             return Some(self.start());
@@ -185,10 +185,10 @@ impl AgentState {
             let answer = self.fresh_answer(successor, now);
             answer.filter(|answer| answer.history == record.term && !answer.terminating).map(|answer| answer.applied)
         };
-        // One that has not answered makes this `None`.
+        // A successor that has not answered makes this `None`.
         let applied = record.successors().into_iter().map(applied_by).min()?;
         let (position, leader_state) = (self.seen.as_ref().map(|(seen, _)| seen.flushed), self.leader_state.as_mut()?);
-        // It resumed because no election came. Stopping again would only keep the shard down while the operator is.
+        // The leader resumed because no election came. Stopping again would only keep the shard down with the operator.
         if leader_state.handed_over == Some(record.freshness_check) {
             return None;
         }
@@ -199,7 +199,7 @@ impl AgentState {
             .target
             .filter(|(_, taken)| now < *taken + HANDOVER_LAG)
             .or(position.map(|position| (position, now)));
-        // A pause is not begun for a successor that lags, nor given up once it has begun.
+        // A drain does not begin while a successor lags, but one that has begun goes on.
         let has_caught_up = applied? >= leader_state.target?.0;
         if has_caught_up || self.poolers.is_draining() { self.after_drain(Action::Demote, record, now) } else { None }
     }
@@ -287,7 +287,7 @@ impl AgentState {
         answers.filter(|answer| answer.history == term && answer.flushed >= position).count()
     }
 
-    /// The driver knows the server's address. No agent is there to ask, and nothing is ever rewound to match it.
+    /// Follows the server in `importFrom`. The driver knows its address; it has no agent, and nothing is rewound.
     fn follow_server(&self, record: &ShardRecord) -> Option<Action> {
         let (address, term, term_history) = (String::new(), record.term, record.term_history.clone());
         if !self.is_consistent() {
@@ -307,7 +307,7 @@ impl AgentState {
         let address = if leading { record.tablets.get(leader).and_then(|member| member.address.clone()) } else { None };
         let suspect = Disk { contents: Contents::Suspect, ..self.disk.clone() };
         if !self.is_consistent() {
-            // Nothing is given up until there is a leader to get it back from.
+            // No data is discarded until there is a leader to copy it from again.
             let address = address?;
             return match self.rewinding {
                 Some(rewinding) if rewinding == term => Some(Action::Rewind { address, term, term_history }),

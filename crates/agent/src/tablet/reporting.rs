@@ -12,11 +12,11 @@ const IN_SYNC: Duration = Duration::from_secs(10);
 const UNREACHABLE: Duration = Duration::from_secs(6);
 const MISSED_ANSWERS: u32 = 5;
 const RECONNECT: Duration = Duration::from_millis(1500);
-/// Silence for this long is worth asking the API server about.
+/// After this much silence, the agent reads the record from the API server, in case its watch has stalled.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(800);
 /// The time that a leader gets to act on a lease that has run out.
 const LEASE_MARGIN: Duration = Duration::from_millis(500);
-/// An engine refuses a learner its vote until it has caught up.
+/// A consensus engine refuses to promote a learner until it has caught up.
 const MEMBERSHIP_PATIENCE: Duration = Duration::from_secs(120);
 const CALM_PACE: Duration = Duration::from_millis(500);
 const BRISK_PACE: Duration = Duration::from_millis(200);
@@ -26,7 +26,7 @@ const HURRY: Duration = Duration::from_millis(1500);
 /// A follower's watch on its leader.
 #[derive(Clone, Debug, Default)]
 pub struct LeaderWatch {
-    /// When the leader last vouched for itself.
+    /// When the leader last answered that it was healthy.
     vouched: Duration,
     /// Whether a probe failed at a time when the API server answered, so that the fault is not this tablet's own link.
     doubted: bool,
@@ -42,7 +42,7 @@ pub struct LeaderWatch {
     pub applied_at: Option<Duration>,
     /// When the engine was last seen to receive.
     pub received: Option<Duration>,
-    /// When it was last seen to receive, or given the benefit of the doubt.
+    /// When the engine was last seen to receive, or the wait for that was restarted.
     pub flowing: Duration,
     /// When the present leadership was first heard of.
     pub began: Duration,
@@ -127,14 +127,14 @@ impl AgentState {
         self.record.as_ref().map(|record| record.failover.delay.0 / 3)
     }
 
-    /// The answer may still come.
+    /// Notes that a probe is overdue, although its answer may still come.
     pub fn on_overdue_answer(&mut self, name: &str, asked: Duration, now: Duration) {
         if self.record.as_ref().is_some_and(|record| record.leader() == Some(name)) {
             self.watch.on_leader_answer(None, asked, now);
         }
     }
 
-    /// Whether clients may be waiting to write until this tablet has learnt something.
+    /// Whether clients' writes may be waiting for this tablet's next step in a change of leader.
     fn is_awaited(&self, record: &ShardRecord) -> bool {
         match record.leader() {
             Some(leader) if leader == self.me.name => !self.is_writable() || record.hand_over_to.is_some(),
@@ -187,7 +187,7 @@ impl AgentState {
             name: self.me.name.clone(),
             identity: self.disk.identity.clone(),
             term: self.disk.term,
-            // A leader on a hung disk can neither stop in good order nor store a term, so it leaves all to the followers.
+            // A leader on a hung disk can neither stop cleanly nor store a term, so its followers must replace it.
             healthy: (self.is_leading() || self.record.as_ref().is_some_and(about_to_lead))
                 && !self.is_volume_hung(now),
             leading: self.is_leading(),
@@ -203,7 +203,7 @@ impl AgentState {
         }
     }
 
-    /// Nothing until it has heard of a record.
+    /// `None` until the agent has a record.
     pub fn report(&self, now: Duration) -> Option<Report> {
         let record = self.record.as_ref()?;
         let seen = self.seen.as_ref().map(|(seen, _)| seen);
@@ -283,7 +283,7 @@ impl AgentState {
             && now >= self.watch.vouched + record.failover.delay.0
     }
 
-    /// How old the newest of the leader's positions is that this follower has applied.
+    /// The age of the newest leader position that this follower has applied.
     pub fn staleness(&self, now: Duration) -> Option<Duration> {
         let followed = self.record.as_ref()?.leader()? != self.me.name;
         followed.then(|| now.saturating_sub(self.watch.caught_up.unwrap_or(self.watch.began)))
@@ -312,7 +312,7 @@ impl AgentState {
     fn lag(&self, now: Duration) -> Lag {
         let streaming = self.seen.as_ref().is_some_and(|(seen, _)| seen.streaming)
             && self.silence.is_none_or(|(_, count)| count < MISSED_ANSWERS);
-        // A leader that stops is replaced sooner than this, and reports in between would only slow that down.
+        // A stopped leader is replaced within this time, and reporting the lost stream would only slow that down.
         let just_lost = self.watch.received.is_some_and(|at| now < at + RECONNECT);
         match self.watch.caught_up {
             Some(at) if now < at + IN_SYNC && (streaming || just_lost) => Lag::InSync,

@@ -16,7 +16,7 @@ impl AgentState {
         record.upgrade.as_deref().filter(|upgrade| upgrade.replicas().any(|name| *name == self.me.name))
     }
 
-    /// The upgrade that this tablet is a replica of, until that is committed.
+    /// The upgrade in which this tablet is an upgrade replica, until that upgrade is committed.
     pub(super) fn own_upgrade<'r>(&self, record: &'r ShardRecord) -> Option<&'r Upgrade> {
         self.upgrade_as_replica(record).filter(|upgrade| upgrade.stage != UpgradeStage::Recloning)
     }
@@ -66,7 +66,7 @@ impl AgentState {
         }
     }
 
-    /// Whether it has other things to do than following.
+    /// Whether this tablet is converting its copy or has done so, and therefore must not follow the leader.
     pub(super) fn is_converting(&self, record: &ShardRecord) -> bool {
         match self.due_conversion(record) {
             Some(_) => self.is_consistent() || self.attempt_in(record).is_some(),
@@ -75,12 +75,12 @@ impl AgentState {
     }
 
     pub(super) fn convert(&mut self, record: &ShardRecord) -> Option<Action> {
-        // From here on a crash leaves nothing that could be taken for a copy.
+        // Marked disposable first, so that a crash leaves nothing that could be taken for a good copy.
         let give_up_data = self.save(Disk { contents: Contents::Disposable, ..self.disk.clone() });
         match (self.due_conversion(record), self.attempt_in(record)) {
             (Some(_), Some(Attempt { result: Some(_), .. })) => None,
             (Some(action), Some(_)) if !self.is_consistent() => Some(action),
-            // An earlier incarnation may have reported it, and then it is about to be the shard's data.
+            // An earlier agent process may have reported the conversion, which may soon become the shard's data.
             _ if self.is_converted() && matches!(record.upgrade_stage(), Some(UpgradeStage::Converting { .. })) => None,
             _ if self.is_converted() => give_up_data,
             _ => self.read_final_position().or_else(|| {
@@ -96,7 +96,7 @@ impl AgentState {
                 Ok(Outcome::Converted(findings)) => Ok(findings.clone()),
                 other => other.clone().map(|_| String::new()),
             });
-            // With the old version's position, the operator would have it lead before it has taken its new identity.
+            // With the old version's position, the tablet could be elected before it has taken its new identity.
             self.final_position = None;
         }
     }

@@ -5,7 +5,7 @@ use protocol::{Branch, Cause, Problem};
 
 use super::History;
 
-/// Clocks differ, and a leader stores the end of its log as it shuts down.
+/// How long after being replaced a branch may still be written: clocks differ, and a leader stores its log at shutdown.
 pub const LAST_WRITES: SignedDuration = SignedDuration::from_secs(60);
 
 /// The branches that could each be the latest. One that was replaced still could if somebody went on writing to it.

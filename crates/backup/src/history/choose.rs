@@ -65,7 +65,7 @@ pub fn choose(all: &[History], source: &RestorePoint, now: Timestamp) -> Result<
 /// The log in the store may end before the requested moment because nothing was written, or because the rest never got
 /// there. Only a later partial segment, or a heartbeat, tells the two apart.
 pub fn check_log_covers(all: &[History], choice: &Choice) -> Result<(), Problem> {
-    // The names of partial segments have no finer time.
+    // The names of partial segments have only millisecond precision.
     if choice.log.as_ref().is_none_or(|log| choice.time.as_millisecond() <= log.until.as_millisecond()) {
         return Ok(());
     }
@@ -78,7 +78,7 @@ fn lacks_log(backup: &Manifest) -> Problem {
     Cause::BackupDamaged.because(format!("log that backup {} needs is missing from the store", backup.name))
 }
 
-/// The newest backup with a window that passes `test`. An older snapshot never stands in for a damaged one unasked.
+/// The newest backup whose window passes `test`. If a newer snapshot is damaged, it fails instead of using an old one.
 fn newest(
     history: &History,
     until: Timestamp,

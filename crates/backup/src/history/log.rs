@@ -8,7 +8,7 @@ use protocol::TermHistory;
 use crate::format::{Manifest, Parent, RunHeader};
 use crate::wal::Layout;
 
-/// So many small partial segments of a segment are stored again as one.
+/// This many small partial segments of one WAL segment are merged into one object.
 const MERGED_PARTIALS: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,7 +32,7 @@ impl WalStream {
         Self { name, header, spans: Vec::new() }
     }
 
-    /// Takes in a partial segment. They may come in any order, and overlap.
+    /// Adds a partial segment. They may come in any order, and overlap.
     pub fn add(&mut self, range: Range<u64>, time: Timestamp) {
         let touches = |span: &mut Span| span.range.start <= range.end && range.start <= span.range.end;
         let written_at = if range.is_empty() { Timestamp::MIN } else { time };
@@ -75,7 +75,7 @@ impl Chain {
         self.0.iter().rfind(|run| run.header.from <= position)
     }
 
-    /// That of the last run, which knows every earlier timeline.
+    /// The layout of the last run, which includes every earlier timeline.
     pub fn layout(&self) -> Layout {
         self.0.last().map(|run| run.header.layout.clone()).unwrap_or_default()
     }
@@ -103,7 +103,7 @@ impl Chain {
     }
 }
 
-/// How far the log takes a backup.
+/// The log that can be replayed on top of a backup.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecoverableRange {
     pub chain: Chain,
@@ -154,8 +154,8 @@ pub fn continuation(runs: &[WalStream], term_history: &TermHistory, layout: &Lay
     })
 }
 
-/// How many of a segment's last partial segments the next one should include, and the level that it then has. A partial segment's level
-/// counts how often its bytes were merged, so that a trickle of writes leaves few objects and is stored few times.
+/// How many of a segment's last partial segments the next one should absorb, and the level that it then has. A level
+/// counts how often bytes were merged, so that a trickle of writes leaves few objects and is stored few times.
 pub fn absorbed(levels: &[u8], completes_segment: bool) -> (usize, u8) {
     if completes_segment && levels.len() > 1 {
         return (levels.len(), 0);

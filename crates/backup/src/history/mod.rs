@@ -30,7 +30,7 @@ pub struct History {
     pub runs: Vec<WalStream>,
     /// The backups whose manifests are damaged.
     pub unreadable: Vec<String>,
-    /// Whether it has any of a backup's bytes.
+    /// Whether the branch holds any backup data, even without a manifest.
     pub has_parts: bool,
 }
 
@@ -71,7 +71,7 @@ impl History {
         self.backups.iter().any(|backup| backup.manifest.log.is_some())
     }
 
-    /// `None` if it has failed verification, or lacks log that it needs.
+    /// `None` if the backup has failed verification, or lacks log that it needs.
     pub fn window(&self, backup: &StoredBackup) -> Option<Window> {
         let from = backup.manifest.finished_at;
         if backup.has_failed() {
@@ -99,7 +99,7 @@ impl History {
         joined
     }
 
-    /// What it can restore, in words.
+    /// The restorable periods, in words.
     pub fn describe_windows(&self) -> Vec<String> {
         let describe = |Window { from, until, .. }| match self.has_log() {
             true => Period { from: Time(from), until: Time(until) }.describe(true),

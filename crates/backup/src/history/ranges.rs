@@ -21,7 +21,7 @@ pub struct Misplaced {
     pub stored_ranges: Vec<KeyRange>,
 }
 
-/// A shard, with its branch that has some target.
+/// A shard, and the branch of it that holds a restore's target.
 struct Holder<'s> {
     shard: &'s StoredShard,
     history: &'s History,
@@ -40,7 +40,7 @@ impl<'s> Holder<'s> {
         Some(Self { shard, history: history? })
     }
 
-    /// Whether `other` began to hold some of its keys when it had ceased to.
+    /// Whether `other` took over some of this shard's keys: it began later, and this shard has not written since.
     fn gave_way_to(&self, other: &Self) -> bool {
         let began = other.history.branch.created_at;
         other.shard.range.overlaps(&self.shard.range)

@@ -14,7 +14,7 @@ pub struct Expired {
     pub branches: Vec<String>,
 }
 
-/// For the shard that writes to `own`. Nothing expires until that has a good backup, and a rival's branch never does.
+/// `own` is the shard's current branch. Nothing expires until it has a good backup, and a rival branch never does.
 pub fn expired(all: &[History], own: &History, keep_days: u16, now: Timestamp) -> Expired {
     let cutoff = now.checked_sub(SignedDuration::from_hours(24 * i64::from(keep_days))).unwrap_or(Timestamp::MIN);
     let is_usable = |backup: &&StoredBackup| own.window(backup).is_some();

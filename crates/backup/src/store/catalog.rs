@@ -22,7 +22,7 @@ async fn documents<T: DeserializeOwned>(directory: &Store) -> Result<BTreeMap<St
     let (_, files) = directory.children().await?;
     let names = files.into_iter().filter_map(|file| file.strip_suffix(".json").map(String::from));
     let read = |name: String| async move {
-        // One that has expired since the listing is simply gone.
+        // An object that has expired since the listing is skipped.
         let found = directory.find(&format!("{name}.json")).await?;
         Result::Ok(found.map(|content| (name, serde_json::from_slice(&content).ok())))
     };
@@ -60,7 +60,7 @@ pub async fn histories(shard: &Store) -> Result<Vec<History>> {
 async fn history(store: &Store, branch: Branch) -> Result<History> {
     let manifests = documents::<Manifest>(&store.below("backups")).await?;
     let mut verifications = documents::<Verification>(&store.below("verifications")).await?;
-    // After the manifests, each of which was written only once its log was there.
+    // Read the log after the manifests: a manifest is written only once its log is stored.
     let mut history = History { branch, runs: runs(store).await?, ..History::default() };
     history.has_parts = !manifests.is_empty() || !store.below("data").children().await?.0.is_empty();
     for (name, manifest) in manifests {

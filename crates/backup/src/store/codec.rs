@@ -14,15 +14,15 @@ const LEVEL: i32 = 3;
 const ENCRYPTED: &str = ".zst.age";
 const PLAIN: &str = ".zst";
 
-/// Room for at least `size` bytes, which goes back to the system when it is dropped. glibc would keep a freed block of
-/// up to 32 MiB, for each thread, and pages that are never written cost nothing.
+/// A buffer of at least `size` bytes that is returned to the OS when dropped. glibc keeps freed blocks of up to 32 MiB
+/// for each thread, so this allocates more than that; pages that are never written cost nothing.
 pub fn buffer(size: usize) -> Vec<u8> {
     Vec::with_capacity(size.max(33 << 20))
 }
 
 #[derive(Clone, Default)]
 pub struct Codec {
-    /// The first encrypts.
+    /// The first key encrypts, and any may decrypt.
     identities: Arc<Vec<Key>>,
 }
 
@@ -43,12 +43,12 @@ impl Codec {
         self.identities.first().map(|identity| identity.recipient.clone())
     }
 
-    /// Whether `encryptionSecret` has the key to what was encrypted for `recipient`, if for any.
+    /// Whether `encryptionSecret` has the key for `recipient`. `None` stands for unencrypted data.
     pub fn can_read(&self, recipient: Option<&String>) -> bool {
         recipient.is_none_or(|recipient| self.identities.iter().any(|own| own.recipient == *recipient))
     }
 
-    /// What ends the name of an object.
+    /// The file extension of a stored object.
     pub fn suffix(is_encrypted: bool) -> &'static str {
         if is_encrypted { ENCRYPTED } else { PLAIN }
     }

@@ -19,7 +19,7 @@ use crate::format::VERSION;
 /// The content of the Secrets that a [`Location`] names.
 #[derive(Clone, Default, PartialEq)]
 pub struct Access {
-    /// Without any, the SDK's variables come from the environment, which is how workload identity arrives.
+    /// If `None`, the SDK reads its variables from the environment, which is how workload identity works.
     pub credentials: Option<BTreeMap<String, String>>,
     pub authority: Option<String>,
     pub identities: Option<String>,
@@ -92,7 +92,7 @@ impl Access {
     }
 }
 
-/// Rides out a store's hiccup, and leaves anything longer to the caller, who reports it.
+/// Retries through a brief outage. A longer one is left to the caller, who reports it.
 fn retries() -> RetryConfig {
     let backoff =
         BackoffConfig { init_backoff: Duration::from_millis(200), max_backoff: Duration::from_secs(3), base: 3.0 };
@@ -105,7 +105,7 @@ fn s3(bucket: &str, location: &Location, access: &Access) -> Result<object_store
         .with_client_options(access.client_options(location)?)
         .with_retry(retries())
         .with_http_connector(Connector);
-    // Object Lock takes no write without a checksum. Deletions go one by one, so that each has a status to prove it.
+    // Object Lock requires a checksum on writes. Deletions go one by one, so that each gets its own HTTP status.
     builder = builder.with_checksum_algorithm(Checksum::SHA256).with_disable_bulk_delete(true);
     for (key, value) in access.variables("aws_", &["AWS_ACCESS_KEY_ID"])? {
         builder = builder.with_config(key, value);
@@ -152,7 +152,7 @@ fn azure(container: &str, location: &Location, access: &Access) -> Result<object
 }
 
 impl Store {
-    /// The directory that has one below it for each namespace.
+    /// Opens the store's root, which has a directory for each namespace.
     pub fn open(location: &Location, access: &Access) -> Result<Self> {
         // An error means that it is installed already.
         drop(api::access::certificate::provider().install_default());

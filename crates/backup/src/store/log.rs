@@ -34,12 +34,12 @@ impl Reader {
                 self.segment(start).await.map(Some)
             }
             Some(_) => Ok(None),
-            // Those of later timelines too, so that the restored server numbers its own after them.
+            // History files of later timelines are served too, so that the restored server picks a higher number.
             None => Ok(self.reach.chain.layout().history_file(name).map(String::into_bytes)),
         }
     }
 
-    /// The end of a whole segment that was last written to before `time`, and as late a one as there is.
+    /// The end of the latest whole segment that was last written to before `time`.
     pub async fn written_before(&self, time: Timestamp) -> Result<u64> {
         let size = self.reach.chain.layout().segment_size;
         let mut doubtful = self.reach.range.start / size..self.reach.range.end / size;
@@ -56,7 +56,7 @@ impl Reader {
         Ok(doubtful.start * size)
     }
 
-    /// It is filled up with zeros from where the log ends.
+    /// The segment that begins at `start`, padded with zeros from where the log ends.
     pub async fn segment(&mut self, start: u64) -> Result<Vec<u8>> {
         let size = self.reach.chain.layout().segment_size;
         let wanted = self.ahead.remove(&start).unwrap_or_else(|| self.fetch(start));
@@ -69,7 +69,7 @@ impl Reader {
         wanted.await
     }
 
-    /// The one that has a segment's partial segments.
+    /// The directory that holds a segment's partial segments.
     fn directory(&self, start: u64) -> Store {
         let name =
             self.reach.chain.run_at(start).map(|run| format!("{}/{}", run.name, run.header.layout.segment_name(start)));

@@ -37,7 +37,7 @@ use self::transport::Failure;
 
 pub type Result<T = ()> = std::result::Result<T, Problem>;
 
-/// How long work that would have to begin again waits for a store that is away.
+/// How long a backup or restore waits for an unreachable store, before it fails and has to start over.
 const PATIENCE: Duration = Duration::from_secs(300);
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -79,7 +79,7 @@ impl Store {
         Self { codec: Codec::default(), ..self }
     }
 
-    /// `Path` escapes each step, so no name leads out of the directory.
+    /// `Path` escapes each component, so no name leads out of the directory.
     fn path(&self, name: &str) -> Path {
         self.directory.parts().chain(Path::from(name).parts()).collect()
     }
@@ -166,7 +166,7 @@ impl Store {
         self.objects.list(Some(&self.directory)).map_ok(entry).map_err(move |error| store.explain("list", &error))
     }
 
-    /// The names of the directories and the objects right in this one, in order.
+    /// The names of the subdirectories and of the objects directly in this directory, sorted.
     pub async fn children(&self) -> Result<(Vec<String>, Vec<String>)> {
         let list = || self.objects.list_with_delimiter(Some(&self.directory));
         let listed = self.persist(|| list().map_err(|error| self.explain("list", &error))).await?;
@@ -190,7 +190,6 @@ impl Store {
         Ok(())
     }
 
-    /// Removes what passes `test` below the directory.
     pub async fn remove_where(&self, test: impl Fn(&Entry) -> bool) -> Result {
         let mut pages = std::pin::pin!(self.list().try_chunks(1000));
         while let Some(page) = pages.try_next().await.map_err(|error| error.1)? {

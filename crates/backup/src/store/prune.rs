@@ -1,4 +1,4 @@
-//! Removes what has expired. What describes an object goes before it, so that no backup is ever listed in part.
+//! Removes what has expired. A manifest is deleted before its data, so that no listed backup is ever incomplete.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -15,7 +15,7 @@ pub async fn prune(shard: &Store, own: &History, expired: &Expired, now: Timesta
         branch.below("data").below(&backup.stream.directory).remove_where(|_| true).await?;
     }
     prune_log(&branch.below("log"), own, expired.log_before).await?;
-    // A damaged manifest may yet be mended, and nobody knows which parts are its.
+    // A damaged manifest may yet be repaired, and nobody knows which parts belong to it.
     if own.unreadable.is_empty() {
         prune_abandoned(&branch.below("data"), own, now).await?;
     }

@@ -1,4 +1,4 @@
-//! Finds where a leader goes on with the archived log, in a time that does not depend on the archive's size.
+//! Finds where a leader resumes archiving the log, in a time that does not depend on the archive's size.
 
 use std::ops::Range;
 use std::pin::pin;

@@ -1,4 +1,4 @@
-//! The HTTP client beneath `object_store`, which hands that library only answers that prove what they seem to.
+//! The HTTP client beneath `object_store`. It checks that each response really is a store's before passing it on.
 //!
 //! The library takes any XML for an empty listing and any 404 for a missing object, although a proxy may have sent
 //! either. Here such an answer becomes a [`Failure`], as every error does.
@@ -95,7 +95,7 @@ fn check(method: &Method, uri: &Uri, status: StatusCode, body: &[u8]) -> Result<
         _ if method == Method::POST => Ok(()),
         (_, Some(markup)) if is_listing && markup.is_listing() => markup.check_pages(),
         (_, Some(_)) if code.is_some() => Err(Failure::Error { status, code }),
-        // No object of ours begins as markup does.
+        // None of our objects begins with `<`, so a body that is not markup is an object.
         (_, None) if !is_listing => Ok(()),
         _ => Err(Failure::Foreign(status)),
     }

@@ -32,7 +32,7 @@ impl BackUp for Commands {
         let values = environment::values_of(&worker.tablet, &worker.volume, &inputs, engine);
         let Dump { bytes, end } =
             Dump::of(worker, &mut environment::command_with(&values, declared, &[])).during(name)?;
-        // It runs from now on, so that a command which overruns is killed, and its output ends.
+        // Spawned now, so that a command which overruns its timeout is killed, and its output ends.
         let end = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(timeout(patience(declared), end)));
         Ok(Dump { bytes, end: async move { end.await.during(name)?.during(name)?.during(name) }.boxed() })
     }
@@ -63,11 +63,11 @@ impl Commands {
         let run = async {
             let poured = agent::backup::driver::pour(data, input).await?;
             child.success().await.during(name)?;
-            // Only the last byte shows that all before it were the right ones.
+            // The command must read everything, since the checksum is verified only at the last byte.
             store::Result::Ok(poured.during("commands.restore did not read all of its input")?)
         };
         timeout(patience(declared), run).await.during(name)??;
-        // A server that it started for the purpose must not outlive it.
+        // A temporary server that the command started must not outlive it.
         self.context.processes.kill_all().await;
         Ok(())
     }

@@ -16,7 +16,7 @@ use api::entries;
 use protocol::pod_layout::{ENGINE_DIRECTORY, INIT_SCRIPTS_DIRECTORY};
 use serde_json::{Value, json};
 
-/// Names and values for one command alone.
+/// Extra environment variables for one command.
 pub type Extra<'a> = &'a [(&'a str, String)];
 
 fn values(context: &Context, engine: &EngineSpec) -> Value {

@@ -31,7 +31,7 @@ use tokio::time::{Instant, sleep, timeout};
 use self::environment::Extra;
 use self::probe::Probe;
 
-/// Every look starts a process, so this is slower than the other drivers' pace.
+/// Every probe starts a process, so this driver polls more slowly than the others.
 const POLL: Duration = Duration::from_millis(100);
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 /// How often a starting engine's probe may hang before that is the probe's fault.
@@ -48,9 +48,9 @@ enum AssignedRole {
     Leading { term: u64, quorum: Quorum },
 }
 
-/// Why a command gave nothing.
+/// Why a command gave no result.
 enum Miss {
-    /// It said so, as a probe will while the engine starts.
+    /// It exited with an error, as a probe will while the engine starts.
     Failed(Error),
     Hung(Error),
     /// It cannot be run, or what it prints is of no use.
@@ -69,7 +69,7 @@ pub struct Commands {
     role: AssignedRole,
     /// The accounts that the running engine has, and whether it led when it took them.
     accounts: Option<(Accounts, bool)>,
-    /// What the running engine has of TLS.
+    /// The TLS configuration that the running engine has.
     access: Arc<Access>,
     /// What the last probe had to say beyond the role.
     health_check: HealthCheck,
@@ -84,8 +84,8 @@ impl Commands {
         self.engine.commands.get(verb).is_some()
     }
 
-    /// Whether a command's time counts only while nothing is at work. A `timeout` that the Engine sets is strict.
-    /// So is that of a change of role, which clients wait for, and beside which their reads would pass for progress.
+    /// Whether a command's timeout counts only idle time. A `timeout` that the Engine sets is strict. So is that of a
+    /// change of role: clients wait for it, and their reads would look like progress.
     fn follows_progress(&self, verb: Verb) -> bool {
         matches!(verb, Verb::Start | Verb::Initialize | Verb::Clone)
             && self.engine.commands.get(verb).is_some_and(|command| command.timeout.is_none())
@@ -116,7 +116,7 @@ impl Commands {
 
     async fn probe(&self) -> std::result::Result<Probe, Miss> {
         if !self.has(Verb::Probe) {
-            // Such an engine has one tablet, so there is no role to mistake.
+            // An Engine without a probe has one tablet, so there is no role to mistake.
             let connect = TcpStream::connect((self.context.tablet.address.as_str(), self.engine.port()));
             let open =
                 timeout(self.engine.commands.timeout(Verb::Probe).0, connect).await.is_ok_and(|tried| tried.is_ok());
@@ -189,12 +189,12 @@ impl Commands {
         self.context.volume.prepare()?;
         environment::write_files(&self.context, &self.engine)?;
         self.run(verb, extra).await?;
-        // A server that it started for the purpose must not outlive it.
+        // A temporary server that the command started must not outlive it.
         self.context.processes.kill_all().await;
         Ok(())
     }
 
-    /// Makes the shard's first member of the data that is there.
+    /// Makes the existing data the shard's first. A consensus engine is started on it as the only member.
     async fn found(&mut self) -> Result {
         if self.is_consensus() {
             self.launch(&self.membership(true, &[&self.context.tablet.name]), |probe| probe.writable).await?;
@@ -220,7 +220,7 @@ impl Commands {
         Ok(())
     }
 
-    /// Tells the engine its role again, because something that went into it has changed.
+    /// Tells the engine its role again, after a change of the credentials or settings that the role uses.
     async fn repeat_role(&mut self) -> Result {
         match self.role.clone() {
             AssignedRole::Idle => Ok(()),
@@ -265,7 +265,7 @@ impl Driver for Commands {
 
     async fn start(&mut self, _: bool) -> Result<Outcome> {
         if self.is_consensus() {
-            // It may answer nothing until it has seen a quorum.
+            // A consensus engine may answer no probe until it has seen a quorum.
             return self.spawn(&self.membership(false, &[&self.context.tablet.name])).map(|()| Outcome::Done);
         }
         if self.launch(&[], |_| true).await?.writable && self.has(Verb::Promote) {
@@ -403,7 +403,7 @@ impl Replicate for Commands {
 
     async fn measure(&mut self) -> Result<Option<u64>> {
         if !self.has(Verb::StopFollowing) && matches!(self.role, AssignedRole::Following { .. }) {
-            // Every start follows nobody.
+            // A restart stops following, since the engine always starts without a leader.
             self.stop().await?;
             self.start(false).await?;
         }

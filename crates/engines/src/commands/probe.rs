@@ -1,4 +1,4 @@
-//! What an Engine's `probe` prints. Anything that is not exactly this says nothing about the engine.
+//! What an Engine's `probe` prints. Output of any other form is an error, and says nothing about the engine.
 
 use agent::tablet::{EngineMember, HealthCheck, Observation};
 use agent::{Error, Result};

@@ -37,7 +37,8 @@ impl Etcd {
         (network::listening(&self.context.tablet, access.stage, self.context.version), authorities)
     }
 
-    /// Returns whether all have moved. A learner has to be promoted first: etcd would list it as a voter, and not let it vote.
+    /// Updates the members' peer URLs, and returns whether all are done. A learner's must wait for its promotion:
+    /// after the update, etcd would list it as a voter and not let it vote.
     async fn move_members(&mut self) -> Result<bool> {
         let mut all_moved = true;
         for member in items(&self.call("cluster/member/list", json!({})).await?["members"]) {

@@ -65,7 +65,7 @@ impl Etcd {
         {
             self.set_user(account, role, users.contains(&account.username)).await?;
         }
-        // A new cluster has it off, and adopted data may.
+        // Authentication is off in a new cluster, and may be off in adopted data.
         if gateway::post(&LOCAL, "auth/role/list", &json!({}), None).await.is_ok() {
             self.call("auth/enable", json!({})).await?;
         }

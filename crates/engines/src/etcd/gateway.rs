@@ -87,7 +87,7 @@ impl Session {
         Ok(())
     }
 
-    /// Logs in only when the engine asks for it, since that takes a quorum and a learner cannot.
+    /// Logs in only when etcd demands it, since a login needs a quorum and a learner cannot serve one.
     pub async fn call(
         &mut self,
         path: &str,

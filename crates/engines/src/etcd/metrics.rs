@@ -1,5 +1,5 @@
-//! A member's state from `/metrics`, which needs no login. Later versions want one for everything else, and neither a
-//! learner nor a member without a quorum can give one.
+//! A member's state from `/metrics`, which needs no login. Later versions require a login for everything else, and
+//! neither a learner nor a member without a quorum can serve one.
 
 use agent::Result;
 use agent::driver::statistics::Statistics;

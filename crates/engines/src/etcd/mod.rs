@@ -49,11 +49,11 @@ const RECLAIM_PACE: Duration = Duration::from_secs(5);
 pub struct Etcd {
     context: Context,
     session: Session,
-    /// What the running member has of TLS.
+    /// The TLS configuration that the running member has.
     access: Arc<Access>,
-    /// While it leads.
+    /// Keeps users in line with the spec, while this member leads.
     users: Option<ConvergeTask<Users>>,
-    /// A token of the application's.
+    /// A session token of the application's account, kept to notice a changed password.
     application: Option<String>,
     /// The member's status as last seen.
     status: Value,
@@ -250,7 +250,7 @@ impl Driver for Etcd {
     }
 
     async fn check(&mut self, config: &BTreeMap<String, String>) -> Result {
-        // It reads every flag before it prints its version.
+        // etcd validates every flag before it prints its version.
         self.context.processes.run(Command::new("etcd").args(flags(config)).arg("--version"), false).await.map(drop)
     }
 
@@ -300,7 +300,7 @@ impl Driver for Etcd {
         if leading {
             self.set_accounts().await?;
         }
-        // A follower may one day have to make the next change.
+        // Followers note the password too: one may lead at the next change, which needs the old password.
         if self.context.volume.read(LAST_PASSWORD)?.is_some_and(|last| last != admin.password) {
             gateway::log_in(&LOCAL, &admin).await?;
         }

@@ -40,7 +40,7 @@ pub fn listening(tablet: &Options, stage: TlsStage, version: Option<Version>) ->
     }
     let peers =
         [url("https", any, ETCD_PEER_PORT)].into_iter().chain(stage.accepts_plain_peers().then_some(plain_peers));
-    // It would look a caller's address up in DNS, which lags. The certificate's name is checked instead.
+    // etcd would look a caller's address up in DNS, which lags. The certificate's name is checked instead.
     let skip_dns = if version >= Some([3, 6]) {
         "peer-skip-client-san-verification"
     } else {
@@ -61,7 +61,7 @@ pub fn listening(tablet: &Options, stage: TlsStage, version: Option<Version>) ->
     ]
 }
 
-/// It follows what the member listens on, so that it too changes only with a restart.
+/// The advertised URL follows what the member listens on, so that it too changes only with a restart.
 pub fn client_url(host: &str, stage: TlsStage) -> String {
     url(if stage.accepts_plain_clients() { "http" } else { "https" }, host, CLIENT_PORT)
 }

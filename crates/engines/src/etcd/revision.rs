@@ -16,7 +16,7 @@ use super::gateway::number;
 use super::rebuild::{DATABASE, snapshot_tool};
 use super::{Etcd, RULES};
 
-/// For a clock that is behind, and data from elsewhere whose revisions are ahead of any clock.
+/// The least that the revision is raised by, in case the clock is behind or imported revisions are ahead of it.
 const LEAST_STEP: u64 = 1_000_000_000;
 const CHUNK: usize = 1 << 20;
 
@@ -37,7 +37,7 @@ impl Etcd {
         Ok(has_flags(&self.context.processes.run(Command::new(RULES.program).arg("--version"), false).await?))
     }
 
-    /// For `snapshot restore`, if this version has them.
+    /// The flags for `snapshot restore`, if this version has them.
     pub(super) async fn flags_to_raise_revision(&self, snapshot: &Path) -> Result<Vec<String>> {
         if !self.has_flags_to_raise_revision().await? {
             return Ok(Vec::new());
@@ -52,16 +52,16 @@ impl Etcd {
             .processes
             .run(snapshot_tool().args(["status", "--write-out=json"]).arg(snapshot), false)
             .await?;
-        // Warnings may come before it.
+        // Warnings may precede the JSON line.
         let revision = printed.lines().find_map(|line| serde_json::from_str::<Value>(line).ok()?["revision"].as_u64());
         revision.ok_or_else(|| Error::Failed("snapshot status shows no revision".into()))
     }
 
-    /// For versions without the flags. etcd never starts below the revision of its last compaction, so this has it
-    /// compact, and then raises the number that it has noted.
+    /// For versions without the flags. etcd never starts below the revision of its last compaction, so this compacts,
+    /// and then raises that revision in the database file.
     pub(super) async fn stop_and_raise_revision(&mut self) -> Result {
         let revision = number(&self.status["header"]["revision"]);
-        // It refuses if it has compacted this revision before, which is just as good.
+        // etcd refuses if it has compacted this revision before, which is just as good.
         let compacted = self.call("kv/compaction", json!({"revision": revision, "physical": true})).await;
         self.stop().await?;
         let database = self.context.volume.data().join("member").join(DATABASE);
@@ -80,7 +80,7 @@ fn compaction_entry(revision: u64) -> Vec<u8> {
     [b"finishedCompactRev".as_slice(), &revision.to_be_bytes(), b"_"].concat()
 }
 
-/// `old` and `new` are of one length. Returns how often it was found, since pages that are free may have it too.
+/// `old` and `new` must have the same length. Returns the number of matches, since free pages may hold copies.
 fn replace_in_file(path: &Path, old: &[u8], new: &[u8]) -> io::Result<usize> {
     let file = File::options().read(true).write(true).open(path)?;
     let (length, mut count) = (file.metadata()?.len(), 0);

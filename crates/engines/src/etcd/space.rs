@@ -1,4 +1,4 @@
-//! Gives compacted space back, and lifts the alarm that a full quota raised. The leader's agent does it for all members.
+//! Reclaims compacted space, and clears the alarm that a full quota raised. The leader's agent does it for all members.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -22,7 +22,7 @@ const DEFRAGMENT_TIMEOUT: Duration = Duration::from_secs(600);
 pub fn quota(setting: Option<&String>) -> u64 {
     match setting.and_then(|quota| quota.parse::<i64>().ok()) {
         None | Some(0) => DEFAULT_QUOTA,
-        // A negative one turns it off.
+        // A negative value turns the quota off.
         Some(quota) => quota.try_into().unwrap_or(u64::MAX),
     }
 }
@@ -63,7 +63,7 @@ async fn status(member: &Server, token: &str) -> Result<Value> {
         .during(&member.host)?
 }
 
-/// Every member has to answer before each is defragmented, so two are never at it together. The leader goes last.
+/// All members must answer before each defragmentation, so that two never run at once. The leader goes last.
 pub async fn reclaim(followers: Vec<Server>, admin: Account, quota: u64, compactions: Arc<Compactions>) -> Result {
     let compacted = compactions.unreclaimed().await?;
     let mut members = Vec::new();
@@ -71,7 +71,7 @@ pub async fn reclaim(followers: Vec<Server>, admin: Account, quota: u64, compact
         match timeout(STATUS_TIMEOUT, gateway::log_in(member, &admin)).await.during(&member.host).flatten() {
             Ok(token) => members.push((member, token)),
             Err(error) if member.host == LOCAL.host => return Err(error),
-            // One that is down must not keep writes from resuming. If it lacks room, it raises the alarm again.
+            // A member that is down must not keep writes from resuming. If it lacks room, it raises the alarm again.
             Err(_) => {}
         }
     }

@@ -30,7 +30,7 @@ pub struct Users {
 /// A range of keys as the gateway writes it, and what may be done there.
 type Permission = (String, String, &'static str);
 
-/// Its databases are prefixes of keys, with or without a slash in front.
+/// A user's databases are prefixes of keys, with or without a slash in front.
 fn permissions(user: &Login) -> BTreeSet<Permission> {
     let kind = if user.rights == Rights::ReadOnly { "READ" } else { "READWRITE" };
     let prefixes = user.databases.iter().flat_map(|name| [name.clone(), format!("/{name}")]);
@@ -41,7 +41,7 @@ fn permissions(user: &Login) -> BTreeSet<Permission> {
 }
 
 fn permission(held: &Value) -> Permission {
-    // The gateway leaves the first kind out.
+    // The gateway omits `READ`, which is the default.
     let kind = ["WRITE", "READWRITE"].into_iter().find(|kind| held["permType"] == *kind).unwrap_or("READ");
     (text(&held["key"]).into(), text(&held["range_end"]).into(), kind)
 }
@@ -60,11 +60,11 @@ impl Converge for Users {
         }
         let mut failures = Failures::new();
         for user in access.all_users() {
-            // Without databases, it has only what `inRoles` gives it.
+            // A user without databases has only what `inRoles` gives it.
             let wanted = if access.users.contains(user) { permissions(user) } else { BTreeSet::new() };
             note(&mut failures, "user", &user.name, self.make(user, wanted, &roles, users.contains(&user.name)).await);
         }
-        // If the engine has lost its quorum meanwhile, that is the cause of them all.
+        // If etcd has lost its quorum meanwhile, report that instead of the failures that it caused.
         self.call("auth/role/list", json!({})).await.map(|_| failures)
     }
 }

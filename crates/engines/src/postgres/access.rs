@@ -11,8 +11,8 @@ use super::config::ServerRole;
 use super::hba::{self, Hba};
 use super::users::{REMOVED, Users};
 
-/// The user's rules as the server last accepted them, for a start while the spec has a bad one. They are among the data,
-/// so that a clone has them too.
+/// The user's host rules as the server last accepted them, used at a start while the spec has a bad one. The file is in
+/// the data directory, so that a clone has it too.
 pub const ACCEPTED_RULES: &str = "data/shardwright.host-rules";
 
 pub fn accepted_rules(volume: &Volume) -> Option<Vec<String>> {
@@ -52,7 +52,7 @@ impl Postgres {
         })
     }
 
-    /// Loads the rules if the server finds no fault in them, or else says what it finds. It reads the file anew for that.
+    /// Loads the rules, or returns the server's first objection. `pg_hba_file_rules` parses the file without a reload.
     async fn try_rules(&mut self, rules: &[String]) -> Result<Option<String>> {
         let draft = Hba { rules: Some(rules), ..self.hba() };
         let ours = draft.head().lines().count();

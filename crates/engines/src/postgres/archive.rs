@@ -28,7 +28,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::control::Control;
 use super::sql::Session;
 
-/// With the time that a write to the store takes, this is how much a loss of every volume can cost.
+/// This interval, plus the time of one write to the store, bounds the data that is lost if every volume is.
 const PACE: Duration = Duration::from_secs(2);
 const SECRETS_PACE: Duration = Duration::from_secs(60);
 /// A bucket that expires objects by age would otherwise remove a run's header while its log is needed.
@@ -40,7 +40,7 @@ const PARTIALS_AT_ONCE: usize = 2;
 const POSITIONS: &str = "SELECT pg_current_wal_flush_lsn() - '0/0', redo_lsn - '0/0',
     ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::bigint, bytes_per_wal_segment
     FROM pg_control_checkpoint(), pg_control_init()";
-/// The same once the server has stopped leading, and may have come back as a standby.
+/// Like `POSITIONS`, for a server that has stopped leading and may have come back as a standby.
 const LAST_POSITIONS: &str =
     "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END - '0/0',
     redo_lsn - '0/0', greatest(timeline_id, min_recovery_end_timeline), bytes_per_wal_segment
@@ -87,7 +87,7 @@ struct OpenStream {
     layout: Layout,
     /// Where the next partial segment begins.
     position: u64,
-    /// What is stored of the segment that is not whole yet: where each partial segment begins, its level, and its object.
+    /// The stored partial segments of the unfinished segment: each one's start, merge level and object name.
     open_partials: Vec<(u64, u8, String)>,
     has_log: bool,
     /// The latest time that a partial segment or a heartbeat has in its name.
@@ -100,7 +100,7 @@ struct Archiver {
     worker: Worker,
     session: Option<Session>,
     run: Option<OpenStream>,
-    /// When the last maintenance task ended, unless one is under way.
+    /// When this tablet last stopped archiving as leader. `None` while it archives.
     led_until: Option<Timestamp>,
 }
 
@@ -173,7 +173,7 @@ impl Archiver {
         let goes_on = |run: &OpenStream| {
             let is_kept =
                 run.position >= positions.end || directory.join(run.layout.segment_name(run.position)).exists();
-            // At the end of a segment, its successor would have no log for heartbeats to go with.
+            // Do not end a run at a segment boundary: the next would have no log to attach heartbeats to.
             let is_over = run.began.elapsed() >= LONGEST_RUN && run.layout.segment_start(run.position) != run.position;
             run.config == *config && run.layout.timeline == positions.timeline && is_kept && !is_over
         };
@@ -251,7 +251,7 @@ impl Archiver {
     }
 }
 
-/// Where the unbroken row of segments begins that the server has up to `end`.
+/// The start of the oldest segment from which `pg_wal` has every segment up to `end`.
 fn oldest_kept(directory: &Path, layout: &Layout, end: u64) -> u64 {
     let earlier = |start: &u64| {
         start.checked_sub(layout.segment_size).filter(|start| directory.join(layout.segment_name(*start)).exists())
@@ -269,7 +269,7 @@ struct Encoded {
 }
 
 impl OpenStream {
-    /// The partial segments that bring the run up to `end`, each with its level. The first may take in earlier ones.
+    /// The partial segments that bring the run up to `end`, each with its level. The first may absorb earlier ones.
     fn partials_up_to(&self, end: u64) -> Vec<(Range<u64>, u8)> {
         let (mut partials, mut position) = (Vec::new(), self.position);
         while position < end {
@@ -310,7 +310,7 @@ impl OpenStream {
                 state.backups.archived = Some(range.end);
                 state.backups.runs += u32::from(is_first);
             });
-            // They only take room, and a store that forbids deletion must not stop the archive.
+            // Merged objects only waste space, and a store that forbids deletion must not stop the archive.
             if !absorbed.is_empty() && log.remove(absorbed).await.is_err() {
                 tracing::debug!("cannot remove merged pieces of the log");
             }
@@ -319,12 +319,12 @@ impl OpenStream {
         Ok(())
     }
 
-    /// Notes that the log had not gone beyond what is stored at `time`, in place of the last such note.
+    /// Records that the log had not gone beyond what is stored at `time`, and removes the previous heartbeat.
     async fn store_heartbeat(&mut self, time: Timestamp) -> Result {
         if !self.has_log || time.as_millisecond() <= self.complete_at.as_millisecond() {
             return Ok(());
         }
-        // It goes with the last stored byte, and expires with that.
+        // The heartbeat is filed under the segment of the last stored byte, and expires with that segment.
         let (log, last) = (self.branch.below("log").below(&self.name), self.position - 1);
         let end = self.position - self.layout.segment_start(last);
         let partial = PartialSegment { segment: self.layout.segment_name(last), bytes: end..end, written_at: time };
@@ -366,9 +366,9 @@ fn read(path: &Path, bytes: Range<u64>) -> io::Result<(Vec<u8>, Timestamp)> {
     let (file, length) = (File::open(path)?, (bytes.end - bytes.start) as usize);
     let mut content = store::buffer(length);
     content.resize(length, 0);
-    // Before the read, so that the time claims no more than the bytes hold.
+    // Take the time before reading, so that it claims no more than the bytes hold.
     let written_at = Timestamp::try_from(file.metadata()?.modified()?).map_err(io::Error::other)?;
     file.read_exact_at(&mut content, bytes.start)?;
-    // The server renames a segment before it writes another over it.
+    // The server renames a segment before it recycles it, so the bytes are good if the name still exists.
     if path.exists() { Ok((content, written_at)) } else { Err(ErrorKind::NotFound.into()) }
 }

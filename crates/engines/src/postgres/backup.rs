@@ -171,7 +171,7 @@ async fn read_tar<T: Send + 'static>(
     let (fed, unpacked) = tokio::join!(feed, unpacking);
     fed?;
     let failed = "unpacking the backup";
-    // The archive's own message names the file, and its source the cause.
+    // The tar crate's message names only the file, so add the cause.
     let explain = |error: io::Error| format!("{error}: {}", error.kind());
     Ok(unpacked.during(failed)?.map_err(explain).during(failed)?)
 }
@@ -193,7 +193,7 @@ impl Postgres {
     }
 }
 
-/// Each is opened for reading and writing, so that it stays open between one command and the next.
+/// Each pipe is opened for reading and writing, so that it stays open between one `restore_command` and the next.
 fn open_pipes() -> io::Result<(pipe::Receiver, pipe::Sender)> {
     let [requests, answers] = [REQUESTS, ANSWERS].map(|name| Path::new(RUN_DIRECTORY).join(name));
     for path in [&requests, &answers] {

@@ -107,7 +107,7 @@ pub struct File<'a> {
     pub tls_name: Option<&'a str>,
     /// The connection of a [`ServerRole::Standby`].
     pub server: &'a str,
-    /// What the user's settings win over, and what wins over them.
+    /// The user's `config` wins over `defaults`, and `overrides` win over both.
     pub defaults: Vec<Setting>,
     pub config: &'a BTreeMap<String, String>,
     pub overrides: Vec<Setting>,
@@ -125,13 +125,13 @@ impl File<'_> {
             | ServerRole::OldLeader
             | ServerRole::Recovering { .. }
             | ServerRole::Leading { .. } => (String::new(), String::new()),
-            // Should anybody promote it behind the agent's back, it acknowledges nothing.
+            // If anybody promotes the server behind the agent's back, its commits wait for a standby that never comes.
             ServerRole::Fenced => (String::new(), "nobody".into()),
             ServerRole::Standby => (self.server.into(), "nobody".into()),
             ServerRole::Following { address, term } => {
                 let (connection, name) =
                     (connection(address, self.replicator, self.tls_name), standby_name(self.tablet, *term));
-                // The worker that copies slots logs in with this too, and is idle between its rounds.
+                // The slot sync worker uses this connection string too, and is idle between its rounds.
                 let patience = "tcp_user_timeout=10000 options=-cidle_session_timeout=0";
                 (format!("{connection} {patience} application_name={name}"), "nobody".into())
             }
@@ -170,7 +170,7 @@ impl File<'_> {
             .chain(users)
             .chain(borrowed(&self.overrides))
             .chain(ours);
-        // initdb leaves the locale and the time zone there. A later line wins.
+        // initdb leaves the locale and the time zone in the data directory's file. A later line wins.
         let mut file = format!("include_if_exists = {}\n", quote(&self.data.join("postgresql.conf").to_string_lossy()));
         for (name, value) in all {
             let _ = writeln!(file, "{name} = {}", quote(value));

@@ -12,9 +12,9 @@ const EVERYBODY: &str = "host all all all scram-sha-256\nhost replication all al
 
 pub struct Hba<'a> {
     pub access: &'a Access,
-    /// The user's rules as the server last accepted them. Until it has, nobody else is admitted.
+    /// The user's rules as the server last accepted them. While this is `None`, only the lines of `head` apply.
     pub rules: Option<&'a [String]>,
-    /// The application's, and all that exist.
+    /// The application's database, and all databases that exist.
     pub database: &'a str,
     pub databases: &'a BTreeSet<String>,
 }

@@ -1,4 +1,4 @@
-//! The regular look at a running server: slots, room on the volume, accounts, and whatever stops writes.
+//! The health check of a running server: slots, room on the volume, accounts, and whatever stops writes.
 
 use std::collections::BTreeMap;
 
@@ -44,7 +44,7 @@ pub(super) struct State {
 }
 
 impl Postgres {
-    /// A session apart from the one that observes, which slow work must never hold up.
+    /// A second session for slow work, which must never hold up the session that observes.
     pub(super) async fn upkeep(&mut self) -> Result<&Session> {
         Session::reuse(&mut self.upkeep, &self.context.inputs.accounts.admin).await
     }
@@ -146,7 +146,7 @@ impl Postgres {
                 format!("replication slot {name} fell behind max_slot_wal_keep_size, and is of no more use; drop it");
             warnings.push(Cause::ReplicationSlot.because(message));
         }
-        // A leader that has stopped may lead again, or pass its slots on in an upgrade.
+        // Warn only on a follower: a stopped leader may lead again, or pass its slots on in an upgrade.
         let follows = self.context.driver_inputs.leader.is_some() || self.context.driver_inputs.standby.is_some();
         let is_left = |slot: &&Slot| follows && !slot.is_ours() && !slot.active && !slot.failover && !slot.is_lost();
         for Slot { name, .. } in state.slots.iter().filter(is_left) {
@@ -156,13 +156,13 @@ impl Postgres {
         Ok((state, warnings))
     }
 
-    /// What it takes for users' slots to follow the leader. It is off while there are none, since it delays vacuuming.
+    /// The settings that sync users' failover slots to followers. Off without such slots, since syncing delays vacuum.
     fn settings_for(&self, to_follow: &[String], slots: &[Slot]) -> Vec<Setting> {
         match &self.role {
-            // Only the copying itself removes a copy whose original is gone.
+            // Only slot sync drops a synced slot whose original is gone, so it stays on while one exists.
             _ if to_follow.is_empty() && !slots.iter().any(|slot| slot.synced) => Vec::new(),
             ServerRole::Leading { quorum, .. } => {
-                // A consumer that ran ahead of the next leader would skip what that writes.
+                // A consumer that ran ahead of the next leader would skip what that leader writes.
                 let members: Vec<String> = quorum.members.iter().map(|member| slots::name(member)).collect();
                 let is_active = |name: &String| slots.iter().any(|slot| slot.name == *name && slot.active);
                 let active: Vec<String> = members.iter().filter(|name| is_active(name)).cloned().collect();
@@ -218,7 +218,7 @@ impl Postgres {
         Ok(pending)
     }
 
-    /// Looks only until it has found something, and only when the log has grown.
+    /// Whether any user table has rows. It asks only until one has, and only when the log has grown.
     async fn is_written(&mut self, state: &State) -> Result<bool> {
         if self.written || self.looked_at == state.end {
             return Ok(self.written);

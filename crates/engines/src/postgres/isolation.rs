@@ -19,7 +19,7 @@ const HAS_CRON: &str = "SELECT to_json(EXISTS (SELECT FROM pg_extension WHERE ex
 /// The table's trigger needs pg_cron's library, which a clone's `config` may leave out.
 const DEACTIVATE_JOBS: &str = "SET session_replication_role = replica; UPDATE cron.job SET active = false WHERE active";
 
-/// What overrides the user's `config` in a role. `is_copy` says that the tablet's data is not, or not yet, a shard's own.
+/// The settings that override the user's `config` in a role. `is_copy` means that the data is not yet a shard's own.
 pub fn settings(role: &ServerRole, is_copy: bool, config: &BTreeMap<String, String>) -> Vec<Setting> {
     // Subscriptions and every extension's scheduler run as background workers, which a standby does not start.
     let no_workers = [("max_worker_processes", "0"), ("max_logical_replication_workers", "0")];
@@ -71,7 +71,7 @@ mod tests {
         files.filter_map(|name| Some(name.strip_prefix("archived-")?.into())).collect()
     }
 
-    /// A leader with an archive of the user's own and a background worker, which subscribes to table `t` of a publisher.
+    /// A leader with the user's own archive and a background worker, which subscribes to table `t` of a publisher.
     async fn subscriber(pod: &Pod, archive_mode: &str) -> (Postgres, Server) {
         let publisher = pod.server(18, 5433, &[], &[("wal_level", "logical")]).await;
         publisher.admin("postgres", "CREATE TABLE t (n int); CREATE PUBLICATION p FOR TABLE t").await;

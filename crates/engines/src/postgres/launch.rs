@@ -16,10 +16,10 @@ use super::config::{self, AGENT, FLOORS, REPLICATOR, ServerRole, Setting, WANTED
 use super::control::Control;
 use super::{Postgres, access, backup, hba, isolation, slots, upgrade};
 
-/// A standby that is out of log asks for it once a second. After this many times without opening, it never will.
+/// A standby that is out of log asks for it once a second. After this many requests, it will never accept connections.
 const OPENING_PATIENCE: u32 = 5;
 
-/// Follows what a starting standby asks its `restore_command` for, which is how it tells that it has run out of log.
+/// Tracks the segments that a starting standby asks `restore_command` for, which shows that it has run out of log.
 #[derive(Default)]
 struct Wanted {
     segment: String,
@@ -51,7 +51,7 @@ impl Wanted {
 }
 
 impl Postgres {
-    /// Whom to log in to the leader as. One with an older agent has no account for replication.
+    /// The role for replication. A leader with an older agent has no such role, so the superuser is used.
     pub(super) fn replicator(&self) -> &str {
         if self.upstream.as_ref().is_some_and(|it| it.account) {
             REPLICATOR
@@ -76,7 +76,7 @@ impl Postgres {
             overrides.extend(config::tls_settings());
         }
         if matches!(self.role, ServerRole::Standby) {
-            // It goes with the connection, so a shard that is deleted leaves nothing to fill that server's disk.
+            // A temporary slot ends with the connection, so a deleted shard cannot fill the old server's disk.
             overrides.push(("wal_receiver_create_temp_slot", "on".into()));
         }
         if self.opening {
@@ -88,7 +88,7 @@ impl Postgres {
         if self.short_of_room && matches!(self.role, ServerRole::Leading { .. }) {
             overrides.push(("default_transaction_read_only", "on".into()));
         }
-        // A user's own list of standbys stands, but a follower could not copy a slot without its settings.
+        // A user's `synchronized_standby_slots` wins on the leader, but a follower needs our settings to sync slots.
         let mut defaults = config::log_sizes(self.context.driver_inputs.space);
         if self.major() >= 18 {
             // Earlier versions allowed as many subscriptions as replication slots.
@@ -111,7 +111,6 @@ impl Postgres {
         .render()
     }
 
-    /// `postgresql.conf` and `pg_hba.conf`.
     fn render_files(&self) -> (String, String) {
         let config = &self.context.inputs.settings.config;
         let rules = match self.role {
@@ -229,7 +228,7 @@ impl Postgres {
             self.context.while_alive().await?;
         }
         self.opening = false;
-        // Before clients have taken every connection. One that cannot be opened now is tried again when it is needed.
+        // Open our sessions before clients take every connection. One that fails is opened again when needed.
         drop(self.session().await);
         drop(self.upkeep().await);
         self.refresh().map(|()| true)
@@ -237,11 +236,11 @@ impl Postgres {
 
     async fn may_still_receive(&self, segment: &str) -> bool {
         let ServerRole::Following { address, .. } = &self.role else { return false };
-        // A leader that cannot be asked may well have it.
+        // A leader that cannot be asked may well have the segment.
         self.leader_has(address, &postgres_protocol::escape::escape_literal(segment)).await.unwrap_or(true)
     }
 
-    /// The settings that the log has higher than the spec.
+    /// The settings in `FLOORS` whose value in the log is higher than in the spec.
     pub(super) async fn read_floors(&mut self) -> Result<BTreeMap<&'static str, u32>> {
         let control = Control::read(&self.context.processes, &self.context.volume).await?;
         let mut floors = BTreeMap::new();

@@ -73,7 +73,7 @@ impl Pod {
     }
 }
 
-/// One of a version that the pod has a package of.
+/// A program of a PostgreSQL version that is installed in the pod.
 pub fn program(major: u32, name: &str) -> Command {
     Command::new(format!("/programs/postgresql-{major}/bin/{name}"))
 }

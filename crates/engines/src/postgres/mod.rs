@@ -79,28 +79,28 @@ pub struct Postgres {
     role: ServerRole,
     /// Settings that this run has above the configured value, in order to replay its log.
     floors: BTreeMap<&'static str, u32>,
-    /// What the spec and the server's defaults make of those settings.
+    /// The values that the spec or the server's defaults give those settings.
     configured: BTreeMap<&'static str, u32>,
     /// The configuration files as last written.
     rendered: (String, String),
-    /// The revision of access that the server has loaded, and the fault that it found in that one's rules.
+    /// The revision of `Access` that the server has loaded, and the error in that revision's host rules, if any.
     access: Option<(String, Option<String>)>,
     /// The user's host rules that are in force.
     rules: Option<Vec<String>>,
     databases: BTreeSet<String>,
-    /// While it leads.
+    /// Keeps users and databases in line with the spec, while this server leads.
     users: Option<ConvergeTask<Users>>,
     /// The settings that have changed during this run.
     reloaded: BTreeSet<String>,
     /// Whether a standby has yet to take connections.
     opening: bool,
     short_of_room: bool,
-    /// What the leader last offered.
+    /// The replication info that the leader last sent.
     upstream: Option<ReplicationInfo>,
     slot_settings: Vec<Setting>,
     /// Our accounts as they were last set.
     logins: BTreeMap<String, String>,
-    /// Whether any table has rows, as of which position.
+    /// Whether any table has rows, and the log position at which that was last checked.
     written: bool,
     looked_at: u64,
     session: Option<Session>,
@@ -120,7 +120,7 @@ impl Postgres {
         self.session().await?.row(sql).await.map(drop)
     }
 
-    /// For questions within a long action: the agent looks for a hung engine only between actions.
+    /// A query within a long action. It has its own timeout: the agent looks for a hung engine only between actions.
     async fn ask(&mut self, sql: &str) -> Result<Vec<String>> {
         let meter = self.context.meter();
         meter.while_working(Duration::from_secs(5), async { self.session().await?.row(sql).await }).await?
@@ -158,7 +158,7 @@ impl Postgres {
         Ok(tokio::time::timeout(Duration::from_secs(4), ask).await.during("asking the leader")?? == [1])
     }
 
-    /// The server looks for these only as it starts.
+    /// Checks that the preloaded libraries exist, which the server would find out only at its next start.
     async fn check_libraries(&mut self, config: &BTreeMap<String, String>) -> Result {
         let libraries = self.value_under(config, "shared_preload_libraries").await?;
         if self.value_under(config, "dynamic_library_path").await? != "$libdir" {
@@ -196,7 +196,7 @@ impl Postgres {
             return self.launch(leading).await;
         }
         if matches!(self.role, ServerRole::OldLeader) {
-            // Only a restart gives it background workers.
+            // Only a restart gives the server its background workers back.
             self.stop().await?;
             return self.launch(leading).await;
         }
@@ -213,7 +213,7 @@ impl Postgres {
             self.context.while_alive().await?;
         }
         if !self.floors.is_empty() {
-            // Only a leader can lower these, and it came up as a standby.
+            // The server started as a standby with raised settings, which only a start as leader can lower.
             self.demote().await?;
             self.launch(leading).await?;
         }
@@ -225,7 +225,7 @@ impl Postgres {
         self.context.version.map_or_else(options::data_major, |[major, _]| major)
     }
 
-    /// Whom to log in to the leader as, for more than its log. One with an older agent has no account for that.
+    /// The account for queries and rewinds on the leader. With an older agent there, that is the superuser.
     fn remote_account(&self) -> Account {
         let accounts = &self.context.inputs.accounts;
         let is_offered = self.upstream.as_ref().is_some_and(|it| it.agent_account);
@@ -304,7 +304,7 @@ impl Driver for Postgres {
         self.stop().await
     }
 
-    /// A standby stays shut while its log ends within a transaction of over 64 subtransactions.
+    /// A standby accepts no connections while its log ends within a transaction of over 64 subtransactions.
     async fn start(&mut self, led: bool) -> Result<Outcome> {
         self.guard_version().await?;
         // A server that takes writes adds to its log as it starts, and no successor in a cut-over would ever have that.
@@ -368,7 +368,7 @@ impl Driver for Postgres {
 
     async fn apply_accounts(&mut self, leading: bool) -> Result {
         self.users = None;
-        // The files may have changed for another reason too, and must not be taken for loaded.
+        // Always reload: the files may have changed for another reason too, and would otherwise count as loaded.
         self.assume(self.role.clone())?;
         if leading { self.set_accounts().await } else { Ok(()) }
     }
@@ -411,7 +411,7 @@ impl Replicate for Postgres {
         Ok(if self.try_launch(role).await? { Outcome::Done } else { Outcome::NeedsReclone })
     }
 
-    /// The engine is left stopped, so that the copy counts as whole however long its replay takes.
+    /// The engine is left stopped, so that the copy counts as complete however long its replay takes.
     async fn clone_from(&mut self, address: &str, _: u64) -> Result {
         if self.context.driver_inputs.standby.is_some() {
             return self.copy_physically().await;
@@ -422,11 +422,11 @@ impl Replicate for Postgres {
         self.write_files()?;
         let mut backup = Command::new("pg_basebackup");
         backup.args(["--checkpoint=fast", "--wal-method=stream", "--no-password", "--no-manifest"]);
-        // The leader's slot keeps the log from the copy's start until this tablet follows. An older agent bounds none.
+        // The leader's slot keeps the log until this tablet follows. An older agent sets no limit on slots: use none.
         if self.upstream.is_some() {
             let (leader, name) = (self.remote(address).await?, slots::name(&self.context.tablet.name));
             let create = slots::Change::Create { name: name.clone(), reserved: false };
-            // It mostly exists already.
+            // The slot usually exists already.
             drop(leader.row(&create.sql()).await);
             if leader.row(&format!("SELECT 1 FROM pg_replication_slots WHERE slot_name = '{name}'")).await?.is_empty() {
                 // There is no room for a temporary slot either.
@@ -460,7 +460,7 @@ impl Replicate for Postgres {
         rewind.arg("--target-pgdata").arg(self.context.volume.data()).arg("--source-server").arg(source);
         rewind.env("PGOPTIONS", options::for_server(self.major(), Privilege::Superuser));
         self.context.processes.run(&mut rewind, true).await?;
-        // A rewind leaves this, to say where replay begins.
+        // A real rewind leaves a backup label, which says where replay begins.
         if !self.context.volume.data().join("backup_label").exists() {
             return Err(Error::Failed("pg_rewind sees no fork where the terms show one".into()));
         }
@@ -489,7 +489,7 @@ impl Replicate for Postgres {
             self.assume(ServerRole::Fenced)?;
         }
         if self.ask("SELECT pg_is_in_recovery()").await? == ["f"] {
-            // It is alone, or a switchover Job has promoted it. It acknowledges nothing until the agent agrees.
+            // The server is alone, or a switchover Job has promoted it. It acknowledges nothing until the agent agrees.
             return Ok(Some(self.observe().await?.flushed));
         }
         self.ask("SELECT pg_wal_replay_resume()").await?;
@@ -545,7 +545,7 @@ impl Replicate for Postgres {
     }
 
     async fn prepare(&mut self) -> Result {
-        // A session of its own may be abandoned while it runs, but clients may have left no room for one.
+        // Prefer a new session, which can be abandoned midway. Clients may have left no connection for one.
         let checkpoint = match Session::open(&self.context.inputs.accounts.admin).await {
             Ok(session) => session.row("CHECKPOINT").await,
             Err(_) => async { self.upkeep().await?.row("CHECKPOINT").await }.await,

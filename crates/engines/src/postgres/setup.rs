@@ -14,7 +14,7 @@ use super::config::{AGENT, REPLICATOR};
 /// The comment that marks the application's role, so that it can be told from users' own once its name changes.
 pub const APPLICATION: &str = "'The application''s account, managed by Shardwright'";
 
-/// It sorts alike on every C library, so a new base image cannot corrupt an index.
+/// This locale sorts alike on every C library, so a new base image cannot corrupt an index.
 const DEFAULT_LOCALE: &str = "C.UTF-8";
 
 /// PostgreSQL's own names for ICU's collations end in `-x-icu`. Messages stay in English.
@@ -107,7 +107,7 @@ impl Postgres {
         }
         let mut statements = String::new();
         if is_superuser != "t" {
-            // A name that comes back was once granted to its successor, and membership cannot be circular.
+            // A username that is reused was once granted to its successor, and role membership cannot be circular.
             let successors = format!(
                 "SELECT string_agg(format('REVOKE %s FROM %s;', roleid::regrole, member::regrole), '') FROM pg_auth_members
                  WHERE pg_get_userbyid(roleid) = {} AND pg_has_role({}, member, 'MEMBER')",

@@ -21,12 +21,12 @@ pub struct Slot {
     pub active: bool,
     pub temporary: bool,
     pub wal_status: Option<String>,
-    /// From where it keeps log.
+    /// The position from which the slot keeps log.
     pub position: Option<u64>,
     /// The oldest transaction whose rows it keeps from being vacuumed.
     pub xmin: Option<String>,
     pub catalog_xmin: Option<String>,
-    /// From PostgreSQL 17: whether it is to follow the leader, and whether it is a copy of the leader's.
+    /// From PostgreSQL 17: whether the slot is to survive a failover, and whether it is a synced copy of the leader's.
     pub failover: bool,
     pub synced: bool,
 }
@@ -50,7 +50,7 @@ pub fn name(tablet: &str) -> String {
 /// What a slot should keep.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Keep {
-    /// Whatever it does now; its follower moves it on, or nobody knows better.
+    /// Whatever the slot keeps now: its follower advances it, or no better position is known.
     AsItIs,
     Nothing,
     From(u64),
@@ -116,11 +116,11 @@ pub fn plan(slots: &[Slot], driver_inputs: &DriverInputs, leading: bool, redo: u
         let (name, keep) = (slot.name.clone(), wanted.get(&slot.name).copied());
         let stays = match (keep, slot.position) {
             _ if slot.active => true,
-            // The old leader's own, which would keep the new leader's from being copied here.
+            // Drop a failover slot left from when this tablet led: it blocks syncing the new leader's slot.
             _ if !slot.is_ours() => leading || driver_inputs.leader.is_none() || !slot.failover || slot.synced,
             (None, _) => false,
             _ if slot.is_lost() => false,
-            // Left from when this tablet led. Nothing would move it on, and the new leader could never vacuum.
+            // Left from when this tablet led. Nothing would advance its xmin, so the new leader could never vacuum.
             (Some(Keep::From(_)), _) if slot.xmin.is_some() || slot.catalog_xmin.is_some() => false,
             (Some(Keep::From(to)), Some(position)) if to > position => {
                 changes.push(Change::Advance { name: name.clone(), to });

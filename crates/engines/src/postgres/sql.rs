@@ -51,7 +51,7 @@ impl Session {
         Self::connect(config.host(RUN_DIRECTORY), NoTls).await
     }
 
-    /// With each one's name. A connection limit of -2 marks a database that is half dropped.
+    /// A session in each database, with its name. A connection limit of -2 marks a database that is half dropped.
     pub async fn open_each_database(admin: &Account) -> Result<Vec<(String, Self)>> {
         let names = "SELECT json_agg(datname) FROM pg_database WHERE datallowconn AND NOT datistemplate
             AND datconnlimit <> -2";
@@ -93,7 +93,7 @@ impl Session {
         let tables = "SELECT json_agg(oid::regclass) FROM pg_class
             WHERE relkind IN ('r', 'm', 'p') AND NOT relispartition AND relpersistence <> 't'";
         let tables: Vec<String> = self.json(tables).await?;
-        // Before version 17, such a function may rely on the usual path. It runs with the rights of its table's owner.
+        // Before version 17, an index's function may rely on the usual search path. It runs as its table's owner.
         self.row("SET lock_timeout = 0; SET search_path = public").await?;
         for table in tables {
             match self.try_run(&format!("ANALYZE {table}")).await {
@@ -104,7 +104,7 @@ impl Session {
         Ok(())
     }
 
-    /// Runs the statements that a query finds, one to a row. One that fails keeps no other from running.
+    /// Runs the statements that a query returns, one to a row. A failure does not stop the others.
     pub async fn run_found(&self, query: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result {
         let mut result = Ok(());
         for row in self.0.query(query, parameters).await.map_err(explain)? {

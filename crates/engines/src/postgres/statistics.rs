@@ -37,7 +37,7 @@ struct Figures {
     deadlocks: u64,
     size: u64,
     age: u64,
-    /// Whether each is in use, and how much log it keeps. A slot's name has only letters, digits and `_`.
+    /// Whether each slot is in use, and how much log it keeps. A slot's name has only letters, digits and `_`.
     slots: BTreeMap<String, (bool, u64)>,
 }
 

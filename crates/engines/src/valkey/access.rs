@@ -53,7 +53,7 @@ impl Valkey {
         if !access.stage.accepts_tls() {
             settings.push(("tls-port", "0".into()));
         }
-        // Naming the files has them read again, and one command takes all settings or none.
+        // Setting the file names reloads the files, and one command applies all settings or none.
         let pairs = settings.iter().flat_map(|(name, value)| [*name, value.as_str()]);
         self.command(&["CONFIG", "SET"].into_iter().chain(pairs).collect::<Vec<_>>()).await?;
         if let Some(leader) = self.leader.clone() {

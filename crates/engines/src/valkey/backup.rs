@@ -33,7 +33,7 @@ impl BackUp for Valkey {
     async fn restore(&mut self, data: Data, _: Option<Replay>) -> store::Result {
         let directory = self.context.volume.data();
         agent::backup::driver::save(data, &directory.join(snapshot::FILE)).await?;
-        // Unmarked, it would be passed over for an empty append-only file.
+        // Without the mark, the server would ignore the snapshot and start from an empty append-only file.
         snapshot::mark(&directory)?;
         Ok(self.initialize().await?)
     }

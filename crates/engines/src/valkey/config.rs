@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 pub const PORT: &str = "6379";
 /// A replica of a port where nobody listens is read-only, keeps its offset, and serves no replicas of its own.
 pub const NOWHERE: [&str; 2] = ["127.0.0.1", "1"];
-/// More replicas than any shard has.
+/// A `min-replicas-to-write` that no shard can meet.
 pub const NEVER: &str = "1000";
 /// The user that followers log in as. `CONFIG GET` shows its password to the application, so it can only replicate.
 pub const REPLICATOR: &str = "shardwright-replication";
@@ -31,7 +31,7 @@ pub fn users(accounts: &Accounts) -> [(Account, &'static [&'static str]); 3] {
     ]
 }
 
-/// A named user's. Its databases are prefixes of keys and channels.
+/// The ACL rules of a named user. Its databases are prefixes of keys and channels.
 pub fn rules(user: &Login) -> Vec<String> {
     let (keys, commands) = match user.rights {
         Rights::ReadWrite => ("~", "+@all"),
@@ -42,7 +42,7 @@ pub fn rules(user: &Login) -> Vec<String> {
     let (patterns, beyond_keys) = if user.databases.is_empty() {
         (vec!["*".into()], "")
     } else {
-        // These name no key, and show or change others'.
+        // These commands name no key, so they could show or change other users' data.
         let unconfined = "-@dangerous -scan -randomkey -function -script|flush -script|kill -pubsub -client|tracking";
         (user.databases.iter().map(|name| format!("{name}:*")).collect(), unconfined)
     };
@@ -123,7 +123,7 @@ pub fn settings(config: &BTreeMap<String, String>) -> String {
         .collect()
 }
 
-/// `from_snapshot` has it load `dump.rdb`, which it passes over while the append-only file is on.
+/// `from_snapshot` turns the append-only file off, since the server ignores `dump.rdb` while that is on.
 pub fn render(
     data: &Path,
     accounts: &Accounts,

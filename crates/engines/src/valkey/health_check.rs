@@ -1,4 +1,4 @@
-//! The regular look at a running server: whether it takes writes, what it is busy with, and its users.
+//! The health check of a running server: whether it takes writes, what it is busy with, and its users.
 
 use agent::Result;
 use agent::tablet::HealthCheck;
@@ -45,10 +45,10 @@ impl Valkey {
     }
 
     async fn refusal(&mut self, info: &Info) -> Result<Option<Problem>> {
-        // At the limit a small write may still fit, while clients' are refused.
+        // At the memory limit our small test write may still fit, so also count the refusals of clients' writes.
         let refused = info.get("errorstat_OOM").cloned();
         let refuses_others = std::mem::replace(&mut self.refused, refused.clone()) != refused;
-        // It meets every guard that a write does, and changes nothing, since no such key exists.
+        // This passes through every check that a write does, and changes nothing, since no such key exists.
         let error = self.attempt::<redis::Value>(&["SET", "shardwright:no-such-key", "", "XX"]).await?.err();
         Ok(match error.as_ref().and_then(|error| error.code()) {
             Some("NOREPLICAS") => Some(Cause::NoQuorum.because("too few followers receive from it")),

@@ -42,16 +42,16 @@ pub struct Valkey {
     connection: Option<MultiplexedConnection>,
     /// The accounts that the running server knows.
     accounts: Accounts,
-    /// What it has of TLS.
+    /// The TLS configuration that the running server has.
     access: Arc<Access>,
     /// Its named users, each with its line of `ACL LIST` once that has been seen.
     users: BTreeMap<String, (Login, String)>,
     /// The address that it follows.
     leader: Option<String>,
-    /// Whether its offset may count in an election. After a start it does not, even from a snapshot: a follower that was
-    /// down for hours would outrank a leader that has just crashed.
+    /// Whether the server's offset may count in an election. After a start it does not, even from a snapshot: a
+    /// follower that was down for hours would outrank a leader that has just crashed.
     placed: bool,
-    /// Settings that it would not take live.
+    /// Changed settings that need a restart.
     restart_for: Vec<String>,
     /// Its count of writes that were refused for want of memory, as last seen.
     refused: Option<String>,
@@ -142,7 +142,7 @@ impl Valkey {
         Ok(())
     }
 
-    /// Sets whom it logs in to the leader as. One with an older agent has no user for replication.
+    /// Sets the user for replication. A leader with an older agent has no such user, so the admin is used.
     async fn set_login(&mut self) -> Result {
         let older = matches!(self.context.driver_inputs.leader, Some((_, None)));
         let Account { username, password } =
@@ -274,7 +274,7 @@ impl Driver for Valkey {
 
     async fn reload(&mut self, before: &Settings) -> Result {
         let mut config = self.context.inputs.settings.config.clone();
-        // The engine has no word for "back to the default", so a server without the setting is asked what that is.
+        // Valkey cannot reset a setting to its default, so a blank server is asked what the default is.
         for dropped in before.config.keys().filter(|name| !self.context.inputs.settings.config.contains_key(*name)) {
             config.insert(dropped.clone(), self.default_of(dropped).await?);
         }
@@ -378,8 +378,8 @@ impl Replicate for Valkey {
         self.set_quorum(term, quorum).await
     }
 
-    /// The engine's own guard backs the lease up, should the agent freeze. With one follower it would stop writes
-    /// whenever that is down.
+    /// `min-replicas-to-write` backs the lease up, should the agent freeze. It is off with a single follower, since it
+    /// would stop writes whenever that follower is down.
     async fn set_quorum(&mut self, _: u64, quorum: &Quorum) -> Result {
         let needed = if quorum.members.len() > 1 { quorum.acks } else { 0 };
         self.command(&["CONFIG", "SET", "min-replicas-to-write", &needed.to_string(), "repl-ping-replica-period", "5"])

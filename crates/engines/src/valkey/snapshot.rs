@@ -10,7 +10,7 @@ use agent::{During, Result};
 const MARK: &str = "stopped-cleanly";
 pub const FILE: &str = "dump.rdb";
 
-/// Changes with any write, even under an agent that knows nothing of the mark.
+/// A fingerprint of the append-only files. It changes with any write, even under an agent that knows no mark.
 fn state_of_log(data: &Path) -> String {
     let files = fs::read_dir(data.join("appendonlydir")).into_iter().flatten().flatten();
     let mut lines: Vec<String> = files

@@ -29,7 +29,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether somebody else was first, or a disruption budget says not yet.
+    /// Whether another writer got there first, or a disruption budget refuses an eviction for now.
     pub fn is_overtaken(&self) -> bool {
         matches!(self.code(), Some(404 | 409 | 429))
     }
@@ -57,7 +57,7 @@ pub enum Change {
 pub struct Client {
     kube: kube::Client,
     timeout: Duration,
-    /// Whom the API server notes as the author of a write.
+    /// The field manager of our writes.
     manager: &'static str,
 }
 
@@ -160,7 +160,7 @@ impl Client {
     /// Asks whether an object like this would be accepted, whether or not its name is free.
     pub async fn dry_run_create(&self, new: &Object) -> Result<()> {
         match self.post(new, &self.dry_run_params()).await {
-            // A conflict of names is found only after every other check has passed. A quota may well have room once the predecessor is gone.
+            // A name conflict is found only after every other check. A quota may have room once the old object is gone.
             Err(Error::Refused { code, message }) if code == 409 || message.contains("exceeded quota") => Ok(()),
             result => result.map(drop),
         }

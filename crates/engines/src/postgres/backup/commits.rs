@@ -1,7 +1,7 @@
 //! Finds the commits in PostgreSQL's log, and by them the position where a moment ends.
 //!
-//! `recovery_target_time` would replay everything up to the first commit after the moment. That includes what no
-//! rollback takes back, such as all of a `DROP DATABASE` but its commit.
+//! `recovery_target_time` would replay everything up to the first commit after the moment. That includes changes which
+//! cannot be rolled back, such as the file removal of a `DROP DATABASE` that commits later.
 
 use backup::history::RecoverableRange;
 use backup::store::log::Reader;
@@ -29,7 +29,7 @@ mod record {
     pub const RESOURCE_MANAGER: usize = 17;
     pub const HEADER: usize = 24;
     pub const ALIGNMENT: usize = 8;
-    /// Holds the time of any record that has one.
+    /// This many leading bytes include the timestamp of any record that has one.
     pub const HEAD: usize = 64;
 
     pub const TRANSACTION_MANAGER: u8 = 1;
@@ -72,7 +72,7 @@ pub async fn end_of_moment(branch: &Store, reach: &RecoverableRange, moment: Tim
     Ok(end)
 }
 
-/// A commit, or a step of a two-phase commit, which a client is promised just as well.
+/// A commit, or a step of a two-phase commit, which is just as durable a promise to the client.
 struct Commit {
     end: u64,
     time: Timestamp,

@@ -1,4 +1,4 @@
-//! Reads every row of restored data, which checks each page's checksum and each value that is stored apart.
+//! Reads every row of restored data, which checks each page's checksum and each TOASTed value.
 
 use agent::inputs::Account;
 use backup::store::Result;
@@ -7,11 +7,11 @@ use tokio_postgres::error::SqlState;
 
 use crate::postgres::sql::{self, Session};
 
-/// What `COPY` can read each table by.
+/// Each table and materialized view, in the form that `COPY` takes.
 const TABLES: &str = "SELECT json_agg(format(CASE relkind WHEN 'm' THEN '(TABLE %s)' ELSE '%s' END, oid::regclass))
     FROM pg_class WHERE relkind IN ('r', 'm') AND relispopulated AND relpersistence = 'p'";
 
-/// Only PostgreSQL's own finding of corruption counts as damage. Other errors, such as a library that the image lacks,
+/// Only PostgreSQL's own corruption errors count as damage. Other errors, such as a library that the image lacks,
 /// fail the verification too, once every other table has been read.
 pub async fn read_every_row(admin: &Account) -> Result {
     let mut result = Ok(());

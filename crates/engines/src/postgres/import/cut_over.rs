@@ -10,10 +10,10 @@ use crate::postgres::setup::APPLICATION;
 use crate::postgres::sql::{self, Session};
 use crate::postgres::{Postgres, split};
 
-/// A new account has this name until it has all of its rights, so that an attempt that is cut short is taken up again.
+/// The new account's name until it has all of its rights, so that an interrupted attempt can be resumed.
 const SUCCESSOR: &str = "shardwright_successor";
 
-/// Another shard's marks would have this one lock out the roles that its own spec does not list in `$1`.
+/// Clears another shard's role comments, or this shard would lock out each marked role that its spec (`$1`) lacks.
 const UNMARK: &str = "SELECT format('COMMENT ON ROLE %I IS NULL', rolname) FROM pg_roles
     WHERE shobj_description(oid, 'pg_authid') LIKE '%, managed by Shardwright' AND rolname <> ALL ($1::text[])";
 
@@ -38,7 +38,7 @@ impl Postgres {
         }
         let users: Vec<&str> = inputs.access.users.iter().map(|user| user.name.as_str()).collect();
         server.run_found(UNMARK, &[&users]).await?;
-        // An account that has this mark is given nothing more.
+        // `set_accounts` grants nothing more to an account that has this comment.
         server.row(&format!("COMMENT ON ROLE {} IS {APPLICATION}", escape_identifier(account))).await?;
         split::take_every_key(admin).await.during("dropping the range constraints of a split")?;
         self.set_accounts().await?;

@@ -29,7 +29,7 @@ pub struct Database {
     grants: Vec<Grant>,
     sort_order: String,
     extensions: Vec<String>,
-    /// Those of the server's own that something uses.
+    /// The server's own collations that some object uses.
     collations: Vec<String>,
 }
 

@@ -20,7 +20,7 @@ use crate::postgres::{Postgres, options};
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Failure {
-    /// A digest of all that a user can correct on this side. A change of it ends the wait.
+    /// A digest of the inputs that a user can correct in the spec. When it changes, the import is retried at once.
     inputs: String,
     at: Instant,
     message: String,
@@ -84,15 +84,15 @@ impl Postgres {
         session.analyze().await
     }
 
-    /// The dump is never on disk.
+    /// Pipes `pg_dump` into `pg_restore`, so the dump is never on disk.
     async fn restore_database(&self, source: &OldServer, encoding: &str, time_zone: &str) -> Result {
         let (inputs, processes) = (&self.context.inputs, &self.context.processes);
         let mut dump = source.client("pg_dump")?;
         dump.args(["--format=custom", "--compress=0", "--lock-wait-timeout=60s", "--encoding", encoding]);
         let mut restore = options::local_client("pg_restore", &inputs.accounts.admin);
-        // An empty name has it connect, to the database of the variable, which cannot be taken for a connection string.
+        // An empty `--dbname` makes it use `PGDATABASE`, which cannot be mistaken for a connection string.
         restore.args(["--exit-on-error", "--no-tablespaces", "--dbname="]).env("PGDATABASE", &inputs.settings.database);
-        // Materialized views are filled anew, and their dates depend on this.
+        // Materialized views are refreshed, and their dates depend on the time zone.
         restore.env("PGTZ", time_zone);
 
         let (dump, mut output) = processes.spawn_source(&mut dump)?;
@@ -100,7 +100,7 @@ impl Postgres {
         let _guards = (dump.kill_on_drop(), restore.kill_on_drop());
         let copied = tokio::io::copy(&mut output, &mut input).await;
         drop((output, input));
-        // When one fails, so does the other, and only the first says why.
+        // When one program fails, so does the other, and only the first says why.
         let (first, second) = if copied.is_ok() { (&dump, &restore) } else { (&restore, &dump) };
         first.success().await?;
         second.success().await

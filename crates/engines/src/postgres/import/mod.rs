@@ -1,6 +1,6 @@
 //! A shard's first data, taken from another server: by a [`dump`], or by a [`stream`] that follows the server.
 //!
-//! Either way every object keeps its owner and every role its rights, and [`obstacles`] names what stands against
+//! Either way every object keeps its owner and every role its rights, and [`obstacles`] names whatever prevents
 //! that. [`cut_over`] then makes the copy the shard's own, and [`watch`] looks for writes that came too late.
 
 mod cut_over;

@@ -1,4 +1,4 @@
-//! What would not arrive as it is, and so holds an import.
+//! Finds whatever would not be imported unchanged, and therefore blocks an import.
 
 use agent::inputs::Inputs;
 use agent::{Error, Result};
@@ -8,7 +8,7 @@ use super::source::OldServer;
 use crate::postgres::options;
 use crate::postgres::sql::{self, Session};
 
-/// Status has limited room.
+/// How many objects a message names. Status has limited room.
 const NAMED: usize = 100;
 
 /// What every check may refer to. A managed service's `postgres` is no superuser, and here it is one. After
@@ -172,7 +172,7 @@ impl Obstacles {
         }
     }
 
-    /// Fails with all of them, if there are any.
+    /// Fails with all the obstacles, if there are any.
     pub fn hold(self) -> Result {
         if self.0.is_empty() { Ok(()) } else { Err(Error::Failed(self.0.join("; "))) }
     }
@@ -253,7 +253,7 @@ pub async fn of_account(session: &Session, account: &str) -> Result<Option<Strin
     Subject::Here(session).check_account(account).await
 }
 
-/// Fails with all that holds a standby's cut-over, which it finds in its own copy.
+/// Fails with everything that blocks a standby's cut-over. The checks run on the standby's own copy.
 pub async fn of_stream(inputs: &Inputs) -> Result {
     let (admin, database) = (&inputs.accounts.admin, &inputs.settings.database);
     let names =

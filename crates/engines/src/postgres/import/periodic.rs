@@ -1,4 +1,4 @@
-//! A question that is too slow for a health check, and so is asked in a task of its own.
+//! A query that is too slow for a health check, and so runs periodically in a task of its own.
 
 use std::time::Duration;
 

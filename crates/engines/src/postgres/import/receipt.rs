@@ -10,7 +10,8 @@ use crate::postgres::config::AGENT;
 use crate::postgres::sql::Session;
 
 const SNAPSHOT: &str = "SELECT txid_current_snapshot()";
-/// Autovacuum writes statistics, and shared catalogs change as people shut the application out. A standby counts nothing.
+/// Counts changed rows, but not in `pg_statistic`, which autovacuum writes, or in shared catalogs, which change as
+/// people lock the application out. A standby keeps no counts, so its snapshot is used instead.
 const CHANGED_ROWS: &str = "SELECT CASE WHEN pg_is_in_recovery() OR current_setting('track_counts') = 'off' THEN txid_current_snapshot()::text
     ELSE sum(pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid))::text END
     FROM pg_class WHERE relkind IN ('r', 'm') AND relpersistence <> 't' AND NOT relisshared AND relname !~ '^pg_statistic'";
@@ -21,12 +22,12 @@ const DATABASES: &str = "SELECT array_to_json(ARRAY(SELECT datname FROM pg_datab
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Receipt {
-    /// The shard that streamed, if one did. The old server may have a receipt of its own.
+    /// The shard that streamed the data, if any. This tells our receipt from one that was copied from the old server.
     pub streamed_by: Option<String>,
     pub at: Timestamp,
-    /// How the old server stood at that time.
+    /// The state of the old server at that time.
     pub mark: Mark,
-    /// When it was first seen to have later writes.
+    /// When the old server was first seen to have later writes.
     pub outdated_at: Option<Timestamp>,
 }
 
@@ -83,7 +84,7 @@ impl Mark {
 }
 
 impl Receipt {
-    /// Takes in how the old server stands now. Returns whether that has changed the receipt.
+    /// Compares the old server's present state with the receipt's. Returns whether the receipt has changed.
     pub fn note(&mut self, mark: Mark, now: Timestamp) -> bool {
         if mark.changed_rows == self.mark.changed_rows {
             return false;

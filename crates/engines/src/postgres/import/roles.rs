@@ -53,7 +53,7 @@ struct Options {
 /// A row of `aclexplode`.
 #[derive(Deserialize)]
 pub struct Grant {
-    /// None for everybody.
+    /// `None` for `PUBLIC`.
     grantee: Option<String>,
     privilege_type: Privilege,
     is_grantable: bool,
@@ -78,7 +78,7 @@ enum Privilege {
     AlterSystem,
 }
 
-/// Creates every role as it is there, except `admin`, which is here already.
+/// Creates every role as the old server has it, except `admin`, which exists already.
 pub async fn copy(source: &OldServer, version: u32, server: &Session, admin: &str) -> Result {
     let (verifier, table) = if source.text(SHOWS_PASSWORDS).await? == "t" {
         ("rolpassword", "pg_authid")

@@ -24,7 +24,8 @@ const KEPT_OF_SERVER: &str =
     quote_all_identifiers row_security search_path standard_conforming_strings statement_timeout timezone
     timezone_abbreviations transaction_timeout transform_null_equals xmlbinary xmloption";
 
-/// Of roles and databases. The first would void `durability: Sync`, and the rest name what this server may lack.
+/// Role and database settings that are not imported. The first would void `durability: Sync`, and the rest name
+/// libraries or tablespaces that this server may lack.
 const DROPPED: [&str; 5] = [
     "synchronous_commit",
     "session_preload_libraries",
@@ -60,7 +61,7 @@ fn names_a_locale(name: &str) -> bool {
 #[derive(Default)]
 pub struct ServerSettings {
     values: BTreeMap<String, String>,
-    /// Those whose value the login's own settings hide.
+    /// The settings whose server-wide value is hidden by the login's own settings.
     hidden: BTreeSet<String>,
 }
 
@@ -161,7 +162,7 @@ impl Postgres {
         obstacles.add_objects(message, missing);
     }
 
-    /// The imported database's, which the agent's own sessions do not have.
+    /// The imported database's time zone, which the agent's own sessions do not use.
     pub(super) async fn time_zone(&self, assignments: &[Assignment]) -> Result<String> {
         let for_all = assignments.iter().filter(|own| own.role.is_none() && own.name == "TimeZone");
         match for_all.max_by_key(|own| own.in_database) {
@@ -174,7 +175,7 @@ impl Postgres {
         server.values.iter().filter(|(name, _)| !self.spec_decides(name))
     }
 
-    /// Adds them to the file among the data, which every copy of the data has, and which `config` wins over.
+    /// Appends the settings to the data directory's `postgresql.conf`, so every clone has them. `config` still wins.
     pub(super) fn keep_settings(&self, server: &ServerSettings, custom_lines: &[String]) -> Result {
         let lines = self.settings_to_keep(server).map(|(name, value)| format!("{name} = {}", quote(value)));
         let text: String = custom_lines.iter().cloned().chain(lines).map(|line| line + "\n").collect();
@@ -204,7 +205,7 @@ impl Assignment {
         session.json(&as_json(ASSIGNMENTS)).await
     }
 
-    /// One that this server refuses, as it does a provider's own or one that this version has dropped, is only logged.
+    /// A setting that this server refuses, such as a cloud provider's own or an obsolete one, is only logged.
     pub async fn apply(&self, session: &Session, database: &str) {
         let mut target = format!("ROLE {}", self.role.as_deref().map_or("ALL".into(), escape_identifier));
         if self.in_database {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 
 const AUTHORITY: &str = "import-ca.crt";
-/// Every version knows these. Amounts of money are read back as they were written only under the same locale.
+/// Options that every version knows. `money` values can be read back only under the locale that wrote them.
 const OPTIONS: &str = r"-cstatement_timeout=0 -clc_monetary=C -cdefault_transaction_isolation=read\ committed";
 
 #[derive(Clone)]
@@ -67,7 +67,7 @@ impl OldServer {
         let mut psql = self.client("psql")?;
         psql.args(["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--field-separator-zero"]);
         if !self.options.is_empty() {
-            // Not among the options, since a login trigger may need the usual path.
+            // Not set at login, since a login trigger may need the usual search path.
             psql.args(["--command", "SET search_path = pg_catalog"]);
         }
         psql.args(["--command", query]);
@@ -81,7 +81,6 @@ impl OldServer {
         serde_json::from_str(&self.text(query).await?).during("reading the server's answer")
     }
 
-    /// All rows of a query.
     pub async fn rows<T: DeserializeOwned>(&self, query: &str) -> Result<Vec<T>> {
         self.json(&as_json(query)).await
     }

@@ -18,22 +18,22 @@ use crate::postgres::config::{self, ServerRole};
 use crate::postgres::{Postgres, RULES, slots};
 
 const PASSFILE: &str = "import-pgpass";
-/// Among the data of a physical copy: the identity of the shard that made it.
+/// A file in a physical copy's data directory, with the identity of the shard that made the copy.
 const STREAMED_BY: &str = "data/shardwright.streamed-by";
 /// A tablet that has this little left to apply has caught up.
 const NEAR: u64 = 16 << 20;
 /// A smaller lag is reported as this, or a busy server would cause a report every second.
 const LEAST_LAG: u64 = 1 << 20;
-/// Longer than a server that commits asynchronously keeps a write to itself.
+/// Longer than the old server can delay sending an asynchronous commit.
 const QUIET_MILLISECONDS: u64 = 2000;
 const OBSTACLES_PACE: Duration = Duration::from_secs(10);
 
-/// Every message of the server says where its log ends, and it answers a question every five seconds.
+/// Every message from the old server says where its log ends, and the receiver pings it every five seconds.
 const REPLICATION_STATUS: &str = "SELECT latest_end_lsn - '0/0', pg_last_wal_replay_lsn() - '0/0',
     (1000 * extract(epoch FROM last_msg_receipt_time))::int8, (1000 * extract(epoch FROM clock_timestamp()))::int8
     FROM pg_stat_wal_receiver WHERE status = 'streaming' AND latest_end_lsn IS NOT NULL";
 
-/// Where the server's log has ended, and since when.
+/// Where the old server's log ends, and since when it has not grown.
 #[derive(Clone, Copy)]
 pub struct IdleSince {
     end: u64,
@@ -85,10 +85,10 @@ impl Postgres {
         self.context.volume.write(STREAMED_BY, self.context.driver_inputs.identity.clone()).await
     }
 
-    /// Nothing, while the server is unknown.
+    /// Empty while the old server's URI has not reached this pod.
     pub(in crate::postgres) fn connection_to_server(&self) -> String {
         let name = slots::name(&self.context.tablet.name);
-        // A standby that has fallen behind would seem to have stopped writing.
+        // Require a primary: a standby that has fallen behind would seem to have stopped writing.
         let with_login = |source: OldServer| {
             format!(
                 "{}&passfile={RUN_DIRECTORY}/{PASSFILE}&application_name={name}&target_session_attrs=primary",
@@ -104,7 +104,7 @@ impl Postgres {
         write_run_file(PASSFILE, &config::passfile_line("*", &source.upstream.password)).map(drop)
     }
 
-    /// How this standby stands to the server: its reception, its lag and its obstacles.
+    /// This standby's replication status, its lag behind the old server, and what blocks its cut-over.
     pub(in crate::postgres) async fn standby_status(&mut self) -> Result<AgentStatus> {
         let last = self.import.idle.take();
         let Ok([end, replayed, heard_at, now]) = self.upkeep().await?.numbers(REPLICATION_STATUS).await else {
@@ -145,7 +145,7 @@ impl Postgres {
         Ok(Some(Receipt::new(Some(shard), Mark::of_copy(session).await?)))
     }
 
-    /// Promotes such a copy. Its readers have the old server's settings, under which a commit may not wait.
+    /// Promotes a physical copy. Open sessions have the old server's settings, and might commit without a quorum.
     pub(in crate::postgres) async fn cut_over(&mut self, leading: ServerRole, receipt: &Receipt) -> Result {
         self.shut_clients_out().await?;
         self.take_writes(leading, false).await?;

@@ -16,7 +16,7 @@ const PACE: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Postgres {
-    /// For a leader, which is told of the old server for as long as `importFrom` stands.
+    /// Runs on the leader for as long as the spec has `importFrom`.
     pub(in crate::postgres) async fn import_warning(&mut self) -> Option<Problem> {
         let (source, inputs) = (OldServer::of(&self.context).ok()?, self.context.inputs.clone());
         let question = async move {

@@ -97,7 +97,7 @@ impl Database {
         self.keep(tablet).await;
     }
 
-    /// The last child goes on.
+    /// Later operations use the last child.
     async fn split(&mut self) {
         self.copy(&OLD.data(), &Path::new(VOLUME_DIRECTORY).join("data")).await;
         let mut tablet: Postgres = self.pod.driver().await;

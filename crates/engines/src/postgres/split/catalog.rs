@@ -13,7 +13,7 @@ pub type Oid = u32;
 
 pub struct Database {
     pub name: String,
-    /// The superuser's. It reads no table, since planning a query runs the functions in a table's indexes.
+    /// The superuser's session. It reads no table, since planning a query runs the functions in a table's indexes.
     pub session: Session,
     pub schema: Schema,
 }
@@ -28,14 +28,14 @@ pub struct Table {
     pub oid: Oid,
     pub schema: String,
     pub bare_name: String,
-    /// As SQL spells it.
+    /// The name as SQL spells it.
     pub name: String,
     pub kind: TableKind,
-    /// `None` for a superuser.
+    /// `None` if the owner is a superuser.
     pub owner: Option<String>,
     /// What it inherits from, or is a partition of.
     parents: Vec<Oid>,
-    /// The table at the top of its partitions.
+    /// The root of its partition tree, if it is a partition.
     pub partition_of: Option<Oid>,
     pub columns: BTreeMap<String, Column>,
     /// The constraints with which it refuses rows of other ranges, each with its column.
@@ -50,7 +50,7 @@ pub struct Table {
     pub is_extensions: bool,
     pub is_unlogged: bool,
     pub pages: u64,
-    /// The column with its key. Without one it is kept whole.
+    /// The sharding key's column. A table without one is copied whole to every child.
     #[serde(skip)]
     pub key: Option<String>,
 }
@@ -174,7 +174,7 @@ impl Table {
         self.columns.get(self.key.as_ref()?)
     }
 
-    /// For a `FROM` that is to have the rows which the table's constraints are about.
+    /// The `FROM` item that selects exactly the rows to which the table's constraints apply.
     pub fn own_rows(&self) -> String {
         if self.kind == TableKind::Partitioned { self.name.clone() } else { format!("ONLY {}", self.name) }
     }
@@ -190,7 +190,7 @@ fn key_id(column: &str) -> String {
     format!("coalesce(sha256(convert_to({column}::text, 'UTF8')), '')")
 }
 
-/// A condition that is never null.
+/// An SQL condition that the key is in `range`. It is never null.
 pub fn key_is_in(column: &str, range: &KeyRange) -> String {
     let id = key_id(column);
     match range.bounds() {

@@ -13,7 +13,7 @@ use super::views::{self, View};
 use super::{guard, keys, references, sequences, unique};
 use crate::postgres::slots::Slot;
 
-/// All that holds a split. The parent checks this before the copy, and again before the cut-over.
+/// Everything that blocks a split. The parent checks this before the copy, and again before the cut-over.
 pub async fn before_split(databases: &[Database], proposal: &Proposal) -> Result<Vec<Blocker>> {
     let Proposal { sharding, range, children } = proposal;
     let tables = databases.iter().flat_map(|database| database.schema.tables.values());
@@ -39,7 +39,7 @@ pub async fn before_split(databases: &[Database], proposal: &Proposal) -> Result
     Ok(blockers)
 }
 
-/// What holds a trim. A child checks its own data, which may be older than the split, or newer than the last check.
+/// What blocks a trim. A child checks its own data, which may be older than the split, or newer than the last check.
 pub async fn before_trim(databases: &[Database], Trim { sharding, keep, .. }: &Trim) -> Result<Vec<Blocker>> {
     let mut blockers = Vec::new();
     for database in databases {
@@ -54,7 +54,7 @@ pub async fn before_trim(databases: &[Database], Trim { sharding, keep, .. }: &T
     Ok(blockers)
 }
 
-/// Runs a check of one database, and says in its blockers which that is.
+/// Runs a check of one database, and adds the database's name to its blockers.
 async fn in_database(database: &Database, check: impl Future<Output = Result<Vec<Blocker>>>) -> Result<Vec<Blocker>> {
     let blockers = owners::dropping_logins(database, check).await?;
     Ok(blockers.into_iter().map(|blocker| Blocker { database: Some(database.name.clone()), ..blocker }).collect())

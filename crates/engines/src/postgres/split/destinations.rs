@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::{Oid, Schema, Table};
 
-/// A sequence that has got this far may well outgrow an `integer`, so a mere chance is no reason to confine it to one.
+/// A sequence this far along may well outgrow an `integer`, so a guess at a polymorphic column does not confine it.
 const BUSY: i128 = 1 << 24;
 
 type ColumnId<'a> = (Oid, &'a str);
@@ -29,9 +29,9 @@ pub struct Destinations<'a> {
 struct Guesses<'a> {
     /// A primary key, which an ORM may fill from any sequence that no column names.
     primary: Option<ColumnId<'a>>,
-    /// One that holds ids of any table, such as Django's `object_id`, or Rails' `item_id` beside an `item_type`.
+    /// A column that holds ids of any table, such as Django's `object_id`, or Rails' `item_id` beside an `item_type`.
     polymorphic: Option<ColumnId<'a>>,
-    /// Such as `user_id`, under the names that its table may have.
+    /// Columns such as `user_id`, keyed by the names that the table they refer to may have.
     by_table: BTreeMap<String, Vec<ColumnId<'a>>>,
 }
 

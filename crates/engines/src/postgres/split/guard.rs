@@ -1,4 +1,4 @@
-//! What a child does before its first write: its tables come to refuse other ranges' rows, and its sequences to give
+//! What a child does before its first write: it makes its tables refuse other ranges' rows, and its sequences give
 //! out only its own values.
 
 use agent::{During, Result};
@@ -8,10 +8,10 @@ use protocol::{KeyRange, Trim, digest};
 use super::catalog::{Column, Database, KeyType, Table, constraint_name};
 use super::{later_objects, sequences};
 
-/// A setting of the database, until the trim is over: the order, and the last sequence that has been divided for it.
+/// A database setting, kept until the trim is over: a digest of the trim's ranges, and the last sequence divided.
 const PROGRESS: &str = "shardwright.divided_sequences";
 
-/// Gives each table its constraint. One that fails keeps no other from getting it.
+/// Gives each table its range constraint. A failure on one table does not stop the others.
 pub async fn constrain_tables(database: &Database, trim: &Trim) -> Result {
     let mut result = later_objects::confine(database, trim).await;
     for (table, statement) in missing_constraints(database, &trim.keep) {
@@ -22,10 +22,10 @@ pub async fn constrain_tables(database: &Database, trim: &Trim) -> Result {
     result
 }
 
-/// The tables that a library, such as TimescaleDB, keeps from getting their constraint, and what it says.
+/// The tables on which a library, such as TimescaleDB, refuses the range constraint, each with the error.
 pub async fn rehearse<'a>(database: &'a Database, keep: &KeyRange) -> Result<Vec<(&'a Table, String)>> {
     let (session, mut refusals) = (&database.session, Vec::new());
-    // Nothing else can refuse it, and the try locks each table for a moment.
+    // Only a preloaded library can refuse the constraint, and trying it locks each table for a moment.
     if session.row("SHOW shared_preload_libraries").await?.concat().is_empty() {
         return Ok(refusals);
     }

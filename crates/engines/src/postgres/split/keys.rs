@@ -1,4 +1,4 @@
-//! What is wrong with where tables have their keys, as far as the catalog shows.
+//! Problems with tables' sharding keys that the catalog shows.
 
 use protocol::Sharding;
 use protocol::split_preview::Blocker;

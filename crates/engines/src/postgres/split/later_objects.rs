@@ -7,7 +7,7 @@ use protocol::Trim;
 
 use super::catalog::{Database, constraint_name, key_is_in};
 
-/// The trigger goes with its function.
+/// Dropping the function's schema drops the trigger too.
 const DROP: &str = "DROP SCHEMA IF EXISTS shardwright_range_trigger CASCADE";
 
 /// Superusers' commands run the function, so it is made anew, in a schema that nobody else owns.

@@ -38,7 +38,7 @@ pub async fn preview(admin: &Account, proposal: &Proposal) -> Result<SplitPrevie
     Ok(SplitPreview { tables, blockers: check::before_split(&databases, proposal).await?, bytes: 0 })
 }
 
-/// For data that comes from a split shard elsewhere, and is a whole group's here.
+/// Removes the range limits from data that was imported from a split shard, since here it has to take every key.
 pub async fn take_every_key(admin: &Account) -> Result {
     for database in Database::all(admin, &Sharding::default()).await? {
         guard::remove(&database).await?;
@@ -63,7 +63,7 @@ impl Postgres {
             .await
     }
 
-    /// Every promotion does this until the trim is over, since an earlier one's may not have reached this tablet.
+    /// Every promotion does this until the trim is over: an earlier leader's changes may not have reached this tablet.
     pub(super) async fn guard(&mut self, trim: &Trim) -> Result {
         for database in Database::all(&self.context.inputs.accounts.admin, &trim.sharding).await? {
             // The first commit of any client makes all of this durable.

@@ -23,7 +23,7 @@ pub fn tables_without_the_key<'a>(
 ) -> (Vec<Blocker>, BTreeMap<Oid, Key<'a>>) {
     let mut keys: BTreeMap<Oid, Key> = schema.tables.values().filter_map(|it| Some((it.oid, Key::of(it)?))).collect();
     let mut references: Vec<_> = schema.references().filter(|(_, from, _)| from.key.is_none()).collect();
-    // A foreign key that every row has can give every row a key.
+    // Prefer foreign keys that are `NOT NULL`, since they can give every row a key.
     references.sort_by_key(|(key, from, _)| !key.pairs.iter().all(|pair| is_required(from, &pair.from)));
     let (mut blockers, mut function) = (Vec::new(), None);
     loop {
@@ -68,8 +68,8 @@ fn fill_rows(reference: &ForeignKey, [from, to]: [&Table; 2], [own, other]: [&st
     )
 }
 
-/// How `from` comes by the key that `to` has, and what its key is then. `function` is the name of the trigger function,
-/// once earlier advice has created it.
+/// Advises how `from` can get the key of `to`, and returns the key that it then has. `function` is the name of the
+/// trigger function, once earlier advice has created it.
 fn advise<'a>(
     reference: &'a ForeignKey,
     [from, to]: [&Table; 2],
@@ -85,7 +85,7 @@ fn advise<'a>(
     }
     let (column, fix) = match &sharding.column {
         Some(column) => (column.as_str(), "give it the key".to_owned()),
-        // The other table's may well be `id`.
+        // Do not reuse the other table's column name, which may well be `id`.
         None => ("shard_key", format!("give it the key, and add {}", entry("shard_key"))),
     };
     let (table, own, other) = (&from.name, escape_identifier(column), escape_identifier(key.column));
@@ -127,7 +127,7 @@ pub fn links(schema: &Schema) -> impl Iterator<Item = Link<'_>> {
 }
 
 impl Link<'_> {
-    /// Finds a row that `ranges` would part from the row that it refers to, and returns both keys.
+    /// A query for a row that `ranges` would separate from the row that it refers to. It returns both keys.
     pub fn parted_rows(&self, ranges: &[KeyRange]) -> String {
         let ([from, to], [own, other]) = (self.tables, self.keys);
         let [own_text, other_text] =

@@ -17,7 +17,7 @@ use super::destinations::{Destination, Destinations};
 pub const AT_ONCE: usize = 100;
 /// JavaScript, and so most readers of JSON, round whole numbers above this.
 const LARGEST_IN_JSON: i128 = (1 << 53) - 1;
-/// So many values are as good as no limit.
+/// This many values are as good as no limit.
 const PLENTY: i128 = 1 << 32;
 /// The fewest values that a new shard may be left with.
 const LEAST_SHARE: i128 = 100;
@@ -56,7 +56,7 @@ pub async fn read(database: &Database) -> Result<Vec<Sequence>> {
                 let Sequence { increment, start, bound, next, .. } = sequence;
                 [increment, start, bound, next].into_iter().for_each(|value| *value = -*value);
             }
-            // Whoever has stated a bound has said what fits.
+            // An explicit bound already says which values fit, so no columns are guessed.
             let next = Some(sequence.next).filter(|_| !sequence.has_stated_bound());
             sequence.columns = destinations.find(sequence.oid, next);
         }
@@ -78,7 +78,7 @@ impl Sequence {
         if in_json >= PLENTY { in_json } else { values_up_to(limit) }
     }
 
-    /// The values of the child `keep`, counted from the next.
+    /// The values that the child with range `keep` gets, as offsets from the next value.
     fn share(&self, keep: &KeyRange, parent: &KeyRange) -> Range<i128> {
         let share = keep.share_of(parent, u64::try_from(self.room()).unwrap_or(u64::MAX));
         share.start.into()..share.end.into()
@@ -92,7 +92,7 @@ impl Sequence {
     fn bounds_for(&self, keep: &KeyRange, parent: &KeyRange) -> Option<String> {
         let share = Some(self.share(keep, parent)).filter(|share| share.end - share.start > 1)?;
         let value = |index: i128| self.next + index * self.increment;
-        // Nobody comes after the last child.
+        // The last child keeps the sequence's original bound.
         let last = if share.end == self.room() { self.bound } else { value(share.end - 1) };
         let first = value(share.start);
         // With a bound below, `setval` and `RESTART` cannot lead into a sibling's values either.

@@ -12,7 +12,7 @@ use super::{check, guard, views};
 /// 2 MiB.
 const PAGES_AT_ONCE: u64 = 256;
 
-/// Goes over the tables until it finds nothing, since one that is rewritten meanwhile moves rows to pages already seen.
+/// Repeats until a pass deletes nothing, since a table that is rewritten meanwhile moves rows to pages already seen.
 pub async fn run(admin: &Account, order: &Trim, percent: &Percent) -> Result {
     let mut percent = percent.clone();
     loop {
@@ -27,7 +27,7 @@ pub async fn run(admin: &Account, order: &Trim, percent: &Percent) -> Result {
         if pass.is_last {
             return finish(&databases).await;
         }
-        // Status stays at the end of the first pass.
+        // Only the first pass reports progress.
         percent = Percent::default();
     }
 }

@@ -13,7 +13,7 @@ pub struct View {
     has_unique_index: bool,
     /// A split table whose policies apply to the view's owner.
     filtered_table: Option<String>,
-    /// Those of its owner's sessions that bear on a query's result. A later one wins.
+    /// The settings of its owner's sessions that affect a query's result. A later one wins.
     settings: Vec<(String, String)>,
 }
 

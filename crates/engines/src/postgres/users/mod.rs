@@ -25,7 +25,7 @@ const LEDGER: &str = "Records what Shardwright has granted to a user, so that re
 /// PostgreSQL cuts longer names short.
 const LONGEST_NAME: usize = 63;
 
-/// Enters into ledger `$2` what `$1` held before it had one here, so that a policy can take those privileges back too.
+/// Copies to ledger role `$2` the privileges that `$1` held before it had a ledger, so that they can be revoked too.
 const OPEN_LEDGER: &str = "
 SELECT format('GRANT %s ON %s TO %I', string_agg(DISTINCT privilege_type, ', '), oid::regclass, $2::text)
 FROM pg_class, aclexplode(relacl)
@@ -38,7 +38,7 @@ const MISSING_ROLES: &str = "
 SELECT format('CREATE ROLE %1$I; COMMENT ON ROLE %1$I IS %2$L', wanted, $2::text) FROM unnest($1::text[]) wanted
 WHERE wanted NOT IN (SELECT rolname FROM pg_roles)";
 
-/// Before version 15, anybody may create in `public`. This makes it as it is since.
+/// Before version 15, anybody may create objects in `public`. This applies the later default.
 const CLOSE_PUBLIC: &str =
     "SELECT 'GRANT CREATE ON SCHEMA public TO pg_database_owner; REVOKE CREATE ON SCHEMA public FROM PUBLIC'
     FROM pg_namespace WHERE nspname = 'public' AND has_schema_privilege('public', oid, 'CREATE')";
@@ -62,7 +62,7 @@ pub struct Users {
     /// The application's user and database.
     application: String,
     database: String,
-    /// Each user as it was last set, with a digest of its row then. A verifier cannot be compared with a password cheaply.
+    /// Each user as last set, with a digest of its row then. Comparing a password with a verifier would be slow.
     set: BTreeMap<String, (Login, String)>,
 }
 
@@ -88,7 +88,7 @@ impl Converge for Users {
         for user in access.users.iter().filter(|user| user.rights == Rights::ReadOnly) {
             note(&mut failures, "user", &user.name, self.check_owns_nothing(user).await);
         }
-        // If the server has gone away meanwhile, that is the cause of them all.
+        // If the server has gone away meanwhile, report that instead of the failures that it caused.
         session.row("SELECT").await.map(|_| failures)
     }
 }
@@ -119,7 +119,7 @@ impl Users {
         let (role, verifier) =
             (escape_identifier(&user.name), escape_literal(&scram_sha_256(user.password.as_bytes())));
         let verb = if row.is_empty() { "CREATE" } else { "ALTER" };
-        // Privileges are what stops it. This gives the plainer error.
+        // Privileges are what stop a read-only user's writes. This setting only gives a clearer error.
         let read_only = if user.rights == Rights::ReadOnly { "on" } else { "DEFAULT" };
         let statements = format!(
             "{verb} ROLE {role} LOGIN INHERIT NOSUPERUSER NOCREATEDB NOCREATEROLE NOREPLICATION NOBYPASSRLS
@@ -163,7 +163,7 @@ impl Users {
         Ok(())
     }
 
-    /// Giving its objects away would let functions that it wrote run with another's rights, so a person has to decide.
+    /// A read-only user must own nothing. Reassigning would run its functions with others' rights, so a person decides.
     async fn check_owns_nothing(&self, user: &Login) -> Result {
         for database in databases_of(user, &self.database) {
             let owned = self.open(database).await?.row(&OWNED.replace("$1", &escape_literal(&user.name))).await?;

@@ -1,7 +1,7 @@
 //! Asks the server for a snapshot, as a replica would.
 //!
 //! `valkey-cli --rdb` does not say which version it is, so the server sends it the oldest format, and fails on data
-//! that this cannot hold.
+//! that this format cannot hold.
 
 use std::io;
 
@@ -72,7 +72,7 @@ impl SnapshotStream {
     }
 }
 
-/// The bytes of an RDB file. If they are not all, the last item is an error.
+/// The bytes of an RDB file. If they are incomplete, the last item is an error.
 pub async fn snapshot(password: &str) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
     let info: String =
         redis::cmd("INFO").arg("server").query_async(&mut connect(password).await?).await.during("INFO")?;
