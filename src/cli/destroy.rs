@@ -21,7 +21,7 @@ use super::leftovers::{self, maker};
 use super::output::{confirms, plain, print};
 use super::target::{self, Target};
 
-const PACE: Duration = Duration::from_millis(500);
+const INTERVAL: Duration = Duration::from_millis(500);
 /// These outlive their resource. Kubernetes deletes the rest with it.
 const KEPT: [Kind; 3] = [Kind::PersistentVolumeClaim, Kind::Secret, Kind::ConfigMap];
 const REQUESTS: [Kind; 4] = [Kind::Switchover, Kind::Rebalance, Kind::Backup, Kind::Restore];
@@ -215,7 +215,7 @@ impl<'a> Doomed<'a> {
                 print(&format!("waiting for {} objects to go, such as {}\n", left.len(), first.key()))?;
                 remind_at += REMINDER;
             }
-            tokio::time::sleep(PACE).await;
+            tokio::time::sleep(INTERVAL).await;
         }
     }
 }

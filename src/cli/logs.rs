@@ -18,7 +18,7 @@ use super::connection::Connection;
 use super::output::{plain, print};
 use super::target::{Found, Target};
 
-const PACE: Duration = Duration::from_secs(2);
+const INTERVAL: Duration = Duration::from_secs(2);
 /// Each is a connection through the API server to a kubelet.
 const MOST_CONTAINERS: usize = 200;
 
@@ -58,7 +58,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result {
     let found = options.target.find(&client, &namespace).await?;
     let pods = Api::<Pod>::namespaced(client.kube(), &namespace);
     let (mut known, mut readers) = (BTreeMap::new(), FuturesUnordered::new());
-    let (mut ticks, mut tail) = (tokio::time::interval(PACE), Some(i64::from(options.tail)));
+    let (mut ticks, mut tail) = (tokio::time::interval(INTERVAL), Some(i64::from(options.tail)));
     loop {
         tokio::select! {
             Some(ended) = readers.next() => {

@@ -54,7 +54,7 @@ fn rows<'a>(page: &mut String, seen: &mut Seen<'a>, kind: &str, path: &str, obje
         };
         let required = if items(&object["required"]).iter().any(|other| other == name) { "*" } else { "" };
         let default = field.get("default").map(|default| format!(" Default: `{default}`.")).unwrap_or_default();
-        let same = seen.iter().find(|(fields, _)| **fields == inner["properties"]);
+        let same = seen.iter().find(|(fields, _)| inner.get("properties") == Some(fields));
         let same = same.map(|(_, place)| format!(" Fields as in {place}."));
         let meaning = text(&field["description"]).replace('\n', " ");
         let _ = writeln!(

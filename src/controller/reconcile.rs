@@ -143,7 +143,7 @@ impl Context {
             let unknown: Vec<Key> = plan.unknown(&world).cloned().collect();
             if unknown.is_empty() {
                 if !has_rehearsed && !plan.rehearsals.is_empty() {
-                    (world.refusals, has_rehearsed) = (self.rehearse(&plan.rehearsals).await, true);
+                    (world.refusals, has_rehearsed) = (self.dry_run(&plan.rehearsals).await, true);
                     if !world.refusals.is_empty() {
                         continue;
                     }
@@ -172,7 +172,7 @@ impl Context {
     }
 
     /// Creates each object as a dry run, and returns the API server's refusals.
-    async fn rehearse(&self, objects: &[Object]) -> BTreeMap<Key, Failure> {
+    async fn dry_run(&self, objects: &[Object]) -> BTreeMap<Key, Failure> {
         let tries = objects.iter().map(async |object| {
             let error = self.client.dry_run_put(object.clone(), None).await.err()?;
             let failure = super::write::classify(error, None);

@@ -19,7 +19,7 @@ use super::triggers::Lane;
 use super::{Address, Context};
 
 /// An active operator has usually fenced a suspected leader by then.
-const PATIENCE: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_millis(250);
 /// For this long after stepping in, the standby sees the election through without waiting again.
 const ELECTION: Duration = Duration::from_secs(6);
 
@@ -39,7 +39,7 @@ pub async fn attend_elections(context: &Context, store: &Store<PartialObjectMeta
             if !is_suspected(context, &shard) {
                 return;
             }
-            tokio::time::sleep(PATIENCE).await;
+            tokio::time::sleep(TIMEOUT).await;
             // A suspicion can last, as it does with failover off.
             if !is_suspected(context, &shard) || !context.has_decision_due(&shard).await {
                 return;

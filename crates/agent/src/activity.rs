@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Error, Result};
 
-const SAMPLE_PACE: Duration = Duration::from_millis(250);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 /// The kernel counts CPU time in hundredths of a second. An engine's background tasks use under a fifth of a CPU.
 const BUSY_TICKS_PER_SECOND: f64 = 20.0;
 const BUSY_BYTES_PER_SECOND: f64 = 1e6;
@@ -75,7 +75,7 @@ impl Meter {
         let stalled = async {
             let mut worked = Instant::now();
             while worked.elapsed() < patience {
-                sleep(SAMPLE_PACE).await;
+                sleep(SAMPLE_INTERVAL).await;
                 if self.is_working() {
                     worked = Instant::now();
                 }

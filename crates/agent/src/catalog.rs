@@ -33,7 +33,7 @@ const CHUNK: usize = 256 << 10;
 /// What converted data consists of, by paths within it.
 #[derive(Default, Serialize, Deserialize)]
 struct Listing {
-    /// Directories, symbolic links and the files that the conversion has written; parents come first.
+    /// Directories, and the files that the conversion has written; parents come first.
     new: Vec<PathBuf>,
     /// Each file that it has left as it was, with its path in the old data.
     linked: Vec<(PathBuf, PathBuf)>,
@@ -46,7 +46,7 @@ fn stamp(file: &fs::Metadata) -> Stamp {
     (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec())
 }
 
-/// Visits all below `root`, by paths within it. A link to a directory, such as a tablespace, is followed.
+/// Visits all below `root`, by paths within it.
 fn walk(root: &Path, directory: &Path, visit: &mut impl FnMut(&Path, &fs::Metadata)) -> io::Result<()> {
     for entry in fs::read_dir(root.join(directory))? {
         let path = directory.join(entry?.file_name());
@@ -70,12 +70,10 @@ impl OldFiles {
         Ok(Self(files))
     }
 
-    /// Notes what the converted `data` consists of, for the other upgrade replicas to fetch. They get only the name of
-    /// the directory `private`.
-    pub fn publish(self, data: &Path, private: &str) -> Result {
+    /// Notes what the converted `data` consists of, for the other upgrade replicas to fetch.
+    pub fn publish(self, data: &Path) -> Result {
         let mut listing = Listing::default();
         let mut note = |path: &Path, file: &fs::Metadata| match self.0.get(&stamp(file)) {
-            _ if path.parent().is_some_and(|parent| parent.starts_with(private)) => {}
             Some(old) => listing.linked.push((path.into(), old.clone())),
             None => listing.new.push(path.into()),
         };
@@ -86,7 +84,6 @@ impl OldFiles {
 
 fn pack(data: &Path, out: impl Write) -> io::Result<()> {
     let (mut archive, listing) = (tar::Builder::new(out), Path::new(RUN_DIRECTORY).join(LISTING));
-    archive.follow_symlinks(false);
     archive.append_path_with_name(&listing, LISTING)?;
     for path in serde_json::from_slice::<Listing>(&fs::read(listing)?)?.new {
         archive.append_path_with_name(data.join(&path), path)?;
@@ -121,8 +118,6 @@ impl Catalog {
             for (path, own) in serde_json::from_slice::<Listing>(&fs::read(new.join(LISTING))?)?.linked {
                 match fs::hard_link(old.join(&own), new.join(&path)) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound && is_optional(&own) => {}
-                    // A tablespace keeps the old version's files.
-                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists && own == path => {}
                     linked => linked.map_err(|error| io::Error::other(format!("{}: {error}", own.display())))?,
                 }
             }

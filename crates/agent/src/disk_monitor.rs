@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use crate::Shared;
 use crate::tablet::Space;
 
-const PACE: Duration = Duration::from_millis(250);
+const INTERVAL: Duration = Duration::from_millis(250);
 const WRITE_EVERY: u64 = 8;
 
 #[derive(Clone, Copy, Default)]
@@ -31,18 +31,18 @@ pub fn spawn(root: PathBuf, shared: Arc<Shared>) {
             disk_monitor.space = space(&root);
             sender.send_replace(disk_monitor);
             disk_monitor.writes += u64::from(round % WRITE_EVERY == 0 && takes_a_write(&root));
-            std::thread::sleep(PACE);
+            std::thread::sleep(INTERVAL);
         }
     });
     tokio::spawn(async move {
         let (mut last, mut silence) = (None, Duration::ZERO);
         loop {
-            tokio::time::sleep(PACE).await;
+            tokio::time::sleep(INTERVAL).await;
             let disk_monitor = *receiver.borrow();
             // A disk that completes others' writes is saturated, not hung.
             let signs_of_life = Some((disk_monitor.writes, device.and_then(completed_writes)));
             // Counted in rounds, so that a pause of the whole agent does not look like a hung volume.
-            silence = if signs_of_life == last { silence + PACE } else { Duration::ZERO };
+            silence = if signs_of_life == last { silence + INTERVAL } else { Duration::ZERO };
             last = signs_of_life;
             shared.with(|state, _| state.on_volume(disk_monitor.space, silence));
         }

@@ -145,7 +145,7 @@ pub async fn supervise<D: BackUp>(context: driver::Context) -> Result {
         durable: driver.is_durable(),
     };
     let mut state = AgentState::new(me, disk, has_data);
-    state.introduce(Duration::from_secs(tablet.grace_period.into()), copied);
+    state.note_pod(Duration::from_secs(tablet.grace_period.into()), copied);
     state.on_volume(disk_monitor::space(volume.root()), Duration::ZERO);
     let shared = Shared::new(state);
 

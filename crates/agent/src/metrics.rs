@@ -23,7 +23,7 @@ use crate::{During, Options, Shared};
 /// Half of the time that Prometheus allows by default.
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Anybody can scrape, so the engine is asked no more often than this.
-const ENGINE_PACE: Duration = Duration::from_secs(1);
+const ENGINE_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Exporter {
     shared: Arc<Shared>,
@@ -49,7 +49,7 @@ pub async fn listen(any: IpAddr, routes: Router) {
 async fn scrape<D: Driver>(State(exporter): State<Arc<Exporter>>) -> impl IntoResponse {
     let mut engine = exporter.engine.lock().await;
     if exporter.shared.now() >= engine.1 {
-        *engine = (exporter.of_engine::<D>().await, exporter.shared.now() + ENGINE_PACE);
+        *engine = (exporter.of_engine::<D>().await, exporter.shared.now() + ENGINE_INTERVAL);
     }
     metrics::respond(&[&exporter.of_tablet(), &engine.0])
 }

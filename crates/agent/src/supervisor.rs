@@ -21,16 +21,16 @@ use crate::{Error, Result, Shared, disk_monitor, maintenance, memory, pause};
 const OBSERVE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often the lease is checked, whatever else is going on.
 const TICK: Duration = Duration::from_millis(50);
-const INPUTS_PACE: Duration = Duration::from_millis(500);
+const INPUTS_INTERVAL: Duration = Duration::from_millis(500);
 const INPUTS_RETRY: Duration = Duration::from_secs(3);
 /// Leaves the last report time to go out.
 const LAST_REPORT: Duration = Duration::from_millis(50);
 
-const HEALTH_CHECK_PACE: Duration = Duration::from_secs(1);
+const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
-const PROGRESS_PACE: Duration = Duration::from_secs(5);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// A clone that is likely to run out of room is tried only this often, since each try reads all of the leader's data.
-const CRAMPED_CLONE_PACE: Duration = Duration::from_secs(600);
+const CRAMPED_CLONE_INTERVAL: Duration = Duration::from_secs(600);
 
 /// How long work may take while the engine is idle, and how long in all.
 #[derive(Clone, Copy)]
@@ -134,10 +134,10 @@ pub async fn run<D: BackUp>(driver: D, shared: Arc<Shared>, worker: Worker) {
             // A slow observation must leave time for the loop's other steps.
             observed = Some(if is_calm { shared.now() } else { now });
         } else if now >= inputs_due {
-            inputs_due = now + if supervisor.take_inputs().await { INPUTS_PACE } else { INPUTS_RETRY };
+            inputs_due = now + if supervisor.take_inputs().await { INPUTS_INTERVAL } else { INPUTS_RETRY };
         } else if is_calm && now >= health_check_due {
-            supervisor.check_up().await;
-            health_check_due = shared.now() + HEALTH_CHECK_PACE;
+            supervisor.health_check().await;
+            health_check_due = shared.now() + HEALTH_CHECK_INTERVAL;
         } else {
             let engine = if supervisor.running { supervisor.driver.context().engine.clone() } else { None };
             tokio::select! {
@@ -174,9 +174,9 @@ async fn unless_interrupted<T>(
 async fn report_progress<T>(shared: &Shared, action: &Action, volume: Volume, meter: Meter) -> T {
     let (copies, mut first) = (matches!(action, Action::Clone { .. } | Action::Join { .. }), None);
     loop {
-        tokio::time::sleep(PROGRESS_PACE / 5).await;
+        tokio::time::sleep(PROGRESS_INTERVAL / 5).await;
         let before = *first.get_or_insert_with(|| meter.bytes());
-        tokio::time::sleep(PROGRESS_PACE * 4 / 5).await;
+        tokio::time::sleep(PROGRESS_INTERVAL * 4 / 5).await;
         let (amount, what) = if copies {
             (volume.size_of("data").await, "copied")
         } else {
@@ -207,7 +207,7 @@ impl<D: BackUp> Supervisor<D> {
     }
 
     /// Runs the driver's health check, and any config check that the operator has asked for.
-    async fn check_up(&mut self) {
+    async fn health_check(&mut self) {
         let (driver_inputs, config_check) =
             self.shared.with(|state, now| (state.driver_inputs(), state.open_config_check(now)));
         self.driver.context().driver_inputs = driver_inputs;
@@ -221,7 +221,8 @@ impl<D: BackUp> Supervisor<D> {
             }
         }
         let meter = self.driver.context().meter();
-        match unless_interrupted(&self.shared, meter, Limit::fixed(HEALTH_CHECK_TIMEOUT), self.driver.check_up()).await
+        match unless_interrupted(&self.shared, meter, Limit::fixed(HEALTH_CHECK_TIMEOUT), self.driver.health_check())
+            .await
         {
             Ok(mut health_check) => {
                 // A new leader has yet to apply its accounts, which is no drift.
@@ -234,7 +235,7 @@ impl<D: BackUp> Supervisor<D> {
                 self.shared.with(|state, now| state.on_health_check(health_check, now));
             }
             Err(error) => {
-                tracing::debug!("checkup failed: {}", self.driver.context().inputs.redact(&error.to_string()))
+                tracing::debug!("the health check failed: {}", self.driver.context().inputs.redact(&error.to_string()))
             }
         }
     }
@@ -288,7 +289,7 @@ impl<D: BackUp> Supervisor<D> {
 
     /// After a clone has failed: what to free, if the data that was set aside leaves no room for another copy.
     async fn lack_of_room(&mut self, action: &Action) -> Option<Error> {
-        let recent = self.clone_failed.is_some_and(|at| self.shared.now() < at + CRAMPED_CLONE_PACE);
+        let recent = self.clone_failed.is_some_and(|at| self.shared.now() < at + CRAMPED_CLONE_INTERVAL);
         if !recent || !matches!(action, Action::Clone { .. } | Action::Join { .. }) {
             return None;
         }
@@ -391,7 +392,7 @@ impl<D: BackUp> Supervisor<D> {
                     // Status must not call the settings applied before it knows which of them await a restart.
                     Ok(()) => {
                         let health_check =
-                            unless_interrupted(shared, driver.context().meter(), patience, driver.check_up());
+                            unless_interrupted(shared, driver.context().meter(), patience, driver.health_check());
                         if let Ok(mut health_check) = health_check.await {
                             *health_check.status.access = self.access.clone();
                             shared.with(|state, now| state.on_health_check(health_check, now));

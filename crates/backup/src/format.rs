@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// The first component of every path below the store's URL.
 pub const VERSION: &str = "v1";
 /// How often an idle leader stores an empty [`PartialSegment`]. No moment after the last one stored can be restored.
-pub const HEARTBEAT_PACE: Duration = Duration::from_secs(10);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Describes a backup. It is written last, so a backup without one does not exist.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,8 +55,9 @@ pub struct Stream {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NeededLog {
-    /// The run that was being written when the backup ended.
-    pub run: String,
+    /// The stream that was being written when the backup ended.
+    #[serde(rename = "run")]
+    pub stream: String,
     #[serde(flatten)]
     pub range: Range<u64>,
 }
@@ -70,11 +71,11 @@ pub struct Verification {
 /// Describes an unbroken stretch of log that one leader has archived. It is written before any of that log.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct RunHeader {
+pub struct StreamHeader {
     pub term: u64,
     /// Where it begins, which is at the start of a segment.
     pub from: u64,
-    /// The run that has the log before `from`. `None` for the first run, or after a gap.
+    /// The stream that has the log before `from`. `None` for the first stream, or after a gap.
     pub parent: Option<Parent>,
     #[serde(flatten)]
     pub layout: super::wal::Layout,
@@ -82,7 +83,8 @@ pub struct RunHeader {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parent {
-    pub run: String,
+    #[serde(rename = "run")]
+    pub stream: String,
     /// Where the two histories part, if a change of leader lies between them.
     pub fork: Option<u64>,
 }
@@ -100,7 +102,7 @@ pub struct PartialSegment {
 }
 
 impl PartialSegment {
-    /// Below the run's directory, without the suffix of its encoding.
+    /// Below the stream's directory, without the suffix of its encoding.
     pub fn name(&self) -> String {
         let Range { start, end } = self.bytes;
         format!("{}/{start:010}-{end:010}-{}", self.segment, self.written_at.as_millisecond())

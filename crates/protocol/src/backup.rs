@@ -214,14 +214,14 @@ pub struct Restored {
 /// The input of the Job that stores or fetches generated Secrets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct SecretsOrder {
+pub struct SecretsRequest {
     pub namespace: String,
     /// The Secret through which the Job and the operator exchange an `api::backup::Secrets`.
     pub exchange: String,
     pub task: SecretsTask,
 }
 
-impl SecretsOrder {
+impl SecretsRequest {
     /// The key of the `exchange` Secret under which the Job leaves what it has fetched.
     pub fn answer_key(&self) -> String {
         format!("fetched-{}", digest(self))
@@ -234,7 +234,7 @@ pub enum SecretsTask {
     Fetch(Box<Origin>),
 }
 
-/// The key of [`SecretsOrder::exchange`] that holds the Secrets to store.
+/// The key of [`SecretsRequest::exchange`] that holds the Secrets to store.
 pub const CURRENT_KEY: &str = "current";
 
 /// A Cluster's annotation on a Shard: the jobs that have run on one data set.

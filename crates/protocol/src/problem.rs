@@ -46,7 +46,7 @@ impl Cause {
     }
 
     /// Whether the problem is transient, so that a retry may succeed with nothing changed.
-    pub fn may_pass(self) -> bool {
+    pub fn is_transient(self) -> bool {
         self == Self::StoreUnreachable
     }
 }

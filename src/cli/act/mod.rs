@@ -18,7 +18,7 @@ use super::connection::Connection;
 use super::output::{Format, plain, print};
 use super::target::Target;
 
-const PACE: Duration = Duration::from_millis(300);
+const INTERVAL: Duration = Duration::from_millis(300);
 /// A wait that has nothing new to say shows that it is alive this often.
 pub(super) const REMINDER: Duration = Duration::from_secs(15);
 
@@ -177,7 +177,7 @@ impl Session {
             if began.elapsed() >= patience {
                 return Err(format!("gave up waiting, though what was asked for still stands: {}", plain(&last)).into());
             }
-            tokio::time::sleep(PACE).await;
+            tokio::time::sleep(INTERVAL).await;
         };
         self.waiting.output.iter().try_for_each(|format| print(&format.render(&object.body)?)).and(result)
     }

@@ -13,7 +13,7 @@ use crate::cli::status::Report;
 use crate::cli::target::spell;
 
 /// A fix takes a moment to clear the stall that it is for.
-const STALL_PATIENCE: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 const SET_BACK: &str = "something set it back; commit the change instead";
 
 #[derive(clap::Args)]
@@ -40,7 +40,7 @@ async fn settle(session: &Session, written: &Object) -> Result {
             last_unstalled.set(Instant::now());
         }
         // A stall from before the write may only mean that the operator is slow.
-        let patience = if news { STALL_PATIENCE } else { STALL_PATIENCE * 3 };
+        let patience = if news { STALL_TIMEOUT } else { STALL_TIMEOUT * 3 };
         let held = match object.text("/status/revision") {
             revision if awaits_approval(object) => revision != written.annotation(keys::APPROVE),
             _ => ready(object, "reason") == Reason::UpdateHeld.as_str(),

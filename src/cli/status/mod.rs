@@ -19,7 +19,7 @@ use super::output::{Format, print, wants_colour};
 use super::target::{self, Target};
 use super::{Result, leftovers};
 
-const WATCH_PACE: Duration = Duration::from_secs(1);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,7 +46,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result {
         return Ok(());
     }
     loop {
-        tokio::time::sleep(WATCH_PACE).await;
+        tokio::time::sleep(WATCH_INTERVAL).await;
         // An outage is when a watch is wanted most, so it goes on.
         let text = look(&client, namespace, options).await.unwrap_or_else(|error| format!("error: {error}\n"));
         if text == shown {

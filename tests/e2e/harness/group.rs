@@ -18,7 +18,7 @@ CREATE TABLE bulk0 PARTITION OF \"Bulk\" FOR VALUES WITH (MODULUS 2, REMAINDER 0
 CREATE TABLE bulk1 PARTITION OF \"Bulk\" FOR VALUES WITH (MODULUS 2, REMAINDER 1);
 INSERT INTO \"Bulk\" VALUES (NULL, 0, '')";
 /// Several tablets copy at once, on two cores.
-const SPLIT_PATIENCE: Duration = Duration::from_secs(900);
+const SPLIT_TIMEOUT: Duration = Duration::from_secs(900);
 
 pub struct Group {
     pub ns: Namespace,
@@ -106,7 +106,7 @@ impl Group {
             if says.is_empty() && cluster.observed() && self.shards() == shards {
                 return;
             }
-            assert!(began.elapsed() < SPLIT_PATIENCE, "timed out waiting for {shards:?}");
+            assert!(began.elapsed() < SPLIT_TIMEOUT, "timed out waiting for {shards:?}");
             said = says;
         }
     }

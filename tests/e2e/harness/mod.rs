@@ -34,7 +34,7 @@ pub use webhook::Webhook;
 pub use writer::Writer;
 
 /// Generous, since tests share two cores with a whole Kubernetes. Nothing here measures speed.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 /// For etcdctl. Logging in hashes the password, which takes a busy node longer than the default 2 s.
 pub const TIME_TO_LOG_IN: &str = "--dial-timeout=20s";
 
@@ -62,7 +62,7 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
             println!("{} after {:.1?}: {what}", jiff::Timestamp::now().strftime("%T%.3f"), start.elapsed());
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(200));
     }
 }

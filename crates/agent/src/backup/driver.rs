@@ -107,7 +107,7 @@ pub async fn engine_version<D: BackUp>(worker: &Worker) -> Result<Option<Version
 }
 
 /// Writes `data` to `sink`. The outer error is the store's, and the inner one the sink's.
-pub async fn pour(mut data: Data, mut sink: impl AsyncWrite + Unpin) -> store::Result<io::Result<()>> {
+pub async fn copy_into(mut data: Data, mut sink: impl AsyncWrite + Unpin) -> store::Result<io::Result<()>> {
     while let Some(bytes) = data.try_next().await? {
         if let Err(error) = sink.write_all(&bytes).await {
             return Ok(Err(error));
@@ -119,7 +119,7 @@ pub async fn pour(mut data: Data, mut sink: impl AsyncWrite + Unpin) -> store::R
 pub async fn save(data: Data, path: &Path) -> store::Result {
     let failed = "writing the backup to the volume";
     let mut file = tokio::fs::File::create(path).await.during(failed)?;
-    pour(data, &mut file).await?.during(failed)?;
+    copy_into(data, &mut file).await?.during(failed)?;
     Ok(file.sync_all().await.during(failed)?)
 }
 

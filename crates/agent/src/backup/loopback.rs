@@ -154,7 +154,7 @@ impl<D: BackUp> Shard<D> {
             };
             let volume = &driver.context().volume;
             let mut state = AgentState::new(me, volume.load().unwrap(), volume.has_data());
-            state.introduce(Duration::from_secs(30), false);
+            state.note_pod(Duration::from_secs(30), false);
             let shared = Shared::new(state);
             // This client is never used, since the store's location names no Secret.
             let client = Client::new(kube::Config::new("http://127.0.0.1".parse().unwrap()), Duration::ZERO).unwrap();

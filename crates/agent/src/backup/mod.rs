@@ -34,7 +34,7 @@ use crate::{Error, Options, Shared, pause};
 /// How often to poll for state changes that send no notification.
 const TICK: Duration = Duration::from_millis(250);
 /// Each report is a write to the API server.
-const PROGRESS_PACE: Duration = Duration::from_secs(3);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 /// How long an agent that exits waits for the end of the log to be stored.
 const LAST_LOG: Duration = Duration::from_secs(10);
 
@@ -84,7 +84,7 @@ impl Worker {
 
     /// Returns the archiver, for [`Worker::finish`].
     pub fn spawn<D: BackUp>(&self) -> JoinHandle<()> {
-        self.report(|report| report.restored = restore::recall(&self.volume));
+        self.report(|report| report.restored = restore::read_restored(&self.volume));
         tokio::spawn(requests::serve::<D>(self.clone()));
         tokio::spawn(upkeep::run(self.clone()));
         tokio::spawn(D::archive(self.clone()))
@@ -121,11 +121,11 @@ impl Worker {
         Ok(self.stores.open(location).await?.below(&self.tablet.namespace).below(&self.tablet.shard))
     }
 
-    /// Returns a callback that reports a count of bytes as progress, at most once in `PROGRESS_PACE`.
+    /// Returns a callback that reports a count of bytes as progress, at most once in `PROGRESS_INTERVAL`.
     fn progress(&self, verb: &'static str, total: Option<u64>) -> impl FnMut(u64) + Send + use<> {
         let (worker, mut last) = (self.clone(), Instant::now());
         move |done| {
-            if last.elapsed() >= PROGRESS_PACE {
+            if last.elapsed() >= PROGRESS_INTERVAL {
                 last = Instant::now();
                 let of = total.map(|total| format!(" of {}", bytes(total))).unwrap_or_default();
                 worker.report(|report| report.progress = Some(format!("{}{of} {verb}", bytes(done))));

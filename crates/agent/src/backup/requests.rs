@@ -17,7 +17,7 @@ use crate::inputs::Inputs;
 use crate::tablet::BackupTask;
 
 const CATCH_UP: Duration = Duration::from_secs(120);
-const ARCHIVE_PATIENCE: Duration = Duration::from_secs(30);
+const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn serve<D: BackUp>(worker: Worker) {
     loop {
@@ -87,7 +87,7 @@ async fn take<D: BackUp>(worker: &Worker, order: &BackupRequest) -> Result<Strin
         log,
         completed,
     };
-    if manifest.log.is_some() && history::reach(&catalog::runs(&branch).await?, &manifest).is_none() {
+    if manifest.log.is_some() && history::recoverable_range(&catalog::streams(&branch).await?, &manifest).is_none() {
         return Err(Cause::BackupFailed.because("some of the log that the backup needs did not reach the store"));
     }
     branch.create_json(&path, &manifest).await?;
@@ -128,5 +128,5 @@ async fn await_archive(worker: &Worker) {
     // The leader's position, as last probed, is up to a second old.
     tokio::time::sleep(Duration::from_secs(1)).await;
     let Some(end) = worker.shared.with(|state, now| state.end_of_leaders_log(now)) else { return };
-    drop(timeout(ARCHIVE_PATIENCE, worker.until(|state| state.archived().filter(|archived| *archived >= end))).await);
+    drop(timeout(ARCHIVE_TIMEOUT, worker.until(|state| state.archived().filter(|archived| *archived >= end))).await);
 }

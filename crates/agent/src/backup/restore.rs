@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use api::import::Method;
-use backup::format::{HEARTBEAT_PACE, Manifest, Verification};
+use backup::format::{HEARTBEAT_INTERVAL, Manifest, Verification};
 use backup::history::{self, Choice, History};
 use backup::store::{Result, Store, catalog, stream};
 use bytes::Bytes;
@@ -25,7 +25,7 @@ const RETRY_AFTER_READING: Duration = Duration::from_secs(60);
 /// How often to read the store while waiting for the archiver's next heartbeat.
 const HEARTBEAT_POLL: Duration = Duration::from_secs(1);
 
-pub fn recall(volume: &Volume) -> Option<Restored> {
+pub fn read_restored(volume: &Volume) -> Option<Restored> {
     serde_json::from_str(&volume.read(FILE).ok()??).ok()?
 }
 
@@ -52,7 +52,7 @@ pub async fn initialize<D: BackUp>(
                 Some(plan.restored)
             }
             Err(failure) => {
-                let is_brief = failure.cause.may_pass();
+                let is_brief = failure.cause.is_transient();
                 let error = report(failure);
                 worker.processes.kill_all().await;
                 if !is_brief {
@@ -75,7 +75,7 @@ pub async fn initialize<D: BackUp>(
             None
         }
     };
-    if restored != recall(&worker.volume) {
+    if restored != read_restored(&worker.volume) {
         worker.volume.write(FILE, protocol::json(&restored).to_string()).await?;
     }
     worker.report(|report| (report.restored, report.restore_failure) = (restored, None));
@@ -113,7 +113,7 @@ async fn find(worker: &Worker, source: &RestorePoint) -> Result<(Choice, Store, 
 pub(super) async fn find_covered(worker: &Worker, source: &RestorePoint) -> Result<(Choice, Store)> {
     loop {
         let (choice, branch, all) = find(worker, source).await?;
-        let is_recent = Timestamp::now().duration_since(choice.time).unsigned_abs() < HEARTBEAT_PACE * 3 / 2;
+        let is_recent = Timestamp::now().duration_since(choice.time).unsigned_abs() < HEARTBEAT_INTERVAL * 3 / 2;
         match history::check_log_covers(&all, &choice) {
             Err(_) if is_recent => tokio::time::sleep(HEARTBEAT_POLL).await,
             result => return result.map(|()| (choice, branch)),
@@ -240,7 +240,7 @@ async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Res
     } else if *is_clone && result.is_ok() {
         result = driver.detach_clone().await.map_err(Problem::from);
     }
-    let result = result.map_err(|failure| blame(failure, &worker.volume));
+    let result = result.map_err(|failure| note_full_volume(failure, &worker.volume));
 
     // A backup that fails verification is never chosen again, so other errors, such as a bad image, are not stored.
     if *verifies && result.as_ref().err().is_none_or(|failure| failure.cause == Cause::BackupDamaged) {
@@ -252,7 +252,7 @@ async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Res
 }
 
 /// Tells a full volume from other failures of the engine.
-fn blame(failure: Problem, volume: &Volume) -> Problem {
+fn note_full_volume(failure: Problem, volume: &Volume) -> Problem {
     let is_full = disk_monitor::space(volume.root()).is_some_and(|space| space.is_full());
     match failure.cause {
         Cause::BackupFailed if is_full => {

@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
 use protocol::Cause;
-use protocol::backup::{CURRENT_KEY, Origin, RestorePoint, SecretsOrder, SecretsTask, Target};
+use protocol::backup::{CURRENT_KEY, Origin, RestorePoint, SecretsRequest, SecretsTask, Target};
 use runtime::client::Client;
 use serde_json::json;
 
@@ -30,8 +30,8 @@ pub async fn run(order: &str) -> crate::Result {
 }
 
 async fn carry_out(order: &str) -> Result {
-    let order: SecretsOrder = serde_json::from_str(order).during("reading the order")?;
-    let (answer_key, SecretsOrder { namespace, exchange, task }) = (order.answer_key(), order);
+    let order: SecretsRequest = serde_json::from_str(order).during("reading the order")?;
+    let (answer_key, SecretsRequest { namespace, exchange, task }) = (order.answer_key(), order);
     let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
     let (stores, key) = (Stores::new(&client, &namespace), Kind::Secret.key(exchange));
     match task {

@@ -15,7 +15,7 @@ const API_TIMEOUT: Duration = Duration::from_secs(10);
 const TRIES: u32 = 20;
 const RETRY: Duration = Duration::from_millis(500);
 /// A kubelet takes up to a minute and a half to update a mounted Secret.
-const KEY_PATIENCE: Duration = Duration::from_secs(120);
+const KEY_TIMEOUT: Duration = Duration::from_secs(120);
 /// How many stores stay open: the shard's own, and one to restore from.
 const KEPT: usize = 2;
 
@@ -38,7 +38,7 @@ impl Stores {
 
     /// Waits for the decryption keys, which the operator provides only for a restore or the check before one.
     pub async fn open_to_restore(&self, location: &Location) -> Result<Store> {
-        let (deadline, mut store) = (Instant::now() + KEY_PATIENCE, self.open(location).await?);
+        let (deadline, mut store) = (Instant::now() + KEY_TIMEOUT, self.open(location).await?);
         while store.codec.is_write_only() {
             if Instant::now() > deadline {
                 return Err(Cause::SecretUnusable.because("encryptionSecret: the kubelet has not mounted its keys"));

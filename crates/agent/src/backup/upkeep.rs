@@ -14,7 +14,7 @@ use super::{Destination, Worker};
 use crate::tablet::AgentState;
 
 /// Time between rounds while nothing changes. It is also how soon an idle shard notices a broken store.
-const PACE: Duration = Duration::from_secs(3600);
+const INTERVAL: Duration = Duration::from_secs(3600);
 const RETRY: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 /// A round lists the whole archive, so a failed one is retried only after this multiple of its duration.
@@ -26,7 +26,7 @@ struct UpkeepInputs {
     destination: Destination,
     backup_config: BackupConfig,
     term: u64,
-    runs: u32,
+    streams: u32,
 }
 
 impl UpkeepInputs {
@@ -36,7 +36,7 @@ impl UpkeepInputs {
             destination: Destination::of(state)?,
             backup_config,
             term: state.leadership()?.0,
-            runs: state.backups.runs,
+            streams: state.backups.streams,
         })
     }
 }
@@ -48,7 +48,8 @@ pub async fn run(worker: Worker) {
             loop {
                 let began = Instant::now();
                 let failure = round(&worker, &inputs).await.err();
-                let pause = if failure.is_some() { (began.elapsed() * REST).clamp(RETRY, LONGEST_RETRY) } else { PACE };
+                let pause =
+                    if failure.is_some() { (began.elapsed() * REST).clamp(RETRY, LONGEST_RETRY) } else { INTERVAL };
                 worker.report(|report| {
                     if let Some(failure) = failure.as_ref().filter(|new| Some(*new) != report.upkeep_failure.as_ref()) {
                         tracing::warn!("{failure}");

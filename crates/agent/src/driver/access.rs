@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{During, Result};
 
 /// How often users and databases are compared with the spec.
-const PACE: Duration = Duration::from_secs(5);
+const INTERVAL: Duration = Duration::from_secs(5);
 /// Creating an extension can take minutes.
 const TIMEOUT: Duration = Duration::from_secs(600);
 /// Most runs end in this time, and need not wait for the next health check.
@@ -65,7 +65,7 @@ impl<C: Converge> ConvergeTask<C> {
     fn is_due(&self, access: &Access) -> bool {
         let Some((revision, failures, at)) = &self.last else { return true };
         let can_drift = !(access.all_users().next().is_none() && access.databases.is_empty() && failures.is_empty());
-        *revision != access.revision || (can_drift && at.elapsed() >= PACE)
+        *revision != access.revision || (can_drift && at.elapsed() >= INTERVAL)
     }
 }
 

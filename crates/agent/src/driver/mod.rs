@@ -135,7 +135,7 @@ pub trait Driver: Sized + 'static {
     /// Whether the engine would start with these settings. The running one is not touched.
     async fn check(&mut self, config: &BTreeMap<String, String>) -> Result;
     /// The health check. It runs about once a second, except during a change of leader, and may do small upkeep.
-    async fn check_up(&mut self) -> Result<HealthCheck>;
+    async fn health_check(&mut self) -> Result<HealthCheck>;
 
     /// Takes the place of [`Driver::initialize`], with the data of the server in `importFrom`.
     async fn import(&mut self, _: Method) -> Result {

@@ -12,7 +12,7 @@ pub trait Replicate: Driver {
     async fn clone_from(&mut self, address: &str, term: u64) -> Result;
     async fn rewind(&mut self, address: &str, term: u64) -> Result;
     async fn follow(&mut self, address: &str, term: u64) -> Result;
-    async fn measure(&mut self) -> Result<Option<u64>>;
+    async fn read_final_position(&mut self) -> Result<Option<u64>>;
     async fn promote(&mut self, term: u64, quorum: &Quorum, resume: bool) -> Result;
     async fn set_quorum(&mut self, term: u64, quorum: &Quorum) -> Result;
     async fn demote(&mut self) -> Result;
@@ -44,7 +44,7 @@ pub trait Replicate: Driver {
 pub async fn perform(driver: &mut impl Replicate, action: &Action) -> Result<Outcome> {
     match action {
         Action::StartFollowing { address, term } => return driver.start_following(address, *term).await,
-        Action::ReadFinalPosition => return driver.measure().await.map(Outcome::EndOfLog),
+        Action::ReadFinalPosition => return driver.read_final_position().await.map(Outcome::EndOfLog),
         Action::CheckUpstream { address } => {
             return Ok(if driver.can_catch_up(address).await? { Outcome::Done } else { Outcome::NeedsReclone });
         }

@@ -27,7 +27,7 @@ use crate::{During, Options, Result, Shared, pause};
 /// A copy of the record, so that a restarted container finds the tablets while the API server is down.
 const RECORD_FILE: &str = "record.json";
 /// How long a login that is created, changed or dropped in the server takes to reach the pooler.
-const VERIFIERS_PACE: Duration = Duration::from_secs(2);
+const VERIFIERS_INTERVAL: Duration = Duration::from_secs(2);
 
 pub fn saved_record() -> Option<ShardRecord> {
     serde_json::from_slice(&std::fs::read(format!("{RUN_DIRECTORY}/{RECORD_FILE}")).ok()?).ok()
@@ -123,6 +123,6 @@ async fn follow_verifiers(shared: Arc<Shared<SharedState>>) {
         {
             shared.with(|it, _| it.verifiers = verifiers);
         }
-        tokio::time::sleep(VERIFIERS_PACE).await;
+        tokio::time::sleep(VERIFIERS_INTERVAL).await;
     }
 }

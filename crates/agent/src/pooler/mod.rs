@@ -29,12 +29,12 @@ use crate::{API_TIMEOUT, During, Error, Options, Result, Shared, on_shutdown, pa
 
 const TICK: Duration = Duration::from_millis(100);
 /// Every client waits while transactions are counted, so the last one's end has to be seen soon.
-const COUNT_PACE: Duration = Duration::from_millis(2);
+const COUNT_INTERVAL: Duration = Duration::from_millis(2);
 /// While pools are too large to all fill at once, new load must be noticed before it exhausts the server's connections.
-const SHARING_PACE: Duration = Duration::from_millis(20);
-const POOLER_CONFIG_PACE: Duration = Duration::from_millis(500);
+const SHARING_INTERVAL: Duration = Duration::from_millis(20);
+const POOLER_CONFIG_INTERVAL: Duration = Duration::from_millis(500);
 /// A PgBouncer that takes longer to obey is hung, and is replaced.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What the agent's tasks share.
 struct SharedState {
@@ -82,7 +82,7 @@ fn read_pooler_config() -> Result<PoolerConfig> {
 }
 
 async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(PATIENCE, work).await.during("waiting for PgBouncer")?
+    timeout(TIMEOUT, work).await.during("waiting for PgBouncer")?
 }
 
 impl Supervisor {
@@ -104,7 +104,7 @@ impl Supervisor {
                 Some(action) => self.act(action).await,
                 None if wants_count => self.count().await,
                 None if now >= pooler_config_due && self.shared.with(|it, _| it.state.is_running()) => {
-                    pooler_config_due = now + POOLER_CONFIG_PACE;
+                    pooler_config_due = now + POOLER_CONFIG_INTERVAL;
                     patiently(self.keep_up()).await
                 }
                 None => match patiently(self.share_connections()).await {
@@ -150,7 +150,7 @@ impl Supervisor {
     async fn count(&mut self) -> Result {
         let busy = patiently(self.bouncer.busy_connections()).await?;
         self.shared.update(|it, _| it.state.on_count(busy));
-        tokio::time::sleep(COUNT_PACE).await;
+        tokio::time::sleep(COUNT_INTERVAL).await;
         Ok(())
     }
 
@@ -162,7 +162,7 @@ impl Supervisor {
         if self.share.replace(share) != Some(share) {
             self.bouncer.resize(share).await?;
         }
-        Ok(if share.pool_size > resting_size { SHARING_PACE } else { TICK })
+        Ok(if share.pool_size > resting_size { SHARING_INTERVAL } else { TICK })
     }
 
     /// Takes in a new configuration and logins, and makes sure that PgBouncer still answers.

@@ -16,8 +16,8 @@ pub struct Backups {
     pub archived: Option<u64>,
     /// When the store last had all of that log, or else when archiving began.
     pub caught_up_at: Option<Timestamp>,
-    /// How many runs (unbroken stretches of archived log) it has begun. Each may change what can be restored.
-    pub runs: u32,
+    /// How many streams of archived log it has begun. Each may change what can be restored.
+    pub streams: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,7 +7,7 @@ use protocol::{Member, ShardRecord};
 use super::{Action, AgentState, Contents, Disk, EngineMember, FRESH, PeerStatus};
 
 /// A learner that has been silent this long gives its place to the next.
-const LEARNER_PATIENCE: Duration = Duration::from_secs(30);
+const LEARNER_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl AgentState {
     fn leaders_answer(&self, record: &ShardRecord, now: Duration) -> Option<&PeerStatus> {
@@ -134,7 +134,7 @@ impl AgentState {
             }
             Some(learner) => {
                 let last_answer = self.probes.get(&learner.tablet).map_or(self.started, |probe| probe.asked);
-                (waiting.is_some() && now >= last_answer + LEARNER_PATIENCE)
+                (waiting.is_some() && now >= last_answer + LEARNER_TIMEOUT)
                     .then(|| Action::RemoveMember { id: learner.id.clone() })
             }
             None => waiting.map(|(tablet, _)| Action::AddMember { tablet: tablet.clone() }),

@@ -18,9 +18,9 @@ const BUSY_REPORTED: Duration = Duration::from_secs(10);
 /// Every new leader refuses writes for a moment, until a follower has found it.
 const REFUSAL_REPORTED: Duration = Duration::from_secs(3);
 /// Each report is a write to the API server.
-const PROGRESS_PACE: Duration = Duration::from_secs(5);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// How often settings that failed their check are checked again, since the cause may have been transient.
-const RECHECK_PACE: Duration = Duration::from_secs(30);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 const MIB: u64 = 1 << 20;
 
 /// In bytes.
@@ -87,7 +87,7 @@ pub struct DriverInputs {
     pub is_copy: bool,
 }
 
-/// The result of [`Driver::check_up`](crate::driver::Driver::check_up).
+/// The result of [`Driver::health_check`](crate::driver::Driver::health_check).
 #[derive(Clone, Debug, Default)]
 pub struct HealthCheck {
     pub status: AgentStatus,
@@ -123,7 +123,7 @@ pub(super) struct Health {
 }
 
 impl AgentState {
-    pub fn introduce(&mut self, grace_period: Duration, copied: bool) {
+    pub fn note_pod(&mut self, grace_period: Duration, copied: bool) {
         (self.health.grace_period, self.health.copied) = (Some(grace_period), copied);
     }
 
@@ -150,7 +150,7 @@ impl AgentState {
     }
 
     pub fn on_progress(&mut self, progress: Option<String>, now: Duration) {
-        let recent = self.health.progress.as_ref().is_some_and(|(_, at)| now < *at + PROGRESS_PACE);
+        let recent = self.health.progress.as_ref().is_some_and(|(_, at)| now < *at + PROGRESS_INTERVAL);
         if progress.is_none() || !recent {
             self.health.progress = progress.map(|progress| (progress, now));
         }
@@ -171,7 +171,7 @@ impl AgentState {
     pub fn open_config_check(&self, now: Duration) -> Option<ConfigCheck> {
         let config_check = self.record.as_ref()?.config_check.as_ref().filter(|it| it.tablet == self.me.name)?;
         let stands = |(verdict, at): &(Verdict, Duration)| {
-            verdict.config_check == digest(config_check) && (verdict.error.is_none() || now < *at + RECHECK_PACE)
+            verdict.config_check == digest(config_check) && (verdict.error.is_none() || now < *at + RECHECK_INTERVAL)
         };
         (!self.health.verdict.as_ref().is_some_and(stands)).then(|| config_check.clone())
     }

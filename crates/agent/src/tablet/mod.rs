@@ -478,7 +478,7 @@ impl AgentState {
         match result {
             Ok(outcome) => {
                 self.refused = None;
-                self.succeed(action, outcome, now)
+                self.on_success(action, outcome, now)
             }
             // The engine refuses changes of membership until the time is right.
             Err(error) if action.is_advisory() => {
@@ -497,7 +497,7 @@ impl AgentState {
         }
     }
 
-    fn succeed(&mut self, action: Action, outcome: Outcome, now: Duration) {
+    fn on_success(&mut self, action: Action, outcome: Outcome, now: Duration) {
         let consistent = |term_history: &TermHistory| Disk {
             contents: Contents::Consistent,
             term_history: term_history.clone(),

@@ -22,7 +22,7 @@ const HANDOVER_LAG: Duration = Duration::from_secs(1);
 /// Time for every process of the engine to take in a new quorum.
 const SETTLE: Duration = Duration::from_millis(200);
 /// How long a starting follower waits to hear from its leader, before it starts the engine anyway.
-const LEADER_PATIENCE: Duration = Duration::from_secs(1);
+const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 const STRANDED_AFTER: Duration = Duration::from_secs(10);
 
 impl LeaderState {
@@ -325,7 +325,7 @@ impl AgentState {
         }
         if !self.running
             && self.disk.term_history == term_history
-            && (address.is_some() || now < self.watch.began + LEADER_PATIENCE)
+            && (address.is_some() || now < self.watch.began + LEADER_TIMEOUT)
         {
             return address.map(|address| Action::StartFollowing { address, term });
         }

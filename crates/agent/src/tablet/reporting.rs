@@ -17,10 +17,10 @@ const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(800);
 /// The time that a leader gets to act on a lease that has run out.
 const LEASE_MARGIN: Duration = Duration::from_millis(500);
 /// A consensus engine refuses to promote a learner until it has caught up.
-const MEMBERSHIP_PATIENCE: Duration = Duration::from_secs(120);
-const CALM_PACE: Duration = Duration::from_millis(500);
-const BRISK_PACE: Duration = Duration::from_millis(200);
-const HURRIED_PACE: Duration = Duration::from_millis(15);
+const MEMBERSHIP_TIMEOUT: Duration = Duration::from_secs(120);
+const LONG_INTERVAL: Duration = Duration::from_millis(500);
+const SHORT_INTERVAL: Duration = Duration::from_millis(200);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(15);
 const HURRY: Duration = Duration::from_millis(1500);
 
 /// A follower's watch on its leader.
@@ -98,7 +98,7 @@ impl AgentState {
 
     /// Whether the engine can be asked for more than its state, without delaying a change of leader.
     pub fn is_calm(&self, now: Duration) -> bool {
-        self.is_ready() && self.silence.is_none() && self.pace(now) > HURRIED_PACE
+        self.is_ready() && self.silence.is_none() && self.pace(now) > SHORTEST_INTERVAL
     }
 
     /// Whether a commit may wait for this tablet. It matters to engines whose leader counts whoever acknowledges.
@@ -110,15 +110,15 @@ impl AgentState {
     /// How long to wait before asking the engine and the peers again.
     pub fn pace(&self, now: Duration) -> Duration {
         if self.poolers.is_draining() {
-            return HURRIED_PACE;
+            return SHORTEST_INTERVAL;
         }
         if now >= self.last_changed + HURRY {
-            return CALM_PACE;
+            return LONG_INTERVAL;
         }
         match &self.record {
-            Some(record) if !self.is_consensus() && self.is_awaited(record) => HURRIED_PACE,
-            Some(_) => BRISK_PACE,
-            None => CALM_PACE,
+            Some(record) if !self.is_consensus() && self.is_awaited(record) => SHORTEST_INTERVAL,
+            Some(_) => SHORT_INTERVAL,
+            None => LONG_INTERVAL,
         }
     }
 
@@ -256,7 +256,7 @@ impl AgentState {
                 .foreign_data(record)
                 .or_else(|| self.repeated_error())
                 .or_else(|| self.long_silence(now))
-                .or(self.refused.clone().filter(|(since, _)| now >= *since + MEMBERSHIP_PATIENCE).map(|(_, why)| why)),
+                .or(self.refused.clone().filter(|(since, _)| now >= *since + MEMBERSHIP_TIMEOUT).map(|(_, why)| why)),
             rejected: self.rejected.clone(),
             status: self.status(record, now),
         })

@@ -36,7 +36,7 @@ fn tablet(name: &str) -> AgentState {
         Disk { identity: "x".into(), term: 1, contents: Contents::Consistent, term_history, ..Disk::default() },
         true,
     );
-    state.introduce(at(30), false);
+    state.note_pod(at(30), false);
     state.on_record(record, None, true, at(0));
     (state.running, state.final_position) = (name == "a", Some((1, Some(0))));
     probe_peer(&mut state, 0, 0);
@@ -202,15 +202,14 @@ fn an_overdue_answer_counts_against_the_leader_only_if_the_api_server_answered_b
     assert!(!state.report(at(3)).unwrap().suspects);
 }
 
-#[test]
-fn a_tablet_that_waits_for_a_conversion_misses_the_converting_one_as_soon_as_it_would_a_leader() {
-    let mut state = tablet("b");
+/// The record of `state`'s shard while the tablet `new` converts the data.
+fn converting(state: &AgentState, followers: &[&str]) -> ShardRecord {
     let mut record = state.record.clone().unwrap();
     record.tablets.insert("new".into(), record.tablets["a"].clone());
     record.leadership = Leadership::Electing { previous: Some("a".into()), cause: String::new(), planned: None };
     record.upgrade = Some(Box::new(Upgrade {
-        followers: Vec::new(),
-        is_converted: false,
+        followers: followers.iter().map(ToString::to_string).collect(),
+        is_converted: true,
         tablet: "new".into(),
         major: 18,
         image: "postgres:18".into(),
@@ -218,6 +217,24 @@ fn a_tablet_that_waits_for_a_conversion_misses_the_converting_one_as_soon_as_it_
         since: jiff::Timestamp::UNIX_EPOCH,
         findings: String::new(),
     }));
+    record
+}
+
+#[test]
+fn a_follower_that_restarts_while_it_takes_the_new_catalog_fails_the_conversion_at_once() {
+    let mut state = tablet("b");
+    let record = converting(&state, &["b"]);
+    state.on_record(record, None, false, at(1));
+    assert_eq!(state.conversion(), None);
+    // As the next process finds the volume.
+    state.disk.contents = Contents::Disposable;
+    assert!(state.conversion().is_some_and(|conversion| conversion.result.is_err()));
+}
+
+#[test]
+fn a_tablet_that_waits_for_a_conversion_misses_the_converting_one_as_soon_as_it_would_a_leader() {
+    let mut state = tablet("b");
+    let record = converting(&state, &[]);
     let delay = record.failover.delay.0;
     state.on_record(record, None, false, at(1));
     assert_eq!(state.peers(), [("new".into(), "address".into())]);

@@ -103,7 +103,15 @@ impl AgentState {
 
     pub fn conversion(&self) -> Option<Conversion> {
         let record = self.record.as_ref()?;
-        let Attempt { term, result } = self.own_upgrade(record).and(self.attempt_in(record))?.clone();
-        Some(Conversion { term, result: result.filter(|_| self.to_save.is_none())? })
+        let is_final = matches!(self.own_upgrade(record)?.stage, UpgradeStage::Converting { .. });
+        let result = match self.attempt_in(record) {
+            Some(attempt) => attempt.result.clone().filter(|_| self.to_save.is_none())?,
+            // An earlier process has begun the conversion. Writes must not wait for the operator's timeout.
+            None if is_final && (!self.is_consistent() || self.is_converted()) => {
+                Err(format!("{} has restarted", self.me.name))
+            }
+            None => return None,
+        };
+        Some(Conversion { term: record.term, result })
     }
 }

@@ -39,7 +39,7 @@ pub fn latest<'h>(all: &'h [History], chosen: &[String]) -> Result<Option<&'h Hi
             rivals.join(", ")
         )));
     }
-    match all.iter().rfind(|history| history.has_parts || !history.runs.is_empty()) {
+    match all.iter().rfind(|history| history.has_parts || !history.streams.is_empty()) {
         Some(traces) if heads.is_empty() => Err(Cause::NoBackup.because(format!(
             "branch {} has data, but no backup's manifest; put that back, or to start empty, set backup.recover to false",
             traces.branch.name

@@ -31,7 +31,7 @@ pub fn choose(all: &[History], source: &RestorePoint, now: Timestamp) -> Result<
         Target::Backup(name) => named(all, head, name)?,
     };
     let manifest = &backup.manifest;
-    let mut log = log::reach(&history.runs, manifest);
+    let mut log = log::recoverable_range(&history.streams, manifest);
     let (time, stop_at) = match (&source.target, &mut log, &manifest.log) {
         // A snapshot may lack whatever was written while it was being taken.
         (_, _, None) => (manifest.started_at, None),
@@ -114,7 +114,7 @@ fn latest(history: &History) -> Result<&StoredBackup, Problem> {
 
 fn flaw(history: &History, backup: &StoredBackup) -> String {
     let name = &backup.manifest.name;
-    match log::reach(&history.runs, &backup.manifest) {
+    match log::recoverable_range(&history.streams, &backup.manifest) {
         _ if backup.has_failed() => format!("backup {name} failed verification"),
         Some(reach) => format!("log segment {} is missing", reach.chain.layout().segment_name(reach.range.end)),
         None => lacks_log(&backup.manifest).message,

@@ -1,11 +1,11 @@
-//! The archived log. Each leader writes a run of its own, and names the run that it continues.
+//! The archived log. Each leader writes a stream of its own, and names the stream that it continues.
 
 use std::ops::Range;
 
 use jiff::Timestamp;
 use protocol::TermHistory;
 
-use crate::format::{Manifest, Parent, RunHeader};
+use crate::format::{Manifest, Parent, StreamHeader};
 use crate::wal::Layout;
 
 /// This many small partial segments of one WAL segment are merged into one object.
@@ -14,7 +14,7 @@ const MERGED_PARTIALS: usize = 32;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct WalStream {
     pub name: String,
-    pub header: RunHeader,
+    pub header: StreamHeader,
     /// In order. Partial segments are stored in order too, so a hole between two spans is a lost object.
     spans: Vec<Span>,
 }
@@ -28,7 +28,7 @@ struct Span {
 }
 
 impl WalStream {
-    pub fn new(name: String, header: RunHeader) -> Self {
+    pub fn new(name: String, header: StreamHeader) -> Self {
         Self { name, header, spans: Vec::new() }
     }
 
@@ -55,34 +55,34 @@ impl WalStream {
     }
 }
 
-/// Runs that continue one another, oldest first. Each supplies the log up to where the next begins.
+/// Streams that continue one another, oldest first. Each supplies the log up to where the next begins.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chain(Vec<WalStream>);
 
 impl Chain {
-    fn ending_in(last: &WalStream, runs: &[WalStream]) -> Self {
-        let parent = |run: &&WalStream| {
-            let parent = run.header.parent.as_ref()?;
-            runs.iter().find(|other| other.name == parent.run && other.name < run.name)
+    fn ending_in(last: &WalStream, streams: &[WalStream]) -> Self {
+        let parent = |stream: &&WalStream| {
+            let parent = stream.header.parent.as_ref()?;
+            streams.iter().find(|other| other.name == parent.stream && other.name < stream.name)
         };
         let mut chain: Vec<WalStream> = std::iter::successors(Some(last), parent).cloned().collect();
         chain.reverse();
         Self(chain)
     }
 
-    /// The run that supplies a position.
-    pub fn run_at(&self, position: u64) -> Option<&WalStream> {
-        self.0.iter().rfind(|run| run.header.from <= position)
+    /// The stream that supplies a position.
+    pub fn stream_at(&self, position: u64) -> Option<&WalStream> {
+        self.0.iter().rfind(|stream| stream.header.from <= position)
     }
 
-    /// The layout of the last run, which includes every earlier timeline.
+    /// The layout of the last stream, which includes every earlier timeline.
     pub fn layout(&self) -> Layout {
-        self.0.last().map(|run| run.header.layout.clone()).unwrap_or_default()
+        self.0.last().map(|stream| stream.header.layout.clone()).unwrap_or_default()
     }
 
-    /// Whether what a run had written up to `position` is part of this history, and not of a tail that was given up.
-    fn includes(&self, run: &str, position: u64) -> bool {
-        let Some(index) = self.0.iter().position(|other| other.name == run) else { return false };
+    /// Whether what a stream had written up to `position` is part of this history, and not of a tail that was given up.
+    fn includes(&self, stream: &str, position: u64) -> bool {
+        let Some(index) = self.0.iter().position(|other| other.name == stream) else { return false };
         let forks = self.0[index + 1..].iter().filter_map(|later| later.header.parent.as_ref()?.fork);
         forks.min().is_none_or(|fork| position <= fork)
     }
@@ -90,11 +90,11 @@ impl Chain {
     /// How far the log goes on without a hole, and the last time that it is sure to cover.
     fn follow(&self, start: u64, mut until: Timestamp) -> (u64, Timestamp) {
         let mut position = start;
-        while let Some(run) = self.run_at(position)
-            && let Some(span) = run.spans.iter().find(|span| span.range.contains(&position))
+        while let Some(stream) = self.stream_at(position)
+            && let Some(span) = stream.spans.iter().find(|span| span.range.contains(&position))
         {
-            let next_run = self.0.iter().map(|run| run.header.from).filter(|from| *from > position).min();
-            position = span.range.end.min(next_run.unwrap_or(u64::MAX));
+            let next_stream = self.0.iter().map(|stream| stream.header.from).filter(|from| *from > position).min();
+            position = span.range.end.min(next_stream.unwrap_or(u64::MAX));
             if position == span.range.end {
                 until = until.max(span.complete_at);
             }
@@ -124,13 +124,13 @@ impl RecoverableRange {
 }
 
 /// `None` if some of the log that makes the backup consistent is missing.
-pub fn reach(runs: &[WalStream], backup: &Manifest) -> Option<RecoverableRange> {
+pub fn recoverable_range(streams: &[WalStream], backup: &Manifest) -> Option<RecoverableRange> {
     let needed = backup.log.as_ref()?;
     // A leader may have been lost before it stored anything.
-    let newest_first = || runs.iter().rev().filter(|run| run.extent().is_some());
+    let newest_first = || streams.iter().rev().filter(|stream| stream.extent().is_some());
     let (last, chain) = newest_first()
-        .map(|last| (last, Chain::ending_in(last, runs)))
-        .find(|(_, chain)| chain.includes(&needed.run, needed.range.end))?;
+        .map(|last| (last, Chain::ending_in(last, streams)))
+        .find(|(_, chain)| chain.includes(&needed.stream, needed.range.end))?;
     let start = chain.layout().segment_start(needed.range.start);
     let (end, until) = chain.follow(start, backup.finished_at);
     let is_open = newest_first().next() == Some(last) && last.extent().is_some_and(|extent| extent.end == end);
@@ -143,14 +143,14 @@ pub fn reach(runs: &[WalStream], backup: &Manifest) -> Option<RecoverableRange> 
     })
 }
 
-/// The run that a leader with this history should continue, and from where. That is before its own first write: the log
-/// that it received as a follower may never have been archived.
-pub fn continuation(runs: &[WalStream], term_history: &TermHistory, layout: &Layout) -> Option<(Parent, u64)> {
-    runs.iter().rev().find_map(|run| {
-        let index = term_history.0.iter().position(|fork| fork.term == run.header.term)?;
+/// The stream that a leader with this history should continue, and from where. That is before its own first write: the
+/// log that it received as a follower may never have been archived.
+pub fn continuation(streams: &[WalStream], term_history: &TermHistory, layout: &Layout) -> Option<(Parent, u64)> {
+    streams.iter().rev().find_map(|stream| {
+        let index = term_history.0.iter().position(|fork| fork.term == stream.header.term)?;
         let fork = term_history.0.get(index + 1).map(|next| next.offset);
-        let from = layout.segment_start(run.extent()?.end.min(fork.unwrap_or(u64::MAX)));
-        (run.header.from <= from).then(|| (Parent { run: run.name.clone(), fork }, from))
+        let from = layout.segment_start(stream.extent()?.end.min(fork.unwrap_or(u64::MAX)));
+        (stream.header.from <= from).then(|| (Parent { stream: stream.name.clone(), fork }, from))
     })
 }
 

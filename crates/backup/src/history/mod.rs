@@ -16,7 +16,7 @@ use protocol::{Branch, Time};
 
 pub use self::branches::{heads, link};
 pub use self::choose::{Choice, check_log_covers, choose};
-pub use self::log::{RecoverableRange, WalStream, absorbed, continuation, reach};
+pub use self::log::{RecoverableRange, WalStream, absorbed, continuation, recoverable_range};
 pub use self::ranges::{Misplaced, StoredShard, check_range};
 pub use self::retention::{Expired, expired};
 use crate::format::{Manifest, Verification};
@@ -25,9 +25,9 @@ use crate::format::{Manifest, Verification};
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub branch: Branch,
-    /// Oldest first, as are the runs.
+    /// Oldest first, as are the streams.
     pub backups: Vec<StoredBackup>,
-    pub runs: Vec<WalStream>,
+    pub streams: Vec<WalStream>,
     /// The backups whose manifests are damaged.
     pub unreadable: Vec<String>,
     /// Whether the branch holds any backup data, even without a manifest.
@@ -62,7 +62,7 @@ pub struct Window {
 impl History {
     pub fn last_write(&self) -> Timestamp {
         let backups = self.backups.iter().map(|backup| backup.manifest.finished_at);
-        let log = self.runs.iter().filter_map(WalStream::last_write);
+        let log = self.streams.iter().filter_map(WalStream::last_write);
         backups.chain(log).fold(self.branch.created_at, Timestamp::max)
     }
 
@@ -80,8 +80,8 @@ impl History {
         if backup.manifest.log.is_none() {
             return Some(Window { from, until: from, is_open: true });
         }
-        let reach = log::reach(&self.runs, &backup.manifest)?;
-        Some(Window { from, until: reach.until, is_open: reach.is_open })
+        let range = log::recoverable_range(&self.streams, &backup.manifest)?;
+        Some(Window { from, until: range.until, is_open: range.is_open })
     }
 
     /// Oldest first, with those that overlap joined. There are several after a gap in the log.

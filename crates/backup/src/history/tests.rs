@@ -7,7 +7,7 @@ use protocol::backup::{RestorePoint, Target};
 use protocol::{Cause, Fork, KeyRange, Location, Problem, TermHistory, compact};
 
 use super::*;
-use crate::format::{NeededLog, Parent, RunHeader};
+use crate::format::{NeededLog, Parent, StreamHeader};
 use crate::wal::Layout;
 
 const QUARTER: u64 = 1 << 22;
@@ -20,15 +20,15 @@ fn layout() -> Layout {
     Layout { segment_size: 4 * QUARTER, timeline: 1, history: String::new() }
 }
 
-/// `parent` is a term, and where this run's history leaves that one's.
-fn run(term: u64, parent: Option<(u64, u64)>, partials: &[(Range<u64>, i64)]) -> WalStream {
-    let parent = parent.map(|(term, fork)| Parent { run: term.to_string(), fork: Some(fork * QUARTER) });
+/// `parent` is a term, and where this stream's history leaves that one's.
+fn stream(term: u64, parent: Option<(u64, u64)>, partials: &[(Range<u64>, i64)]) -> WalStream {
+    let parent = parent.map(|(term, fork)| Parent { stream: term.to_string(), fork: Some(fork * QUARTER) });
     let from = partials.first().map_or(0, |(range, _)| range.start * QUARTER);
-    let mut run = WalStream::new(term.to_string(), RunHeader { term, from, parent, layout: layout() });
+    let mut stream = WalStream::new(term.to_string(), StreamHeader { term, from, parent, layout: layout() });
     for (range, written) in partials.iter().rev() {
-        run.add(range.start * QUARTER..range.end * QUARTER, hour(*written));
+        stream.add(range.start * QUARTER..range.end * QUARTER, hour(*written));
     }
-    run
+    stream
 }
 
 fn snapshot(finished: i64) -> StoredBackup {
@@ -38,7 +38,7 @@ fn snapshot(finished: i64) -> StoredBackup {
 
 fn base(finished: i64, term: u64, log: Range<u64>) -> StoredBackup {
     let mut backup = snapshot(finished);
-    backup.manifest.log = Some(NeededLog { run: term.to_string(), range: log.start * QUARTER..log.end * QUARTER });
+    backup.manifest.log = Some(NeededLog { stream: term.to_string(), range: log.start * QUARTER..log.end * QUARTER });
     backup
 }
 
@@ -46,10 +46,16 @@ fn verified(backup: StoredBackup, passed: bool) -> StoredBackup {
     StoredBackup { verification: Some(Verification { at: hour(0), error: (!passed).then(String::new) }), ..backup }
 }
 
-fn branch(name: &str, created: i64, parent: Option<&str>, backups: Vec<StoredBackup>, runs: Vec<WalStream>) -> History {
+fn branch(
+    name: &str,
+    created: i64,
+    parent: Option<&str>,
+    backups: Vec<StoredBackup>,
+    streams: Vec<WalStream>,
+) -> History {
     let branch =
         Branch { name: name.into(), created_at: hour(created), parent: parent.map(Into::into), ..Branch::default() };
-    History { branch, backups, runs, ..History::default() }
+    History { branch, backups, streams, ..History::default() }
 }
 
 fn try_choose(all: &[History], target: Target, branches: &[&str]) -> Result<Option<Choice>, Problem> {
@@ -71,36 +77,36 @@ fn term_history(forks: &[(u64, u64)]) -> TermHistory {
 
 #[test]
 fn a_promoted_follower_archives_the_log_that_it_received_and_its_leader_never_stored() {
-    let runs = [run(1, None, &[(0..6, 1)])];
-    let (parent, from) = continuation(&runs, &term_history(&[(1, 0), (2, 21)]), &layout()).unwrap();
-    assert_eq!((parent.run.as_str(), from), ("1", 4 * QUARTER));
+    let streams = [stream(1, None, &[(0..6, 1)])];
+    let (parent, from) = continuation(&streams, &term_history(&[(1, 0), (2, 21)]), &layout()).unwrap();
+    assert_eq!((parent.stream.as_str(), from), ("1", 4 * QUARTER));
 }
 
 #[test]
 fn a_leader_continues_neither_a_tail_that_was_given_up_nor_a_term_that_it_never_knew() {
-    let runs = [run(1, None, &[(0..14, 1)]), run(2, Some((1, 14)), &[(12..30, 2)])];
-    let (parent, from) = continuation(&runs, &term_history(&[(1, 0), (3, 9)]), &layout()).unwrap();
-    assert_eq!((parent.run.as_str(), from), ("1", 8 * QUARTER));
+    let streams = [stream(1, None, &[(0..14, 1)]), stream(2, Some((1, 14)), &[(12..30, 2)])];
+    let (parent, from) = continuation(&streams, &term_history(&[(1, 0), (3, 9)]), &layout()).unwrap();
+    assert_eq!((parent.stream.as_str(), from), ("1", 8 * QUARTER));
 }
 
 #[test]
 fn a_backup_of_writes_that_a_failover_gave_up_is_passed_over() {
-    let runs = vec![run(1, None, &[(0..14, 3)]), run(2, Some((1, 9)), &[(8..20, 9)])];
-    let all = [branch("a", 0, None, vec![base(1, 1, 0..2), base(3, 1, 8..13)], runs)];
+    let streams = vec![stream(1, None, &[(0..14, 3)]), stream(2, Some((1, 9)), &[(8..20, 9)])];
+    let all = [branch("a", 0, None, vec![base(1, 1, 0..2), base(3, 1, 8..13)], streams)];
     assert_eq!(chosen(&all, Target::Latest), Ok((1, 20)));
     assert_eq!(chosen(&all, Target::Time(hour(5))), Ok((1, 20)));
 }
 
 #[test]
 fn a_backup_counts_only_once_its_last_segment_is_stored() {
-    let with_log_to = |end| branch("a", 0, None, vec![base(1, 1, 1..6)], vec![run(1, None, &[(0..end, 1)])]);
+    let with_log_to = |end| branch("a", 0, None, vec![base(1, 1, 1..6)], vec![stream(1, None, &[(0..end, 1)])]);
     assert_eq!(with_log_to(5).inventory(|_| true).last, None);
     assert!(with_log_to(6).inventory(|_| true).last.is_some());
 }
 
 #[test]
 fn a_time_after_the_last_commit_is_restored_and_one_outside_the_window_is_refused() {
-    let all = [branch("a", 0, None, vec![base(2, 1, 0..1), base(6, 1, 8..9)], vec![run(1, None, &[(0..12, 7)])])];
+    let all = [branch("a", 0, None, vec![base(2, 1, 0..1), base(6, 1, 8..9)], vec![stream(1, None, &[(0..12, 7)])])];
     let at = |time| chosen(&all, Target::Time(hour(time)));
     assert_eq!([at(2), at(5), at(900)], [Ok((2, 12)), Ok((2, 12)), Ok((6, 12))]);
     assert_eq!([at(1), at(1001)], [Err(Cause::OutsideWindow); 2]);
@@ -110,7 +116,7 @@ fn a_time_after_the_last_commit_is_restored_and_one_outside_the_window_is_refuse
 
 #[test]
 fn a_missing_segment_is_named_and_only_what_lies_before_it_is_restored() {
-    let all = [branch("a", 0, None, vec![base(1, 1, 0..1)], vec![run(1, None, &[(0..4, 3), (8..12, 9)])])];
+    let all = [branch("a", 0, None, vec![base(1, 1, 0..1)], vec![stream(1, None, &[(0..4, 3), (8..12, 9)])])];
     let refusal = try_choose(&all, Target::Latest, &[]).unwrap_err();
     assert!(refusal.message.contains("segment 000000010000000000000001 is missing"), "{refusal}");
     assert_eq!(chosen(&all, Target::Time(hour(2))), Ok((1, 4)));
@@ -120,8 +126,8 @@ fn a_missing_segment_is_named_and_only_what_lies_before_it_is_restored() {
 
 #[test]
 fn a_gap_splits_the_window_and_calls_for_a_new_backup() {
-    let runs = vec![run(1, None, &[(0..4, 3)]), run(2, None, &[(40..44, 9)])];
-    let mut history = branch("a", 0, None, vec![base(1, 1, 0..1)], runs);
+    let streams = vec![stream(1, None, &[(0..4, 3)]), stream(2, None, &[(40..44, 9)])];
+    let mut history = branch("a", 0, None, vec![base(1, 1, 0..1)], streams);
     assert_eq!(history.inventory(|_| true).last, None);
     history.backups.push(base(8, 2, 40..41));
     assert_eq!(history.inventory(|_| true).restorable_from, Some(hour(8)));
@@ -185,7 +191,7 @@ fn expired_at(history: &History, now: i64) -> (Vec<i64>, u64) {
 #[test]
 fn retention_keeps_the_whole_window_with_the_log_that_it_needs() {
     let backups = vec![base(1, 1, 0..1), base(10, 1, 9..10), base(30, 1, 20..21)];
-    let history = branch("a", 0, None, backups, vec![run(1, None, &[(0..40, 40)])]);
+    let history = branch("a", 0, None, backups, vec![stream(1, None, &[(0..40, 40)])]);
     assert_eq!(expired_at(&history, 40), (vec![1], 9));
     assert_eq!(expired_at(&history, 900), (vec![1, 10], 20));
 }
@@ -199,7 +205,7 @@ fn retention_keeps_the_last_backup_that_is_known_to_be_good() {
         0,
         None,
         vec![base(1, 1, 0..1), base(2, 1, 4..5)],
-        vec![run(1, None, &[(0..1, 1)]), run(2, None, &[(8..9, 3)])],
+        vec![stream(1, None, &[(0..1, 1)]), stream(2, None, &[(8..9, 3)])],
     );
     assert_eq!(expired_at(&broken, 900), (vec![], 0));
 }
@@ -228,7 +234,7 @@ fn a_trickle_of_writes_leaves_few_pieces() {
 
 #[test]
 fn only_a_heartbeat_or_later_log_shows_that_the_store_has_a_moment_and_a_heartbeat_makes_no_rival() {
-    let old = branch("a", 0, None, vec![base(2, 1, 0..1)], vec![run(1, None, &[(0..6, 3), (6..6, 8)])]);
+    let old = branch("a", 0, None, vec![base(2, 1, 0..1)], vec![stream(1, None, &[(0..6, 3), (6..6, 8)])]);
     let covers = |all: &[History], time| {
         check_log_covers(all, &try_choose(all, Target::Time(hour(time)), &[]).unwrap().unwrap())
     };
@@ -240,9 +246,9 @@ fn only_a_heartbeat_or_later_log_shows_that_the_store_has_a_moment_and_a_heartbe
 
 #[test]
 fn a_time_before_a_major_upgrade_is_found_in_the_branch_of_the_old_version() {
-    let mut upgraded = branch("b", 5, None, vec![base(6, 1, 0..1)], vec![run(1, None, &[(0..2, 7)])]);
+    let mut upgraded = branch("b", 5, None, vec![base(6, 1, 0..1)], vec![stream(1, None, &[(0..2, 7)])]);
     (upgraded.branch.starts_over, upgraded.branch.supersedes) = (true, vec!["a".into()]);
-    let old = branch("a", 0, None, vec![base(1, 1, 0..1)], vec![run(1, None, &[(0..3, 5)])]);
+    let old = branch("a", 0, None, vec![base(1, 1, 0..1)], vec![stream(1, None, &[(0..3, 5)])]);
     assert_eq!(chosen(&[old, upgraded], Target::Time(hour(4))), Ok((1, 3)));
 }
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Result, Store};
-use crate::format::{Manifest, PartialSegment, RunHeader, Verification};
+use crate::format::{Manifest, PartialSegment, StreamHeader, Verification};
 use crate::history::{self, History, StoredBackup, WalStream};
 use crate::wal::Layout;
 
@@ -61,7 +61,7 @@ async fn history(store: &Store, branch: Branch) -> Result<History> {
     let manifests = documents::<Manifest>(&store.below("backups")).await?;
     let mut verifications = documents::<Verification>(&store.below("verifications")).await?;
     // Read the log after the manifests: a manifest is written only once its log is stored.
-    let mut history = History { branch, runs: runs(store).await?, ..History::default() };
+    let mut history = History { branch, streams: streams(store).await?, ..History::default() };
     history.has_parts = !manifests.is_empty() || !store.below("data").children().await?.0.is_empty();
     for (name, manifest) in manifests {
         let verification = verifications.remove(&name).flatten();
@@ -77,31 +77,31 @@ async fn history(store: &Store, branch: Branch) -> Result<History> {
 }
 
 /// Oldest first.
-pub async fn runs(branch: &Store) -> Result<Vec<WalStream>> {
+pub async fn streams(branch: &Store) -> Result<Vec<WalStream>> {
     let log = branch.below("log");
     let (directories, _) = log.children().await?;
-    let mut headers = documents::<RunHeader>(&log).await?;
-    let mut runs = Vec::new();
+    let mut headers = documents::<StreamHeader>(&log).await?;
+    let mut streams = Vec::new();
     for name in directories {
-        // Without its header a run is of no use, but it still shows that the earlier ones are not the latest.
-        let lost = RunHeader {
+        // Without its header a stream is of no use, but it still shows that the earlier ones are not the latest.
+        let lost = StreamHeader {
             from: u64::MAX,
             layout: Layout { segment_size: 16 << 20, ..Layout::default() },
-            ..RunHeader::default()
+            ..StreamHeader::default()
         };
         let header = headers.remove(&name).flatten().filter(|header| header.layout.is_valid()).unwrap_or(lost);
-        let (mut entries, mut run) = (pin!(log.below(&name).list()), WalStream::new(name, header));
+        let (mut entries, mut stream) = (pin!(log.below(&name).list()), WalStream::new(name, header));
         while let Some(entry) = entries.try_next().await? {
             if let Some((segment, file)) = entry.name.split_once('/')
                 && let Some(PartialSegment { bytes, written_at, .. }) = PartialSegment::parse(segment, file)
-                && let Some(start) = run.header.layout.position_of(segment)
+                && let Some(start) = stream.header.layout.position_of(segment)
             {
-                run.add(start.saturating_add(bytes.start)..start.saturating_add(bytes.end), written_at);
+                stream.add(start.saturating_add(bytes.start)..start.saturating_add(bytes.end), written_at);
             }
         }
-        runs.push(run);
+        streams.push(stream);
     }
-    Ok(runs)
+    Ok(streams)
 }
 
 /// Stores what holds from `time` on, in a directory of such values.

@@ -71,8 +71,11 @@ impl Reader {
 
     /// The directory that holds a segment's partial segments.
     fn directory(&self, start: u64) -> Store {
-        let name =
-            self.reach.chain.run_at(start).map(|run| format!("{}/{}", run.name, run.header.layout.segment_name(start)));
+        let name = self
+            .reach
+            .chain
+            .stream_at(start)
+            .map(|stream| format!("{}/{}", stream.name, stream.header.layout.segment_name(start)));
         self.branch.below(&format!("log/{}", name.unwrap_or_default()))
     }
 
@@ -98,7 +101,7 @@ async fn assemble(directory: &Store, length: u64, size: u64) -> Result<Vec<u8>> 
     let (mut needed, mut covered) = (Vec::new(), 0);
     while covered < length {
         let holding = partials.iter().filter(|(bytes, _)| bytes.contains(&covered) && bytes.end <= size);
-        let missing = || directory.damaged("", &format!("lacks the piece that begins at byte {covered}"));
+        let missing = || directory.damaged("", &format!("lacks the partial segment that begins at byte {covered}"));
         let (bytes, file) = holding.max_by_key(|(bytes, _)| bytes.end).ok_or_else(missing)?;
         needed.push((bytes.start as usize..bytes.end as usize, file.clone()));
         covered = bytes.end;

@@ -38,7 +38,7 @@ use self::transport::Failure;
 pub type Result<T = ()> = std::result::Result<T, Problem>;
 
 /// How long a backup or restore waits for an unreachable store, before it fails and has to start over.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const RETRY: Duration = Duration::from_secs(1);
 
 /// A directory in a store.
@@ -68,7 +68,7 @@ impl Store {
 
     /// For long work, such as a backup or a restore: each read and write outlasts an outage of some minutes.
     pub fn patient(&self) -> Self {
-        Self { patience: PATIENCE, ..self.clone() }
+        Self { patience: TIMEOUT, ..self.clone() }
     }
 
     pub fn below(&self, name: &str) -> Self {
@@ -92,7 +92,7 @@ impl Store {
         let deadline = Instant::now() + self.patience;
         loop {
             match attempt().await {
-                Err(failure) if failure.cause.may_pass() && Instant::now() < deadline => {
+                Err(failure) if failure.cause.is_transient() && Instant::now() < deadline => {
                     tracing::warn!("{failure}; trying again");
                     tokio::time::sleep(RETRY).await;
                 }
@@ -206,7 +206,7 @@ impl Store {
     fn explain(&self, verb: &str, error: &object_store::Error) -> Problem {
         let bucket = &self.bucket;
         let root = causes(error).last().map(ToString::to_string).unwrap_or_default();
-        if answer(error).map_or_else(|| causes(error).any(|cause| cause.is::<HttpError>()), Failure::may_pass) {
+        if answer(error).map_or_else(|| causes(error).any(|cause| cause.is::<HttpError>()), Failure::is_transient) {
             let message =
                 format!("cannot reach the store for {bucket}: {root}; check endpoint, caSecret and the network");
             return Cause::StoreUnreachable.because(message);

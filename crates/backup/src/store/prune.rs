@@ -28,17 +28,17 @@ pub async fn prune(shard: &Store, own: &History, expired: &Expired, now: Timesta
 }
 
 async fn prune_log(log: &Store, own: &History, before: u64) -> Result {
-    for run in &own.runs {
-        let layout = &run.header.layout;
+    for stream in &own.streams {
+        let layout = &stream.header.layout;
         let kept_from = layout.segment_start(before);
-        let Some(extent) = run.extent().filter(|extent| extent.start < kept_from) else { continue };
+        let Some(extent) = stream.extent().filter(|extent| extent.start < kept_from) else { continue };
         let segment_of = |name: &str| layout.position_of(name.split('/').next()?);
-        log.below(&run.name)
+        log.below(&stream.name)
             .remove_where(|entry| segment_of(&entry.name).is_some_and(|start| start < kept_from))
             .await?;
-        let is_newest = own.runs.last().is_some_and(|newest| newest.name == run.name);
+        let is_newest = own.streams.last().is_some_and(|newest| newest.name == stream.name);
         if extent.end <= kept_from && !is_newest {
-            log.remove(vec![format!("{}.json", run.name)]).await?;
+            log.remove(vec![format!("{}.json", stream.name)]).await?;
         }
     }
     Ok(())

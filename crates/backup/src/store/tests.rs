@@ -12,7 +12,7 @@ use protocol::{Branch, Cause, Location};
 use super::log::Reader;
 use super::prune::prune;
 use super::{Access, Codec, Result, Store, catalog, stream};
-use crate::format::{self, Manifest, NeededLog, PartialSegment, RunHeader};
+use crate::format::{self, Manifest, NeededLog, PartialSegment, StreamHeader};
 use crate::history;
 use crate::wal::Layout;
 
@@ -80,21 +80,24 @@ async fn an_object_is_never_overwritten() {
     assert_eq!(store.get("name").await.unwrap(), "the leader's");
 }
 
-/// A branch with a run of log whose every byte says which segment it is in, and a backup for each range.
+/// A branch with a stream of log whose every byte says which segment it is in, and a backup for each range.
 async fn branch_with(shard: &Store, partials: &[(u64, Range<u64>)], backups: &[Range<u64>]) -> Store {
     let (branch, layout) = (shard.below("1"), Layout { segment_size: SEGMENT, timeline: 1, history: String::new() });
     catalog::add_branch(shard, &Branch { name: "1".into(), ..Branch::default() }).await.unwrap();
-    branch.create_json("log/run.json", &RunHeader { layout: layout.clone(), ..RunHeader::default() }).await.unwrap();
+    branch
+        .create_json("log/stream.json", &StreamHeader { layout: layout.clone(), ..StreamHeader::default() })
+        .await
+        .unwrap();
     for (number, bytes) in partials.iter().cloned() {
         let content = branch.encode(vec![number as u8 + 1; bytes.clone().count()]).await.unwrap();
         let partial =
             PartialSegment { segment: layout.segment_name(number * SEGMENT), bytes, written_at: Timestamp::UNIX_EPOCH };
-        branch.create(&format!("log/run/{}.zst", partial.name()), content).await.unwrap();
+        branch.create(&format!("log/stream/{}.zst", partial.name()), content).await.unwrap();
     }
     for (index, range) in backups.iter().cloned().enumerate() {
         let stream = stream::upload(&branch, index.to_string(), &b"data"[..], |_| ()).await.unwrap();
         let (log, finished_at) =
-            (Some(NeededLog { run: "run".into(), range }), Timestamp::from_second(index as i64).unwrap());
+            (Some(NeededLog { stream: "stream".into(), range }), Timestamp::from_second(index as i64).unwrap());
         let manifest = Manifest { name: index.to_string(), stream, log, finished_at, ..Manifest::default() };
         branch.create_json(&format!("backups/{index}.json"), &manifest).await.unwrap();
     }
@@ -132,8 +135,8 @@ async fn pruning_leaves_the_newest_backup_with_its_log_and_nothing_else() {
     prune(&shard, &all[0], &history::expired(&all, &all[0], 1, later), later).await.unwrap();
 
     let left: Vec<String> = branch.list().map_ok(|entry| entry.name).try_collect().await.unwrap();
-    let partial = |number| format!("log/run/00000001000000000000000{number}/0000000000-0001048576-0.zst");
-    assert_eq!(left, ["backups/1.json", "data/1/00000000.zst", "log/run.json", &partial(1), &partial(2)]);
+    let partial = |number| format!("log/stream/00000001000000000000000{number}/0000000000-0001048576-0.zst");
+    assert_eq!(left, ["backups/1.json", "data/1/00000000.zst", "log/stream.json", &partial(1), &partial(2)]);
     assert_eq!(latest(&shard).await.unwrap().log.unwrap().range, SEGMENT..3 * SEGMENT);
 }
 
@@ -144,7 +147,7 @@ async fn a_shard_whose_descriptions_are_damaged_is_not_taken_for_empty() {
     shard.remove(vec!["branches/1.json".into()]).await.unwrap();
     overwrite(&branch, "backups/1.json", "{".into()).await;
     assert_eq!(latest(&shard).await.unwrap().backup.name, "0", "the log makes up for the newer backup");
-    overwrite(&branch, "log/run.json", r#"{"segmentSize": 0}"#.into()).await;
+    overwrite(&branch, "log/stream.json", r#"{"segmentSize": 0}"#.into()).await;
     assert_eq!(latest(&shard).await.unwrap_err().cause, Cause::BackupDamaged);
 }
 

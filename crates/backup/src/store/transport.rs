@@ -28,7 +28,7 @@ pub enum Failure {
 
 impl Failure {
     /// Whether the same request may succeed later.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         let Self::Error { status, code } = self else { return true };
         match status.as_u16() {
             200..300 | 408 | 429 => true,
@@ -77,7 +77,7 @@ impl Transport {
         let body: Bytes = body.bytes().await.map_err(broken)?;
         match check(&method, &uri, head.status, &body) {
             Ok(()) => Ok(HttpResponse::from_parts(head, body.into())),
-            Err(failure) if failure.may_pass() => Err(HttpError::new(HttpErrorKind::Request, failure)),
+            Err(failure) if failure.is_transient() => Err(HttpError::new(HttpErrorKind::Request, failure)),
             Err(failure) => Err(HttpError::new(HttpErrorKind::Unknown, failure)),
         }
     }

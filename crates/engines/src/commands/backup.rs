@@ -61,7 +61,7 @@ impl Commands {
         let (child, input) = self.context.processes.spawn_sink(&mut command).during(name)?;
         let _guard = child.kill_on_drop();
         let run = async {
-            let poured = agent::backup::driver::pour(data, input).await?;
+            let poured = agent::backup::driver::copy_into(data, input).await?;
             child.success().await.during(name)?;
             // The command must read everything, since the checksum is verified only at the last byte.
             store::Result::Ok(poured.during("commands.restore did not read all of its input")?)

@@ -302,7 +302,7 @@ impl Driver for Commands {
         ran.during("commands.check")?.flatten().during("commands.check").map(drop)
     }
 
-    async fn check_up(&mut self) -> Result<HealthCheck> {
+    async fn health_check(&mut self) -> Result<HealthCheck> {
         if self.health_check.accounts_drifted {
             self.accounts = None;
         }
@@ -401,7 +401,7 @@ impl Replicate for Commands {
         Ok(!self.probe().await?.stranded)
     }
 
-    async fn measure(&mut self) -> Result<Option<u64>> {
+    async fn read_final_position(&mut self) -> Result<Option<u64>> {
         if !self.has(Verb::StopFollowing) && matches!(self.role, AssignedRole::Following { .. }) {
             // A restart stops following, since the engine always starts without a leader.
             self.stop().await?;

@@ -43,8 +43,8 @@ use self::users::Users;
 const RULES: Rules =
     Rules { program: "etcd", oldest: [3, 4], can_open: |[major, minor], own| own == [major, minor + 1] };
 /// How long an observation waits for a login, before it makes do without.
-const LOGIN_PATIENCE: Duration = Duration::from_millis(500);
-const RECLAIM_PACE: Duration = Duration::from_secs(5);
+const LOGIN_TIMEOUT: Duration = Duration::from_millis(500);
+const RECLAIM_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Etcd {
     context: Context,
@@ -143,7 +143,11 @@ impl Etcd {
     }
 
     fn reclaim_space(&mut self, quota: u64) {
-        if self.reclaiming.as_ref().is_some_and(|(task, began)| !task.is_finished() || began.elapsed() < RECLAIM_PACE) {
+        if self
+            .reclaiming
+            .as_ref()
+            .is_some_and(|(task, began)| !task.is_finished() || began.elapsed() < RECLAIM_INTERVAL)
+        {
             return;
         }
         let followers = self
@@ -215,7 +219,7 @@ impl Driver for Etcd {
                 let metrics = Metrics(LOCAL.text("/metrics").await?);
                 let accounts = self.superusers()?;
                 if !metrics.can_log_in()
-                    || !matches!(timeout(LOGIN_PATIENCE, self.session.log_in(accounts)).await, Ok(Ok(())))
+                    || !matches!(timeout(LOGIN_TIMEOUT, self.session.log_in(accounts)).await, Ok(Ok(())))
                 {
                     return metrics.observation(number(&self.status["raftTerm"])).ok_or(error);
                 }
@@ -254,7 +258,7 @@ impl Driver for Etcd {
         self.context.processes.run(Command::new("etcd").args(flags(config)).arg("--version"), false).await.map(drop)
     }
 
-    async fn check_up(&mut self) -> Result<HealthCheck> {
+    async fn health_check(&mut self) -> Result<HealthCheck> {
         self.note_cluster_version().await?;
         if number(&self.status["leader"]) == 0 || self.status["leader"] != self.status["header"]["member_id"] {
             return Ok(HealthCheck::default());

@@ -18,7 +18,7 @@ use super::gateway::{self, LOCAL, Refusal, Session};
 /// Starts the name of each user's own role, which also marks the user as ours.
 const ROLE: &str = "shardwright-user:";
 /// Trying a password takes etcd a tenth of a second.
-const PASSWORD_PACE: Duration = Duration::from_secs(30);
+const PASSWORD_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Users {
     superusers: Vec<Account>,
@@ -122,7 +122,8 @@ impl Users {
     }
 
     async fn set_password(&mut self, user: &Login, exists: bool) -> Result {
-        let is_fresh = |(password, at): &(String, Instant)| *password == user.password && at.elapsed() < PASSWORD_PACE;
+        let is_fresh =
+            |(password, at): &(String, Instant)| *password == user.password && at.elapsed() < PASSWORD_INTERVAL;
         if exists && self.tried.get(&user.name).is_some_and(is_fresh) {
             return Ok(());
         }

@@ -14,7 +14,7 @@ use agent::During;
 use agent::backup::{Destination, Worker};
 use agent::inputs::Inputs;
 use agent::tablet::AgentState;
-use backup::format::{HEARTBEAT_PACE, PartialSegment, RunHeader};
+use backup::format::{HEARTBEAT_INTERVAL, PartialSegment, StreamHeader};
 use backup::history;
 use backup::store::resume::{self, Resumption};
 use backup::store::{self, Result, Store, catalog};
@@ -29,10 +29,10 @@ use super::control::Control;
 use super::sql::Session;
 
 /// This interval, plus the time of one write to the store, bounds the data that is lost if every volume is.
-const PACE: Duration = Duration::from_secs(2);
-const SECRETS_PACE: Duration = Duration::from_secs(60);
-/// A bucket that expires objects by age would otherwise remove a run's header while its log is needed.
-const LONGEST_RUN: Duration = Duration::from_secs(24 * 3600);
+const INTERVAL: Duration = Duration::from_secs(2);
+const SECRETS_INTERVAL: Duration = Duration::from_secs(60);
+/// A bucket that expires objects by age would otherwise remove a stream's header while its log is needed.
+const LONGEST_STREAM: Duration = Duration::from_secs(24 * 3600);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// One partial segment is compressed while the one before is stored.
 const PARTIALS_AT_ONCE: usize = 2;
@@ -76,7 +76,7 @@ struct Positions {
     segment_size: u64,
 }
 
-/// The run that is being written.
+/// The stream that is being written.
 struct OpenStream {
     config: ArchiverConfig,
     branch: Store,
@@ -99,13 +99,13 @@ struct OpenStream {
 struct Archiver {
     worker: Worker,
     session: Option<Session>,
-    run: Option<OpenStream>,
+    stream: Option<OpenStream>,
     /// When this tablet last stopped archiving as leader. `None` while it archives.
     led_until: Option<Timestamp>,
 }
 
 pub async fn run(worker: Worker) {
-    let mut archiver = Archiver { worker: worker.clone(), session: None, run: None, led_until: None };
+    let mut archiver = Archiver { worker: worker.clone(), session: None, stream: None, led_until: None };
     worker.report(|report| report.has_unstored_log = true);
     worker.exiting.run_until_cancelled(archiver.serve()).await;
     if let Err(failure) = archiver.store_the_rest().await {
@@ -136,8 +136,8 @@ impl Archiver {
             // An engine that does not answer is the supervisor's to report.
             if let Ok(Some(positions)) = timeout(QUERY_TIMEOUT, self.positions(config)).await {
                 let failure = self.catch_up(config, positions).await.err();
-                match &mut self.run {
-                    Some(run) if failure.is_some() => run.opened = None,
+                match &mut self.stream {
+                    Some(stream) if failure.is_some() => stream.opened = None,
                     _ if failure.is_none() => self.worker.state(|state| state.backups.caught_up_at = Some(now)),
                     _ => {}
                 }
@@ -146,7 +146,7 @@ impl Archiver {
                 }
                 self.report(failure);
             }
-            sleep(PACE.saturating_sub(began.elapsed())).await;
+            sleep(INTERVAL.saturating_sub(began.elapsed())).await;
         }
     }
 
@@ -170,32 +170,33 @@ impl Archiver {
 
     async fn catch_up(&mut self, config: &ArchiverConfig, positions: Positions) -> Result {
         let directory = self.log_directory();
-        let goes_on = |run: &OpenStream| {
-            let is_kept =
-                run.position >= positions.end || directory.join(run.layout.segment_name(run.position)).exists();
-            // Do not end a run at a segment boundary: the next would have no log to attach heartbeats to.
-            let is_over = run.began.elapsed() >= LONGEST_RUN && run.layout.segment_start(run.position) != run.position;
-            run.config == *config && run.layout.timeline == positions.timeline && is_kept && !is_over
+        let goes_on = |stream: &OpenStream| {
+            let is_kept = stream.position >= positions.end
+                || directory.join(stream.layout.segment_name(stream.position)).exists();
+            // Do not end a stream at a segment boundary: the next would have no log to attach heartbeats to.
+            let is_over = stream.began.elapsed() >= LONGEST_STREAM
+                && stream.layout.segment_start(stream.position) != stream.position;
+            stream.config == *config && stream.layout.timeline == positions.timeline && is_kept && !is_over
         };
-        let run = match self.run.take().filter(goes_on) {
-            Some(run) => run,
-            None => self.begin_run(config, positions).await?,
+        let stream = match self.stream.take().filter(goes_on) {
+            Some(stream) => stream,
+            None => self.begin_stream(config, positions).await?,
         };
-        let run = self.run.insert(run);
-        if run.opened.is_none_or(|at| at.elapsed() >= SECRETS_PACE) {
-            run.branch =
+        let stream = self.stream.insert(stream);
+        if stream.opened.is_none_or(|at| at.elapsed() >= SECRETS_INTERVAL) {
+            stream.branch =
                 self.worker.shard_store(&config.destination.location).await?.below(&config.destination.branch.name);
-            run.opened = Some(Instant::now());
+            stream.opened = Some(Instant::now());
         }
-        run.extend(&self.worker, &directory, positions.end, positions.as_of).await?;
+        stream.extend(&self.worker, &directory, positions.end, positions.as_of).await?;
         let is_awaited = config.split_at.is_some() || self.worker.state(|state| state.is_checking_a_restore());
-        if is_awaited || positions.as_of.duration_since(run.complete_at).unsigned_abs() >= HEARTBEAT_PACE {
-            run.store_heartbeat(positions.as_of).await?;
+        if is_awaited || positions.as_of.duration_since(stream.complete_at).unsigned_abs() >= HEARTBEAT_INTERVAL {
+            stream.store_heartbeat(positions.as_of).await?;
         }
         Ok(())
     }
 
-    async fn begin_run(&self, config: &ArchiverConfig, positions: Positions) -> Result<OpenStream> {
+    async fn begin_stream(&self, config: &ArchiverConfig, positions: Positions) -> Result<OpenStream> {
         let shard = self.worker.shard_store(&config.destination.location).await?;
         catalog::add_branch(&shard, &config.destination.branch).await?;
         let (branch, directory) = (shard.below(&config.destination.branch.name), self.log_directory());
@@ -219,7 +220,7 @@ impl Archiver {
             }
         };
         let name = format!("{:010}-{:015}", config.term, Timestamp::now().as_millisecond());
-        let header = RunHeader { term: config.term, from, parent, layout: layout.clone() };
+        let header = StreamHeader { term: config.term, from, parent, layout: layout.clone() };
         branch.create_json(&format!("log/{name}.json"), &header).await?;
         let (config, opened) = (config.clone(), Some(Instant::now()));
         Ok(OpenStream {
@@ -240,14 +241,16 @@ impl Archiver {
     /// A clean shutdown ends in a checkpoint, before which lies every commit.
     async fn store_the_rest(&mut self) -> Result {
         let (directory, stopped_at) = (self.log_directory(), self.led_until.unwrap_or_else(Timestamp::now));
-        let Some(run) = self.run.as_mut().filter(|run| run.config.split_at.is_none()) else { return Ok(()) };
+        let Some(stream) = self.stream.as_mut().filter(|stream| stream.config.split_at.is_none()) else {
+            return Ok(());
+        };
         let control = Control::read(&self.worker.processes, &self.worker.volume).await?;
         // A later term proves nothing: when all tablets stop at once, nobody wins it.
-        if control.number("Latest checkpoint's TimeLineID")? != run.layout.timeline {
+        if control.number("Latest checkpoint's TimeLineID")? != stream.layout.timeline {
             return Ok(());
         }
-        run.extend(&self.worker, &directory, control.last_checkpoint()?, stopped_at).await?;
-        if control.is_shut_down() { run.store_heartbeat(stopped_at).await } else { Ok(()) }
+        stream.extend(&self.worker, &directory, control.last_checkpoint()?, stopped_at).await?;
+        if control.is_shut_down() { stream.store_heartbeat(stopped_at).await } else { Ok(()) }
     }
 }
 
@@ -269,7 +272,7 @@ struct Encoded {
 }
 
 impl OpenStream {
-    /// The partial segments that bring the run up to `end`, each with its level. The first may absorb earlier ones.
+    /// The partial segments that bring the stream up to `end`, each with its level. The first may absorb earlier ones.
     fn partials_up_to(&self, end: u64) -> Vec<(Range<u64>, u8)> {
         let (mut partials, mut position) = (Vec::new(), self.position);
         while position < end {
@@ -308,11 +311,11 @@ impl OpenStream {
             let is_first = !std::mem::replace(&mut self.has_log, true);
             worker.state(|state| {
                 state.backups.archived = Some(range.end);
-                state.backups.runs += u32::from(is_first);
+                state.backups.streams += u32::from(is_first);
             });
             // Merged objects only waste space, and a store that forbids deletion must not stop the archive.
             if !absorbed.is_empty() && log.remove(absorbed).await.is_err() {
-                tracing::debug!("cannot remove merged pieces of the log");
+                tracing::debug!("cannot remove partial segments that were merged");
             }
         }
         worker.state(|state| state.backups.archived = Some(self.position));

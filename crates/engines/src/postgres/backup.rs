@@ -34,7 +34,7 @@ use super::sql::{self, Session};
 use super::{Postgres, RULES, archive, options};
 
 /// How long the archive may stand still while a backup waits for it.
-const ARCHIVE_PATIENCE: Duration = Duration::from_secs(60);
+const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The pipes in the run directory through which `restore_command` asks the agent for a file.
 const REQUESTS: &str = "log-requests";
 const ANSWERS: &str = "log-answers";
@@ -104,11 +104,13 @@ impl BackUp for Postgres {
         let copied = copy.await?;
         let (end, term) = (position(&[END]).await?, worker.state(|state| state.recorded_term()));
         await_archive(worker, end).await?;
-        let runs = catalog::runs(branch).await?;
-        let run = runs.into_iter().rfind(|run| run.header.term == term && run.extent().is_some_and(|it| it.end >= end));
-        let run =
-            run.ok_or_else(|| Cause::BackupFailed.because("the leader changed before the backup's log was stored"))?;
-        Ok((copied, Some(NeededLog { run: run.name, range: start..end })))
+        let streams = catalog::streams(branch).await?;
+        let stream = streams
+            .into_iter()
+            .rfind(|stream| stream.header.term == term && stream.extent().is_some_and(|it| it.end >= end));
+        let stream = stream
+            .ok_or_else(|| Cause::BackupFailed.because("the leader changed before the backup's log was stored"))?;
+        Ok((copied, Some(NeededLog { stream: stream.name, range: start..end })))
     }
 
     async fn archive(worker: Worker) {
@@ -143,7 +145,7 @@ async fn await_archive(worker: &Worker, end: u64) -> Result {
         let moved = worker.until(|state| state.archived().filter(|now| Some(*now) != archived));
         let stalled =
             |_| Cause::BackupFailed.because("the leader does not archive its log; see the condition BackedUp");
-        archived = Some(timeout(ARCHIVE_PATIENCE, moved).await.map_err(stalled)?);
+        archived = Some(timeout(ARCHIVE_TIMEOUT, moved).await.map_err(stalled)?);
     }
     Ok(())
 }

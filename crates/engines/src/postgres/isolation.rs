@@ -101,7 +101,7 @@ mod tests {
             for _ in 0..2 {
                 tablet.demote().await.unwrap();
                 tablet.start(true).await.unwrap();
-                positions.push(tablet.measure().await.unwrap());
+                positions.push(tablet.read_final_position().await.unwrap());
             }
             assert_eq!(positions[0], positions[1]);
         });
@@ -115,7 +115,7 @@ mod tests {
             tablet.demote().await.unwrap();
             publisher.admin("postgres", "INSERT INTO t VALUES (1)").await;
             tablet.start(true).await.unwrap();
-            tablet.measure().await.unwrap();
+            tablet.read_final_position().await.unwrap();
             let segment = fill_segment(&mut tablet).await;
             tablet.execute("CHECKPOINT").await.unwrap();
             assert_eq!(tablet.ask(WORKERS).await.unwrap(), ["0"]);

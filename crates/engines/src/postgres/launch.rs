@@ -17,7 +17,7 @@ use super::control::Control;
 use super::{Postgres, access, backup, hba, isolation, slots, upgrade};
 
 /// A standby that is out of log asks for it once a second. After this many requests, it will never accept connections.
-const OPENING_PATIENCE: u32 = 5;
+const MAX_LOG_REQUESTS: u32 = 5;
 
 /// Tracks the segments that a starting standby asks `restore_command` for, which shows that it has run out of log.
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Wanted {
         } else if asked_again {
             self.repeats += 1;
         }
-        (self.repeats >= OPENING_PATIENCE).then(|| {
+        (self.repeats >= MAX_LOG_REQUESTS).then(|| {
             self.repeats = 0;
             self.segment.clone()
         })
@@ -143,7 +143,7 @@ impl Postgres {
         self.context.engine.iter().for_each(|engine| engine.signal(Signal::HUP));
     }
 
-    pub(super) fn assume(&mut self, role: ServerRole) -> Result {
+    pub(super) fn set_role(&mut self, role: ServerRole) -> Result {
         self.role = role;
         self.write_files()?;
         self.signal_reload();
@@ -153,7 +153,7 @@ impl Postgres {
     pub(super) async fn reload_and_wait(&mut self) -> Result {
         let loaded = "SELECT pg_conf_load_time()";
         let earlier = self.upkeep().await?.row(loaded).await?;
-        self.assume(self.role.clone())?;
+        self.set_role(self.role.clone())?;
         while self.upkeep().await?.row(loaded).await? == earlier {
             self.context.while_alive().await?;
         }
@@ -162,7 +162,7 @@ impl Postgres {
 
     /// Reloads, if something that goes into the settings has changed.
     pub(super) fn refresh(&mut self) -> Result {
-        if self.render_files() == self.rendered { Ok(()) } else { self.assume(self.role.clone()) }
+        if self.render_files() == self.rendered { Ok(()) } else { self.set_role(self.role.clone()) }
     }
 
     pub(super) fn server(&self, config: &Path) -> Command {
@@ -288,7 +288,7 @@ mod tests {
             tablet.demote().await.unwrap();
             tablet.start(true).await.unwrap();
             let _clients = fill().await;
-            assert!(tablet.measure().await.unwrap().is_some());
+            assert!(tablet.read_final_position().await.unwrap().is_some());
         });
     }
 

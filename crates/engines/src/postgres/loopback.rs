@@ -82,7 +82,7 @@ impl Postgres {
     /// Starts the engine on the data that it has, and promotes it as a shard's only tablet.
     pub(super) async fn lead(&mut self) -> Result {
         self.start(false).await?;
-        self.measure().await?;
+        self.read_final_position().await?;
         self.promote(1, &Quorum::default(), false).await
     }
 }

@@ -54,7 +54,7 @@ use self::users::Users;
 
 const RULES: Rules = Rules { program: "postgres", oldest: [14, 0], can_open: |[written, _], [own, _]| written == own };
 /// Once it has written everything out, a clean shutdown still waits for every follower, dead ones too.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(3);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 /// An open session still answers when the postmaster hangs; only a new one shows that.
 const NEW_SESSION_EVERY: Duration = Duration::from_millis(900);
 /// How long replay must stand still to be at its end, when the log ends in part of a record.
@@ -205,7 +205,7 @@ impl Postgres {
             histories.iter().try_for_each(fs::remove_file).during("removing a timeline's history")?;
             self.launch(ServerRole::Fenced).await?;
         }
-        self.assume(leading.clone())?;
+        self.set_role(leading.clone())?;
         if !self.is_writable().await? {
             self.execute("SELECT pg_promote(false)").await?;
         }
@@ -362,14 +362,14 @@ impl Driver for Postgres {
         self.check_libraries(config).await
     }
 
-    async fn check_up(&mut self) -> Result<HealthCheck> {
+    async fn health_check(&mut self) -> Result<HealthCheck> {
         self.check_health().await
     }
 
     async fn apply_accounts(&mut self, leading: bool) -> Result {
         self.users = None;
         // Always reload: the files may have changed for another reason too, and would otherwise count as loaded.
-        self.assume(self.role.clone())?;
+        self.set_role(self.role.clone())?;
         if leading { self.set_accounts().await } else { Ok(()) }
     }
 
@@ -407,6 +407,7 @@ impl Driver for Postgres {
 impl Replicate for Postgres {
     async fn start_following(&mut self, address: &str, term: u64) -> Result<Outcome> {
         self.guard_version().await?;
+        self.drop_spare_slots()?;
         let role = self.following(address, term);
         Ok(if self.try_launch(role).await? { Outcome::Done } else { Outcome::NeedsReclone })
     }
@@ -418,6 +419,7 @@ impl Replicate for Postgres {
         }
         self.guard_version().await?;
         self.context.volume.prepare()?;
+        self.remove_draft()?;
         self.note_leader();
         self.write_files()?;
         let mut backup = Command::new("pg_basebackup");
@@ -469,11 +471,12 @@ impl Replicate for Postgres {
 
     async fn follow(&mut self, address: &str, term: u64) -> Result {
         let role = self.following(address, term);
-        if matches!(self.role, ServerRole::OldLeader) {
+        if matches!(self.role, ServerRole::OldLeader) || self.has_spare_slots() {
             self.stop().await?;
+            self.drop_spare_slots()?;
             return self.launch(role).await;
         }
-        self.assume(role)
+        self.set_role(role)
     }
 
     async fn can_catch_up(&mut self, address: &str) -> Result<bool> {
@@ -484,9 +487,9 @@ impl Replicate for Postgres {
         self.leader_has(address, &format!("substr(pg_walfile_name('0/1'::pg_lsn + {position}), 9)")).await
     }
 
-    async fn measure(&mut self) -> Result<Option<u64>> {
+    async fn read_final_position(&mut self) -> Result<Option<u64>> {
         if !matches!(self.role, ServerRole::OldLeader) {
-            self.assume(ServerRole::Fenced)?;
+            self.set_role(ServerRole::Fenced)?;
         }
         if self.ask("SELECT pg_is_in_recovery()").await? == ["f"] {
             // The server is alone, or a switchover Job has promoted it. It acknowledges nothing until the agent agrees.
@@ -519,6 +522,7 @@ impl Replicate for Postgres {
     }
 
     async fn promote(&mut self, term: u64, quorum: &Quorum, resume: bool) -> Result {
+        self.keep_spare_slots()?;
         let leading = ServerRole::Leading { term, quorum: quorum.clone() };
         if !resume && let Some(receipt) = self.pending_cut_over().await? {
             return self.cut_over(leading, &receipt).await;
@@ -533,7 +537,7 @@ impl Replicate for Postgres {
     }
 
     async fn set_quorum(&mut self, term: u64, quorum: &Quorum) -> Result {
-        self.assume(ServerRole::Leading { term, quorum: quorum.clone() })
+        self.set_role(ServerRole::Leading { term, quorum: quorum.clone() })
     }
 
     async fn convert(&mut self, major: u32) -> Result<String> {
@@ -558,7 +562,7 @@ impl Replicate for Postgres {
 
     /// Only a shutdown ends writes safely: a commit that is cancelled, or let off its wait, looks acknowledged.
     async fn demote(&mut self) -> Result {
-        if self.context.meter().while_working(SHUTDOWN_PATIENCE, self.stop()).await.is_err() {
+        if self.context.meter().while_working(SHUTDOWN_TIMEOUT, self.stop()).await.is_err() {
             self.suspend().await?;
         }
         Ok(())

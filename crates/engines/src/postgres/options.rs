@@ -180,7 +180,7 @@ mod tests {
         let before = user.query(modes).await;
 
         let session = Session::open_database(&tablet.context.inputs.accounts.admin, "app").await.unwrap();
-        session.run_found("SELECT 'GRANT SELECT ON public.t TO app'", &[]).await.unwrap();
+        session.run_generated("SELECT 'GRANT SELECT ON public.t TO app'", &[]).await.unwrap();
         session.ddl("ALTER TABLE public.t ADD c int").await.unwrap();
         session.ddl("ALTER TABLE public.missing ADD c int").await.unwrap_err();
         assert_eq!(user.query("SELECT has_table_privilege('app', 't', 'SELECT'), count(c) FROM t").await, "t|0");

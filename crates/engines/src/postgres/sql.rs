@@ -105,7 +105,7 @@ impl Session {
     }
 
     /// Runs the statements that a query returns, one to a row. A failure does not stop the others.
-    pub async fn run_found(&self, query: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result {
+    pub async fn run_generated(&self, query: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result {
         let mut result = Ok(());
         for row in self.0.query(query, parameters).await.map_err(explain)? {
             result = result.and(self.ddl(row.try_get(0).map_err(explain)?).await);

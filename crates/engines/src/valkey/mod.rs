@@ -297,7 +297,7 @@ impl Driver for Valkey {
         self.ask_blank_server(config, "port").await.map(drop)
     }
 
-    async fn check_up(&mut self) -> Result<HealthCheck> {
+    async fn health_check(&mut self) -> Result<HealthCheck> {
         self.check_health().await
     }
 
@@ -357,7 +357,7 @@ impl Replicate for Valkey {
         self.command(&["REPLICAOF", address, &config::peer_port(self.access.stage)]).await
     }
 
-    async fn measure(&mut self) -> Result<Option<u64>> {
+    async fn read_final_position(&mut self) -> Result<Option<u64>> {
         // The agent looks for a hung engine only between actions.
         self.context
             .meter()

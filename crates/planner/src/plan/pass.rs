@@ -38,7 +38,7 @@ impl<'w> Pass<'w> {
     }
 
     /// Asks for a dry run of `objects`. Returns the first refusal, if one is known.
-    pub fn rehearse(&mut self, objects: Vec<Object>) -> Option<super::execute::Failure> {
+    pub fn dry_run(&mut self, objects: Vec<Object>) -> Option<super::execute::Failure> {
         let refusal = objects.iter().find_map(|object| self.world.refusals.get(&object.key())).cloned();
         self.plan.rehearsals.extend(objects);
         refusal

@@ -13,7 +13,7 @@ use crate::render::rehearsal;
 /// A new pod is briefly unschedulable, or unmounted, while its volume is made.
 const GRACE: Duration = Duration::from_secs(15);
 /// Time for an autoscaler to add a node, or for a volume to be attached.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 /// Time for Kubernetes to make the pods of a Job or a StatefulSet.
 const CREATION_GRACE: Duration = Duration::from_secs(5);
 
@@ -48,7 +48,7 @@ pub fn worst_problem(pass: &mut Pass, pods: &[Pod]) -> Option<PodProblem> {
 
 fn unscheduled(pass: &mut Pass, pod: &Pod) -> Option<PodProblem> {
     let (since, why) = pod.unschedulable().filter(|(since, _)| pass.elapsed(*since, GRACE))?;
-    let is_overdue = pass.elapsed(since, PATIENCE);
+    let is_overdue = pass.elapsed(since, TIMEOUT);
     let mut claims = pod.awaited_claims().into_iter().filter_map(|name| pass.get::<PersistentVolumeClaim>(name));
     let Some(claim) = claims.find(|claim| !claim.is_bound) else {
         return Some(PodProblem { why, is_lasting: is_overdue });
@@ -70,7 +70,7 @@ fn unprepared(pass: &mut Pass, pod: &Pod) -> Option<PodProblem> {
         return Some(PodProblem::lasting(Reason::PodNotStarted.because(message)));
     }
     let message = format!("pod {name} waits for its volumes or its network; see kubectl describe pod {name}");
-    Some(PodProblem { why: Reason::PodNotStarted.because(message), is_lasting: pass.elapsed(since, PATIENCE) })
+    Some(PodProblem { why: Reason::PodNotStarted.because(message), is_lasting: pass.elapsed(since, TIMEOUT) })
 }
 
 /// Why the API server refuses the pods of a Job or a StatefulSet that has lacked one for a while. This takes a dry run,
@@ -79,6 +79,6 @@ pub fn refusal(pass: &mut Pass, workload: &Object, lacking_since: Timestamp) -> 
     if !pass.elapsed(lacking_since, CREATION_GRACE) {
         return None;
     }
-    let Failure::Refused(why) = pass.rehearse(rehearsal::children(workload))? else { return None };
+    let Failure::Refused(why) = pass.dry_run(rehearsal::children(workload))? else { return None };
     Some(Reason::Refused.because(format!("{} cannot make its pods: {why}", workload.key())))
 }

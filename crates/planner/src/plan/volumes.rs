@@ -11,7 +11,7 @@ use crate::observe::PersistentVolumeClaim;
 use crate::render::patch;
 
 /// Some drivers give their errors only in Events, so a resize that takes this long counts as failed.
-const RESIZE_PATIENCE: Duration = Duration::from_secs(1800);
+const RESIZE_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Brings a claim's request to the size in `storage`, or says why its volume will not have that.
 pub fn grow(pass: &mut Pass, claim: &PersistentVolumeClaim, storage: &Storage) -> Result<(), Explanation> {
@@ -43,7 +43,7 @@ pub fn grow(pass: &mut Pass, claim: &PersistentVolumeClaim, storage: &Storage) -
 
 fn resize_failure(pass: &mut Pass, claim: &PersistentVolumeClaim) -> Option<String> {
     claim.resize_error.map(Into::into).or_else(|| {
-        let is_stuck = pass.elapsed(claim.resizing?, RESIZE_PATIENCE);
+        let is_stuck = pass.elapsed(claim.resizing?, RESIZE_TIMEOUT);
         is_stuck.then(|| format!("kubectl describe pvc {} has its driver's words", claim.name()))
     })
 }

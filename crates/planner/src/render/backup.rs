@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceRe
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use protocol::Duration;
 use protocol::access::TlsMode;
-use protocol::backup::SecretsOrder;
+use protocol::backup::SecretsRequest;
 use serde::Serialize;
 use serde_json::json;
 
@@ -73,7 +73,7 @@ pub fn secrets_permissions(owner: &Owner, store: &StoreAccess) -> [Object; 3] {
     account::with_role(owner, &name, BTreeSet::new(), rules, store)
 }
 
-pub fn secrets_job(owner: &Owner, name: &str, image: &str, order: &SecretsOrder, defaults: &PodDefaults) -> Object {
+pub fn secrets_job(owner: &Owner, name: &str, image: &str, order: &SecretsRequest, defaults: &PodDefaults) -> Object {
     let amounts = |cpu: &str, memory: &str| {
         Some([("cpu".into(), Quantity(cpu.into())), ("memory".into(), Quantity(memory.into()))].into())
     };

@@ -184,7 +184,7 @@ impl Group {
         if self.sim.outside.server_has_writers {
             self.write_to_server();
         }
-        self.sim.agents.values_mut().for_each(|agent| agent.state.introduce(TICK, false));
+        self.sim.agents.values_mut().for_each(|agent| agent.state.note_pod(TICK, false));
         for name in self.sim.names().iter().filter(|name| !self.sim.frozen.contains(*name)).collect::<Vec<_>>() {
             let major = self.sim.volumes[name].log.as_ref().map(|_| self.sim.volumes[name].major);
             self.sim.agent(name).state.on_version(major);

@@ -198,7 +198,7 @@ impl Shard {
                 volume.claim = claim;
                 let mut agent = Agent::new(pod, volume, self.coordination, self.elapsed);
                 if has_pooler {
-                    agent.state.introduce(poolers::GRACE_PERIOD, false);
+                    agent.state.note_pod(poolers::GRACE_PERIOD, false);
                 }
                 self.agents.insert(pod.name().into(), agent);
             }

@@ -37,7 +37,7 @@ impl Postgres {
             server.row(&format!("ALTER ROLE {SUCCESSOR} RENAME TO {}", escape_identifier(account))).await?;
         }
         let users: Vec<&str> = inputs.access.users.iter().map(|user| user.name.as_str()).collect();
-        server.run_found(UNMARK, &[&users]).await?;
+        server.run_generated(UNMARK, &[&users]).await?;
         // `set_accounts` grants nothing more to an account that has this comment.
         server.row(&format!("COMMENT ON ROLE {} IS {APPLICATION}", escape_identifier(account))).await?;
         split::take_every_key(admin).await.during("dropping the range constraints of a split")?;
@@ -63,12 +63,12 @@ async fn succeed_owner(session: &Session, account: &str, database: &str) -> Resu
     if owner == SUCCESSOR {
         return Ok(());
     }
-    session.run_found(include_str!("succession.sql"), &[&SUCCESSOR]).await?;
+    session.run_generated(include_str!("succession.sql"), &[&SUCCESSOR]).await?;
     for mut assignment in Assignment::read_here(session).await? {
         if assignment.role.replace(SUCCESSOR.into()).is_some_and(|role| role == owner) {
             assignment.apply(session, database).await;
         }
     }
     let last = "SELECT format('ALTER DATABASE %I OWNER TO %I', current_database(), $2::text) FROM pg_roles WHERE rolname = $1 AND rolsuper";
-    session.run_found(last, &[&owner, &SUCCESSOR]).await
+    session.run_generated(last, &[&owner, &SUCCESSOR]).await
 }

@@ -94,7 +94,7 @@ pub async fn copy(source: &OldServer, version: u32, server: &Session, admin: &st
     for ((role, grantee), options) in merged(source.rows(MEMBERSHIPS).await?) {
         // A predefined role may not exist in this version.
         let grant = "SELECT format('GRANT %I TO %I%s', rolname, $2::name, ' WITH ' || nullif($3, '')) FROM pg_roles WHERE rolname = $1";
-        server.run_found(grant, &[&role, &grantee, &options.clause()]).await.during(&grantee)?;
+        server.run_generated(grant, &[&role, &grantee, &options.clause()]).await.during(&grantee)?;
     }
     if version >= 150_000 {
         for ParameterGrant { parname, grant } in source.rows(PARAMETER_GRANTS).await? {

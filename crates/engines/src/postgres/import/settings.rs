@@ -227,5 +227,5 @@ impl Assignment {
 
 /// Removes the settings that do not come along, and those by which people stop an application's writes.
 pub async fn drop_unwanted(server: &Session, application: &str, database: &str) -> Result {
-    server.run_found(include_str!("unwanted_settings.sql"), &[&&DROPPED[..], &application, &database]).await
+    server.run_generated(include_str!("unwanted_settings.sql"), &[&&DROPPED[..], &application, &database]).await
 }

@@ -26,7 +26,7 @@ const NEAR: u64 = 16 << 20;
 const LEAST_LAG: u64 = 1 << 20;
 /// Longer than the old server can delay sending an asynchronous commit.
 const QUIET_MILLISECONDS: u64 = 2000;
-const OBSTACLES_PACE: Duration = Duration::from_secs(10);
+const OBSTACLES_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Every message from the old server says where its log ends, and the receiver pings it every five seconds.
 const REPLICATION_STATUS: &str = "SELECT latest_end_lsn - '0/0', pg_last_wal_replay_lsn() - '0/0',
@@ -118,7 +118,7 @@ impl Postgres {
         let inputs = self.context.inputs.clone();
         let search =
             async move { (replayed, obstacles::of_stream(&inputs).await.err().map(|found| found.to_string())) };
-        let pace = if self.import.idle.is_some() { Duration::ZERO } else { OBSTACLES_PACE };
+        let pace = if self.import.idle.is_some() { Duration::ZERO } else { OBSTACLES_INTERVAL };
         let found = self.import.obstacles.poll(pace, search).await;
         let is_clear = found.is_some_and(|(searched_at, obstacles)| *searched_at >= end && obstacles.is_none());
         let lag = end.saturating_sub(replayed);

@@ -65,12 +65,12 @@ impl Postgres {
     }
 
     async fn status_when(&mut self, test: impl Fn(&AgentStatus) -> bool) -> AgentStatus {
-        eventually(async || Some(self.check_up().await.unwrap().status).filter(&test)).await
+        eventually(async || Some(self.health_check().await.unwrap().status).filter(&test)).await
     }
 
     async fn promote_standby(&mut self) {
         self.context.driver_inputs.standby = None;
-        self.measure().await.unwrap();
+        self.read_final_position().await.unwrap();
         self.promote(2, &Quorum::default(), false).await.unwrap();
     }
 
@@ -415,9 +415,9 @@ impl Postgres {
     /// What a leader that has just been elected comes to say of the old server.
     async fn first_warning(&mut self) -> Option<Cause> {
         self.import = Import::default();
-        self.check_up().await.unwrap();
+        self.health_check().await.unwrap();
         eventually(async || self.import.warning.poll(Duration::MAX, std::future::pending()).await.map(drop)).await;
-        self.check_up().await.unwrap().status.warnings.first().map(|warning| warning.cause)
+        self.health_check().await.unwrap().status.warnings.first().map(|warning| warning.cause)
     }
 }
 

@@ -12,7 +12,7 @@ use super::source::OldServer;
 use crate::postgres::Postgres;
 use crate::postgres::sql::{self, Session};
 
-const PACE: Duration = Duration::from_secs(10);
+const INTERVAL: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Postgres {
@@ -28,7 +28,7 @@ impl Postgres {
                 )))
             })
         };
-        self.import.warning.poll(PACE, question).await?.clone()
+        self.import.warning.poll(INTERVAL, question).await?.clone()
     }
 }
 

@@ -49,7 +49,7 @@ struct Login {
 /// Runs work that uses [`Owners`], and then drops its login, with any that interrupted work has left.
 pub async fn dropping_logins<T>(database: &Database, work: impl Future<Output = Result<T>>) -> Result<T> {
     let result = work.await.during(&format!("in database {}", database.name));
-    database.session.run_found(DROP_LOGINS, &[]).await.and(result)
+    database.session.run_generated(DROP_LOGINS, &[]).await.and(result)
 }
 
 /// Hands out a session for one table after another. Tables of one owner share a login while they come in a row.
@@ -87,7 +87,7 @@ impl<'a> Owners<'a> {
         };
         let Login { name, session, .. } = self.login.insert(login);
         let oids: Vec<Oid> = tables.iter().map(|table| table.oid).collect();
-        admin.run_found(GRANT_WHAT_LACKS, &[name, &oids, &privileges]).await?;
+        admin.run_generated(GRANT_WHAT_LACKS, &[name, &oids, &privileges]).await?;
         let opened = match session.take() {
             Some(opened) => opened,
             None => Session::open_unprivileged(name, database).await.map_err(sql::explain)?,
@@ -102,12 +102,12 @@ impl<'a> Owners<'a> {
     /// It has no password, so only this pod can use it.
     async fn create_login(&self, rights: Rights) -> Result<Login> {
         let admin = &self.database.session;
-        admin.run_found(DROP_LOGINS, &[]).await?;
+        admin.run_generated(DROP_LOGINS, &[]).await?;
         let name = admin.row(LOGIN).await?.concat();
         let owners = rights.owners.iter().map(|owner| escape_identifier(owner)).collect::<Vec<_>>().join(", ");
         let bypass = if rights.bypasses_policies { "BYPASSRLS" } else { "" };
         admin.row(&format!("CREATE ROLE {name} LOGIN {bypass} IN ROLE {owners}")).await?;
-        admin.run_found(COPY_SETTINGS, &[&name]).await?;
+        admin.run_generated(COPY_SETTINGS, &[&name]).await?;
         Ok(Login { name, rights, session: None })
     }
 }

@@ -82,7 +82,7 @@ impl Postgres {
         let old = old_programs(&self.context.volume)
             .ok_or_else(|| Error::Failed("the old image has other programs than the data's".into()))?;
         let draft = self.context.volume.root().join(DRAFT);
-        remove(&draft).during("removing an earlier attempt")?;
+        self.remove_draft()?;
 
         self.end_recovery().await?;
         let old_files = OldFiles::of(&self.context.volume.data())?;
@@ -108,7 +108,7 @@ impl Postgres {
             outdated.extend(session.json::<Vec<String>>(OUTDATED).await?);
         }
         self.stop().await?;
-        old_files.publish(&self.context.volume.data(), "pg_replslot")?;
+        old_files.publish(&self.context.volume.data())?;
         let mut findings = format!("converting took {:.0} s", began.elapsed().as_secs_f64().ceil());
         if !outdated.is_empty() {
             let names = Vec::from_iter(outdated).join(", ");
@@ -119,12 +119,18 @@ impl Postgres {
 
     pub(super) async fn link_copy(&mut self, catalog: Catalog) -> Result {
         let (version, root) = (self.context.own_version(&RULES).await?, self.context.volume.root().to_owned());
-        remove(&root.join(DRAFT)).during("removing an earlier attempt")?;
+        self.remove_draft()?;
         self.end_recovery().await?;
         catalog.unpack(root.join("data"), root.join(DRAFT), may_differ_between_standbys).await?;
         self.context.volume.replace_data_with(root.join(DRAFT)).await?;
+        self.context.volume.write(slots::SPARE, String::new()).await?;
         self.configured.clear();
         self.context.note_version(version).await
+    }
+
+    /// Its hard links would keep the room of data that is discarded.
+    pub(super) fn remove_draft(&self) -> Result {
+        remove(&self.context.volume.root().join(DRAFT)).during("removing an earlier conversion")
     }
 
     /// Leaves all of the log in the tables' files. A standby that shuts down may not write out its buffers, and a
@@ -222,7 +228,7 @@ impl Postgres {
     }
 }
 
-/// A free-space map, a visibility map, or a further segment of a table. Their creation is not logged while they are empty.
+/// A free-space map, a visibility map, or a further segment of a table. Creating an empty one is not logged.
 fn may_differ_between_standbys(file: &Path) -> bool {
     file.file_name().is_some_and(|name| name.as_encoded_bytes().iter().any(|byte| b"._".contains(byte)))
 }

@@ -1,4 +1,4 @@
-//! What an upgrade would lose or fail at. `pg_upgrade` stops at its first finding, and drops some things without a word.
+//! What an upgrade would lose or fail at. `pg_upgrade` stops at its first finding, and drops some things silently.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,6 +11,7 @@ use crate::postgres::sql::Session;
 const IN_DATABASE: &str = include_str!("obstacles.sql");
 const IN_SERVER: &str = r"SELECT coalesce(json_agg(json_build_array(kind, name) ORDER BY name), '[]') FROM (
     SELECT 'ClosedDatabase', quote_ident(datname) FROM pg_database WHERE (NOT datallowconn OR datconnlimit = -2) AND datname <> 'template0'
+    UNION ALL SELECT 'Tablespace', quote_ident(spcname) FROM pg_tablespace WHERE pg_tablespace_location(oid) ^@ '/'
     UNION ALL SELECT 'Origin', quote_literal(roname) FROM pg_replication_origin WHERE roname !~ '^pg_\d+(_\d+)?$') found (kind, name)";
 const ENABLED_SUBSCRIPTIONS: &str =
     "SELECT coalesce(json_agg('subscription ' || quote_ident(subname)), '[]') FROM pg_subscription WHERE subenabled";
@@ -29,6 +30,7 @@ pub enum Obstacle {
     OlderAgent,
     PreparedTransaction,
     ClosedDatabase,
+    Tablespace,
     Column,
     Library,
 }
@@ -63,6 +65,7 @@ impl Obstacle {
             Self::ClosedDatabase => {
                 ["Databases take no connections", "drop each, or run ALTER DATABASE ... ALLOW_CONNECTIONS true"]
             }
+            Self::Tablespace => ["Tablespaces lie outside the volume", "move their tables, and drop them"],
             Self::Column => [
                 "Columns have types whose stored values differ between versions",
                 "change each to text, and back after the upgrade",

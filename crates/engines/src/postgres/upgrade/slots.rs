@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use agent::volume::remove;
 use agent::{During, Error, Result};
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
@@ -15,12 +16,14 @@ use crate::postgres::Postgres;
 use crate::postgres::slots::Slot;
 use crate::postgres::sql::{self, Session};
 
+/// While this file exists, the data has the converting tablet's slots, in case this tablet has to lead in its place.
+pub const SPARE: &str = "data/shardwright.spare-slots";
 const SLOTS: &str =
     "SELECT coalesce(json_agg(s ORDER BY slot_name), '[]') FROM pg_replication_slots s WHERE NOT temporary";
 /// Earlier versions forget, when they shut down, how far a consumer has got.
 const OLDEST_TO_KEEP_SLOTS: u32 = 17;
 /// A leader that has stopped for the conversion answers again once it has restarted.
-const RESTART_PATIENCE: Duration = Duration::from_secs(15);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Deserialize)]
 struct Row {
@@ -100,11 +103,28 @@ impl Postgres {
         let (account, tls, began) = (self.remote_account(), self.context.tls.for_dialing(), Instant::now());
         loop {
             let open = Session::open_peer(address, database, self.major(), &account, tls.as_deref());
-            match tokio::time::timeout(RESTART_PATIENCE, open).await.during("asking the leader about its slots")? {
-                Err(_) if began.elapsed() < RESTART_PATIENCE => tokio::time::sleep(Duration::from_millis(50)).await,
+            match tokio::time::timeout(RESTART_TIMEOUT, open).await.during("asking the leader about its slots")? {
+                Err(_) if began.elapsed() < RESTART_TIMEOUT => tokio::time::sleep(Duration::from_millis(50)).await,
                 opened => return opened.map_err(sql::explain).during("asking the leader about its slots"),
             }
         }
+    }
+
+    pub(in crate::postgres) fn has_spare_slots(&self) -> bool {
+        self.context.volume.root().join(SPARE).exists()
+    }
+
+    /// On a follower, which no consumer reads from, spare slots would keep log for good.
+    pub(in crate::postgres) fn drop_spare_slots(&self) -> Result {
+        if self.has_spare_slots() {
+            let slots = self.context.volume.data().join("pg_replslot");
+            remove(&slots).and_then(|()| std::fs::create_dir(slots)).during("removing spare slots")?;
+        }
+        self.keep_spare_slots()
+    }
+
+    pub(in crate::postgres) fn keep_spare_slots(&self) -> Result {
+        remove(&self.context.volume.root().join(SPARE)).during(SPARE)
     }
 
     pub(super) async fn create_slots(&self, slots: &[LogicalSlot]) -> Result {

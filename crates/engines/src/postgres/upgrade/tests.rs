@@ -137,6 +137,33 @@ fn an_upgrade_from_14_is_held_by_all_that_it_would_lose_or_fail_at_and_then_chan
 }
 
 #[test]
+fn a_tablespace_outside_the_volume_holds_an_upgrade() {
+    in_pod(&["postgresql=18", "postgresql=17"], async |pod| {
+        let leader = leader(&pod, 17).await;
+        let mut tablet = copy(&pod).await;
+        tablet.follow(LEADER, 1).await.unwrap();
+        // Made after the copy, since both servers have one file system here.
+        let directory = leader.data().with_extension("tablespace");
+        pod.run(Command::new("mkdir").arg(&directory)).await.unwrap();
+        leader.admin("app", &format!("CREATE TABLESPACE cold LOCATION '{}'", directory.display())).await;
+        let has_it = "SELECT count(*) FROM pg_tablespace WHERE spcname = 'cold'";
+        eventually(async || (Server::TABLET.app(has_it).await == "1").then_some(())).await;
+        assert_held(upgrade(tablet).await, &["outside the volume (cold)"]);
+    });
+}
+
+#[test]
+fn a_failed_conversion_leaves_nothing_on_the_volume_once_the_tablet_clones_again() {
+    in_pod(&["postgresql=18", "postgresql=17"], async |pod| {
+        leader(&pod, 17).await;
+        let draft = Path::new(VOLUME_DIRECTORY).join(super::DRAFT);
+        fs::create_dir_all(draft.join("base")).unwrap();
+        let _tablet = copy(&pod).await;
+        assert!(!draft.exists());
+    });
+}
+
+#[test]
 fn an_awkward_database_comes_through_an_upgrade_from_17_unchanged() {
     in_pod(&["postgresql=18", "postgresql=17"], async |pod| {
         let leader = leader(&pod, 17).await;
@@ -155,6 +182,7 @@ fn a_follower_keeps_its_own_tables_and_acknowledges_the_new_versions_first_commi
         let leader = leader(&pod, 17).await;
         pod.load(leader, &[Part::Objects]).await;
         leader.app("CREATE TABLE big AS SELECT n, repeat('x', 1000) FROM generate_series(1, 100000) n").await;
+        leader.admin("app", "SELECT pg_create_logical_replication_slot('changes', 'test_decoding')").await;
         let (before, data) = (leader.describe("app").await, Path::new(VOLUME_DIRECTORY).join("data"));
         // One pod has one volume, so the two tablets take turns.
         let (own_copy, converted) = (data.with_file_name("own-copy"), Server { port: 5435 });
@@ -173,19 +201,30 @@ fn a_follower_keeps_its_own_tables_and_acknowledges_the_new_versions_first_commi
         tablet.link(Catalog::of(converted.data())).await.unwrap();
         assert!(!table.is_empty() && inodes().await.unwrap() == table);
 
+        // If the converter is lost now, this tablet leads in its place, with the users' slots.
+        let (linked, slots) =
+            (data.with_file_name("linked"), "SELECT slot_name FROM pg_replication_slots WHERE plugin > ''");
+        pod.run(Command::new("cp").arg("-aT").args([&data, &linked])).await.unwrap();
+        tablet.context.driver_inputs = DriverInputs::default();
+        tablet.lead().await.unwrap();
+        assert_eq!(Server::TABLET.admin("app", slots).await, "changes");
+        Server::TABLET.admin("app", "SELECT pg_logical_slot_get_changes('changes', NULL, NULL)").await;
+        tablet.stop().await.unwrap();
+        tablet.context.volume.replace_data_with(linked).await.unwrap();
+
         fs::write(converted.data().join("pg_hba.conf"), "local replication all trust\nhost all all all trust").unwrap();
         let config = [("synchronous_standby_names", "*"), ("wal_level", "logical"), ("max_prepared_transactions", "2")];
         pod.start_server(18, converted, &config).await;
         let socket = format!("{LEADER}/.s.PGSQL.5432");
         fs::remove_file(&socket).unwrap();
         symlink(format!("{AGENT_DIRECTORY}/.s.PGSQL.5435"), socket).unwrap();
-        tablet.context.driver_inputs = DriverInputs::default();
         tablet.start_following(LEADER, 2).await.unwrap();
+        assert_eq!(Server::TABLET.admin("app", slots).await, "");
         converted.app("SET synchronous_commit = remote_apply; DELETE FROM big WHERE n > 10").await;
         converted.app("VACUUM big").await;
         assert_eq!(Server::TABLET.app("SELECT count(*) FROM big").await, "10");
         converted.app("SET synchronous_commit = remote_apply; INSERT INTO big SELECT n, repeat('x', 1000) FROM generate_series(11, 100000) n").await;
-        tablet.measure().await.unwrap();
+        tablet.read_final_position().await.unwrap();
         tablet.promote(3, &Quorum::default(), false).await.unwrap();
         before.assert_same(&Server::TABLET.describe("app").await);
     });

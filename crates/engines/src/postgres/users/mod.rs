@@ -71,12 +71,17 @@ impl Converge for Users {
         let (session, mut failures) = (self.open("postgres").await?, Failures::new());
         shut_out_others(&session, access).await?;
         let ledgers: Vec<String> = access.users.iter().map(|user| ledger_of(&user.name)).collect();
-        session.run_found(MISSING_ROLES, &[&ledgers, &LEDGER]).await?;
+        session.run_generated(MISSING_ROLES, &[&ledgers, &LEDGER]).await?;
         for user in &access.users {
             note(&mut failures, "user", &user.name, self.make_user(&session, user).await);
         }
         for user in &access.users {
-            note(&mut failures, "user", &user.name, session.run_found(MEMBERSHIPS, &[&user.name, &user.roles]).await);
+            note(
+                &mut failures,
+                "user",
+                &user.name,
+                session.run_generated(MEMBERSHIPS, &[&user.name, &user.roles]).await,
+            );
         }
         for database in &access.databases {
             note(&mut failures, "database", &database.name, self.make_database(&session, database).await);
@@ -158,7 +163,7 @@ impl Users {
             FROM unnest($1::text[]) wanted WHERE wanted NOT IN (SELECT extname FROM pg_extension)";
         let session = self.open(&database.name).await?;
         for extension in &database.extensions {
-            session.run_found(missing, &[&[extension].as_slice()]).await?;
+            session.run_generated(missing, &[&[extension].as_slice()]).await?;
         }
         Ok(())
     }
@@ -185,16 +190,16 @@ impl Users {
         // With default privileges, a `REVOKE` just after `CREATE` has something to revoke.
         let creators: Vec<String> = writers.chain(owner).chain([self.admin.username.clone()]).collect();
         let body = fill_in(include_str!("close_bypasses.sql"), &users);
-        session.run_found(&fill_in(include_str!("event_trigger.sql"), &users), &[&body]).await?;
+        session.run_generated(&fill_in(include_str!("event_trigger.sql"), &users), &[&body]).await?;
         for user in users {
             let only_reads = user.rights == Rights::ReadOnly;
             if only_reads {
-                session.run_found(CLOSE_PUBLIC, &[]).await?;
+                session.run_generated(CLOSE_PUBLIC, &[]).await?;
             }
             let ledger = ledger_of(&user.name);
-            session.run_found(OPEN_LEDGER, &[&user.name, &ledger]).await?;
+            session.run_generated(OPEN_LEDGER, &[&user.name, &ledger]).await?;
             let grants = fill_in(include_str!("grants.sql"), &[user]);
-            session.run_found(&grants, &[&user.name, &only_reads, &creators, &ledger]).await?;
+            session.run_generated(&grants, &[&user.name, &only_reads, &creators, &ledger]).await?;
         }
         Ok(())
     }
@@ -228,7 +233,7 @@ fn fill_in(sql: &str, users: &[&Login]) -> String {
 async fn shut_out_others(session: &Session, access: &Access) -> Result {
     let [admitted, without_databases] = [&access.users, &access.users_without_databases]
         .map(|users| users.iter().map(|user| user.name.as_str()).collect::<Vec<_>>());
-    session.run_found(MISSING_ROLES, &[&without_databases, &""]).await?;
+    session.run_generated(MISSING_ROLES, &[&without_databases, &""]).await?;
     let others = format!(
         "SELECT format('ALTER ROLE %1$I NOLOGIN PASSWORD NULL; ALTER ROLE %1$I RESET default_transaction_read_only;
             COMMENT ON ROLE %1$I IS %2$L', rolname, {REMOVED})
@@ -236,5 +241,5 @@ async fn shut_out_others(session: &Session, access: &Access) -> Result {
          WHERE (comment = {MANAGED} AND rolname::text <> ALL($1::text[]))
             OR (rolname::text = ANY($2::text[]) AND (rolcanlogin OR comment IS DISTINCT FROM {REMOVED}))"
     );
-    session.run_found(&others, &[&admitted, &without_databases]).await
+    session.run_generated(&others, &[&admitted, &without_databases]).await
 }

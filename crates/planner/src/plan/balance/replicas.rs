@@ -28,17 +28,17 @@ struct Search<'a> {
 pub fn plan_replicas(layout: &Layout) -> Vec<Shift> {
     let mut search =
         Search { original: layout, now: layout.clone(), held: vec![Default::default(); layout.nodes.len()] };
-    for tablet_index in pieces(layout) {
+    for tablet_index in tablet_indexes(layout) {
         let tablet = &layout.shards[tablet_index.0].tablets[tablet_index.1];
         search.held[tablet.node][usize::from(tablet.voter)].push(tablet_index);
     }
-    search.part_shards();
+    search.spread_shards();
     // A later stage can open a way for an earlier one, and never undoes it.
     while [SearchStage::Replicas, SearchStage::Voters, SearchStage::Totals]
         .map(|stage| search.even_out(stage))
         .contains(&true)
     {}
-    let shifts = pieces(layout).map(|(shard, tablet)| Shift {
+    let shifts = tablet_indexes(layout).map(|(shard, tablet)| Shift {
         shard,
         tablet,
         from: layout.shards[shard].tablets[tablet].node,
@@ -47,7 +47,7 @@ pub fn plan_replicas(layout: &Layout) -> Vec<Shift> {
     shifts.filter(|shift| shift.from != shift.to).collect()
 }
 
-fn pieces(layout: &Layout) -> impl Iterator<Item = TabletIndex> {
+fn tablet_indexes(layout: &Layout) -> impl Iterator<Item = TabletIndex> {
     layout
         .shards
         .iter()
@@ -73,8 +73,8 @@ impl Search<'_> {
     }
 
     /// Moves each follower that shares its node with another tablet of its shard to the emptiest node that takes it.
-    fn part_shards(&mut self) {
-        for tablet_index in pieces(self.original) {
+    fn spread_shards(&mut self) {
+        for tablet_index in tablet_indexes(self.original) {
             let (shard, is_open) = (&self.now.shards[tablet_index.0], |node: usize| self.now.nodes[node].is_open());
             let from = shard.tablets[tablet_index.1].node;
             let is_shared = shard.tablets.iter().filter(|tablet| tablet.node == from).count() > 1;
@@ -111,7 +111,7 @@ impl Search<'_> {
         let has_goal = open.first().is_some_and(|emptiest| is_goal(*emptiest));
         while has_goal && let Some((from, chain)) = chains.pop_front() {
             for to in std::mem::take(&mut unreached) {
-                match self.best_tablet_index(stage, from, to, &chain).map(|it| [&chain[..], &[(it, to)]].concat()) {
+                match self.best_to_move(stage, from, to, &chain).map(|it| [&chain[..], &[(it, to)]].concat()) {
                     Some(longer) if is_goal(to) => return longer,
                     Some(longer) => chains.push_back((to, longer)),
                     None => unreached.push(to),
@@ -122,7 +122,7 @@ impl Search<'_> {
     }
 
     /// The cheapest tablet to move: one that moves anyway, then a voter, then a follower, which needs no switchover.
-    fn best_tablet_index(
+    fn best_to_move(
         &self,
         stage: SearchStage,
         from: usize,
@@ -133,8 +133,8 @@ impl Search<'_> {
         let classes = classes.filter(|(_, class)| {
             *class == stage || (stage == SearchStage::Totals && self.count(*class, from) > self.count(*class, to))
         });
-        let pieces = classes.flat_map(|(class, _)| &self.held[from][class]).copied();
-        let free = pieces.filter(|tablet_index| {
+        let tablet_indexes = classes.flat_map(|(class, _)| &self.held[from][class]).copied();
+        let free = tablet_indexes.filter(|tablet_index| {
             chain.iter().all(|(other, _)| other.0 != tablet_index.0) && self.may_move(*tablet_index, to)
         });
         free.max_by_key(|&(shard, index)| {

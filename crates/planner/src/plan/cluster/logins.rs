@@ -78,8 +78,8 @@ pub fn ensure_group_credentials(
     }
     let mut accounts = BTreeMap::new();
     // A split's children are included, so that pods have their logins before the shard map names them.
-    let unborn: Vec<KeyRange> = cluster.unborn_ranges(group).cloned().collect();
-    for range in ranges.iter().chain(&unborn) {
+    let pending: Vec<KeyRange> = cluster.pending_ranges(group).cloned().collect();
+    for range in ranges.iter().chain(&pending) {
         let Some(shard) = shard_of(cluster, pass, group, range) else { continue };
         let inherits = cluster.spec.sharding(group).is_some() && pass.exists(Kind::Secret, &shard.connection_secret());
         if shard.data_set().is_none() && !inherits {

@@ -9,7 +9,7 @@ use api::parts::Retention;
 use api::{Component, Explanation, Key, Kind, Reason, State, keys, names};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
-use protocol::backup::{CURRENT_KEY, Origin, RestorePoint, SecretsOrder, SecretsTask};
+use protocol::backup::{CURRENT_KEY, Origin, RestorePoint, SecretsRequest, SecretsTask};
 use protocol::{RECORD_KEY, ShardRecord, cluster_directory, digest, is_default};
 use serde::{Deserialize, Serialize};
 
@@ -145,7 +145,7 @@ pub fn recover_secrets(cluster: &mut ClusterState, pass: &mut Pass) -> Option<Co
                 return None;
             }
         }
-        None if exchange.is_some() => _ = carry(cluster, pass, &order, digest(&order)),
+        None if exchange.is_some() => _ = run_job(cluster, pass, &order, digest(&order)),
         None => {}
     }
     Some(match cluster.record.secret_backup.failure() {
@@ -240,7 +240,7 @@ pub fn store_secrets(cluster: &mut ClusterState, pass: &mut Pass) {
     let is_due = |state: &SecretBackup| state.stored.as_ref() != Some(&inputs) || state.stored_with != last_backup;
     if is_due(&cluster.record.secret_backup) && is_handed_over {
         let order = order(cluster, SecretsTask::Store(Box::new(destination)));
-        if carry(cluster, pass, &order, digest(&(&inputs, &last_backup))) {
+        if run_job(cluster, pass, &order, digest(&(&inputs, &last_backup))) {
             cluster.record.secret_backup.stored = Some(inputs.clone());
             cluster.record.secret_backup.stored_with = last_backup.clone();
         }
@@ -303,8 +303,8 @@ fn remove_carrier(cluster: &mut ClusterState, pass: &mut Pass) {
     (state.run, state.stored, state.is_current) = (None, None, false);
 }
 
-fn order(cluster: &ClusterState, task: SecretsTask) -> SecretsOrder {
-    SecretsOrder {
+fn order(cluster: &ClusterState, task: SecretsTask) -> SecretsRequest {
+    SecretsRequest {
         namespace: cluster.owner.namespace.clone(),
         exchange: names::secret_backup(cluster.owner.name()),
         task,
@@ -337,7 +337,7 @@ fn remove_finished_jobs(cluster: &ClusterState, pass: &mut Pass) {
 }
 
 /// Runs the Job until it succeeds, and returns whether it has.
-fn carry(cluster: &mut ClusterState, pass: &mut Pass, order: &SecretsOrder, inputs: String) -> bool {
+fn run_job(cluster: &mut ClusterState, pass: &mut Pass, order: &SecretsRequest, inputs: String) -> bool {
     let (stem, serial) = (format!("{}-secrets", cluster.owner.name()), pass.record_map().map(|it| it.object.version()));
     let unique = names::run(&stem, &digest(&(&inputs, cluster.subject.uid(), serial)));
     let begun = cluster.record.secret_backup.run.take().filter(|run| run.inputs == inputs);
@@ -352,7 +352,7 @@ fn carry(cluster: &mut ClusterState, pass: &mut Pass, order: &SecretsOrder, inpu
     has_succeeded
 }
 
-fn follow_job(cluster: &ClusterState, pass: &mut Pass, order: &SecretsOrder, run: &mut SecretBackupRun) -> bool {
+fn follow_job(cluster: &ClusterState, pass: &mut Pass, order: &SecretsRequest, run: &mut SecretBackupRun) -> bool {
     let Some(job) = pass.owned::<Job>(&run.job) else {
         let (image, defaults) = (&pass.world.agent_image, &cluster.spec.pod_defaults);
         let job = render::backup::secrets_job(&cluster.owner, &run.job, image, order, defaults);

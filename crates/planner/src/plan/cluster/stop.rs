@@ -12,7 +12,7 @@ use crate::observe::Activity;
 use crate::plan::Pass;
 
 /// Time for new nodes, image pulls and crash recovery. A part that is not healthy by then counts as broken.
-const START_PATIENCE: Duration = Duration::from_secs(600);
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 enum StopState<'a> {
     /// A Restore or a job is running, and is allowed to finish.
@@ -90,7 +90,7 @@ pub fn halt(cluster: &mut ClusterState, running: &[&str]) {
 /// A part starts again once all its dependencies work, and any job that the restored data lacks has run.
 pub fn resume_halted_parts(cluster: &mut ClusterState, pass: &mut Pass) {
     for (name, since) in cluster.record.starting.clone() {
-        if cluster.component(&name).is_none_or(|part| part.healthy) || pass.elapsed(since, START_PATIENCE) {
+        if cluster.component(&name).is_none_or(|part| part.healthy) || pass.elapsed(since, START_TIMEOUT) {
             cluster.record.starting.remove(&name);
         }
     }

@@ -6,7 +6,7 @@ use api::engine::release::major_in_tag;
 use api::shard::ShardSpec;
 use api::{Kind, Object, keys, merge, names, text};
 use protocol::access::AccessReport;
-use protocol::backup::{BackupReport, Inventory, Origin, RequestResult, Restored, SecretsOrder, SecretsTask};
+use protocol::backup::{BackupReport, Inventory, Origin, RequestResult, Restored, SecretsRequest, SecretsTask};
 use protocol::pooler::PoolerReport;
 use protocol::{
     AgentStatus, Capability, Conversion, Lag, Leadership, LockHolder, MaintenanceReport, Position, RECORD_KEY,
@@ -47,7 +47,7 @@ pub fn finish_jobs(store: &mut Store) {
 
 /// A preview does not read the store.
 fn fetch_no_secrets(store: &mut Store, job: &Object) {
-    let order = serde_json::from_str::<SecretsOrder>(text(job.at("/spec/template/spec/containers/0/args/1")));
+    let order = serde_json::from_str::<SecretsRequest>(text(job.at("/spec/template/spec/containers/0/args/1")));
     if let Some(order) = order.ok().filter(|order| matches!(order.task, SecretsTask::Fetch(_))) {
         let answer = json!({"data": {order.answer_key(): render::secret::data("{}")}});
         store.patch(Kind::Secret.key(order.exchange), &answer);

@@ -55,7 +55,7 @@ pub fn ensure_credentials(shard: &mut ShardState, pass: &mut Pass) -> Credential
 
 fn ensure_admin(shard: &ShardState, pass: &mut Pass) -> Result<bool, Unavailable> {
     let name = names::admin(shard.owner.name());
-    let password = password(shard, pass, &names::admin(&keeper_of_passwords(shard)))?;
+    let password = password(shard, pass, &names::admin(&password_owner(shard)))?;
     Ok(store(shard, pass, &name, &shard.engine.admin_user, &password))
 }
 
@@ -67,7 +67,7 @@ fn ensure_application(shard: &mut ShardState, pass: &mut Pass) -> Result<Applica
     shard.stored.users_credentials = is_foreign && (shard.stored.users_credentials || named.as_ref() == Some(&name));
 
     let Some(source) = named.or_else(|| shard.stored.users_credentials.then(|| name.clone())) else {
-        let kept = names::credentials(&keeper_of_passwords(shard));
+        let kept = names::credentials(&password_owner(shard));
         let password = password(shard, pass, &kept)?;
         let username = pass.get::<Secret>(&kept).and_then(|secret| secret.value("username"));
         let username = username.unwrap_or_else(|| APPLICATION_USER.into());
@@ -123,7 +123,7 @@ fn users_login(shard: &ShardState, secret: &Secret) -> Result<(String, String), 
 }
 
 /// The accounts come with the data, so until the cut-over a child's passwords are its parent's.
-fn keeper_of_passwords(shard: &ShardState) -> String {
+fn password_owner(shard: &ShardState) -> String {
     shard.record.parent.as_ref().map_or(shard.owner.name(), |parent| &parent.shard).into()
 }
 

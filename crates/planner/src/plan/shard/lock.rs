@@ -71,7 +71,7 @@ pub fn acquire_lock(shard: &mut ShardState, holder: LockHolder, witnesses: &[Str
 fn begin_freshness_check(shard: &mut ShardState, holder: LockHolder) -> Wait {
     *shard.record.edit().freshness_check += 1;
     *shard.record.edit().lock = Some(DisruptionLock { purpose: holder, since: shard.now, begun: false });
-    Wait::draining("calling the roll", Some(Ticket(())))
+    Wait::draining("waiting for the other tablets to answer", Some(Ticket(())))
 }
 
 fn has_answered(shard: &ShardState, tablet: &str) -> bool {
@@ -114,6 +114,6 @@ fn describe(holder: &LockHolder) -> String {
         LockHolder::Restart { tablet, .. } => format!("the restart of {tablet}"),
         LockHolder::Drain { tablet, .. } => format!("the drain of {tablet}"),
         LockHolder::Retire { tablet } => format!("the turndown of {tablet}"),
-        LockHolder::Switchover(transfer) => format!("Switchover {}", transfer.request),
+        LockHolder::Switchover(handover) => format!("Switchover {}", handover.request),
     }
 }

@@ -56,7 +56,7 @@ fn run<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Summary {
     leadership::start_again(shard);
     if let Some((state, why)) = transfer::stop_for_restore(shard, pass) {
         let credentials = credentials::ensure_credentials(shard, pass);
-        order_stores(shard, pass);
+        configure_backups_and_restores(shard, pass);
         commit(shard, pass, &before);
         let leadership = Component::explained(leadership::NAME, state, why);
         return status::summarise(shard, pass, credentials, leadership, &Changes::default());
@@ -74,7 +74,7 @@ fn run<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Summary {
     changes.trim = transfer::advance_trim(shard, pass);
     changes.shared_node = moves::shared_node(shard, pass);
     lock::settle_lock(shard, pass, switchover.or(changes.ticket.take()));
-    order_stores(shard, pass);
+    configure_backups_and_restores(shard, pass);
 
     objects::ensure_supporting_objects(shard, pass);
     let cannot_shrink =
@@ -121,12 +121,12 @@ fn lead<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Component {
     leadership::describe_leadership(shard, pass, obstacle)
 }
 
-fn order_stores(shard: &mut ShardState, pass: &mut Pass) {
+fn configure_backups_and_restores(shard: &mut ShardState, pass: &mut Pass) {
     backups::describe_store(shard);
     shard.record.edit().backups.origin = shard.origin();
     transfer::note_other_shards(shard, pass);
     let restores = transfer::serve_restores(shard, pass);
-    backups::order_backups(shard, pass, restores);
+    backups::configure_archiver(shard, pass, restores);
 }
 
 /// If several machines want the disruption lock in one pass, the first in this order gets it.
@@ -139,7 +139,7 @@ fn make_changes<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Chan
     }
     switchover::leave_cordoned_node(shard, pass);
     let (drain, drain_waits) = drain::serve_drains(shard, pass);
-    let (turndown, turndowns) = turndown::lock_down(shard, pass);
+    let (turndown, turndowns) = turndown::turn_down(shard, pass);
     let reload_waits = reload::reload_settings(shard, pass);
     let (rollout, mut waits) = rollout::roll_out(shard, pass);
     waits.extend(drain_waits);

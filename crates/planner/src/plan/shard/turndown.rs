@@ -48,7 +48,7 @@ fn turndown_state<'w>(shard: &ShardState<'_, 'w>, tablet: &Tablet<'w>) -> Turndo
     }
 }
 
-pub fn lock_down(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Turndowns) {
+pub fn turn_down(shard: &mut ShardState, pass: &mut Pass) -> (Option<Ticket>, Turndowns) {
     let mut orphans: Vec<Tablet> = shard.tablets.iter().filter(|tablet| tablet.is_orphan()).cloned().collect();
     // Tablets that are leaving already go first, and then the unhealthy, which only weaken the quorum.
     orphans.sort_by_key(|tablet| (tablet.member.belongs(), tablet.healthy));

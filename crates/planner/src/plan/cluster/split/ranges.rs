@@ -43,7 +43,7 @@ impl<'a> ClusterState<'a, '_> {
     }
 
     /// The children that have been made, and do not serve yet.
-    pub fn unborn_ranges(&self, group: &str) -> impl Iterator<Item = &KeyRange> {
+    pub fn pending_ranges(&self, group: &str) -> impl Iterator<Item = &KeyRange> {
         let is_copying = |split: &&Split| matches!(split.order.step, SplitStep::Follow | SplitStep::CutOver);
         let splits = self.record.splits.values().filter(move |split| split.group == group).filter(is_copying);
         splits.flat_map(|split| split.order.children.values())

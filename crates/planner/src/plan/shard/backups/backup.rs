@@ -20,7 +20,7 @@ use crate::render;
 /// How many failed attempts end a Backup. An attempt whose tablet goes away does not count.
 const TRIES: u32 = 3;
 /// How long a scratch Shard may be stalled for a reason unrelated to the backup, such as a lack of nodes.
-const SCRATCH_PATIENCE: Duration = Duration::from_secs(600);
+const SCRATCH_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
@@ -192,7 +192,7 @@ fn verify(shard: &mut ShardState, pass: &mut Pass, backup: &str) -> RequestProgr
         return RequestProgress::failed(Reason::VerificationFailed.because(message));
     }
     let stalled = observe::true_condition(&scratch, ConditionType::Stalled).and_then(|stalled| stalled.since);
-    if stalled.is_some_and(|since| pass.elapsed(since, SCRATCH_PATIENCE)) {
+    if stalled.is_some_and(|since| pass.elapsed(since, SCRATCH_TIMEOUT)) {
         return RequestProgress::failed(why.reason.because(format!("cannot verify backup {backup}: {}", why.message)));
     }
     verifying(why.about(&name).message)

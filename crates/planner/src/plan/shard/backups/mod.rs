@@ -107,7 +107,7 @@ pub fn describe_store(shard: &mut ShardState) {
 }
 
 /// `restores` is the number of Restores that are open.
-pub fn order_backups(shard: &mut ShardState, pass: &mut Pass, restores: usize) {
+pub fn configure_archiver(shard: &mut ShardState, pass: &mut Pass, restores: usize) {
     let backups = backup::serve_backups(shard, pass);
     let is_taking = shard.record.backups.take.is_some();
     shard.record.edit().backups.image = is_taking.then(|| shard.spec.tablets.image.clone());

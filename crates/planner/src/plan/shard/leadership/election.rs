@@ -12,7 +12,7 @@ use crate::plan::shard::leadership::{failover, quorum, spend_override};
 use crate::plan::shard::tablets::Tablet;
 
 /// After this long, a planned handover that the old leader has not completed counts as a failure.
-const HANDOVER_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
+const HANDOVER_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);
 
 impl ShardState<'_, '_> {
     fn ballot<'s>(&'s self, previous: Option<&'s str>, lossless: bool) -> Ballot<'s> {
@@ -46,7 +46,7 @@ pub fn outbid_reported_terms(
     planned: Option<Timestamp>,
 ) -> bool {
     if let Some(since) = planned {
-        pass.wake_at(since + HANDOVER_PATIENCE);
+        pass.wake_at(since + HANDOVER_TIMEOUT);
     }
     let is_behind = shard.highest_reported_term() > shard.record.term
         || (previous.is_none()
@@ -64,7 +64,7 @@ pub fn elect(
     planned: Option<Timestamp>,
     preferred: Option<String>,
 ) -> Option<String> {
-    let lossless = planned.is_some_and(|since| shard.now.duration_since(since) < HANDOVER_PATIENCE);
+    let lossless = planned.is_some_and(|since| shard.now.duration_since(since) < HANDOVER_TIMEOUT);
     let ballot = shard.ballot(previous, lossless);
     match choose(shard, &ballot, preferred.as_deref()) {
         Ok(leader) => promote(shard, &leader),

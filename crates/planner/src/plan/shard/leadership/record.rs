@@ -133,9 +133,9 @@ impl Record {
                 record.leadership = Leadership::Electing { previous: None, cause, planned: Some(now) };
             }
             NewData::Stored { identity } => {
-                *record = succeed(record, ShardRecord { identity, ..ShardRecord::default() })
+                *record = keep_shard_fields(record, ShardRecord { identity, ..ShardRecord::default() })
             }
-            NewData::Retained(earlier) => *record = succeed(record, *earlier),
+            NewData::Retained(earlier) => *record = keep_shard_fields(record, *earlier),
         }
     }
 
@@ -162,7 +162,7 @@ fn bootstrap(record: &mut ShardRecord, source: Option<SourceTablet>) {
 }
 
 /// The record `next`, with the fields of `old` that belong to the shard and not to its data.
-fn succeed(old: &ShardRecord, next: ShardRecord) -> ShardRecord {
+fn keep_shard_fields(old: &ShardRecord, next: ShardRecord) -> ShardRecord {
     let mut record = ShardRecord {
         serial: old.serial,
         ordinals: old.ordinals.clone(),

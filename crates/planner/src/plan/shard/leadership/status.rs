@@ -12,7 +12,7 @@ use crate::plan::shard::tablets::Tablet;
 
 pub const NAME: &str = "leadership";
 /// An ordinary failover is over well within this.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl ShardState<'_, '_> {
     /// Why the `force-leader` annotation has no effect, if it is set and has none.
@@ -37,7 +37,7 @@ impl ShardState<'_, '_> {
 }
 
 pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option<String>) -> Component {
-    let replication_info =
+    let force_leader_advice =
         format!("to give up writes that may be missing, annotate the Shard with {}=<pod>", keys::FORCE_LEADER);
     let pending = |reason, message| Component::of(NAME, State::Pending, reason, message);
     if shard.record.follows_server() {
@@ -77,7 +77,12 @@ pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option
         }
         (Leadership::Led { .. }, leader, Some(obstacle)) => {
             let component = if hopeless {
-                Component::of(NAME, State::Blocked, Reason::LeaderSuspected, format!("{obstacle}; {replication_info}"))
+                Component::of(
+                    NAME,
+                    State::Blocked,
+                    Reason::LeaderSuspected,
+                    format!("{obstacle}; {force_leader_advice}"),
+                )
             } else {
                 pending(Reason::LeaderSilent, obstacle)
             };
@@ -103,7 +108,7 @@ pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option
                 NAME,
                 State::Blocked,
                 Reason::NoSafeLeader,
-                format!("{cause}; {obstacle}; {replication_info}"),
+                format!("{cause}; {obstacle}; {force_leader_advice}"),
             )
         }
         (Leadership::Electing { cause, .. }, _, obstacle) => {
@@ -115,7 +120,7 @@ pub fn describe_leadership(shard: &ShardState, pass: &mut Pass, obstacle: Option
 fn has_waited(shard: &ShardState, pass: &mut Pass) -> bool {
     let before = components(shard.subject).into_iter().find(|component| component.name == NAME);
     before.is_some_and(|before| match before.state {
-        State::Pending => before.changed_at().is_some_and(|since| pass.elapsed(since, PATIENCE)),
+        State::Pending => before.changed_at().is_some_and(|since| pass.elapsed(since, TIMEOUT)),
         state => matches!(state, State::Blocked | State::Failed),
     })
 }

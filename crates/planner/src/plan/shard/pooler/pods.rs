@@ -43,11 +43,11 @@ pub fn ensure_pooler_pods<'a>(
     pooler: &'a Pooler,
     stored: &PoolerConfig,
 ) {
-    let pooler_config = stored.revision.as_str();
+    let config_revision = stored.revision.as_str();
     let pods: Vec<Pod> = pooler_pods(shard, pass).into_iter().filter(|pod| !pod.terminating()).collect();
     for pod in &pods {
         // Changing an annotation makes the kubelet refresh the mounted Secret at once.
-        pass.patch(pod, patch::annotation(keys::ACCESS, Some(pooler_config)));
+        pass.patch(pod, patch::annotation(keys::ACCESS, Some(config_revision)));
     }
     if shard.spec.paused {
         return;
@@ -73,7 +73,7 @@ pub fn ensure_pooler_pods<'a>(
     for _ in 0..replicas.saturating_sub(current.len()).min(room) {
         let name = names.find(|name| !pass.exists(Kind::Pod, name)).unwrap_or_default();
         let mut pod = blueprint.pod(pass.platform(), owner, &name, &pass.world.agent_image);
-        render::annotate(&mut pod, keys::ACCESS, Some(pooler_config));
+        render::annotate(&mut pod, keys::ACCESS, Some(config_revision));
         pass.after(vec![Kind::ServiceAccount.key(names::pooler(owner.name()))], |pass| pass.push(Step::Create(pod)));
     }
 }

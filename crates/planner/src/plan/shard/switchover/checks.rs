@@ -22,7 +22,7 @@ impl<'w> ShardState<'_, 'w> {
 }
 
 /// The handover for a request, or else the state that keeps it from beginning.
-#[allow(clippy::result_large_err, reason = "the transfer is as large")]
+#[allow(clippy::result_large_err, reason = "the handover is as large")]
 pub fn check_request(shard: &ShardState, pass: &mut Pass, request: &Request) -> Result<Handover, SwitchoverState> {
     let Request { view, spec, ahead, .. } = request;
     if let Some(why) = view.candidate.and_then(|candidate| refuse_candidate(shard, candidate, &spec.shard)) {
@@ -53,7 +53,7 @@ pub fn check_request(shard: &ShardState, pass: &mut Pass, request: &Request) -> 
 
     let term = shard.record.term;
     let is_same = |old: &&Handover| old.uid == view.uid() && old.from == from && old.to == to && old.term == term;
-    let transfer = shard.transfer().filter(is_same).cloned().unwrap_or_else(|| Handover {
+    let handover = shard.handover().filter(is_same).cloned().unwrap_or_else(|| Handover {
         request: view.name().into(),
         uid: view.uid().into(),
         from,
@@ -64,7 +64,7 @@ pub fn check_request(shard: &ShardState, pass: &mut Pass, request: &Request) -> 
         promoted_at: None,
         job_seen: false,
     });
-    job::rehearse_job(shard, pass, request, &transfer).map_or(Ok(transfer), |why| Err(Waiting(why)))
+    job::dry_run_job(shard, pass, request, &handover).map_or(Ok(handover), |why| Err(Waiting(why)))
 }
 
 /// Faults of a named candidate that no waiting will mend.

@@ -31,8 +31,8 @@ impl<'a> ShardState<'a, '_> {
     }
 
     /// Whether one of the two tablets has still not stopped, although every lease has run out.
-    pub fn is_abandoned(&self, transfer: &Handover) -> bool {
-        !are_fenced(self, transfer) && self.reports().any(|(_, report)| report.waited)
+    pub fn is_abandoned(&self, handover: &Handover) -> bool {
+        !are_fenced(self, handover) && self.reports().any(|(_, report)| report.waited)
     }
 }
 
@@ -50,7 +50,7 @@ pub fn job_outcome(
     shard: &ShardState,
     pass: &mut Pass,
     request: &Switchover,
-    transfer: &Handover,
+    handover: &Handover,
 ) -> Option<Result<(), String>> {
     if action(shard, request).is_none() {
         return Some(Ok(()));
@@ -58,12 +58,12 @@ pub fn job_outcome(
     let name = job_name(request);
     match pass.owned::<Job>(&name) {
         Some(job) => jobs::outcome(pass, &job).map(|outcome| outcome.map_err(|failure| failure.message)),
-        None => transfer.job_seen.then(|| Err(format!("Job {name} was deleted before it ended"))),
+        None => handover.job_seen.then(|| Err(format!("Job {name} was deleted before it ended"))),
     }
 }
 
-pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, transfer: &Handover) -> JobStage {
-    match job_outcome(shard, pass, &request.view, transfer) {
+pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, handover: &Handover) -> JobStage {
+    match job_outcome(shard, pass, &request.view, handover) {
         Some(Ok(())) => return JobStage::Done,
         Some(Err(message)) => return JobStage::Failed(Reason::JobFailed.because(message)),
         None => {}
@@ -77,10 +77,10 @@ pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, transfe
         };
     }
     // A replication engine's Job runs in the fenced term, once both tablets have stopped and reported their positions.
-    let is_due = if shard.is_consensus() { shard.record.term == transfer.term } else { are_fenced(shard, transfer) };
-    if is_due && let Some(job) = render_job(shard, pass, &name, request, transfer) {
+    let is_due = if shard.is_consensus() { shard.record.term == handover.term } else { are_fenced(shard, handover) };
+    if is_due && let Some(job) = render_job(shard, pass, &name, request, handover) {
         JobStage::Due(job)
-    } else if shard.record.leader().is_some() && shard.record.term > transfer.term {
+    } else if shard.record.leader().is_some() && shard.record.term > handover.term {
         JobStage::Failed(Reason::Superseded.because("an election came before the Job could start"))
     } else {
         JobStage::AwaitingFence
@@ -88,26 +88,21 @@ pub fn job_stage(shard: &ShardState, pass: &mut Pass, request: &Request, transfe
 }
 
 /// Why the API server would refuse the Job or its pod. The dry run happens while the leader still takes writes.
-pub fn rehearse_job(
-    shard: &ShardState,
-    pass: &mut Pass,
-    request: &Request,
-    transfer: &Handover,
-) -> Option<Explanation> {
-    let job = render_job(shard, pass, &job_name(&request.view), request, transfer)?;
-    let why = pass.rehearse([rehearsal::children(&job), vec![job]].concat())?;
+pub fn dry_run_job(shard: &ShardState, pass: &mut Pass, request: &Request, handover: &Handover) -> Option<Explanation> {
+    let job = render_job(shard, pass, &job_name(&request.view), request, handover)?;
+    let why = pass.dry_run([rehearsal::children(&job), vec![job]].concat())?;
     Some(Reason::Refused.because(format!("its Job would be refused: {why}")))
 }
 
 /// `None` while one of the two tablets has no pod or no report.
-fn render_job(shard: &ShardState, pass: &Pass, name: &str, request: &Request, transfer: &Handover) -> Option<Object> {
+fn render_job(shard: &ShardState, pass: &Pass, name: &str, request: &Request, handover: &Handover) -> Option<Object> {
     let job_tablet = |name: &str| {
         let tablet = shard.tablet(name)?;
         let report = tablet.report.as_ref()?;
         let member_id = report.member_id.as_deref().unwrap_or_default();
         Some(JobTablet { pod: tablet.pod?.object, address: &report.address, member_id })
     };
-    let (leader, candidate) = (job_tablet(&transfer.from)?, job_tablet(&transfer.to)?);
+    let (leader, candidate) = (job_tablet(&handover.from)?, job_tablet(&handover.to)?);
     let (action, takes_candidate) = action(shard, &request.view)?;
     let secret =
         request.credentials.connection_secret.clone().unwrap_or_else(|| names::credentials(shard.owner.name()));
@@ -123,8 +118,8 @@ fn render_job(shard: &ShardState, pass: &Pass, name: &str, request: &Request, tr
     Some(pass.platform().fit(render::job::job(&shard.owner, name, &template, request.spec.timeout, 0)))
 }
 
-fn are_fenced(shard: &ShardState, transfer: &Handover) -> bool {
-    [&transfer.from, &transfer.to].into_iter().all(|name| {
+fn are_fenced(shard: &ShardState, handover: &Handover) -> bool {
+    [&handover.from, &handover.to].into_iter().all(|name| {
         let report = shard.tablet(name).and_then(|tablet| tablet.report.as_ref());
         report.is_some_and(|report| report.term == shard.record.term && report.position.is_some())
     })

@@ -25,7 +25,7 @@ use crate::plan::shard::lock;
 use crate::plan::{Pass, Step};
 
 /// A busy node can take seconds to stop its engine's replication. Writes wait meanwhile.
-const CANDIDATE_PATIENCE: Duration = Duration::from_secs(10);
+const CANDIDATE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub enum SwitchoverState {
     /// It is queued, or the leader or a candidate is not fit yet. Nothing has been touched.
@@ -67,14 +67,14 @@ pub struct Outcome {
 }
 
 impl ShardState<'_, '_> {
-    pub fn cut_transactions(&self, transfer: &Handover) -> Option<u32> {
-        self.stored.cut.filter(|(term, _)| *term == transfer.term).map(|(_, count)| count)
+    pub fn cut_transactions(&self, handover: &Handover) -> Option<u32> {
+        self.stored.cut.filter(|(term, _)| *term == handover.term).map(|(_, count)| count)
     }
 
     /// The progress of the switchover that has the lock.
-    pub fn transfer(&self) -> Option<&Handover> {
+    pub fn handover(&self) -> Option<&Handover> {
         match &self.record.lock.as_ref()?.purpose {
-            LockHolder::Switchover(transfer) => Some(transfer),
+            LockHolder::Switchover(handover) => Some(handover),
             _ => None,
         }
     }
@@ -82,31 +82,31 @@ impl ShardState<'_, '_> {
     /// The request's handover, once it has the lock and has passed the freshness check.
     pub fn begun(&self, request: &Switchover) -> Option<Handover> {
         let is_begun = self.record.lock.as_ref()?.begun;
-        self.transfer().filter(|transfer| is_begun && transfer.uid == request.uid()).cloned()
+        self.handover().filter(|handover| is_begun && handover.uid == request.uid()).cloned()
     }
 }
 
 fn switchover_state(shard: &ShardState, pass: &mut Pass, request: &Request, is_overdue: bool) -> SwitchoverState {
     use SwitchoverState::*;
-    let Some(transfer) = shard.begun(&request.view) else {
+    let Some(handover) = shard.begun(&request.view) else {
         if is_overdue {
             return Waiting(Reason::TimedOut.because(request.view.message.unwrap_or("it was never begun")));
         }
         return checks::check_request(shard, pass, request).map_or_else(|state| state, Locking);
     };
-    let is_demoted = shard.record.term > transfer.term;
+    let is_demoted = shard.record.term > handover.term;
     if !is_demoted && !shard.is_consensus() {
-        return HandingOver(transfer);
+        return HandingOver(handover);
     }
-    match job::job_stage(shard, pass, request, &transfer) {
+    match job::job_stage(shard, pass, request, &handover) {
         JobStage::AwaitingFence => return Fencing,
         JobStage::Due(job) => return StartingJob(job),
         JobStage::Running(job) => return RunningJob(job),
         JobStage::Failed(why) => return Failed(why),
         JobStage::Done => {}
     }
-    let cut = shard.cut_transactions(&transfer).filter(|count| *count > 0);
-    let Handover { from, to, .. } = transfer;
+    let cut = shard.cut_transactions(&handover).filter(|count| *count > 0);
+    let Handover { from, to, .. } = handover;
     let (true, Some(leader)) = (is_demoted, shard.record.leader()) else { return Electing { candidate: to } };
     // The old leader's quorum leaves the record once followers have acknowledged the new leader's writes.
     let has_old_quorum = shard.record.quorums.len() > 1;
@@ -129,17 +129,17 @@ pub fn advance_switchover(shard: &mut ShardState, pass: &mut Pass, request: &Req
     let running = |reason: Reason, message: String| (Phase::Running, reason.because(message));
     let (phase, why) = match switchover_state(shard, pass, request, is_overdue) {
         SwitchoverState::Waiting(why) => (Phase::Pending, why),
-        SwitchoverState::Locking(transfer) => {
-            let parties = [transfer.from.clone(), transfer.to.clone()];
-            let Err(wait) = lock::acquire_lock(shard, LockHolder::Switchover(transfer), &parties) else {
+        SwitchoverState::Locking(handover) => {
+            let parties = [handover.from.clone(), handover.to.clone()];
+            let Err(wait) = lock::acquire_lock(shard, LockHolder::Switchover(handover), &parties) else {
                 return advance_switchover(shard, pass, request, is_overdue);
             };
             let why = Reason::WaitingForTurn.because(wait.message);
             return Outcome { phase: Phase::Pending, why, ticket: wait.ticket };
         }
-        SwitchoverState::HandingOver(transfer) => {
-            *shard.record.edit().hand_over_to = Some(transfer.to.clone());
-            running(Reason::HandingOver, describe_handover(shard, &transfer))
+        SwitchoverState::HandingOver(handover) => {
+            *shard.record.edit().hand_over_to = Some(handover.to.clone());
+            running(Reason::HandingOver, describe_handover(shard, &handover))
         }
         SwitchoverState::Fencing => {
             running(Reason::Fencing, "waiting for both tablets to stop before the Job starts".into())
@@ -150,7 +150,7 @@ pub fn advance_switchover(shard: &mut ShardState, pass: &mut Pass, request: &Req
             running(Reason::JobRunning, message)
         }
         SwitchoverState::RunningJob(job) => {
-            update_transfer(shard, |transfer| transfer.job_seen = true);
+            update_handover(shard, |handover| handover.job_seen = true);
             running(Reason::JobRunning, format!("waiting for Job {job}"))
         }
         SwitchoverState::Electing { candidate } => {
@@ -177,12 +177,12 @@ fn describe_handover(shard: &ShardState, Handover { from, to, .. }: &Handover) -
 }
 
 fn note_times(shard: &mut ShardState, request: &Switchover) {
-    if shard.begun(request).is_some_and(|transfer| shard.record.term > transfer.term) {
+    if shard.begun(request).is_some_and(|handover| shard.record.term > handover.term) {
         let (now, has_leader) = (shard.now, shard.record.leader().is_some());
-        update_transfer(shard, |transfer| {
-            transfer.demoted_at.get_or_insert(now);
+        update_handover(shard, |handover| {
+            handover.demoted_at.get_or_insert(now);
             if has_leader {
-                transfer.promoted_at.get_or_insert(now);
+                handover.promoted_at.get_or_insert(now);
             }
         });
     }
@@ -193,9 +193,9 @@ fn service_reaches(pass: &Pass, leader: &str) -> bool {
     !pods.is_empty() && pods.iter().all(|pod| *pod == leader)
 }
 
-fn update_transfer(shard: &mut ShardState, update: impl FnOnce(&mut Handover)) {
-    if let Some(LockHolder::Switchover(transfer)) = shard.record.edit().lock.as_mut().map(|lock| &mut lock.purpose) {
-        update(transfer);
+fn update_handover(shard: &mut ShardState, update: impl FnOnce(&mut Handover)) {
+    if let Some(LockHolder::Switchover(handover)) = shard.record.edit().lock.as_mut().map(|lock| &mut lock.purpose) {
+        update(handover);
     }
 }
 
@@ -205,27 +205,27 @@ fn is_slow_to_answer(shard: &ShardState, pass: &mut Pass, candidate: &str) -> bo
     let report = shard.tablet(candidate).filter(|tablet| tablet.fault().is_none()).and_then(|it| it.report.as_ref());
     let is_silent = report
         .is_some_and(|report| !report.terminating && (report.term < shard.record.term || report.position.is_none()));
-    is_silent && !pass.elapsed(since, CANDIDATE_PATIENCE)
+    is_silent && !pass.elapsed(since, CANDIDATE_TIMEOUT)
 }
 
 /// Whom a switchover wants elected in this term. An error says what the election has to wait for.
 pub fn preferred_candidate(shard: &ShardState, pass: &mut Pass) -> Result<Option<String>, String> {
-    let Some(transfer) = shard.transfer().filter(|transfer| transfer.term + 1 == shard.record.term).cloned() else {
+    let Some(handover) = shard.handover().filter(|handover| handover.term + 1 == shard.record.term).cloned() else {
         return Ok(None);
     };
     let Some(request) = open_requests(pass).into_iter().find(|request| shard.begun(request).is_some()) else {
         // After a failed request, leadership goes back where it was.
-        return Ok(Some(transfer.from));
+        return Ok(Some(handover.from));
     };
-    if is_slow_to_answer(shard, pass, &transfer.to) {
-        return Err(format!("waiting for {} to answer", transfer.to));
+    if is_slow_to_answer(shard, pass, &handover.to) {
+        return Err(format!("waiting for {} to answer", handover.to));
     }
-    match job::job_outcome(shard, pass, &request, &transfer) {
-        Some(Ok(())) => Ok(Some(transfer.to)),
-        Some(Err(_)) => Ok(Some(transfer.from)),
+    match job::job_outcome(shard, pass, &request, &handover) {
+        Some(Ok(())) => Ok(Some(handover.to)),
+        Some(Err(_)) => Ok(Some(handover.from)),
         // One of the two tablets has failed, so the Job cannot start, and this has become a failover.
-        None if !transfer.job_seen && shard.is_abandoned(&transfer) => Ok(None),
-        None => Err(format!("waiting for the Job of Switchover {}", transfer.request)),
+        None if !handover.job_seen && shard.is_abandoned(&handover) => Ok(None),
+        None => Err(format!("waiting for the Job of Switchover {}", handover.request)),
     }
 }
 

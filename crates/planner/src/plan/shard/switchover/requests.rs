@@ -36,7 +36,7 @@ fn publish(pass: &mut Pass, request: &Switchover, phase: Phase, why: &Explanatio
 pub fn serve_switchovers(shard: &mut ShardState, pass: &mut Pass, credentials: &Credentials) -> Option<Ticket> {
     let mut queue = open_requests(pass);
     // The request that has the lock comes first.
-    queue.sort_by_key(|request| shard.transfer().is_none_or(|transfer| transfer.uid != request.uid()));
+    queue.sort_by_key(|request| shard.handover().is_none_or(|handover| handover.uid != request.uid()));
     let (mut ahead, mut ticket) = (None, None);
     for view in queue {
         let outcome = match observe::spec(&view) {
@@ -74,24 +74,24 @@ fn serve(shard: &mut ShardState, pass: &mut Pass, request: &Request) -> Outcome 
 /// Automatic balancing leaves a leader alone that a user's request has put in place.
 fn note_users_choice(shard: &mut ShardState, request: &Switchover, phase: Phase) {
     let has_moved =
-        phase == Phase::Succeeded || shard.begun(request).is_some_and(|transfer| shard.record.term > transfer.term);
+        phase == Phase::Succeeded || shard.begun(request).is_some_and(|handover| shard.record.term > handover.term);
     if has_moved && shard.record.leader().is_some() && request.annotation(keys::FROM).is_none() {
         shard.stored.chosen = Some(shard.record.term);
     }
 }
 
 fn switchover_status(shard: &ShardState, request: &Switchover, phase: Phase) -> SwitchoverStatus {
-    let transfer = shard.begun(request);
-    let transfer = transfer.as_ref();
+    let handover = shard.begun(request);
+    let handover = handover.as_ref();
     let new_leader = if phase == Phase::Succeeded { shard.record.leader() } else { None };
-    let old_leader = transfer.map(|transfer| transfer.from.as_str()).or(request.annotation(keys::FROM)).or(new_leader);
+    let old_leader = handover.map(|handover| handover.from.as_str()).or(request.annotation(keys::FROM)).or(new_leader);
     SwitchoverStatus {
         old_leader: old_leader.map(Into::into),
         new_leader: new_leader.map(Into::into),
-        started_at: transfer.map(|transfer| precise(transfer.started_at)),
-        demoted_at: transfer.and_then(|transfer| transfer.demoted_at).map(precise),
-        promoted_at: transfer.and_then(|transfer| transfer.promoted_at).map(precise),
-        cut_transactions: transfer.and_then(|transfer| shard.cut_transactions(transfer)),
+        started_at: handover.map(|handover| precise(handover.started_at)),
+        demoted_at: handover.and_then(|handover| handover.demoted_at).map(precise),
+        promoted_at: handover.and_then(|handover| handover.promoted_at).map(precise),
+        cut_transactions: handover.and_then(|handover| shard.cut_transactions(handover)),
         ..SwitchoverStatus::default()
     }
 }

@@ -10,7 +10,7 @@ use crate::plan::Pass;
 use crate::plan::shard::ShardState;
 
 /// How long writes wait for the successors' answers.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Fence {
     /// When the leader was asked to stop.
@@ -51,7 +51,7 @@ pub fn cut_over_state(shard: &ShardState, pass: &mut Pass, fence: &Fence) -> Cut
         Some((last, least)) if least >= last => CutOver::Complete,
         // The successors lack a write and have stopped following, so waiting would not help.
         Some(_) => CutOver::Aborted,
-        None if pass.elapsed(stopped, ANSWER_PATIENCE) => CutOver::Aborted,
+        None if pass.elapsed(stopped, ANSWER_TIMEOUT) => CutOver::Aborted,
         None => CutOver::Waiting,
     }
 }

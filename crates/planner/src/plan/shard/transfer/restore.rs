@@ -17,7 +17,7 @@ use crate::observe::{self, PersistentVolumeClaim, Request};
 use crate::plan::requests::{self, RequestProgress};
 use crate::plan::shard::backups::{self, RESTORE_ENTRY};
 use crate::plan::shard::leadership::{self, NewData};
-use crate::plan::shard::tablets::{self, Tablet};
+use crate::plan::shard::tablets::Tablet;
 use crate::plan::shard::{ShardState, observation};
 use crate::plan::{Pass, status};
 use crate::render::patch;
@@ -271,7 +271,7 @@ fn progress_in(shard: &ShardState, pass: &Pass, stage: RestoreStage) -> RequestP
         (RestoreStage::Stopping, _) => restoring("stopping the tablets"),
         (RestoreStage::Restoring, Leadership::Bootstrapping { bootstrap_member: Some(bootstrap_member) }) => {
             match (shard.restore_failure(bootstrap_member), shard.describe_origin(bootstrap_member)) {
-                (Some(failure), _) if !failure.cause.may_pass() => {
+                (Some(failure), _) if !failure.cause.is_transient() => {
                     let message = format!("{failure}; the shard goes on trying, until this Restore is undone");
                     RequestProgress::failed(Explanation { message, ..Explanation::from(failure) })
                 }

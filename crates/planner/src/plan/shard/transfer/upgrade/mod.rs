@@ -18,7 +18,7 @@ use protocol::{
 pub use self::version::{Target, Version, hold_image, note_version};
 use crate::plan::Pass;
 use crate::plan::shard::leadership::NewData;
-use crate::plan::shard::tablets::{self, Tablet};
+use crate::plan::shard::tablets::Tablet;
 use crate::plan::shard::transfer::cut_over::{self, CutOver, Fence};
 use crate::plan::shard::transfer::restore;
 use crate::plan::shard::{ShardState, members, observation};
