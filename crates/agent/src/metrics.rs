@@ -60,11 +60,8 @@ impl Exporter {
         let mut statistics = Statistics::new(self.own.clone());
         let (is_ready, lag) = self.shared.with(|state, _| (state.is_ready(), state.distance_to_leader()));
         if let Some(inputs) = Inputs::read().ok().filter(|_| is_ready) {
-            if let Err(error) = timeout(ENGINE_TIMEOUT, D::read_statistics(&inputs, lag, &mut statistics))
-                .await
-                .during("waiting")
-                .flatten()
-            {
+            let read = timeout(ENGINE_TIMEOUT, D::read_statistics(&inputs, lag, &mut statistics)).await;
+            if let Err(error) = read.during("waiting").flatten() {
                 tracing::debug!("no figures from the engine: {}", inputs.redact(&error.to_string()));
             }
         }

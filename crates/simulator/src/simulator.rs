@@ -1,7 +1,7 @@
 //! The real planners and the agents' real decisions, against a model of everything else, under seeded faults.
 //!
 //! `SHARDWRIGHT_SEEDS=FIRST..END` picks the schedules; a single number replays one and prints its trace.
-#![allow(clippy::unwrap_used, clippy::panic)]
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod admission;
 mod agent;

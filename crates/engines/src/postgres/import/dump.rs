@@ -16,13 +16,14 @@ use crate::postgres::config::ServerRole;
 use crate::postgres::sql::{self, Session};
 use crate::postgres::{Postgres, options};
 
-/// A try may read the whole database, on a server that is still in use, before it fails.
-const RETRY_AFTER: Duration = Duration::from_secs(60);
+/// A try may read the whole database, on a server that is still in use, before it fails. So the next waits for four
+/// times as long as it took, up to this.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Failure {
     /// A digest of the inputs that a user can correct in the spec. When it changes, the import is retried at once.
     inputs: String,
-    at: Instant,
+    retry_at: Instant,
     message: String,
 }
 
@@ -35,20 +36,18 @@ impl Postgres {
             digest(&(&*inputs.access, &context.driver_inputs.locale, &inputs.digest, &inputs.accounts.app.username));
         if let Some(failure) = &self.import.failure
             && failure.inputs == inputs
-            && failure.at.elapsed() < RETRY_AFTER
+            && Instant::now() < failure.retry_at
         {
             return Err(Error::Failed(failure.message.clone()));
         }
+        let began = Instant::now();
         self.initdb().await?;
         let mut result = self.copy_logically(&source).await.during("importFrom");
         if result.is_ok() {
             result = self.run_init_scripts().await;
         }
-        self.import.failure = result.as_ref().err().map(|error| Failure {
-            inputs,
-            at: Instant::now(),
-            message: error.to_string().clone(),
-        });
+        let retry_at = Instant::now() + LONGEST_WAIT.min(4 * began.elapsed());
+        self.import.failure = result.as_ref().err().map(|it| Failure { inputs, retry_at, message: it.to_string() });
         result
     }
 

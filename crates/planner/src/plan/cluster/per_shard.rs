@@ -58,7 +58,7 @@ pub fn run_on_each_shard(cluster: &mut ClusterState, pass: &mut Pass, group: &st
         let has_room = busy < cluster.spec.update.max_shards();
         let part = match shard {
             _ if run.history.is_done_with(&wanted.inputs) => Component::ready(&name, "").into(),
-            Some(shard) => run_on_shard(cluster, pass, group, shard, &range, &mut run.history, wanted, has_room),
+            Some(shard) => run_on_shard(cluster, pass, group, (shard, &range), &mut run.history, wanted, has_room),
             None => Component::blocked(&name, vec![group.into()]).into(),
         };
         busy += usize::from(run.history.is_busy());
@@ -73,8 +73,7 @@ fn run_on_shard(
     cluster: &ClusterState,
     pass: &mut Pass,
     group: &str,
-    shard: &Shard,
-    range: &KeyRange,
+    (shard, range): (&Shard, &KeyRange),
     history: &mut History,
     wanted: &Wanted,
     has_room: bool,
