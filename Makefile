@@ -4,8 +4,10 @@ SCRIPTS := .ci/run $(shell find scripts -type f ! -name '*.yaml')
 # Tests and benchmarks get a sandbox of their own, and remove it however they end.
 OWN_SANDBOX := export SANDBOX=shardwright-test; trap 'scripts/sandbox down' EXIT; trap exit INT TERM; scripts/sandbox down
 
-.PHONY: help demo test test-all elsewhere chaos bench sandbox down lint unit generate snapshots setup
+.PHONY: help demo test test-all elsewhere chaos bench sandbox down lint unit exclusive generate snapshots setup
+ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
+endif
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -13,8 +15,10 @@ help: ## List these targets
 demo: sandbox ## Start the sandbox and bring up examples/full.yaml
 	@scripts/sandbox run scripts/demo
 
-test: lint unit ## Format, lints, and the unit, chart and end-to-end tests
-	$(OWN_SANDBOX); scripts/e2e
+# The exclusive end-to-end tests mostly wait, so the unit tests run beside them.
+test: lint ## Format, lints, and the unit, chart and end-to-end tests
+	$(CARGO) test --locked --no-run
+	$(OWN_SANDBOX); $(MAKE) --jobs 2 --output-sync --no-print-directory exclusive unit && scripts/e2e shared::
 
 test-all: lint unit elsewhere ## Those, the long end-to-end tests, the mutants, cargo install and the Dockerfile
 	$(CARGO) test --locked --lib -- --ignored
@@ -51,6 +55,9 @@ lint: setup
 
 unit: setup
 	$(CARGO) test --locked
+
+exclusive:
+	scripts/e2e exclusive::
 
 generate: ## Regenerate the CRDs and the API reference from the types, and the chart's version from Cargo.toml
 	sed -i -E 's/^(version|appVersion): .*/\1: $(VERSION)/' charts/shardwright/Chart.yaml

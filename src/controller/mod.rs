@@ -5,16 +5,12 @@
 
 mod cache;
 mod chart;
-mod cluster;
+mod controllers;
 mod events;
 mod lease;
 mod metrics;
-mod orphans;
 mod readings;
-mod rebalance;
 mod reconcile;
-mod scheduler;
-mod shard;
 mod standby;
 #[cfg(test)]
 mod tests;
@@ -245,7 +241,7 @@ async fn lead(operator: &Operator, lease: &mut Lease, shutdown: &Shutdown) {
         // Dropping the controllers cancels their reconciles, which is as safe as a crash.
         let all = join_all(operator.scopes.iter().map(async |(context, stores)| {
             tokio::select! {
-                () = context.cache.warm() => controllers(context, stores, shutdown).await,
+                () = context.cache.warm() => controllers::run(context, stores, shutdown).await,
                 () = shutdown.clone() => {}
             }
         }));
@@ -255,24 +251,6 @@ async fn lead(operator: &Operator, lease: &mut Lease, shutdown: &Shutdown) {
             () = lease.hold() => {}
         }
     }
-}
-
-/// Runs until a shutdown has let the reconciles in progress end.
-fn controllers(context: &Arc<Context>, stores: &Stores, shutdown: &Shutdown) -> impl Future<Output = ()> {
-    let all = join_all([
-        cluster::controller(context, &stores.clusters, shutdown).boxed(),
-        shard::controller(context, &stores.shards, shutdown).boxed(),
-        shard::urgent_controller(context, &stores.shards, shutdown).boxed(),
-        scheduler::controller(context, &stores.schedulers, shutdown).boxed(),
-        rebalance::controller(context, &stores.rebalances, shutdown).boxed(),
-        orphans::controller(context, Kind::Switchover, &stores.switchovers, shutdown).boxed(),
-        orphans::controller(context, Kind::Backup, &stores.backups, shutdown).boxed(),
-        orphans::controller(context, Kind::Restore, &stores.restores, shutdown).boxed(),
-        orphans::controller(context, Kind::Workload, &stores.workloads, shutdown).boxed(),
-        orphans::controller(context, Kind::Job, &stores.jobs, shutdown).boxed(),
-    ]);
-    context.trigger(context.cache.all_subjects());
-    all.map(drop)
 }
 
 fn shutdown_signal() -> std::io::Result<Shutdown> {

@@ -15,6 +15,7 @@ use runtime::client::Change;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
+use super::controllers::{Controllers, reconcile_orphan, reconcile_urgently};
 use super::triggers::Lane;
 use super::*;
 
@@ -107,7 +108,8 @@ async fn an_election_does_not_wait_for_other_shards_that_are_busy() {
     let (store, context) = (fixture.watch(Kind::Shard, &names, json!({})), fixture.context.clone());
     let (free, busy) = names.split_last().unwrap();
     let _locks: Vec<_> = busy.iter().map(|name| context.triggers.attempts(&shard(name)).try_lock_owned()).collect();
-    tokio::spawn(shard::urgent_controller(&context, &store, &never()));
+    let controllers = Controllers { context: &context, shutdown: &never() };
+    tokio::spawn(controllers.start::<Shard, _>(Kind::Shard, Lane::Urgent, &store, reconcile_urgently));
     context.trigger(names.iter().map(|name| (shard(name), Lane::Urgent)));
     assert!(fixture.next_write().await.ends_with(&format!("/shards/{free}/status")));
 }
@@ -118,7 +120,8 @@ async fn a_job_of_a_deleted_cluster_is_tried_again_even_if_it_is_triggered_while
     let metadata = json!({"annotations": {keys::OWNER: "Cluster/gone"}, "finalizers": [keys::RECORD_OUTCOME]});
     let store = fixture.watch::<Job>(Kind::Job, &["left".into()], json!({"metadata": metadata}));
     let context = fixture.context.clone();
-    tokio::spawn(orphans::controller(&context, Kind::Job, &store, &never()));
+    let controllers = Controllers { context: &context, shutdown: &never() };
+    tokio::spawn(controllers.start(Kind::Job, Lane::Normal, &store, reconcile_orphan));
     for _ in 0..2 {
         context.trigger(context.cache.all_subjects());
         assert!(fixture.next_write().await.ends_with("/jobs/left"));
