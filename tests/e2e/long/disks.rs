@@ -54,7 +54,9 @@ fn volumes_that_fill_are_announced_and_named_cause_no_storm_and_recover_once_the
     // One statement runs on into the full disk, past the point where sessions turn read-only.
     shard.ns.psql(&leader, "app", "CREATE TABLE large AS SELECT repeat('x', 1000) FROM generate_series(1, 200000) a, generate_series(1, 10) b").unwrap_err();
     until("inserts fail", || {
-        let insert = "CREATE TABLE IF NOT EXISTS rows (a text); INSERT INTO rows SELECT repeat('x', 1000) FROM generate_series(1, 10000)";
+        // The followers may fill first, and a commit would then wait for them for good.
+        let insert = "SET synchronous_commit = local; CREATE TABLE IF NOT EXISTS rows (a text);
+            INSERT INTO rows SELECT repeat('x', 1000) FROM generate_series(1, 10000)";
         shard.get().text("/status/leader").map(|leader| shard.ns.psql(leader, "app", insert));
         shard.get().condition("Ready").is_some_and(|ready| ready["reason"] == "DiskFull")
             && writer.report()["silentMs"].as_u64() > Some(20_000)

@@ -196,8 +196,9 @@ fn volumes_that_may_be_deleted_go_with_the_cluster_and_its_jobs_run_for_the_new_
         ns.ready(Kind::Cluster, "shop");
         assert_eq!(ns.jobs_created("shop-seed"), run);
         ns.kubectl("delete cluster shop");
-        until("volumes and credentials are gone", || {
-            [Kind::PersistentVolumeClaim, Kind::Secret].iter().all(|kind| ns.list(*kind, "").is_empty())
+        until("the shard's volumes and Secrets are gone, and the Cluster's own Secret stays", || {
+            let left = [Kind::PersistentVolumeClaim, Kind::Secret].map(|kind| ns.list(kind, "")).concat();
+            left.iter().map(Object::name).eq(["shop.cluster-authority"])
         });
     }
 }
