@@ -25,7 +25,8 @@ create_volume() {
     source="\"path\": \"$(findmnt -no SOURCE "$directory")\", \"fsType\": \"xfs\""
   fi
   kubectl create --validate=false -f - <<CONF || rmdir "$directory"
-{"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "pvc-$uid"}, "spec": {
+{"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "pvc-$uid",
+ "annotations": {"pv.kubernetes.io/provisioned-by": "shardwright.io/sandbox"}}, "spec": {
  "capacity": {"storage": "$size"}, "accessModes": ["ReadWriteOnce"], "storageClassName": "$class",
  "claimRef": {"namespace": "$namespace", "name": "$claim", "uid": "$uid"},
  "local": {$source}, "nodeAffinity": {"required": {"nodeSelectorTerms": [
@@ -59,8 +60,24 @@ grow_volume() {
   kubectl patch pv "pvc-$uid" -p "{\"spec\": {\"capacity\": {\"storage\": \"$size\"}}}"
 }
 
+# Removes each released volume whose reclaim policy has been changed to Delete, as tests do when they end.
+reclaim() {
+  local name directory
+  while sleep 10; do
+    for name in $(kubectl get pv -o json | jq -r '.items[]
+      | select(.status.phase == "Released" and .spec.persistentVolumeReclaimPolicy == "Delete").metadata.name'); do
+      for directory in "$DIR"/node*/volumes/"${name#pvc-}"; do
+        umount --lazy "$directory" 2>/dev/null || true
+        rm -rf "$directory" "$directory.img" || true
+      done
+      kubectl delete pv "$name" --wait=false || true
+    done
+  done
+}
+
 provision() {
   local action fields
+  reclaim &
   while sleep 1; do
     kubectl get pvc --all-namespaces --watch -o json | jq --unbuffered -r '
       select((.spec.storageClassName | IN("local", "sized")) and .metadata.deletionTimestamp == null)

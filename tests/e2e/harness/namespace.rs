@@ -204,5 +204,10 @@ impl Drop for Namespace {
             "",
         )
         .ok();
+        // Kept, the volumes of all tests would take over 50 GB.
+        let own = format!("jsonpath={{.items[?(@.spec.claimRef.namespace=='{}')].metadata.name}}", self.name);
+        let volumes = run("kubectl", &["get", "pv", "-o", &own], "").unwrap_or_default();
+        let patch = ["patch", "-p", r#"{"spec": {"persistentVolumeReclaimPolicy": "Delete"}}"#, "pv"];
+        run("kubectl", &patch.into_iter().chain(volumes.split_whitespace()).collect::<Vec<_>>(), "").ok();
     }
 }
