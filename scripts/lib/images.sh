@@ -129,6 +129,7 @@ key_value_root() {
   add_userland "$root"
   add_user "$root" "$1" /data
   cp "$conda/bin/$1"-{server,cli,benchmark} "$root/usr/local/bin/"
+  ln -s "$1-server" "$root/usr/local/bin/$1-check-aof"
   copy_libraries "$root" "$conda" /usr/local "$conda/bin/$1"-{server,cli,benchmark}
   rm -rf "$conda"
   echo "$root"

@@ -7,6 +7,8 @@ mod health_check;
 mod snapshot;
 pub mod split;
 pub mod statistics;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -150,16 +152,22 @@ impl Valkey {
         self.command(&["CONFIG", "SET", "masteruser", &username, "masterauth", &password]).await
     }
 
-    /// Whether the server has ended, and Valkey's own checker rejects its append-only file.
+    /// Whether the server has ended, and Valkey's own checker rejects a file that it was appending to. Given the whole
+    /// manifest, the checker of version 9 rejects every base file.
     async fn has_damaged_file(&self) -> bool {
-        let manifest = self.context.volume.data().join("appendonlydir/appendonly.aof.manifest");
-        if self.context.engine.as_ref().is_none_or(|engine| engine.is_running()) || !manifest.is_file() {
+        if self.context.engine.as_ref().is_none_or(|engine| engine.is_running()) {
             return false;
         }
-        let mut check = Command::new(program().replace("server", "check-aof"));
-        let Ok(checker) = self.context.processes.spawn(check.arg(manifest), true) else { return false };
-        let _guard = checker.kill_on_drop();
-        checker.wait().await == 1
+        let files = std::fs::read_dir(self.context.volume.data().join("appendonlydir")).into_iter().flatten().flatten();
+        for file in files.filter(|file| file.file_name().as_encoded_bytes().ends_with(b".incr.aof")) {
+            let mut check = Command::new(program().replace("server", "check-aof"));
+            let Ok(checker) = self.context.processes.spawn(check.arg(file.path()), true) else { return false };
+            let _guard = checker.kill_on_drop();
+            if checker.wait().await == 1 {
+                return true;
+            }
+        }
+        false
     }
 
     async fn close_sessions(&mut self) -> Result {
