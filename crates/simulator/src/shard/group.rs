@@ -27,6 +27,7 @@ pub struct Group {
     may_lose: bool,
     /// The entries that trims have written, with the shard of each.
     trims: Vec<(String, Entry)>,
+    pub are_trims_stalled: bool,
 }
 
 /// What clients have seen of one key.
@@ -205,7 +206,7 @@ impl Group {
         if matches!(task, MaintenanceTask::Trim(_)) {
             // It takes a while, so that other transfers are asked for meanwhile.
             let (shard, is_due) = (agent.shard.clone(), self.sim.elapsed.as_millis().is_multiple_of(5000));
-            if !is_due || !self.sim.engine_runs(tablet) || !self.sim.replicate(tablet) {
+            if !is_due || self.are_trims_stalled || !self.sim.engine_runs(tablet) || !self.sim.replicate(tablet) {
                 return;
             }
             self.trims.push((shard, *self.sim.log(tablet).last().unwrap()));
@@ -241,7 +242,7 @@ impl Group {
         orphans.into_iter().for_each(|key| store.delete(key));
     }
 
-    fn read_records(&mut self) {
+    pub fn read_records(&mut self) {
         let store = &mut self.sim.control.store;
         for key in std::mem::take(&mut store.touched).iter().filter(|key| key.kind == Kind::ConfigMap) {
             if let Some((shard, map)) = key.name.strip_suffix(&names::record("Shard", "")).zip(store.at(key)) {

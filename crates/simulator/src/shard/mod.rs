@@ -7,6 +7,7 @@ mod faults;
 mod group;
 mod outside;
 mod poolers;
+mod races;
 mod refusals;
 mod replication;
 mod split;

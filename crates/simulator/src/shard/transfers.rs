@@ -24,7 +24,7 @@ enum FirstData {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Operation {
+pub enum Operation {
     Split,
     Upgrade,
     Restore,
@@ -42,7 +42,7 @@ const OPERATIONS: [Operation; 7] = {
 /// The phases in which some schedule has had a fault.
 pub static STRUCK: Mutex<BTreeSet<(TransferKind, Phase)>> = Mutex::new(BTreeSet::new());
 
-static BACKED_UP: LazyLock<Vec<Group>> = LazyLock::new(|| {
+pub static BACKED_UP: LazyLock<Vec<Group>> = LazyLock::new(|| {
     let backed_up = |size| {
         let mut group = Group::backed_up(size);
         group.settle();
@@ -124,7 +124,7 @@ impl Group {
         self.sim.volumes.insert("shop-db-0".into(), volume);
     }
 
-    fn ask_for(&mut self, operation: Operation, name: &str) {
+    pub fn ask_for(&mut self, operation: Operation, name: &str) {
         let time = self.sim.outside.backup.as_ref().unwrap().time;
         let spec = match operation {
             Operation::Split => return self.set_shards(2),
@@ -173,7 +173,7 @@ impl Group {
     }
 
     /// What was asked for has happened, and a Restore that has failed has changed nothing.
-    fn assert_done(&self, operations: &[Operation]) {
+    pub fn assert_done(&self, operations: &[Operation]) {
         let store = &self.sim.control.store;
         let shards = if operations.contains(&Operation::Split) { 2 } else { 1 };
         assert_eq!(store.of_kind(Kind::Shard).count(), shards, "guarantee 9: the split never happens");
