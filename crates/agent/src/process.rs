@@ -21,6 +21,8 @@ use crate::{During, Error, Result};
 const KEPT_LINES: usize = 64;
 /// Only output from this long before a program's exit is used to explain the exit.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
+/// How long after a program's exit its result may take to be read. Its own children may hold the pipe open.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 const LINE_LIMIT: u64 = 8192;
 /// Limits for an Engine's command: on its logged output, and on the standard output that is its result.
 const OUTPUT_LIMIT: usize = 1 << 20;
@@ -122,10 +124,9 @@ impl Processes {
     pub async fn run(&self, command: &mut Command, logged: bool) -> Result<String> {
         let child = self.spawn(command, logged)?;
         let _guard = child.kill_on_drop();
-        match child.wait().await {
-            0 => Ok(child.output(Duration::MAX).await.join("\n")),
-            _ => Err(child.failure().await),
-        }
+        child.success().await?;
+        drop(tokio::time::timeout(DRAIN_TIMEOUT, child.drained.clone().changed()).await);
+        Ok(child.output(Duration::MAX).await.join("\n"))
     }
 
     /// Like `run`, but limits the output. The inner result is the program's own: its failure, or its standard output
@@ -279,6 +280,14 @@ fn cause(output: &[String]) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_result_is_whole_even_if_it_is_read_well_after_the_program_has_ended() {
+        crate::loopback::in_pod(&[], async |pod| {
+            let late = pod.processes.run(Command::new("sh").args(["-c", "(sleep 0.3; echo 18.1) &"]), false).await;
+            assert_eq!(late.unwrap(), "18.1");
+        });
+    }
 
     #[test]
     fn a_flood_of_short_lines_is_read_by_the_buffer_and_no_line_is_cut() {

@@ -134,13 +134,11 @@ fn is_cluster_attending(shard: &ShardState, pass: &mut Pass) -> bool {
     cluster.observed() && is_valid && observe::components(cluster).iter().any(|other| other.name == part)
 }
 
-/// An older agent would approve data that a split damages, or give a child its siblings' ids.
+/// An older agent would approve data that a split damages, so it begins none. A split whose children have older agents
+/// too was under way when the operator was upgraded, and goes on.
 fn agent_too_old_to_split(shard: &ShardState, targets: &Reports) -> Option<String> {
-    let is_older = |report: &Report| !report.status.capabilities.contains(&Capability::SplitPreview);
-    if let Some((name, _)) = targets.iter().find(|(_, report)| is_older(report)) {
-        return Some(format!("{name} has an older agent; put the ranges back, restart the tablets, and split again"));
-    }
-    shard.older_agent(Capability::SplitPreview).map(|why| why.message)
+    let is_under_way = targets.values().any(|it| !it.status.capabilities.contains(&Capability::SplitPreview));
+    shard.older_agent(Capability::SplitPreview).filter(|_| !is_under_way).map(|why| why.message)
 }
 
 fn following(shard: &ShardState, split: &Split, reports: &Reports) -> SplitStage {
