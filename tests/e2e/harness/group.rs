@@ -120,7 +120,17 @@ impl Group {
     /// `megabytes` were loaded.
     #[track_caller]
     pub fn has_its_schema_intact(&self, megabytes: u32) {
-        let (mut tenants, mut bulk, mut ids) = (0, 0, BTreeSet::new());
+        self.has_its_tables_intact(megabytes);
+        let mut ids = BTreeSet::new();
+        for shard in &self.shards() {
+            assert!(self.sql(shard, "SELECT id FROM audit").unwrap().lines().all(|id| ids.insert(id.to_owned())));
+        }
+    }
+
+    /// The same, but shards may have given out the same id.
+    #[track_caller]
+    pub fn has_its_tables_intact(&self, megabytes: u32) {
+        let (mut tenants, mut bulk) = (0, 0);
         for shard in &self.shards() {
             let count =
                 |sql: &str| self.sql(shard, &format!("SELECT count(*) FROM {sql}")).unwrap().parse::<u32>().unwrap();
@@ -130,7 +140,6 @@ impl Group {
                 assert_eq!(count(&format!("{table} WHERE writer NOT IN (SELECT name FROM tenants)")), 0);
             }
             assert_eq!(count("audit WHERE id > (SELECT last_value FROM audit_id_seq)"), 0);
-            assert!(self.sql(shard, "SELECT id FROM audit").unwrap().lines().all(|id| ids.insert(id.to_owned())));
             let everybody = "INSERT INTO tenants SELECT 'new' || n FROM generate_series(1, 200) n";
             assert!(self.sql(shard, everybody).unwrap_err().contains("shardwright_range"));
         }

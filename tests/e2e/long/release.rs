@@ -138,5 +138,6 @@ fn the_releases_agents_finish_a_split_that_the_release_began() {
     group.becomes(&["shop-db-80-x", "shop-db-x-80"], || ());
     assert_eq!((children().len(), children()), (4, before));
     group.has_each_write_on_its_own_shard();
-    group.has_its_schema_intact(1);
+    // The release's agents divide no sequences.
+    group.has_its_tables_intact(1);
 }
