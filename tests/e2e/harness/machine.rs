@@ -30,8 +30,23 @@ fn node_fault(node: &str, cause: &str, cure: &'static str) -> Fault {
     Fault::until_dropped(move || drop(run("scripts/sandbox", &[cure, &number], "")))
 }
 
+/// Ends once the node takes pods again. A kubelet that has just started is not ready, and the next test's tablets would
+/// crowd onto the other nodes.
 pub fn power_off(node: &str) -> Fault {
-    node_fault(node, "kill", "start")
+    let (off, node) = (node_fault(node, "kill", "start"), node.to_owned());
+    Fault::until_dropped(move || {
+        let started = jiff::Timestamp::now();
+        drop(off);
+        let is_back = || {
+            let node = yaml(&run("kubectl", &["get", "node", &node, "-o", "json"], "").ok()?);
+            let ready = node["status"]["conditions"].as_array()?.iter().find(|it| it["type"] == "Ready")?;
+            let is_fresh = api::time(&ready["lastHeartbeatTime"])?.as_second() >= started.as_second();
+            Some(is_fresh && ready["status"] == "True" && node["spec"]["taints"].is_null())
+        };
+        if !std::thread::panicking() {
+            until("the node takes pods", || is_back() == Some(true));
+        }
+    })
 }
 
 pub fn cut_off(node: &str) -> Fault {
