@@ -76,15 +76,17 @@ pub struct Process {
 /// The processes of one of the sandbox's pods, oldest first, less its pause container.
 pub fn processes(pod: &Object) -> Vec<Process> {
     let read = |pid: i32, file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    let mut pids: Vec<i32> =
-        fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
-    pids.retain(|pid| read(*pid, "cgroup").contains(&format!("pod{}", pod.uid())));
-    pids.sort_by_key(|pid| {
-        (read(*pid, "stat").rsplit(") ").next().and_then(|stat| stat.split(' ').nth(19)?.parse::<u64>().ok()), *pid)
-    });
-    let all = pids
-        .into_iter()
-        .map(|pid| Process { pid: Pid::from_raw(pid).unwrap(), command: read(pid, "cmdline").replace('\0', " ") });
+    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    // A process that ends meanwhile, as an engine's short sessions do, is left out.
+    let started = |pid| {
+        let time: u64 = read(pid, "stat").rsplit(") ").next()?.split(' ').nth(19)?.parse().ok()?;
+        let command = Some(read(pid, "cmdline").replace('\0', " ")).filter(|command| !command.is_empty())?;
+        Some((time, pid, command))
+    };
+    let mut all: Vec<_> =
+        pids.filter(|pid| read(*pid, "cgroup").contains(&format!("pod{}", pod.uid()))).filter_map(started).collect();
+    all.sort();
+    let all = all.into_iter().map(|(_, pid, command)| Process { pid: Pid::from_raw(pid).unwrap(), command });
     all.filter(|process| !process.command.starts_with("/busybox")).collect()
 }
 

@@ -2,6 +2,22 @@
 
 use super::*;
 
+thread_local! {
+    /// Why this thread's test failed. It is said again after the long description, where a cut log still shows it.
+    static FAILURE: std::cell::Cell<String> = Default::default();
+}
+
+fn remember_failures() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        let print = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |failure| {
+            FAILURE.set(failure.to_string());
+            print(failure);
+        }));
+    });
+}
+
 /// Enforces the `restricted` Pod Security level, so every test shows that generated pods meet it.
 pub struct Namespace {
     pub name: String,
@@ -9,6 +25,7 @@ pub struct Namespace {
 
 impl Namespace {
     pub fn new(purpose: &str) -> Self {
+        remember_failures();
         let namespace = Self { name: format!("{purpose}-{}", hex::encode(runtime::random(2).unwrap())) };
         namespace.create_itself();
         namespace
@@ -195,6 +212,7 @@ impl Drop for Namespace {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.describe();
+            println!("{}", FAILURE.take());
         }
         run("kubectl", &["delete", "namespace", &self.name, "--wait=false"], "").ok();
         // The namespace controller dawdles, and the next test wants the processors.
