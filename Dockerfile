@@ -2,6 +2,8 @@ ARG BUILDER=docker.io/library/rust:1.95-bookworm
 ARG BASE=scratch
 
 FROM ${BUILDER} AS build
+# The bindings to PostgreSQL's parser are generated with it.
+RUN test -d /usr/share/doc/libclang-dev || (apt-get update && apt-get install -y --no-install-recommends libclang-dev)
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src

@@ -23,6 +23,7 @@ test: lint ## Format, lints, and the unit, chart and end-to-end tests
 test-all: lint unit elsewhere ## Those, the long end-to-end tests, the mutants, cargo install and the Dockerfile
 	$(CARGO) test --locked --lib -- --ignored
 	$(OWN_SANDBOX); scripts/e2e --include-ignored shared:: exclusive:: long::
+	scripts/clients suites
 	scripts/check-mutants
 	scripts/check-install
 	scripts/check-image
@@ -66,8 +67,9 @@ generate: ## Regenerate the CRDs and the API reference from the types, and the c
 	cp crds/*.yaml charts/shardwright/definitions/
 	$(CARGO) run -- reference >docs/reference.md
 
-snapshots: ## Record the plans of the examples and the seeds anew, after an intended change of behaviour
+snapshots: ## Record the plans of the examples, the seeds and the router anew, after an intended change of behaviour
 	SHARDWRIGHT_RECORD=1 $(CARGO) test --locked --test simulator -- recorded_plans no_schedule
+	SHARDWRIGHT_RECORD=1 $(CARGO) test --locked --lib -- postgres::plan::tests
 
 setup:
 	@scripts/setup

@@ -49,7 +49,7 @@ jobs:
     steps:
       - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
       - run: |
-          cargo build --locked --release
+          cargo build --locked --release --bin shardwright
           ln -s shardwright target/release/kubectl-shardwright
           tar -C target/release -czf shardwright-darwin-arm64.tar.gz shardwright kubectl-shardwright
       - uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2

@@ -58,6 +58,21 @@ program() (
   echo "$directory"
 )
 
+# python_for DIRECTORY: prints the directory of a Python with its requirements.txt, which is installed when first asked for.
+python_for() (
+  requirements=$ROOT/$1/requirements.txt directory=$CACHE/programs/${1##*/}
+  uv=$(program uv=0.9)/bin/uv && python=$(program python=3.12)/bin/python || exit
+  exec 9>"$directory.lock" && flock 9
+  if ! cmp --silent "$requirements" "$directory/.installed"; then
+    "$uv" venv --quiet --no-cache --clear --python "$python" "$directory" || exit
+    # Airflow leaves most dependencies open, so they are taken as they stood when it was released.
+    "$uv" pip install --quiet --python "$directory/bin/python" --exclude-newer 2026-04-24 --link-mode copy \
+      --cache-dir "$CACHE/uv" --requirements "$requirements" || exit
+    cp "$requirements" "$directory/.installed"
+  fi
+  echo "$directory"
+)
+
 # The architecture as Go, Debian and image manifests spell it.
 architecture() { dpkg --print-architecture; }
 

@@ -1,16 +1,22 @@
 # shellcheck shell=bash
 # Programs from Debian's releases: conda-forge has no PgBouncer, and no recent etcd.
 
-# unpack_debian SUITE ROOT PACKAGE...: unpacks a release's packages with that release's libraries.
-unpack_debian() {
-  local stage mirror package
+# use_debian deb|deb-src SUITE: makes the directory $stage, and sets $apt to an apt-get that knows only that release.
+use_debian() {
+  local mirror
   stage=$(mktemp -d)
-  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$stage/sources.list" -o Dir::Etc::SourceParts=/dev/null
+  apt=(apt-get -qq -o "Dir::Etc::SourceList=$stage/sources.list" -o Dir::Etc::SourceParts=/dev/null
     -o "Dir::State=$stage" -o Dir::State::status=/dev/null -o "Dir::Cache=$stage" -o APT::Sandbox::User=root)
   mirror=$(apt-get indextargets --format "\$(REPO_URI)" 'Label: Debian' | sed -n 1p)
-  [[ -n $mirror ]] || die "$3 comes from Debian; on a Debian machine, run apt-get update"
-  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $1 main" >"$stage/sources.list"
-  "${apt[@]}" update || return
+  [[ -n $mirror ]] || die "this takes packages from Debian $2; on a Debian machine, run apt-get update"
+  echo "$1 [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $2 main" >"$stage/sources.list"
+  "${apt[@]}" update
+}
+
+# unpack_debian SUITE ROOT PACKAGE...: unpacks a release's packages with that release's libraries.
+unpack_debian() {
+  local stage apt package
+  use_debian deb "$1" || return
   "${apt[@]}" install -y --no-install-recommends --download-only "${@:3}" >/dev/null || return
   for package in "$stage"/archives/{"${3%%-*}",lib,zlib,openssl-provider}*.deb; do
     [[ -e $package ]] || continue

@@ -41,6 +41,9 @@ pub struct Options {
     /// Go through the shard's pooler, so that the session outlasts a switchover
     #[arg(long, conflicts_with_all = ["replica", "admin"])]
     pooler: bool,
+    /// Go through the group's router [default: if the group has several shards, and none is chosen]
+    #[arg(long, conflicts_with_all = ["replica", "admin", "key", "pooler"])]
+    router: bool,
     /// For the client, such as: -- -c 'SELECT 1'
     #[arg(last = true)]
     arguments: Vec<String>,
@@ -50,9 +53,10 @@ pub struct Options {
 pub async fn run(options: &Options, connection: &Connection) -> Result<ExitCode> {
     let (client, namespace) = connection.open().await?;
     let Found { object, tablet } = options.target.find(&client, &namespace).await?;
-    let shard = match object.kind {
+    let (shard, uses_router) = match object.kind {
         Kind::Cluster => choose_shard(&client, &object, options).await?,
-        Kind::Shard if options.group.is_none() && options.key.is_none() => object,
+        Kind::Shard if options.router => return Err("--router leads to a whole group; name the Cluster".into()),
+        Kind::Shard if options.group.is_none() && options.key.is_none() => (object, false),
         Kind::Shard => return Err("a group and --key choose among a Cluster's shards; name the Cluster".into()),
         _ => return Err("a Scheduler has no data; name a Cluster, a shard or a tablet".into()),
     };
@@ -64,23 +68,27 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<ExitCode>
         return Err(format!("--pooler goes to whichever tablet leads; name the shard, {}", shard.name()).into());
     }
     let tablet = tablet.map_or_else(|| choose_tablet(&Shard::of(&shard), options.replica), Ok)?;
-    check_agent(&client, &shard, &tablet, if options.pooler { Capability::Pooler } else { Capability::Client }).await?;
+    let router = shard.text("/spec/routedBy/name").filter(|_| uses_router).map(String::from);
+    let proxy = router.or_else(|| options.pooler.then(|| names::pooler(shard.name())));
+    check_agent(&client, &shard, &tablet, if proxy.is_some() { Capability::Pooler } else { Capability::Client })
+        .await?;
 
     let mut kubectl = connection.kubectl(&namespace);
     kubectl.args(["exec", "--stdin", "--container", ENGINE_CONTAINER, &tablet]);
     if stdin().is_terminal() && stdout().is_terminal() {
         kubectl.arg("--tty");
-        eprintln!("Connecting to {}", if options.pooler { names::pooler(shard.name()) } else { tablet.clone() });
+        eprintln!("Connecting to {}", proxy.as_ref().unwrap_or(&tablet));
     }
     kubectl.args(["--", &format!("{RUN_DIRECTORY}/shardwright"), "client"]);
     kubectl.args(options.user.iter().map(|user| format!("--user={user}"))).args(options.admin.then_some("--admin"));
-    kubectl.args(options.pooler.then(|| format!("--pooler={}", names::host(&names::pooler(shard.name()), &namespace))));
+    kubectl.args(proxy.map(|proxy| format!("--pooler={}", names::host(&proxy, &namespace))));
     let status = kubectl.arg("--").args(&options.arguments).status();
     let status = status.map_err(|error| format!("cannot run kubectl: {error}"))?;
     Ok(status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-async fn choose_shard(client: &Client, cluster: &Object, options: &Options) -> Result<Object> {
+/// With the shard comes whether its client is to go through the router.
+async fn choose_shard(client: &Client, cluster: &Object, options: &Options) -> Result<(Object, bool)> {
     let (namespace, name) = (cluster.namespace(), cluster.name());
     let mut shards = client.list(namespace, Kind::Shard, "").await?;
     shards.retain(|shard| shard.owner() == Some(cluster.key()) && shard.annotation(keys::PARENT).is_none());
@@ -97,6 +105,16 @@ async fn choose_shard(client: &Client, cluster: &Object, options: &Options) -> R
     };
     shards.retain(|shard| shard.label(keys::COMPONENT) == Some(&group));
 
+    let is_for_one_shard = options.key.is_some() || options.replica || options.admin || options.pooler;
+    if options.router || (shards.len() > 1 && !is_for_one_shard) {
+        // The application's password for the group is that of its first shard.
+        let routed = shards.iter().filter(|shard| !shard.at("/spec/routedBy").is_null());
+        match routed.min_by_key(|shard| Shard::of(shard).key_range()) {
+            Some(first) => return Ok((first.clone(), true)),
+            None if options.router => return Err(format!("--router: {group} has none; add router to the group").into()),
+            None => {}
+        }
+    }
     if let (Some(key), [first, _, ..]) = (&options.key, &shards[..]) {
         let stored = client.get(namespace, &Kind::ConfigMap.key(names::shard_map(name, &group))).await?;
         let map: Option<ShardMap> = stored.and_then(|stored| ConfigMap::of(&stored).decode(MAP_KEY).ok()?);
@@ -106,7 +124,7 @@ async fn choose_shard(client: &Client, cluster: &Object, options: &Options) -> R
         shards.retain(|shard| shard.name() == entry.shard);
     }
     if let [only] = &shards[..] {
-        return Ok(only.clone());
+        return Ok((only.clone(), false));
     }
     let names: Vec<&str> = shards.iter().map(Object::name).take(LISTED).collect();
     Err(format!("{group} has {} shards; give --key, or name one: {}", shards.len(), names.join(", ")).into())

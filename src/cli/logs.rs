@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use api::names::POOLER;
+use api::names::{POOLER, ROUTER};
 use api::{Kind, Object, keys, text};
 use futures::stream::FuturesUnordered;
 use futures::{AsyncBufReadExt, StreamExt};
@@ -119,11 +119,14 @@ async fn sources(
         if object.kind == Kind::Cluster && pods.iter().any(|pod| pod.label(keys::POOLER).is_some()) {
             parts.push(POOLER.into());
         }
+        parts.extend(pods.iter().any(|pod| pod.label(keys::ROUTER).is_some()).then(|| ROUTER.into()));
         if !parts.iter().any(|other| other == part) {
             return Err(format!("{} has no part {part}; choose from {}", object.key(), parts.join(", ")).into());
         }
         pods.retain(|pod| {
-            pod.label(keys::COMPONENT) == Some(part) || (part == POOLER && pod.label(keys::POOLER).is_some())
+            pod.label(keys::COMPONENT) == Some(part)
+                || (part == POOLER && pod.label(keys::POOLER).is_some())
+                || (part == ROUTER && pod.label(keys::ROUTER).is_some())
         });
     }
     let sources: BTreeMap<ContainerRun, bool> = pods.iter().flat_map(containers).collect();

@@ -99,6 +99,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Pooler(agent::Options),
+    /// Route a group's clients to its shards
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Router(agent::Options),
     /// Copy this program into a tablet's pod
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
@@ -135,6 +139,14 @@ pub fn main() -> ExitCode {
     let cli = Cli::from_arg_matches(&Cli::command().bin_name(name).get_matches()).unwrap_or_else(|error| error.exit());
     // As with `kubectl diff`, 1 is taken.
     let failure = if matches!(cli.command, Command::Diff(_)) { 2 } else { 1 };
+    // A panic in a router ends one client's connection. Any other program must not go on without one of its tasks.
+    if words.get(1).is_none_or(|command| command != "router") {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            std::process::abort()
+        }));
+    }
     match run(cli) {
         Ok(code) => code,
         // The reader, `head` perhaps, has had enough.
@@ -198,6 +210,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         #[cfg(target_os = "linux")]
         Command::Pooler(options) => Ok(single()?.block_on(agent::pooler::run(options))?),
+        #[cfg(target_os = "linux")]
+        Command::Router(options) => Ok(router::block_on(async || router::pod::run(options).await)??),
         #[cfg(target_os = "linux")]
         Command::InstallAgent { target, setup } => {
             Ok(agent::install(&target).and_then(|()| agent::setup::run(&setup))?)

@@ -31,6 +31,7 @@ mod shared {
     mod recovery;
     mod refusals;
     mod rollout;
+    mod router;
     mod settings;
     pub mod slots;
     mod split;
@@ -63,6 +64,7 @@ mod long {
     mod load;
     mod pooler;
     mod release;
+    mod router;
     mod split;
     mod standby;
     mod tutorial;

@@ -1903,6 +1903,76 @@ spec:
                         type: string
                       maxItems: 2048
                       type: array
+                    router:
+                      description: >-
+                        One address for all of the group's shards. A PostgreSQL group with `sharding`
+                        has one unless `replicas` is 0.
+                      properties:
+                        drainTimeout:
+                          description: >-
+                            How long a planned change of leader, or a split, waits for open transactions;
+                            `2s` if unset, and at most `10s`.
+                          maxLength: 32
+                          pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                          type: string
+                        maxClients:
+                          description: How many clients each pod takes; 10000 if unset.
+                          maximum: 1000000.0
+                          minimum: 1.0
+                          type: integer
+                        replicas:
+                          description: How many pods; 2 if unset, and 0 for no router.
+                          maximum: 16.0
+                          minimum: 0.0
+                          type: integer
+                        resources:
+                          description: Requests and limits of the router's container.
+                          properties:
+                            limits:
+                              additionalProperties:
+                                pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                                x-kubernetes-preserve-unknown-fields: true
+                              description: What the container may not exceed.
+                              type: object
+                            requests:
+                              additionalProperties:
+                                pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                                x-kubernetes-preserve-unknown-fields: true
+                              description: What the container is guaranteed.
+                              type: object
+                          type: object
+                        service:
+                          description: How the router's Service is exposed.
+                          properties:
+                            annotations:
+                              additionalProperties:
+                                type: string
+                              description: Annotations. In a value, `{service}` stands for the Service's name.
+                              type: object
+                            leaderOnly:
+                              description: Leaves the replicas Service as it is.
+                              type: boolean
+                            loadBalancerSourceRanges:
+                              description: The networks that a load balancer admits, such as `10.0.0.0/8`.
+                              items:
+                                type: string
+                              maxItems: 64
+                              type: array
+                            type:
+                              description: "`ClusterIP` (the default), `NodePort` or `LoadBalancer`."
+                              enum:
+                              - ClusterIP
+                              - NodePort
+                              - LoadBalancer
+                              type: string
+                          type: object
+                        template:
+                          description: >-
+                            A pod template, strategic-merged over the generated pod, whose main container
+                            is `router`.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      type: object
                     service:
                       description: How each shard's leader and replicas Services are exposed.
                       properties:

@@ -153,6 +153,10 @@ spec:
               reason:
                 description: The cause of the phase, as one word.
                 type: string
+              time:
+                description: The moment that a shard's Restore of a `backup` goes to.
+                maxLength: 64
+                type: string
             type: object
         required:
         - spec

@@ -1274,6 +1274,24 @@ spec:
                 items:
                   type: string
                 type: array
+              routedBy:
+                description: "From a Cluster: the router of the shard's group."
+                properties:
+                  drainTimeout:
+                    description: How long the leader waits for the router's open transactions before it stops.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                  name:
+                    description: >-
+                      The router's Service. Its pods have this name in the label
+                      `shardwright.io/router`.
+                    maxLength: 63
+                    type: string
+                required:
+                - drainTimeout
+                - name
+                type: object
               service:
                 description: How each shard's leader and replicas Services are exposed.
                 properties:

@@ -113,8 +113,8 @@ spec:
                 x-kubernetes-list-type: map
               cutTransactions:
                 description: >-
-                  How many of the pooler's transactions were still open after `drainTimeout`, and
-                  so failed.
+                  How many of the pooler's or the router's transactions were still open after
+                  `drainTimeout`, and so failed.
                 minimum: 0.0
                 type: integer
               demotedAt:

@@ -161,6 +161,20 @@ groups:
         annotations:
           summary: "Clients wait in the pooler: its pools are full, or it finds no leader. See kubectl shardwright status shard/{{ $labels.shard }} -n {{ $labels.namespace }}"
 
+      - alert: ShardwrightRouterPaused
+        expr: min by (namespace, router, shard) (min_over_time(shardwright_router_paused[1m])) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Router {{ $labels.router }} finds no leader of the shard, whose statements wait. See kubectl shardwright status shard/{{ $labels.shard }} -n {{ $labels.namespace }}"
+
+      - alert: ShardwrightRouterClientsWaiting
+        expr: sum by (namespace, group) (shardwright_router_clients{state="waiting"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients of {{ $labels.group }} keep waiting in its router. Shorten their transactions, or raise max_connections"
+
       - alert: ShardwrightUnitsPending
         expr: max by (namespace, kind, name) (shardwright_pending_units) > 0
         for: 15m

@@ -13,7 +13,7 @@ spec:
     matchLabels: {{- include "shardwright.selector" . | nindent 6 }}
   # The namespace label is that of the resource, not of the operator.
   podMetricsEndpoints: [{port: http, honorLabels: true}]
-{{- range $suffix, $label := dict "agents" "tablet" "poolers" "pooler" }}
+{{- range $suffix, $label := dict "agents" "tablet" "poolers" "pooler" "routers" "router" }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -8,7 +8,6 @@ use api::pod_settings::Settings;
 use protocol::access::{ACCESS_KEY, Access};
 use protocol::digest;
 use protocol::pod_layout::{CREDENTIALS_DIRECTORY, SETTINGS_DIRECTORY};
-use sha2::{Digest, Sha256};
 
 use crate::{During, Error, Result};
 
@@ -27,7 +26,7 @@ pub struct Accounts {
 impl Accounts {
     /// An internal account. Every tablet derives the same password from the admin's, which it does not reveal.
     pub fn derived(&self, username: &str) -> Account {
-        let password = hex::encode(Sha256::digest(format!("{username}:{}", self.admin.password)));
+        let password = protocol::router::derived_password(username, &self.admin.password);
         Account { username: username.into(), password }
     }
 

@@ -6,7 +6,7 @@ pub mod catalog;
 mod disk_monitor;
 pub mod driver;
 mod error;
-mod exchange;
+pub mod exchange;
 pub mod http;
 pub mod inputs;
 mod links;
@@ -15,7 +15,7 @@ mod listener;
 pub mod loopback;
 mod maintenance;
 pub mod memory;
-mod metrics;
+pub mod metrics;
 pub mod pooler;
 pub mod process;
 pub mod setup;
@@ -41,7 +41,7 @@ pub use self::error::{During, Error, Result};
 use self::tablet::{AgentState, Identity};
 
 /// Short, since a leader's lease may be waiting on the answer.
-const API_TIMEOUT: Duration = Duration::from_millis(1500);
+pub const API_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Set by the pod that the operator generates.
 #[derive(clap::Args, Clone, Debug)]
@@ -67,7 +67,7 @@ impl Options {
     }
 
     /// The wildcard address of the pod's IP family.
-    fn any_address(&self) -> IpAddr {
+    pub fn any_address(&self) -> IpAddr {
         if self.address.contains(':') { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
     }
 
@@ -78,15 +78,19 @@ impl Options {
 }
 
 /// What the agent's tasks share.
-struct Shared<S = AgentState> {
+pub struct Shared<S = AgentState> {
     state: Mutex<S>,
     epoch: Instant,
     changed: watch::Sender<()>,
 }
 
 impl<S> Shared<S> {
-    fn new(state: S) -> Arc<Self> {
+    pub fn new(state: S) -> Arc<Self> {
         Arc::new(Self { state: Mutex::new(state), epoch: Instant::now(), changed: watch::Sender::new(()) })
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
     }
 
     fn now(&self) -> Duration {
@@ -94,19 +98,19 @@ impl<S> Shared<S> {
     }
 
     /// Gives access to the state, without waking anybody.
-    fn with<T>(&self, access: impl FnOnce(&mut S, Duration) -> T) -> T {
+    pub fn with<T>(&self, access: impl FnOnce(&mut S, Duration) -> T) -> T {
         access(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner), self.now())
     }
 
     /// Changes the agent's state and wakes whoever waits on it.
-    fn update(&self, change: impl FnOnce(&mut S, Duration)) {
+    pub fn update(&self, change: impl FnOnce(&mut S, Duration)) {
         self.with(change);
         self.changed.send_replace(());
     }
 }
 
 /// Waits for the state to change, or for `limit`, since time alone can change a decision.
-async fn pause(news: &mut watch::Receiver<()>, limit: Duration) {
+pub async fn pause(news: &mut watch::Receiver<()>, limit: Duration) {
     drop(tokio::time::timeout(limit, news.changed()).await);
 }
 

@@ -19,7 +19,7 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use crate::driver::Driver;
-use crate::exchange::{self, RecordConsumer, TICK, Unread};
+use crate::exchange::{self, RecordConsumer, Reporter, TICK, Unread};
 use crate::http::Server;
 use crate::tablet::AgentState;
 use crate::{API_TIMEOUT, During, Options, Result, Shared, listener, pause, tls};
@@ -39,7 +39,9 @@ impl RecordConsumer for AgentState {
     fn doubts_watch(&self, now: Duration) -> bool {
         self.needs_uncached_read(now)
     }
+}
 
+impl Reporter for AgentState {
     fn own_report(&self, pod: &Options, unread: Option<&Unread>, now: Duration) -> Option<impl Serialize> {
         let bare = || Report { pod_uid: pod.pod_uid.clone(), address: pod.address.clone(), ..Report::default() };
         let mut report = self.report(now).or_else(|| unread.map(|_| bare()))?;
@@ -105,7 +107,7 @@ async fn start(
 }
 
 async fn answer_pooler(State(shared): State<Arc<Shared>>, Json(call): Json<Call>) -> Json<LeaderStatus> {
-    let (mut news, seen, due) = (shared.changed.subscribe(), call.seen.clone(), shared.now() + CALL_WAIT);
+    let (mut news, seen, due) = (shared.subscribe(), call.seen.clone(), shared.now() + CALL_WAIT);
     if shared.with(|state, now| state.on_pooler_call(call, now)) {
         shared.changed.send_replace(());
     }
@@ -120,7 +122,7 @@ async fn answer_pooler(State(shared): State<Arc<Shared>>, Json(call): Json<Call>
 
 impl Links {
     async fn probe_peers(self: Arc<Self>) {
-        let mut news = self.shared.changed.subscribe();
+        let mut news = self.shared.subscribe();
         let mut last: HashMap<String, (Instant, JoinHandle<()>)> = HashMap::new();
         loop {
             let (peers, pace) = self.shared.with(|state, now| (state.peers(), state.pace(now)));

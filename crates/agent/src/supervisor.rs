@@ -102,7 +102,7 @@ struct Supervisor<D> {
 }
 
 pub async fn run<D: BackUp>(driver: D, shared: Arc<Shared>, worker: Worker) {
-    let mut news = shared.changed.subscribe();
+    let mut news = shared.subscribe();
     let mut supervisor = Supervisor {
         driver,
         shared: shared.clone(),
@@ -156,7 +156,7 @@ async fn unless_interrupted<T>(
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let interrupted = async {
-        let mut news = shared.changed.subscribe();
+        let mut news = shared.subscribe();
         while !shared.with(|state, now| state.interrupts(now)) {
             pause(&mut news, TICK).await;
         }

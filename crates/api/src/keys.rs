@@ -102,6 +102,8 @@ pub const PART_OF: &str = "shardwright.io/part-of";
 pub const BACKUP_NAME: &str = "shardwright.io/backup-name";
 /// On a shard's part of a Cluster's Restore, which stops nothing while this is set.
 pub const HELD: &str = "shardwright.io/held";
+/// On the same: the moment that it goes to in place of its backup's end, which it shares with the group's other shards.
+pub const MOMENT: &str = "shardwright.io/moment";
 /// On a scratch Shard, which restores a backup, checks it, and never serves.
 pub const VERIFIES: &str = "shardwright.io/verifies";
 /// On a Shard that is backed up, from its Cluster: it comes from resharding, so it recovers nothing at its first start.
@@ -126,3 +128,5 @@ pub const PARENT: &str = "shardwright.io/parent";
 pub const SHARD_MAP: &str = "shardwright.io/shard-map";
 /// A label on a pooler's objects: its shard. They lack [`SHARD`], which would make them peers of the tablets.
 pub const POOLER: &str = "shardwright.io/pooler";
+/// A label on a router's objects: the name of its Service.
+pub const ROUTER: &str = "shardwright.io/router";

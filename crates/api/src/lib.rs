@@ -17,6 +17,7 @@ pub mod pooler;
 pub mod quantity;
 mod reason;
 pub mod rebalance;
+pub mod router;
 pub mod scheduler;
 pub mod shard;
 pub mod sharding;

@@ -10,6 +10,8 @@ pub const ARCHIVE: &str = "archive";
 pub const ENGINE_CONTAINER: &str = "engine";
 /// A shard's component, and the main container of its pods.
 pub const POOLER: &str = "pooler";
+/// The main container of a router's pods.
+pub const ROUTER: &str = "router";
 
 const LABEL_LIMIT: usize = 63;
 /// A StatefulSet's name and an 11-character hash must fit in a label value.
@@ -46,6 +48,12 @@ pub fn host(service: &str, namespace: &str) -> String {
     format!("{service}.{namespace}.svc")
 }
 
+/// Every way in which a pod may spell a host.
+pub fn spellings(service: &str, namespace: &str) -> [String; 4] {
+    let full = host(service, namespace);
+    [service.into(), format!("{service}.{namespace}"), full.clone(), format!("{full}.cluster.local")]
+}
+
 pub fn leader_service(shard: &str) -> String {
     fit(shard, "-leader", LABEL_LIMIT)
 }
@@ -59,16 +67,26 @@ pub fn pooler(shard: &str) -> String {
     fit(shard, "-pooler", LABEL_LIMIT)
 }
 
-pub fn pooler_pod(shard: &str, ordinal: u32) -> String {
-    tablet(shard, POOLER, ordinal)
-}
-
 pub fn pooler_config(shard: &str) -> String {
     format!("{shard}.pooler")
 }
 
 pub fn pooler_reports(shard: &str) -> String {
     format!("{shard}.poolers")
+}
+
+/// The router's Service, and its budget, network policy and account. `group` is `<cluster>-<group>`.
+pub fn router(group: &str) -> String {
+    fit(group, "-router", LABEL_LIMIT)
+}
+
+pub fn router_config(group: &str) -> String {
+    format!("{group}.router")
+}
+
+/// A Cluster's component for a group's router.
+pub fn router_component(group: &str) -> String {
+    format!("{ROUTER}/{group}")
 }
 
 pub fn credentials(shard: &str) -> String {

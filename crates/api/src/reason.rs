@@ -177,8 +177,9 @@ pub enum Reason {
     UpgradeFailed,
     Upgraded,
 
-    // Poolers.
+    // Poolers and routers.
     PoolerFailing,
+    RouterFailing,
 
     // Fault tolerance.
     Replicated,

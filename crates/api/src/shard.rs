@@ -45,6 +45,8 @@ pub struct ShardSpec {
     pub backup: Option<Box<BackupPolicy>>,
     /// Backups to start from, in place of empty data. Read only at the first start.
     pub restore_from: Option<Box<RestoreFrom>>,
+    /// From a Cluster: the router of the shard's group.
+    pub routed_by: Option<crate::router::RoutedBy>,
     /// Stops all changes but failover and requested switchovers.
     pub paused: bool,
     /// Stops every tablet, and keeps the volumes. Clearing it starts them again.

@@ -64,6 +64,6 @@ pub struct SwitchoverStatus {
     pub finished_at: Option<String>,
     /// The time from start to end.
     pub duration: Option<Duration>,
-    /// How many of the pooler's transactions were still open after `drainTimeout`, and so failed.
+    /// How many of the pooler's or the router's transactions were still open after `drainTimeout`, and so failed.
     pub cut_transactions: Option<u32>,
 }

@@ -14,7 +14,7 @@ pub struct Options {
     user: Option<String>,
     #[arg(long, conflicts_with = "user")]
     admin: bool,
-    /// Go through this pooler, and not the tablet's own socket
+    /// Go through this pooler or router, and not the tablet's own socket
     #[arg(long)]
     pooler: Option<String>,
     #[arg(last = true)]

@@ -182,6 +182,9 @@ pub struct RequestResult {
     pub order: String,
     /// `Ok` holds a message for status.
     pub result: Result<String, Problem>,
+    /// The moment that a restore would reach.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub time: Option<Timestamp>,
 }
 
 /// What the shard's branch holds.

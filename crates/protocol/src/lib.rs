@@ -19,6 +19,7 @@ pub mod pooler;
 mod problem;
 mod record;
 mod report;
+pub mod router;
 pub mod shard_map;
 mod split;
 pub mod split_preview;

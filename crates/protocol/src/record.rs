@@ -74,9 +74,12 @@ pub struct ShardRecord {
     /// The identity that the data had before its first major upgrade.
     #[serde(skip_serializing_if = "is_default")]
     pub first_identity: Option<String>,
-    /// How long the leader waits for poolers to pause before a planned stop. Unset if it does not wait.
+    /// How long the leader waits for poolers and routers to pause before a planned stop. Unset if it does not wait.
     #[serde(skip_serializing_if = "is_default")]
     pub drain_timeout: Option<super::values::Duration>,
+    /// Whether a router may prepare transactions here, to commit them with other shards.
+    #[serde(skip_serializing_if = "is_default")]
+    pub prepares: bool,
 }
 
 impl ShardRecord {

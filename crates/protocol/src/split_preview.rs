@@ -44,6 +44,9 @@ pub struct TablePreview {
     /// The table's key column. Without one, every shard has the whole table.
     pub key: Option<String>,
     pub sizes: BTreeMap<KeyRange, Size>,
+    /// Of a whole table's rows. Equal copies have the same.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub checksum: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@
 mod admission;
 mod agent;
 mod cluster;
+mod commits;
 mod control;
 mod hashes;
 mod pool;

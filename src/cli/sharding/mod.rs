@@ -1,5 +1,6 @@
 //! `shardwright sharding`. Each shard's leader looks at its own data, and the answers are put together here.
 
+mod copies;
 mod report;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use protocol::split_preview::{Blocker, Proposal, SplitPreview};
 use protocol::{Capability, KeyRange};
 use runtime::client::Client;
 
+use self::copies::Checksums;
 use self::report::Report;
 use super::connection::Connection;
 use super::output::Format;
@@ -61,8 +63,13 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
     KeyRange::check_partition(&wanted).map_err(|fix| format!("keyRanges: {fix}"))?;
 
     let asker = Asker { client: &client, connection, cluster: &cluster, group: &group };
-    let previews = stream::iter(asker.serving_ranges().await?).map(|range| asker.ask(range, &wanted));
-    let report = Report::new(&group.name, previews.buffered(SHARDS_AT_ONCE).try_collect().await?);
+    let previews = asker.ask_all(&wanted).await?;
+    let (checksums, shards) = (Checksums::of(&previews), previews.len());
+    let mut differences = checksums.differences(&checksums, shards);
+    if !differences.is_empty() {
+        differences = Checksums::of(&asker.ask_all(&wanted).await?).differences(&checksums, shards);
+    }
+    let report = Report::new(&group.name, previews, (shards > 1 && !checksums.is_empty()).then_some(differences));
     options.output.map_or_else(|| Ok(report.text()), |format| format.render(&report))
 }
 
@@ -112,6 +119,11 @@ impl Asker<'_> {
         let map: Option<ShardMap> = stored.and_then(|stored| ConfigMap::of(&stored).decode(MAP_KEY).ok()?);
         let entries = map.ok_or_else(|| self.not_running(&self.group.name))?.shards;
         Ok(entries.into_iter().filter(|entry| entry.serving).map(|entry| entry.key_range).collect())
+    }
+
+    async fn ask_all(&self, wanted: &[KeyRange]) -> Result<Vec<(String, SplitPreview)>> {
+        let previews = stream::iter(self.serving_ranges().await?).map(|range| self.ask(range, wanted));
+        previews.buffered(SHARDS_AT_ONCE).try_collect().await
     }
 
     /// What would become of one shard, by its name.

@@ -6,6 +6,7 @@ use protocol::split_preview::{Blocker, Size, SplitPreview, TablePreview};
 use protocol::{KeyRange, bytes};
 use serde::Serialize;
 
+use super::copies::Difference;
 use crate::cli::output::{plain, table};
 
 #[derive(Serialize)]
@@ -15,6 +16,9 @@ pub struct Report {
     ranges: BTreeMap<KeyRange, Size>,
     tables: Vec<TablePreview>,
     blockers: Vec<ShardsBlocker>,
+    /// `None` if there are no copies of whole tables to compare.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    differences: Option<Vec<Difference>>,
 }
 
 #[derive(Serialize)]
@@ -26,13 +30,14 @@ struct ShardsBlocker {
 
 impl Report {
     /// `previews` has each shard's, with its name.
-    pub fn new(group: &str, previews: Vec<(String, SplitPreview)>) -> Self {
+    pub fn new(group: &str, previews: Vec<(String, SplitPreview)>, differences: Option<Vec<Difference>>) -> Self {
         let (mut ranges, mut tables) = (BTreeMap::<KeyRange, Size>::new(), BTreeMap::<_, TablePreview>::new());
         let mut blockers = Vec::<ShardsBlocker>::new();
         for (shard, preview) in previews {
             for mut table in preview.tables {
                 table.sizes.iter().for_each(|(range, size)| *ranges.entry(range.clone()).or_default() += *size);
                 let mut sizes = std::mem::take(&mut table.sizes);
+                table.checksum = None;
                 let id = (table.database.clone(), table.key.is_none(), table.name.clone());
                 tables.entry(id).or_insert(table).sizes.append(&mut sizes);
             }
@@ -43,7 +48,7 @@ impl Report {
                 }
             }
         }
-        Self { group: group.into(), ranges, tables: tables.into_values().collect(), blockers }
+        Self { group: group.into(), ranges, tables: tables.into_values().collect(), blockers, differences }
     }
 
     pub fn text(&self) -> String {
@@ -51,7 +56,14 @@ impl Report {
         tables.extend(self.tables.iter().flat_map(rows_of));
         let mut ranges = vec![["RANGE", "ROWS", "SIZE"].map(String::from)];
         ranges.extend(self.ranges.iter().map(|(range, it)| [range.to_string(), it.rows.to_string(), bytes(it.bytes)]));
-        format!("{}\n{}\n{}", table(&tables, false), table(&ranges, false), self.verdict())
+        format!("{}\n{}\n{}{}", table(&tables, false), table(&ranges, false), self.copies(), self.verdict())
+    }
+
+    fn copies(&self) -> String {
+        match self.differences.as_deref() {
+            Some([]) => "The copies of the whole tables agree.\n".into(),
+            differences => differences.into_iter().flatten().map(|difference| format!("{difference}\n")).collect(),
+        }
     }
 
     fn verdict(&self) -> String {

@@ -104,6 +104,7 @@ const ADVICE: &[(&[&str], &str)] = &[
     ),
     (&["BackupFailed", "RestoreFailed"], "read the message, and the tablet's log; it is tried again"),
     (&["VolumeTooSmall"], "raise storage.size in the manifest, and apply it"),
+    (&["RouterFailing"], "correct hba in the manifest, or set router.replicas to 0"),
     (&["PoolerFailing"], "correct pooler in the manifest; the pod that the message names has more in its log"),
     (&["OlderAgent"], "kubectl shardwright restart {} {-n}"),
     (&["RecordUnreadable"], "restore the ConfigMap, or delete it to have it rebuilt"),

@@ -1,9 +1,9 @@
-//! A pod with PostgreSQL's own clients, and with the shard's connection details as `$URI` and `$POOLER_URI`.
+//! A pod with PostgreSQL's own clients, and with the shard's connection details as `$URI`, `$POOLER_URI` and `$ROUTER_URI`.
 
 use super::*;
 
 /// It exits at its first error, and stops by itself.
-const PGBENCH: &str = "pgbench --exit-on-abort --no-vacuum --time=1800 --progress=1 --client=4";
+pub const PGBENCH: &str = "pgbench --exit-on-abort --no-vacuum --time=1800 --progress=1 --client=4";
 
 pub struct ClientPod<'a> {
     ns: &'a Namespace,
@@ -13,12 +13,17 @@ pub struct ClientPod<'a> {
 impl<'a> ClientPod<'a> {
     /// On the node that no test takes down.
     pub fn start(ns: &'a Namespace, name: &str, command: &str) -> Self {
-        let from = |key: &str| json!({"secretKeyRef": {"name": "db-credentials", "key": key, "optional": true}});
+        Self::with_secret(ns, name, "db-credentials", command)
+    }
+
+    pub fn with_secret(ns: &'a Namespace, name: &str, secret: &str, command: &str) -> Self {
+        let from = |key: &str| json!({"secretKeyRef": {"name": secret, "key": key, "optional": true}});
         let mut spec = script(Some("postgres:18"), command)["spec"].take();
-        spec["containers"][0]["env"] =
-            json!([{"name": "URI", "valueFrom": from("uri")}, {"name": "POOLER_URI", "valueFrom": from("pooler-uri")}]);
+        spec["containers"][0]["env"] = [("URI", "uri"), ("POOLER_URI", "pooler-uri"), ("ROUTER_URI", "router-uri")]
+            .map(|(name, key)| json!({"name": name, "valueFrom": from(key)}))
+            .into();
         spec["containers"][0]["volumeMounts"] = json!([{"name": "login", "mountPath": "/var/run/shardwright/db"}]);
-        let rest = json!({"nodeName": "node3", "restartPolicy": "Never", "volumes": [{"name": "login", "secret": {"secretName": "db-credentials"}}]});
+        let rest = json!({"nodeName": "node3", "restartPolicy": "Never", "volumes": [{"name": "login", "secret": {"secretName": secret}}]});
         api::merge(&mut spec, &rest);
         let mut pod = resource(Kind::Pod, name, spec);
         pod["metadata"]["labels"] = json!({"writer": name});

@@ -63,7 +63,7 @@ impl Group {
     }
 
     pub fn shards(&self) -> Vec<String> {
-        self.ns.list(Kind::Shard, "").iter().map(|shard| shard.name().into()).collect()
+        self.ns.shards()
     }
 
     pub fn record(&self, shard: &str) -> Value {
@@ -86,29 +86,9 @@ impl Group {
         self.sql(Self::PARENT, &format!("INSERT INTO \"Bulk\" {rows}")).unwrap();
     }
 
-    /// Waits until only these shards are left, and are ready. `meanwhile` runs many times a second.
     #[track_caller]
-    pub fn becomes(&self, shards: &[&str], mut meanwhile: impl FnMut()) {
-        let (began, mut said) = (Instant::now(), String::new());
-        loop {
-            for _ in 0..20 {
-                meanwhile();
-                std::thread::sleep(Duration::from_millis(25));
-            }
-            let cluster = self.ns.get(Kind::Cluster, "shop");
-            let parts = cluster.list("/status/components").iter().filter(|part| part["name"] != "writer");
-            let waits = parts.filter(|part| part["state"] != "Ready");
-            let says: String =
-                waits.map(|part| format!("[{} {}: {}] ", part["name"], part["reason"], part["message"])).collect();
-            if says != said {
-                println!("{:.0?} {}", began.elapsed(), says.replace('"', ""));
-            }
-            if says.is_empty() && cluster.observed() && self.shards() == shards {
-                return;
-            }
-            assert!(began.elapsed() < SPLIT_TIMEOUT, "timed out waiting for {shards:?}");
-            said = says;
-        }
+    pub fn becomes(&self, shards: &[&str], meanwhile: impl FnMut()) {
+        self.ns.has_only_shards(shards, meanwhile);
     }
 
     #[track_caller]
@@ -144,5 +124,36 @@ impl Group {
             assert!(self.sql(shard, everybody).unwrap_err().contains("shardwright_range"));
         }
         assert_eq!((tenants, bulk), (200, megabytes * 1024 + 1));
+    }
+}
+
+impl Namespace {
+    pub fn shards(&self) -> Vec<String> {
+        self.list(Kind::Shard, "").iter().map(|shard| shard.name().into()).collect()
+    }
+
+    /// Waits until Cluster `shop` has only these shards, and is ready. `meanwhile` runs many times a second.
+    #[track_caller]
+    pub fn has_only_shards(&self, shards: &[&str], mut meanwhile: impl FnMut()) {
+        let (began, mut said) = (Instant::now(), String::new());
+        loop {
+            for _ in 0..20 {
+                meanwhile();
+                std::thread::sleep(Duration::from_millis(25));
+            }
+            let cluster = self.get(Kind::Cluster, "shop");
+            let parts = cluster.list("/status/components").iter().filter(|part| part["name"] != "writer");
+            let waits = parts.filter(|part| part["state"] != "Ready");
+            let says: String =
+                waits.map(|part| format!("[{} {}: {}] ", part["name"], part["reason"], part["message"])).collect();
+            if says != said {
+                println!("{:.0?} {}", began.elapsed(), says.replace('"', ""));
+            }
+            if says.is_empty() && cluster.observed() && self.shards() == shards {
+                return;
+            }
+            assert!(began.elapsed() < SPLIT_TIMEOUT, "timed out waiting for {shards:?}");
+            said = says;
+        }
     }
 }

@@ -21,7 +21,10 @@ fn prometheus(ns: &Namespace) -> Fault {
     };
     let jobs = [
         job(operator_pods(), "http"),
-        job([ns.list(Kind::Pod, keys::TABLET), ns.list(Kind::Pod, "shardwright.io/pooler")].concat(), "agent-metrics"),
+        job(
+            [keys::TABLET, keys::POOLER, keys::ROUTER].map(|label| ns.list(Kind::Pod, label)).concat(),
+            "agent-metrics",
+        ),
     ];
     let config = json!({"global": {"scrape_interval": "2s"}, "scrape_configs": jobs});
     fs::write(format!("{directory}.yaml"), config.to_string()).unwrap();
@@ -43,7 +46,11 @@ fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data
         spec["replicas"] = 1.into();
         shard.ns.apply(&resource(Kind::Shard, &engine.name(), spec));
     }
+    let mut routed = Engine::Postgres.group("db", 1);
+    routed["router"] = json!({"replicas": 1});
+    shard.ns.apply(&resource(Kind::Cluster, "routed", json!({"tablets": [routed]})));
     shard.ready();
+    shard.ns.ready(Kind::Cluster, "routed");
     ["valkey", "etcd"].iter().for_each(|name| drop(shard.ns.ready(Kind::Shard, name)));
     let (ns, _prometheus) = (&shard.ns, prometheus(&shard.ns));
     let spec = json!({"exec": [{"name": "workers", "template": idle("1")}], "scheduler": {"placement": {"exec": "workers", "capacity": 2}}});
@@ -60,7 +67,7 @@ fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data
     let has_data = |expression: &str| until(expression, || query(expression).is_some_and(|series| !series.is_empty()));
     let own = format!("namespace=\"{}\"", ns.name);
     for expression in [
-        "count(up == 1) == 8 and sum(shardwright_operator_active) == 1".into(),
+        "count(up == 1) == 10 and sum(shardwright_operator_active) == 1".into(),
         format!("shardwright_tablet_role{{role=\"leader\", tablet=\"{}\"}} == 1", shard.leader()),
         "count(shardwright_tablet_lag_seconds < 10) == 2".into(),
         format!("count(shardwright_component_state{{{own}, name=\"db\", state=\"Ready\"}}) == 6"),
@@ -69,7 +76,7 @@ fn prometheus_scrapes_operator_and_agents_and_every_panel_and_alert_has_its_data
         "shardwright_failover_duration_seconds_sum > 0".into(),
         format!("shardwright_backup_age_seconds{{{own}}} < 3600"),
         "count(shardwright_tablet_archive_lag_seconds < 10) == 1".into(),
-        "count(shardwright_postgres_size_bytes > 2e7) == 3 and count(shardwright_tablet_lag_bytes) == 2".into(),
+        "count(shardwright_postgres_size_bytes > 2e7) == 4 and count(shardwright_tablet_lag_bytes) == 2".into(),
         "count(shardwright_postgres_slot_active == 1) == 2".into(),
         "shardwright_valkey_misses_total == 1".into(),
         "shardwright_etcd_size_bytes > 0 and shardwright_etcd_quota_bytes == 2 ^ 31".into(),

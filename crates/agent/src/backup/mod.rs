@@ -107,7 +107,7 @@ impl Worker {
 
     /// Waits until `find` finds something.
     pub async fn until<T>(&self, find: impl Fn(&AgentState) -> Option<T>) -> T {
-        let mut news = self.shared.changed.subscribe();
+        let mut news = self.shared.subscribe();
         loop {
             match self.state(|state| find(state)) {
                 Some(found) => return found,

@@ -25,18 +25,19 @@ pub async fn serve<D: BackUp>(worker: Worker) {
         let withdrawn = || worker.until(|state| (state.backup_task().as_ref() != Some(&order)).then_some(()));
         let work = async {
             match &order {
-                BackupTask::Take(order) => (digest(order), take::<D>(&worker, order).await),
+                BackupTask::Take(order) => (digest(order), take::<D>(&worker, order).await.map(|done| (done, None))),
                 BackupTask::Check(order) => (digest(order), check::<D>(&worker, order).await),
             }
         };
         tokio::select! {
             (order, result) = work => {
-                let result = result.map_err(redacted);
+                let time = result.as_ref().ok().and_then(|(_, time)| *time);
+                let result = result.map(|(done, _)| done).map_err(redacted);
                 match &result {
                     Ok(done) => tracing::info!("{done}"),
                     Err(failure) => tracing::warn!("{failure}"),
                 }
-                worker.report(|report| (report.answer, report.progress) = (Some(RequestResult { order, result }), None));
+                worker.report(|report| (report.answer, report.progress) = (Some(RequestResult { order, result, time }), None));
                 withdrawn().await;
             }
             () = withdrawn() => {}
@@ -99,7 +100,8 @@ fn describe(backup: &Manifest) -> String {
     format!("took backup {} on {}: {size}, stored as {stored}", backup.name, backup.tablet)
 }
 
-async fn check<D: BackUp>(worker: &Worker, order: &RestoreCheck) -> Result<String> {
+/// Also returns the moment that the restore would reach.
+async fn check<D: BackUp>(worker: &Worker, order: &RestoreCheck) -> Result<(String, Option<Timestamp>)> {
     if D::HAS_LOG {
         await_archive(worker).await;
     }
@@ -120,7 +122,7 @@ async fn check<D: BackUp>(worker: &Worker, order: &RestoreCheck) -> Result<Strin
             progress(done);
         }
     }
-    Ok(format!("backup {} can restore {time:.0}", backup.name))
+    Ok((format!("backup {} can restore {time:.0}", backup.name), Some(time)))
 }
 
 /// Gives the leader, if there is one, time to store the log that it has written by now.

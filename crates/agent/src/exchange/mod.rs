@@ -20,12 +20,15 @@ const API_POLL: Duration = Duration::from_millis(400);
 /// How often to poll for deadlines, which send no notification.
 pub const TICK: Duration = Duration::from_millis(100);
 
-/// The side of an agent's state that takes in records and produces reports.
+/// The side of an agent's state that takes in records.
 pub trait RecordConsumer: Send + 'static {
     /// `read` is when an uncached read was sent. `rebuilt` means that the record was recreated, with new serials.
     fn take_record(&mut self, record: ShardRecord, read: Option<Duration>, rebuilt: bool, now: Duration);
     fn miss_record(&mut self) {}
     fn doubts_watch(&self, now: Duration) -> bool;
+}
+
+pub trait Reporter: RecordConsumer {
     fn own_report(&self, pod: &Options, unread: Option<&Unread>, now: Duration) -> Option<impl Serialize>;
 }
 
@@ -54,15 +57,30 @@ struct Exchange<S> {
     unread: Mutex<Option<Unread>>,
 }
 
-pub fn spawn<S: RecordConsumer>(shared: &Arc<Shared<S>>, client: Client, pod: &Options, reports: String) {
-    let (shared, pod) = (shared.clone(), pod.clone());
-    let exchange = Arc::new(Exchange { shared, client, pod, record: Mutex::default(), unread: Mutex::default() });
+pub fn spawn<S: Reporter>(shared: &Arc<Shared<S>>, client: Client, pod: &Options, reports: String) {
+    let exchange = Exchange::new(shared, client, pod);
     tokio::spawn(exchange.clone().watch_record());
     tokio::spawn(exchange.clone().poll_record());
     tokio::spawn(exchange.publish(Kind::ConfigMap.key(reports)));
 }
 
+/// For a reader that makes no report.
+pub async fn follow_record<S: RecordConsumer>(shared: &Arc<Shared<S>>, client: Client, pod: &Options) {
+    let exchange = Exchange::new(shared, client, pod);
+    tokio::join!(exchange.clone().watch_record(), exchange.poll_record());
+}
+
 impl<S: RecordConsumer> Exchange<S> {
+    fn new(shared: &Arc<Shared<S>>, client: Client, pod: &Options) -> Arc<Self> {
+        Arc::new(Self {
+            shared: shared.clone(),
+            client,
+            pod: pod.clone(),
+            record: Mutex::default(),
+            unread: Mutex::default(),
+        })
+    }
+
     fn record_key(&self) -> Key {
         Kind::ConfigMap.key(names::record(Kind::Shard.name(), &self.pod.shard))
     }
@@ -128,9 +146,12 @@ impl<S: RecordConsumer> Exchange<S> {
     }
 
     /// Writes the report when it changes, or when the stored one turns out to differ.
-    async fn publish(self: Arc<Self>, key: Key) {
+    async fn publish(self: Arc<Self>, key: Key)
+    where
+        S: Reporter,
+    {
         let name = &self.pod.name;
-        let (mut news, mut stored) = (self.shared.changed.subscribe(), pin!(self.watch(&key)));
+        let (mut news, mut stored) = (self.shared.subscribe(), pin!(self.watch(&key)));
         let (mut published, mut as_of, mut failing) = (None, 0, false);
         loop {
             let unread = self.unread.lock().unwrap_or_else(PoisonError::into_inner).clone();

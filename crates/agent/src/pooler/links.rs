@@ -1,6 +1,5 @@
 //! A pooler's network tasks: for the API server, the tablets and the kubelet's probes.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,18 +10,17 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use protocol::ShardRecord;
 use protocol::pod_layout::{AGENT_PORT, RUN_DIRECTORY};
-use protocol::pooler::{CALL_PATH, CALL_TIMEOUT, LeaderStatus, PoolerReport, VERIFIERS_PATH};
+use protocol::pooler::{CALL_TIMEOUT, PoolerReport, VERIFIERS_PATH};
 use runtime::client::Client;
 use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
 
+use super::calls::{Caller, call_tablets};
 use super::{SharedState, metrics};
 use crate::driver::write_run_file;
-use crate::exchange::{self, RecordConsumer, TICK, Unread};
-use crate::http::Server;
-use crate::{During, Options, Result, Shared, pause};
+use crate::exchange::{self, RecordConsumer, Reporter, TICK, Unread};
+use crate::{During, Options, Result, Shared};
 
 /// A copy of the record, so that a restarted container finds the tablets while the API server is down.
 const RECORD_FILE: &str = "record.json";
@@ -33,10 +31,9 @@ pub fn saved_record() -> Option<ShardRecord> {
     serde_json::from_slice(&std::fs::read(format!("{RUN_DIRECTORY}/{RECORD_FILE}")).ok()?).ok()
 }
 
-impl SharedState {
-    /// A tablet's agent, and the token to present to it.
-    fn agent_at(&self, address: &str) -> (Server, Option<String>) {
-        (Server::new(address, AGENT_PORT, self.tls.clone()), self.token.clone())
+impl AsMut<Caller> for SharedState {
+    fn as_mut(&mut self) -> &mut Caller {
+        &mut self.caller
     }
 }
 
@@ -45,16 +42,19 @@ impl RecordConsumer for SharedState {
         if let Err(error) = write_run_file(RECORD_FILE, &protocol::json(&record).to_string()) {
             tracing::warn!("{error}");
         }
-        self.state.on_record(record, rebuilt || !self.has_fresh_record);
+        self.caller.state.on_record(record, rebuilt || !self.has_fresh_record);
         self.has_fresh_record = true;
     }
 
     fn doubts_watch(&self, now: Duration) -> bool {
-        self.state.needs_uncached_read(now)
+        self.caller.state.needs_uncached_read(now)
     }
+}
 
+impl Reporter for SharedState {
     fn own_report(&self, _: &Options, unread: Option<&Unread>, now: Duration) -> Option<impl Serialize> {
-        let (misses, problem) = (self.state.missed_leader(now).map(Into::into), unread.and_then(Unread::problem));
+        let (misses, problem) =
+            (self.caller.state.missed_leader(now).map(Into::into), unread.and_then(Unread::problem));
         Some(PoolerReport { misses, problem: problem.or(self.report.problem.clone()), ..self.report.clone() })
     }
 }
@@ -62,7 +62,7 @@ impl RecordConsumer for SharedState {
 pub async fn spawn(shared: &Arc<Shared<SharedState>>, client: Client, pod: &Options) -> Result {
     let listener = TcpListener::bind((pod.any_address(), AGENT_PORT)).await.during("listening for probes")?;
     let ready = async |State(shared): State<Arc<Shared<SharedState>>>| {
-        if shared.with(|it, _| it.state.is_ready()) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+        if shared.with(|it, _| it.caller.state.is_ready()) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
     };
     let probes = Router::new().route("/live", get(async || ())).route("/ready", get(ready)).with_state(shared.clone());
     tokio::spawn(axum::serve(listener, probes).into_future());
@@ -73,48 +73,11 @@ pub async fn spawn(shared: &Arc<Shared<SharedState>>, client: Client, pod: &Opti
     Ok(())
 }
 
-async fn call_tablets(shared: Arc<Shared<SharedState>>) {
-    let (mut news, mut lines) = (shared.changed.subscribe(), BTreeMap::new());
-    loop {
-        let tablets = shared.with(|it, _| it.state.tablets());
-        lines.retain(|tablet, _| tablets.contains(tablet));
-        for tablet in tablets {
-            let spawn = || AbortOnDropHandle::new(tokio::spawn(keep_calling(shared.clone(), tablet.clone())));
-            lines.entry(tablet.clone()).or_insert_with(spawn);
-        }
-        pause(&mut news, TICK).await;
-    }
-}
-
-/// Long-polls a tablet, so the pooler hears of a change at once. It calls anew when it has something new to report.
-async fn keep_calling(shared: Arc<Shared<SharedState>>, (tablet, address): (String, String)) {
-    let mut news = shared.changed.subscribe();
-    loop {
-        let ((server, token), call) = shared.with(|it, _| (it.agent_at(&address), it.state.call(&tablet)));
-        let body = protocol::json(&call);
-        let outdated = async {
-            while shared.with(|it, _| it.state.call(&tablet)) == call {
-                pause(&mut news, TICK).await;
-            }
-        };
-        let reply = tokio::select! {
-            reply = timeout(CALL_TIMEOUT, server.request(CALL_PATH, Some(&body), token.as_deref())) => reply,
-            () = outdated => continue,
-        };
-        let leader_status: Option<LeaderStatus> =
-            reply.ok().and_then(Result::ok).and_then(|it| serde_json::from_value(it).ok());
-        let is_tablets = leader_status.as_ref().is_some_and(|it| it.name == tablet);
-        shared.update(|it, now| it.state.on_leader_status(&tablet, &address, leader_status, now));
-        if !is_tablets {
-            tokio::time::sleep(TICK).await;
-        }
-    }
-}
-
 /// While the leader does not answer, its last verifiers stay in force.
 async fn follow_verifiers(shared: Arc<Shared<SharedState>>) {
     loop {
-        let Some((leader, Some(token))) = shared.with(|it, _| Some(it.agent_at(it.state.leader()?))) else {
+        let Some((leader, Some(token))) = shared.with(|it, _| Some(it.caller.agent_at(it.caller.state.leader()?)))
+        else {
             tokio::time::sleep(TICK).await;
             continue;
         };

@@ -26,7 +26,7 @@ pub async fn serve(shared: Arc<Shared<SharedState>>, pod: Options) {
 
 async fn scrape(State((shared, own)): State<(Arc<Shared<SharedState>>, Labels)>) -> impl IntoResponse {
     let mut out = Statistics::new(own);
-    let (is_ready, is_paused) = shared.with(|it, _| (it.state.is_ready(), it.state.is_paused()));
+    let (is_ready, is_paused) = shared.with(|it, _| (it.caller.state.is_ready(), it.caller.state.is_paused()));
     out.gauge("pooler_ready", "Whether it takes clients", is_ready.into());
     out.gauge("pooler_paused", "Whether new queries wait for a leader", is_paused.into());
     // Figures that PgBouncer does not give in time are left out.

@@ -1,6 +1,7 @@
 //! Process 1 of a pooler's pod. It supervises PgBouncer and carries out what [`PoolerState`] decides.
 
 mod bouncer;
+pub mod calls;
 mod config;
 mod console;
 mod links;
@@ -21,6 +22,7 @@ use runtime::client::Client;
 use tokio::time::timeout;
 
 use self::bouncer::Bouncer;
+use self::calls::Caller;
 use self::sharing::Share;
 use self::state::{Action, PoolerState};
 use crate::process::Processes;
@@ -38,13 +40,10 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What the agent's tasks share.
 struct SharedState {
-    state: PoolerState,
+    caller: Caller,
     report: PoolerReport,
-    /// Whether the record in `state` is the API server's, and not one that an earlier container left.
+    /// Whether the record in `caller` is the API server's, and not one that an earlier container left.
     has_fresh_record: bool,
-    /// For calls to the tablets' agents.
-    tls: Option<Arc<Tls>>,
-    token: Option<String>,
     /// The password verifiers that the leader last sent.
     verifiers: Verifiers,
 }
@@ -67,7 +66,7 @@ pub async fn run(pod: Options) -> Result {
     }
     let supervisor = Supervisor::new(&pod, state, Processes::start()?);
     let shared = supervisor.shared.clone();
-    on_shutdown(&shared, |shared, now| shared.state.terminate(now))?;
+    on_shutdown(&shared, |shared, now| shared.caller.state.terminate(now))?;
     let client = Client::infer(API_TIMEOUT).await.during("connecting to the API server")?;
     links::spawn(&shared, client, &pod).await?;
     supervisor.run().await;
@@ -89,21 +88,21 @@ impl Supervisor {
     fn new(pod: &Options, state: PoolerState, processes: Processes) -> Self {
         let report = PoolerReport { pod_uid: pod.pod_uid.clone(), ..Default::default() };
         let shared =
-            SharedState { state, report, has_fresh_record: false, tls: None, token: None, verifiers: Verifiers::new() };
+            SharedState { caller: Caller::new(state), report, has_fresh_record: false, verifiers: Verifiers::new() };
         let bouncer = Bouncer::new(processes, &pod.name);
         Self { shared: Shared::new(shared), bouncer, tried: None, tablets_name: pod.tls_name(), share: None }
     }
 
     async fn run(mut self) {
-        let (mut news, mut pooler_config_due) = (self.shared.changed.subscribe(), Duration::ZERO);
+        let (mut news, mut pooler_config_due) = (self.shared.subscribe(), Duration::ZERO);
         loop {
             let (action, wants_count, now) =
-                self.shared.with(|it, now| (it.state.next(now), it.state.wants_count(now), now));
+                self.shared.with(|it, now| (it.caller.state.next(now), it.caller.state.wants_count(now), now));
             let result = match action {
                 Some(Action::Exit) => return,
                 Some(action) => self.act(action).await,
                 None if wants_count => self.count().await,
-                None if now >= pooler_config_due && self.shared.with(|it, _| it.state.is_running()) => {
+                None if now >= pooler_config_due && self.shared.with(|it, _| it.caller.state.is_running()) => {
                     pooler_config_due = now + POOLER_CONFIG_INTERVAL;
                     patiently(self.keep_up()).await
                 }
@@ -128,7 +127,7 @@ impl Supervisor {
         tracing::info!(took = ?(self.shared.now() - began), "{}", describe(&action));
         self.shared.update(|it, now| {
             it.report.problem = None;
-            it.state.on_done(action, now);
+            it.caller.state.on_done(action, now);
         });
         Ok(())
     }
@@ -149,14 +148,14 @@ impl Supervisor {
 
     async fn count(&mut self) -> Result {
         let busy = patiently(self.bouncer.busy_connections()).await?;
-        self.shared.update(|it, _| it.state.on_count(busy));
+        self.shared.update(|it, _| it.caller.state.on_count(busy));
         tokio::time::sleep(COUNT_INTERVAL).await;
         Ok(())
     }
 
     /// Returns how soon to look again.
     async fn share_connections(&mut self) -> Result<Duration> {
-        let is_serving = self.shared.with(|it, _| it.state.leader().is_some());
+        let is_serving = self.shared.with(|it, _| it.caller.state.leader().is_some());
         let Some((connections, resting_size)) = self.bouncer.budget().filter(|_| is_serving) else { return Ok(TICK) };
         let share = sharing::share(connections, resting_size, &self.bouncer.pools().await?);
         if self.share.replace(share) != Some(share) {
@@ -207,8 +206,8 @@ impl Supervisor {
             .filter(|_| pooler_config.token.is_some() && pooler_config.stage.dials_tls());
         let tls = certificates.map(|it| Tls::anonymous(pooler_config.stage, &self.tablets_name, it)).transpose()?;
         self.shared.update(|it, _| {
-            (it.tls, it.token) = (tls.map(Arc::new), pooler_config.token.clone());
-            it.report.has_token = it.token.is_some();
+            (it.caller.tls, it.caller.token) = (tls.map(Arc::new), pooler_config.token.clone());
+            it.report.has_token = it.caller.token.is_some();
         });
         Ok(())
     }
@@ -221,7 +220,7 @@ impl Supervisor {
                 tracing::warn!("{error}");
             }
             it.report.problem = Some(error.to_string());
-            it.state.on_exit(now);
+            it.caller.state.on_exit(now);
         });
     }
 }

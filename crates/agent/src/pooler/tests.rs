@@ -68,7 +68,7 @@ async fn with_pooler(
         loop {
             let leader_status = LeaderStatus { name: "db-0".into(), leading: true, ..LeaderStatus::default() };
             let problem = shared.with(|it, now| {
-                it.state.on_leader_status("db-0", SERVER, Some(leader_status), now);
+                it.caller.state.on_leader_status("db-0", SERVER, Some(leader_status), now);
                 it.report.problem.clone().or(it.report.rejected.clone())
             });
             assert_eq!(problem, None);

@@ -76,6 +76,8 @@ pub struct DriverInputs {
     /// Whether this is a split's child that still follows its parent, and so must admit no clients.
     pub follows_parent: bool,
     pub trim: Option<Trim>,
+    /// Whether a router may prepare transactions here.
+    pub prepares: bool,
     pub standby: Option<Standby>,
     /// Whether the image is of a later major version than the data, which this tablet is to convert.
     pub is_upgrade_replica: bool,
@@ -195,6 +197,7 @@ impl AgentState {
             space: self.health.space,
             unarchived_from: record.backups.destination().map(|_| self.archived().unwrap_or(0)),
             locale: record.locale.clone(),
+            prepares: record.prepares,
             identity: record.identity.clone(),
             follows_parent: record.parent.is_some(),
             trim: record.trim.as_deref().cloned(),

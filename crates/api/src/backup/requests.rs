@@ -103,6 +103,8 @@ pub struct RequestStatus {
     pub backup: Option<String>,
     /// Whether a shard's Restore is known to be possible.
     pub checked: bool,
+    /// The moment that a shard's Restore of a `backup` goes to.
+    pub time: Option<Time>,
     /// When the request ended.
     pub finished_at: Option<String>,
 }

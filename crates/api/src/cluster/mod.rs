@@ -137,6 +137,8 @@ pub struct Group {
     pub key_ranges: Vec<KeyRange>,
     /// Where rows have their key. With it, ranges that subdivide a shard's have that shard split while it serves.
     pub sharding: Option<Sharding>,
+    /// One address for all of the group's shards. A PostgreSQL group with `sharding` has one unless `replicas` is 0.
+    pub router: Option<Box<crate::router::Router>>,
     /// The cut-over: old shards that no longer serve and may be turned down.
     #[schemars(length(max = 2048))]
     pub retired_key_ranges: Vec<KeyRange>,

@@ -117,6 +117,7 @@ impl ClusterSpec {
             if let (Some(sharding), Part::Shards { engine, .. }) = (&group.sharding, &part) {
                 crate::sharding::validate(sharding, &path.field("sharding"), &group.tablets.engine, engine)?;
             }
+            group.router.iter().try_for_each(|router| self.check_router(group, router, &path))?;
             add(&group.name, &path, &group.depends_on, &[MASTER], part);
         }
         for (index, pool) in self.exec.iter().enumerate() {
@@ -191,7 +192,11 @@ impl ClusterSpec {
         let pools = self.exec.iter().enumerate();
         let pools = pools
             .filter_map(|(index, pool)| pool.process.storage.as_ref()?.doubt(&Path::spec().field("exec").index(index)));
-        self.tablet_groups().flat_map(|(path, tablets)| tablets.doubts(&path)).chain(pools).collect()
+        self.tablet_groups()
+            .flat_map(|(path, tablets)| tablets.doubts(&path))
+            .chain(pools)
+            .chain(self.missing_routers())
+            .collect()
     }
 
     /// The group on each of whose shards a job runs.

@@ -81,7 +81,7 @@ fn variables<const N: usize>(pairs: [(&str, &str); N]) -> Vec<Variable> {
 fn postgres() -> Description {
     Description {
         synchronous: true,
-        features: basic_and([InitScripts, Users, Roles, Databases, Extensions, HostRules, Locale, PasswordHashes, Pooler, Import, MajorUpgrade, PointInTime, SplitByColumn]),
+        features: basic_and([InitScripts, Users, Roles, Databases, Extensions, HostRules, Locale, PasswordHashes, Pooler, Router, Import, MajorUpgrade, PointInTime, SplitByColumn]),
         dialect: Dialect { booleans: Some(["off", "on"]), reserved: POSTGRES, repeatable: None, memory: Some(("shared_buffers", 8192.0)) },
         tls: Tls {
             settings: &["ssl", "ssl_cert_file", "ssl_key_file"],

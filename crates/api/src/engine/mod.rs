@@ -49,6 +49,7 @@ pub enum Feature {
     /// It takes a password that looks like a hash for one.
     PasswordHashes,
     Pooler,
+    Router,
     /// Members that never lead. One that wins an election has to pass it on, which no Engine has a command for.
     Voters,
     Import,

@@ -15,6 +15,7 @@ use crate::validate::{Invalid, Path};
 
 /// PgBouncer's own default.
 pub const USUAL_POOL_SIZE: u64 = 20;
+pub const USUAL_DRAIN: Duration = Duration::seconds(2);
 
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -47,7 +48,7 @@ impl Pooler {
 
     /// Nothing where a pause could not drain, since sessions keep their connections.
     pub fn drain_timeout(&self) -> Option<Duration> {
-        (self.mode == PoolMode::Transaction).then(|| self.drain_timeout.unwrap_or(Duration::seconds(2)))
+        (self.mode == PoolMode::Transaction).then(|| self.drain_timeout.unwrap_or(USUAL_DRAIN))
     }
 
     pub fn sizes_its_pools(&self) -> bool {

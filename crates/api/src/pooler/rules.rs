@@ -54,6 +54,13 @@ impl Rule {
         method.map_or(Ok(()), |method| Err(format!("the method {method}")))
     }
 
+    fn is_for(&self, address: &str) -> bool {
+        self.networks.iter().any(|network| {
+            let own = network.split_once('/').and_then(|(_, bits)| networks(&format!("{address}/{bits}")));
+            own.is_some_and(|own| own.contains(network))
+        })
+    }
+
     /// Those of `own` that the rule is about, as PgBouncer wants them. `None` for `own` means every database.
     fn databases_of(&self, user: &str, own: Option<&[String]>) -> Option<String> {
         let is_for_all = self.databases.iter().any(|name| name == "all");
@@ -93,12 +100,22 @@ fn lines_with(method: &str, hba: &[String], user: &str, databases: Option<&[Stri
 
 /// The server applies the rules a second time, to the pooler's own address.
 pub fn admit_anybody_from(hba: &[String], address: &str) -> bool {
-    let contains = |network: &String| {
-        let own = network.split_once('/').and_then(|(_, bits)| networks(&format!("{address}/{bits}")));
-        own.is_some_and(|own| own.contains(network))
+    hba.is_empty()
+        || hba.iter().filter_map(|line| Rule::parse(line).ok()).any(|rule| rule.admits && rule.is_for(address))
+}
+
+/// Whether a client may log in with a password. A rule that cannot be read rejects whoever gets as far.
+pub fn admit(hba: &[String], user: &str, database: &str, address: IpAddr, has_tls: bool) -> bool {
+    let applies = |rule: &Rule| {
+        let is_named = |name: &String| {
+            name == "all" || (name == "sameuser" && database == user) || (name == database && name != "replication")
+        };
+        [Some("host"), Some(if has_tls { "hostssl" } else { "hostnossl" })].contains(&rule.kind)
+            && rule.users.iter().any(|name| name == "all" || name == user)
+            && rule.databases.iter().any(is_named)
+            && rule.is_for(&address.to_string())
     };
-    let mut rules = hba.iter().filter_map(|line| Rule::parse(line).ok());
-    hba.is_empty() || rules.any(|rule| rule.admits && rule.networks.iter().any(contains))
+    hba.is_empty() || hba.iter().map_while(|line| Rule::parse(line).ok()).find(applies).is_some_and(|rule| rule.admits)
 }
 
 /// As PgBouncer's files have it.

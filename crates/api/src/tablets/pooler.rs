@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use protocol::Duration;
 
 use super::{Tablets, validate_overlay};
-use crate::access::APPLICATION_USER;
+use crate::access::{APPLICATION_USER, Exposure};
 use crate::engine::{Feature, listed};
 use crate::names::POOLER;
 use crate::pooler::{Pooler, USUAL_POOL_SIZE, rules};
+use crate::template::PodTemplate;
 use crate::validate::{Invalid, Path};
 
 const MAX_REPLICAS: u32 = 16;
@@ -43,36 +44,29 @@ impl Tablets {
             self.engine_has(Feature::Pooler),
             format!("only postgres has a pooler, and this is {engine}; remove it"),
         )?;
-        if let Some(index) = self.pools.iter().position(|pool| pool.name == POOLER) {
-            let fix = "the pooler's pods have this name; choose another";
-            return Err(path.field("pools").index(index).field("name").invalid(fix));
-        }
-        let fix = format!("use from 1 to {MAX_REPLICAS}, or remove the pooler");
-        own.field("replicas").require((1..=MAX_REPLICAS).contains(&pooler.replicas()), fix)?;
-        let fix = format!("allow at most {LONGEST_DRAIN}, since every other client waits meanwhile");
-        own.field("drainTimeout").require(pooler.drain_timeout <= Some(LONGEST_DRAIN), fix)?;
-        own.field("service.leaderOnly").require(!pooler.service.leader_only, "it has one Service; remove this")?;
-        pooler.service.validate(&own.field("service"))?;
-        pooler.template.iter().try_for_each(|it| validate_overlay(it, &own.field("template"), POOLER, None))?;
+        validate_proxy(
+            self,
+            path,
+            POOLER,
+            pooler.replicas(),
+            pooler.drain_timeout,
+            &pooler.service,
+            pooler.template.as_ref(),
+        )?;
         Invalid::all(pooler.config.iter().filter_map(|(setting, value)| {
             Some(own.field("config").field(setting).invalid(setting_problem(setting, value)?))
         }))?;
-        let users: Vec<&str> = self.users.iter().map(|user| user.name.as_str()).chain([APPLICATION_USER]).collect();
-        for (index, rule) in self.hba.iter().enumerate() {
-            rules::Rule::check(rule, &users).map_err(|what| {
-                let fix =
-                    format!("the pooler cannot enforce {what}; use plain names, networks and passwords, or remove it");
-                path.field("hba").index(index).invalid(fix)
-            })?;
-        }
         self.pool_size(pooler, &own).map(drop)
     }
 
     /// A pooler's part of the leader's connections, for its agent to share out. Nothing if the user has sized the pools.
     pub fn pooler_connections(&self, pooler: &Pooler) -> Option<u64> {
-        let room = self.max_connections().saturating_sub(SPARE_CONNECTIONS);
-        // A rollout has one pod more.
-        pooler.sizes_its_pools().then(|| (room / (u64::from(pooler.replicas()) + 1)).max(1))
+        pooler.sizes_its_pools().then(|| self.connections_for_each(pooler.replicas()))
+    }
+
+    /// An equal part of the leader's connections for each of a pooler's or a router's pods. A rollout has one pod more.
+    pub fn connections_for_each(&self, replicas: u32) -> u64 {
+        (self.max_connections().saturating_sub(SPARE_CONNECTIONS) / (u64::from(replicas) + 1)).max(1)
     }
 
     /// The connections that each user and database may open on a pooler, even if all are busy at once.
@@ -119,6 +113,38 @@ impl Tablets {
         let able = self.all_pools().into_iter().filter(|pool| pool.kind == protocol::PoolType::Replica);
         able.map(|pool| of_pool(&pool.config).unwrap_or(USUAL_MAX_CONNECTIONS)).min().unwrap_or(USUAL_MAX_CONNECTIONS)
     }
+}
+
+/// Checks what a pooler and a router have in common. `name` is its field in the group at `path`.
+pub(crate) fn validate_proxy(
+    tablets: &Tablets,
+    path: &Path,
+    name: &str,
+    replicas: u32,
+    drain_timeout: Option<Duration>,
+    service: &Exposure,
+    template: Option<&PodTemplate>,
+) -> Result<(), Invalid> {
+    let own = path.field(name);
+    if let Some(index) = tablets.pools.iter().position(|pool| pool.name == name) {
+        let fix = format!("the {name}'s pods have this name; choose another");
+        return Err(path.field("pools").index(index).field("name").invalid(fix));
+    }
+    let fix = format!("use from 1 to {MAX_REPLICAS}, or remove the {name}");
+    own.field("replicas").require((1..=MAX_REPLICAS).contains(&replicas), fix)?;
+    let fix = format!("allow at most {LONGEST_DRAIN}, since every other client waits meanwhile");
+    own.field("drainTimeout").require(drain_timeout <= Some(LONGEST_DRAIN), fix)?;
+    own.field("service.leaderOnly").require(!service.leader_only, "it has one Service; remove this")?;
+    service.validate(&own.field("service"))?;
+    template.iter().try_for_each(|it| validate_overlay(it, &own.field("template"), name, None))?;
+    let users: Vec<&str> = tablets.users.iter().map(|user| user.name.as_str()).chain([APPLICATION_USER]).collect();
+    tablets.hba.iter().enumerate().try_for_each(|(index, rule)| {
+        rules::Rule::check(rule, &users).map_err(|what| {
+            let fix =
+                format!("the {name} cannot enforce {what}; use plain names, networks and passwords, or remove it");
+            path.field("hba").index(index).invalid(fix)
+        })
+    })
 }
 
 fn setting_problem(setting: &str, value: &str) -> Option<String> {

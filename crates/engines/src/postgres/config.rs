@@ -14,8 +14,7 @@ use protocol::pod_layout::RUN_DIRECTORY;
 pub const PORT: u16 = 5432;
 /// The role that followers log in as.
 pub const REPLICATOR: &str = "shardwright_replication";
-/// The superuser that other tablets' agents log in as, so that the user's rules can confine the usual one.
-pub const AGENT: &str = "shardwright_agent";
+pub const AGENT: &str = protocol::router::ADMIN;
 /// In the run directory: each segment of the log that a starting standby has asked for, one to a line.
 pub const WANTED_LOG: &str = "wanted-log";
 

@@ -90,6 +90,10 @@ impl Postgres {
         }
         // A user's `synchronized_standby_slots` wins on the leader, but a follower needs our settings to sync slots.
         let mut defaults = config::log_sizes(self.context.driver_inputs.space);
+        if self.prepares {
+            let connections = config.iter().find(|(name, _)| name.eq_ignore_ascii_case("max_connections"));
+            defaults.push(("max_prepared_transactions", connections.map_or("100", |(_, value)| value).into()));
+        }
         if self.major() >= 18 {
             // Earlier versions allowed as many subscriptions as replication slots.
             defaults.push(("max_active_replication_origins", "42".into()));
@@ -195,6 +199,13 @@ impl Postgres {
             matches!(role, ServerRole::Fenced | ServerRole::Following { .. } | ServerRole::Standby),
         );
         self.floors.clear();
+        // A copy of such a shard, as when a backup is verified, does not start without room for what is prepared in it.
+        let has_prepared = fs::read_dir(data.join("pg_twophase")).is_ok_and(|mut files| files.next().is_some());
+        let prepares =
+            self.context.driver_inputs.prepares || has_prepared || matches!(role, ServerRole::Recovering { .. });
+        if std::mem::replace(&mut self.prepares, prepares) != prepares {
+            self.configured.clear();
+        }
         if standby {
             self.floors = self.read_floors().await?;
         }

@@ -95,6 +95,8 @@ pub struct Postgres {
     /// Whether a standby has yet to take connections.
     opening: bool,
     short_of_room: bool,
+    /// Whether this run takes prepared transactions, which only a start can change.
+    prepares: bool,
     /// The replication info that the leader last sent.
     upstream: Option<ReplicationInfo>,
     slot_settings: Vec<Setting>,
@@ -261,6 +263,7 @@ impl Driver for Postgres {
             reloaded: BTreeSet::new(),
             opening: false,
             short_of_room: false,
+            prepares: false,
             upstream: None,
             slot_settings: Vec::new(),
             logins: BTreeMap::new(),

@@ -83,6 +83,7 @@ pub async fn preview(password: &str, Proposal { range, children, .. }: &Proposal
         name: "keys".into(),
         key: Some("hash tag or name".into()),
         sizes,
+        checksum: None,
     };
     let blockers = Vec::from_iter(has_strays.then(|| Blocker::new(keys_outside(range))));
     Ok(SplitPreview { tables: databases.into_iter().map(table).collect(), blockers, bytes: 0 })

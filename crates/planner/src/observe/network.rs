@@ -54,6 +54,10 @@ impl<'w> NetworkPolicy<'w> {
         Self { object }
     }
 
+    pub fn admits_everybody(&self) -> bool {
+        self.list("/spec/ingress").iter().any(|rule| rule["from"].is_null())
+    }
+
     /// Whether a pod with these labels takes only the connections that some policy admits.
     pub fn isolates(&self, labels: &BTreeMap<String, String>) -> bool {
         let types = self.list("/spec/policyTypes");

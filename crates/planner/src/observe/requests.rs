@@ -4,6 +4,7 @@ use api::rebalance::RebalanceStatus;
 use api::workload::PodUnits;
 use api::{Explanation, Key, Kind, Object, Phase, Reason, keys};
 use jiff::Timestamp;
+use protocol::Time;
 
 use super::view;
 
@@ -107,6 +108,10 @@ pub struct Request<'w> {
     /// Whether a shard has found a Restore to be possible.
     pub is_checked: bool,
     pub is_held: bool,
+    /// The moment that a shard has found a Restore of a backup to reach.
+    pub time: Option<Time>,
+    /// The moment that the shard is to go to instead.
+    pub moment: Option<Time>,
     /// The name of the Restore that it undoes.
     pub undoes: Option<&'w str>,
 }
@@ -118,6 +123,8 @@ impl<'w> Request<'w> {
             phase: object.parse("/status/phase").unwrap_or_default(),
             is_checked: object.at("/status/checked") == true,
             is_held: object.annotation(keys::HELD).is_some(),
+            time: object.parse("/status/time"),
+            moment: object.annotation(keys::MOMENT).and_then(|moment| Some(Time(moment.parse().ok()?))),
             undoes: object.text("/spec/undo"),
         }
     }

@@ -41,6 +41,7 @@ impl Diff<'_> {
             key_range: self.pick(Live, &new.key_range, &old.key_range),
             backup: self.pick(Live, &new.backup, &old.backup),
             restore_from: self.pick(Live, &new.restore_from, &old.restore_from),
+            routed_by: self.pick(Live, &new.routed_by, &old.routed_by),
             paused: self.pick(Live, &new.paused, &old.paused),
             stopped: self.pick(Live, &new.stopped, &old.stopped),
             restart_token: self.pick(Restart, &new.restart_token, &old.restart_token),

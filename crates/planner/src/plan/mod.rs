@@ -16,6 +16,7 @@ pub mod placement;
 mod pods;
 pub mod preview;
 mod process;
+mod proxy;
 mod record;
 mod requests;
 pub mod scheduler;

@@ -151,13 +151,14 @@ impl Connections {
 
     /// Points whatever names one Secret at another.
     pub fn redirect(&mut self, from: &str, to: &str) {
-        let keys = self.variables.iter_mut().filter_map(|env| env.value_from.as_mut()?.secret_key_ref.as_mut());
+        self.redirect_variables(from, to);
         let files = self.files.iter_mut().filter_map(|source| source.secret.as_mut());
-        for name in keys.map(|key| &mut key.name).chain(files.map(|secret| &mut secret.name)) {
-            if name == from {
-                *name = to.into();
-            }
-        }
+        files.filter(|secret| secret.name == from).for_each(|secret| secret.name = to.into());
+    }
+
+    pub fn redirect_variables(&mut self, from: &str, to: &str) {
+        let keys = self.variables.iter_mut().filter_map(|env| env.value_from.as_mut()?.secret_key_ref.as_mut());
+        keys.filter(|key| key.name == from).for_each(|key| key.name = to.into());
     }
 
     pub fn process(&mut self, cluster: &str, namespace: &str, part: &str, port: Option<u64>) {

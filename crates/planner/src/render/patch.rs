@@ -123,6 +123,25 @@ pub fn ownership_and_data(desired: &Object, observed: &Object) -> Value {
     patch
 }
 
+/// Makes a shard's object its Cluster's, as `desired` has it.
+pub fn taken_over(desired: &Object, observed: &Object) -> Value {
+    let mut patch = ownership_and_data(desired, observed);
+    for label in [keys::SHARD, keys::LEADER_OF] {
+        patch["metadata"]["labels"][label] = Value::Null;
+    }
+    patch
+}
+
+/// The same for a Service, which then leads to other pods.
+pub fn service_taken_over(desired: &Object, observed: &Object) -> Value {
+    let mut patch = taken_over(desired, observed);
+    patch["spec"] = json!({"selector": desired.at("/spec/selector"), "publishNotReadyAddresses": null});
+    for label in [keys::TABLET, keys::SHARD, keys::SERVING] {
+        patch["spec"]["selector"][label] = Value::Null;
+    }
+    patch
+}
+
 /// `ours`, after the references that others have put on `observed`.
 fn references(ours: &[Value], observed: &Object) -> Value {
     let is_foreign = |owner: &&Value| !text(&owner["apiVersion"]).starts_with(keys::PREFIX);

@@ -75,20 +75,23 @@ pub fn account(engine: &Description, host: &str, database: &str, username: &str,
 pub const CA_KEY: &str = "ca.crt";
 pub const TLS_URI_KEY: &str = "tls-uri";
 pub const TLS_PORT_KEY: &str = "tls-port";
-const POOLER_HOST_KEY: &str = "pooler-host";
-const POOLER_URI_KEY: &str = "pooler-uri";
-const POOLER_TLS_URI_KEY: &str = "pooler-tls-uri";
+/// A proxy's host, its URI, and the URI that verifies it.
+const POOLER_KEYS: [&str; 3] = ["pooler-host", "pooler-uri", "pooler-tls-uri"];
+const ROUTER_KEYS: [&str; 3] = ["router-host", "router-uri", "router-tls-uri"];
 /// Keys that are made from the others. They count toward no revision, so adding one restarts nothing.
-pub const DERIVED_KEYS: [&str; 9] = [
+pub const DERIVED_KEYS: [&str; 12] = [
     "replicas-uri",
     "libpq-uri",
     "jdbc-uri",
     CA_KEY,
     TLS_URI_KEY,
     TLS_PORT_KEY,
-    POOLER_HOST_KEY,
-    POOLER_URI_KEY,
-    POOLER_TLS_URI_KEY,
+    POOLER_KEYS[0],
+    POOLER_KEYS[1],
+    POOLER_KEYS[2],
+    ROUTER_KEYS[0],
+    ROUTER_KEYS[1],
+    ROUTER_KEYS[2],
 ];
 
 /// How to reach one shard, as its connection Secrets say it.
@@ -102,6 +105,10 @@ pub struct Connection<'a> {
     pub authorities: Option<String>,
     pub ca_file: String,
     pub has_pooler: bool,
+    /// The Service of the group's router, if the Secret is about the whole group.
+    pub router: Option<String>,
+    /// Whether the router stands in for the shard, since the group has several.
+    pub leads_to_router: bool,
 }
 
 impl Connection<'_> {
@@ -117,8 +124,9 @@ impl Connection<'_> {
         password: &str,
         has_timeouts: bool,
     ) -> BTreeMap<String, ByteString> {
-        let (leader, replicas) =
-            (self.leader_host(), names::host(&names::replicas_service(self.shard), self.namespace));
+        let [leader, replicas] = [names::leader_service(self.shard), names::replicas_service(self.shard)].map(|own| {
+            names::host(self.router.as_ref().filter(|_| self.leads_to_router).unwrap_or(&own), self.namespace)
+        });
         let tls_port = self.engine.tls_port();
         let is_required = self.tls == TlsMode::Required;
         let port = if is_required { tls_port } else { self.engine.port };
@@ -139,23 +147,26 @@ impl Connection<'_> {
             values.push((TLS_URI_KEY, Account { port: tls_port, ..account }.uri(&verifying(plain))));
             values.push((TLS_PORT_KEY, tls_port.to_string()));
         }
-        if self.has_pooler {
-            let host = names::host(&names::pooler(self.shard), self.namespace);
+        let proxies =
+            [(self.has_pooler.then(|| names::pooler(self.shard)), POOLER_KEYS), (self.router.clone(), ROUTER_KEYS)];
+        for (service, [host_key, uri_key, tls_uri_key]) in
+            proxies.into_iter().filter_map(|(it, keys)| Some((it?, keys)))
+        {
+            let host = names::host(&service, self.namespace);
             let account = Account { host: &host, ..account };
-            values.push((POOLER_URI_KEY, uri(account, plain)));
-            values.extend((self.tls != TlsMode::Off).then(|| (POOLER_TLS_URI_KEY, account.uri(&verifying(plain)))));
-            values.push((POOLER_HOST_KEY, host));
+            values.push((uri_key, uri(account, plain)));
+            values.extend((self.tls != TlsMode::Off).then(|| (tls_uri_key, account.uri(&verifying(plain)))));
+            values.push((host_key, host));
         }
         values.into_iter().map(|(key, value)| (key.into(), ByteString(value.into_bytes()))).collect()
     }
 }
 
-/// Makes a patch from `desired` remove the TLS and pooler keys that `desired` lacks.
+/// Makes a patch from `desired` remove the keys of TLS, the pooler and the router that `desired` lacks.
 pub fn clear_optional_keys(desired: &mut Object, stored: &Object) {
-    let of_pooler =
-        [POOLER_HOST_KEY, POOLER_URI_KEY, POOLER_TLS_URI_KEY].into_iter().filter(|key| stored.secret(key).is_some());
+    let of_proxies = POOLER_KEYS.into_iter().chain(ROUTER_KEYS).filter(|key| stored.secret(key).is_some());
     if let Some(data) = desired.body["data"].as_object_mut() {
-        for key in [CA_KEY, TLS_URI_KEY, TLS_PORT_KEY].into_iter().chain(of_pooler) {
+        for key in [CA_KEY, TLS_URI_KEY, TLS_PORT_KEY].into_iter().chain(of_proxies) {
             data.entry(key).or_insert(Value::Null);
         }
     }

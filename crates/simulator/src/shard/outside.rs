@@ -87,10 +87,12 @@ impl Shard {
         let restorable_from = last.as_ref().map(|(_, finished_at)| *finished_at);
         let inventory = Inventory { revision: config.revision(), last, restorable_from, ..Inventory::default() };
         let answer = agent.state.backup_task().map(|task| match task {
-            BackupTask::Take(request) => RequestResult { order: digest(&request), result: Ok("taken".into()) },
+            BackupTask::Take(request) => {
+                RequestResult { order: digest(&request), result: Ok("taken".into()), time: None }
+            }
             BackupTask::Check(check) => {
                 let result = self.outside.find(&check.source, agent.major).map(|_| "found".into());
-                RequestResult { order: digest(&check), result }
+                RequestResult { order: digest(&check), result, time: None }
             }
         });
         let report = &mut agent.state.backups.report;

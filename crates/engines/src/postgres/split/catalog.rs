@@ -118,7 +118,7 @@ impl Database {
         let mut databases = Vec::new();
         for (name, session) in Session::open_each_database(admin).await? {
             session.row("SET lock_timeout = '1min'").await?;
-            let tables: Vec<Table> = session.json(include_str!("sql/tables.sql")).await?;
+            let tables: Vec<Table> = session.json(&tables_query(">= 16384")).await?;
             let foreign_keys = session.json(include_str!("sql/foreign_keys.sql")).await?;
             databases.push(Self { name, session, schema: Schema::new(tables, foreign_keys, sharding) });
         }
@@ -126,8 +126,13 @@ impl Database {
     }
 }
 
+/// `chosen` is the rest of a condition on a table's OID.
+pub fn tables_query(chosen: &str) -> String {
+    include_str!("sql/tables.sql").replace("{chosen}", chosen)
+}
+
 impl Schema {
-    fn new(tables: Vec<Table>, foreign_keys: Vec<ForeignKey>, sharding: &Sharding) -> Self {
+    pub fn new(tables: Vec<Table>, foreign_keys: Vec<ForeignKey>, sharding: &Sharding) -> Self {
         let mut schema = Self { tables: tables.into_iter().map(|table| (table.oid, table)).collect(), foreign_keys };
         let keys: Vec<_> = schema.tables.values().map(|table| schema.key_of(table, sharding).cloned()).collect();
         schema.tables.values_mut().zip(keys).for_each(|(table, key)| table.key = key);
@@ -182,6 +187,11 @@ impl Table {
 
 pub fn constraint_name(keep: &KeyRange) -> String {
     format!("shardwright_range_{}", keep.slug().replace('-', "_"))
+}
+
+/// The clause of `ALTER TABLE` that makes a table refuse new rows whose key, in `column`, is outside `keep`.
+pub fn add_range_constraint(column: &str, keep: &KeyRange) -> String {
+    format!("ADD CONSTRAINT {} CHECK ({}) NO INHERIT NOT VALID", constraint_name(keep), key_is_in(column, keep))
 }
 
 /// The id of the key in a column, as `bytea`.

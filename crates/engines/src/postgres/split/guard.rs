@@ -5,7 +5,7 @@ use agent::{During, Result};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use protocol::{KeyRange, Trim, digest};
 
-use super::catalog::{Column, Database, KeyType, Table, constraint_name};
+use super::catalog::{Column, Database, KeyType, Table, add_range_constraint, constraint_name};
 use super::{later_objects, sequences};
 
 /// A database setting, kept until the trim is over: a digest of the trim's ranges, and the last sequence divided.
@@ -45,8 +45,7 @@ fn missing_constraints<'a>(database: &'a Database, keep: &KeyRange) -> Vec<(&'a 
     let statement = |table: &Table, key: &Column| {
         let earlier = table.range_constraints.keys();
         let drops: String = earlier.map(|check| format!("DROP CONSTRAINT {}, ", escape_identifier(check))).collect();
-        let check = format!("{name} CHECK ({}) NO INHERIT NOT VALID", key.is_in(keep));
-        format!("ALTER TABLE ONLY {} {drops}ADD CONSTRAINT {check}", table.name)
+        format!("ALTER TABLE ONLY {} {drops}{}", table.name, add_range_constraint(&key.sql_name, keep))
     };
     let tables = database.schema.tables_to_trim().into_iter();
     let lacking =

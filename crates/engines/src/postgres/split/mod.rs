@@ -8,6 +8,7 @@ mod keys;
 mod later_objects;
 mod owners;
 mod references;
+mod schema_check;
 mod sequences;
 mod sizes;
 #[cfg(test)]
@@ -22,6 +23,10 @@ use protocol::split_preview::{Blocker, Proposal, SplitPreview};
 use protocol::{Sharding, Trim};
 
 use self::catalog::Database;
+pub use self::catalog::{add_range_constraint, key_is_in};
+pub use self::later_objects::RangeTrigger;
+pub use self::schema_check::SchemaCheck;
+pub use self::sizes::CHECKSUM;
 use super::Postgres;
 use super::config::{AGENT, REPLICATOR};
 

@@ -9,6 +9,9 @@ use protocol::split_preview::{Size, TablePreview};
 use super::catalog::{Database, Oid, Table, TableKind};
 use super::owners::Owners;
 
+/// An aggregate over the rows of table `t`, whatever their order.
+pub const CHECKSUM: &str = r#"coalesce(sum(hashtextextended(CAST(t.* AS text) COLLATE "C", 0) & 4294967295), 0)"#;
+
 /// Partitions count towards their table.
 pub async fn measure(database: &Database, children: &[KeyRange]) -> Result<Vec<TablePreview>> {
     let mut tables: Vec<&Table> = database.schema.tables.values().collect();
@@ -18,25 +21,28 @@ pub async fn measure(database: &Database, children: &[KeyRange]) -> Result<Vec<T
         name: table.name.clone(),
         key: table.key.clone(),
         sizes: children.iter().map(|child| (child.clone(), Size::default())).collect(),
+        checksum: table.key.is_none().then_some(0),
     };
     let roots = tables.iter().filter(|table| table.partition_of.is_none());
     let mut previews: BTreeMap<Oid, TablePreview> = roots.map(|table| (table.oid, preview(table))).collect();
     let mut owners = Owners::of(database);
     for table in tables.into_iter().filter(|table| table.kind == TableKind::Plain) {
-        let sizes = sizes_of(table, &mut owners, children).await.during(&table.name)?;
-        let totals = previews.get_mut(&table.partition_of.unwrap_or(table.oid)).map(|it| it.sizes.values_mut());
-        totals.into_iter().flatten().zip(sizes).for_each(|(total, size)| *total += size);
+        let (sizes, checksum) = sizes_of(table, &mut owners, children).await.during(&table.name)?;
+        let Some(preview) = previews.get_mut(&table.partition_of.unwrap_or(table.oid)) else { continue };
+        preview.sizes.values_mut().zip(sizes).for_each(|(total, size)| *total += size);
+        preview.checksum = preview.checksum.map(|sum| sum.wrapping_add(checksum));
     }
     Ok(previews.into_values().collect())
 }
 
-/// The rows are counted. The bytes, with those of indexes, are shared out as the rows are.
-async fn sizes_of(table: &Table, owners: &mut Owners<'_>, children: &[KeyRange]) -> Result<Vec<Size>> {
+/// The rows are counted. The bytes, with those of indexes, are shared out as the rows are. A whole table's
+/// checksum comes with them.
+async fn sizes_of(table: &Table, owners: &mut Owners<'_>, children: &[KeyRange]) -> Result<(Vec<Size>, u64)> {
     let (session, name) = (owners.reading(&[table]).await?, &table.name);
     let [bytes] = session.numbers(&format!("SELECT pg_total_relation_size({})", table.oid)).await?;
     let Some(key) = table.key_column() else {
-        let [rows] = session.numbers(&format!("SELECT count(*) FROM ONLY {name}")).await?;
-        return Ok(vec![Size { rows, bytes }; children.len()]);
+        let [rows, checksum] = session.numbers(&format!("SELECT count(*), {CHECKSUM} FROM ONLY {name} t")).await?;
+        return Ok((vec![Size { rows, bytes }; children.len()], checksum));
     };
     // Each key is hashed once, however many rows it has.
     let query = format!(
@@ -52,5 +58,5 @@ async fn sizes_of(table: &Table, owners: &mut Owners<'_>, children: &[KeyRange])
         let rows = counts.get(&place).copied().unwrap_or(0);
         Size { rows, bytes: (bytes as f64 * rows as f64 / all) as u64 }
     };
-    Ok((1..=children.len()).map(size).collect())
+    Ok(((1..=children.len()).map(size).collect(), 0))
 }

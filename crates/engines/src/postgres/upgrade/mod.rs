@@ -16,6 +16,7 @@ use agent::inputs::Account;
 use agent::volume::{Volume, remove};
 use agent::{During, Error, Result};
 use protocol::pod_layout::{OLD_PROGRAMS, RUN_DIRECTORY};
+use protocol::router::TRANSACTION_PREFIX;
 use tokio::io::AsyncReadExt;
 use tokio::time::Instant;
 
@@ -87,6 +88,9 @@ impl Postgres {
         self.end_recovery().await?;
         let old_files = OldFiles::of(&self.context.volume.data())?;
         self.launch(ServerRole::Private).await?;
+        if !self.context.driver_inputs.is_cutting_over {
+            self.drop_routers_transactions().await?;
+        }
         let survey = self.survey(major).await?;
         // Copies of the leader's slots lag behind them, which `pg_upgrade` would refuse.
         self.execute("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots").await?;
@@ -126,6 +130,18 @@ impl Postgres {
         self.context.volume.write(slots::SPARE, String::new()).await?;
         self.configured.clear();
         self.context.note_version(version).await
+    }
+
+    /// A rehearsal's copy may be from the middle of a commit across shards. The cut-over drains those.
+    async fn drop_routers_transactions(&self) -> Result {
+        let find = "SELECT coalesce(json_agg(format('ROLLBACK PREPARED %L', gid)), '[]') FROM pg_prepared_xacts";
+        let find = format!("{find} WHERE database = current_database() AND starts_with(gid, '{TRANSACTION_PREFIX}')");
+        for (_, session) in Session::open_each_database(&self.context.inputs.accounts.admin).await? {
+            for statement in session.json::<Vec<String>>(&find).await? {
+                session.row(&statement).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Its hard links would keep the room of data that is discarded.

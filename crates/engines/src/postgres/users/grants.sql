@@ -18,7 +18,7 @@ rights (kind, word, reads, writes) AS (VALUES
 extension_members AS (SELECT classid, objid FROM pg_depend WHERE deptype = 'e'),
 schemas AS (
     SELECT * FROM pg_namespace
-    WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'shardwright_access', 'shardwright_range_trigger')
+    WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'shardwright_access', 'shardwright_range_trigger', 'shardwright_router')
         AND ('pg_namespace'::regclass::oid, oid) NOT IN (TABLE extension_members)
 ),
 relations AS (

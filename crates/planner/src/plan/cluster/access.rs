@@ -7,7 +7,7 @@ use api::cluster::Part;
 use api::engine::Description;
 use api::parts::Retention;
 use api::tablets::Tablets;
-use api::{Condition, ConditionType, Explanation, keys};
+use api::{Condition, ConditionType, Explanation, keys, names};
 use protocol::access::TlsMode;
 
 use super::ClusterState;
@@ -71,28 +71,48 @@ pub fn group_authorities(cluster: &ClusterState, pass: &mut Pass, group: &str) -
     (!all.is_empty()).then(|| all.into_iter().collect())
 }
 
-/// Makes the Secrets of a group's users. Their connection details are those of the first shard.
-pub fn ensure_users(cluster: &mut ClusterState, pass: &mut Pass, group: &str, engine: &Description, tablets: &Tablets) {
-    let first = cluster.shard_name(group, &cluster.serving_ranges(group).into_iter().min().unwrap_or_default());
-    let connection = Connection {
+/// How to reach a whole group: through its router if it has several shards and one, and otherwise at `first`.
+pub fn group_connection<'a>(
+    cluster: &'a ClusterState,
+    pass: &mut Pass,
+    group: &str,
+    engine: &'a Description,
+    tablets: &Tablets,
+    first: &'a str,
+    needs_authorities: bool,
+) -> Connection<'a> {
+    Connection {
         engine,
-        shard: &first,
+        shard: first,
         namespace: cluster.subject.namespace(),
         tls: cluster.group_tls(group),
-        authorities: if tablets.users.is_empty() { None } else { group_authorities(cluster, pass, group) },
+        authorities: needs_authorities.then(|| group_authorities(cluster, pass, group)).flatten(),
         ca_file: ca_file(group),
         has_pooler: tablets.pooler.is_some(),
-    };
-    let (owner, stem) = (cluster.owner.part(group), format!("{}-{group}", cluster.owner.name()));
+        router: cluster.spec.router(group).map(|_| names::router(&cluster.stem(group))),
+        leads_to_router: cluster.leads_to_router(group),
+    }
+}
+
+/// Makes the Secrets of a group's users. Returns why some have none.
+pub fn ensure_users(
+    cluster: &ClusterState,
+    pass: &mut Pass,
+    group: &str,
+    engine: &Description,
+    tablets: &Tablets,
+) -> Vec<Explanation> {
+    let first = cluster.shard_name(group, &cluster.serving_ranges(group).into_iter().min().unwrap_or_default());
+    let connection = group_connection(cluster, pass, group, engine, tablets, &first, !tablets.users.is_empty());
+    let (owner, stem) = (cluster.owner.part(group), cluster.stem(group));
     let problems = users::ensure_secrets(pass, &owner, &stem, tablets, &connection, Retention::Retain);
-    cluster.user_problems.extend(problems.iter().map(|why| why.about(group)));
 
     let mut copies = BTreeSet::new();
     for user in
         tablets.users.iter().filter(|user| cluster.needs_login_on_each_shard(group, &user.name)).collect::<Vec<_>>()
     {
         for shard in cluster.shards.of_group(group) {
-            let connection = Connection { shard: shard.name(), ..connection.clone() };
+            let connection = Connection { shard: shard.name(), router: None, ..connection.clone() };
             copies.insert(users::ensure_secret_on_shard(pass, &owner, &stem, tablets, user, &connection));
         }
     }
@@ -101,4 +121,5 @@ pub fn ensure_users(cluster: &mut ClusterState, pass: &mut Pass, group: &str, en
             pass.delete(&secret);
         }
     }
+    problems.iter().map(|why| why.about(group)).collect()
 }

@@ -12,7 +12,7 @@ use protocol::access::TlsMode;
 use super::ClusterState;
 use super::ranges::with_serving;
 use crate::observe::{self, Shard, View};
-use crate::plan::cluster::{access, logins};
+use crate::plan::cluster::{access, logins, router};
 use crate::plan::status::root_cause;
 use crate::plan::{Pass, diff};
 use crate::render::{self, patch};
@@ -68,7 +68,8 @@ pub fn run_group(
 ) -> Component {
     let owner = cluster.owner.part(group);
     let ranges = cluster.ranges(group).to_vec();
-    access::ensure_users(cluster, pass, group, engine, &spec.tablets);
+    let problems = access::ensure_users(cluster, pass, group, engine, &spec.tablets);
+    cluster.user_problems.extend(problems);
     let mut rolling = cluster.updatable_shards(group).filter(|shard| is_rolling(shard)).count();
     let is_resting = cluster.is_resting(group);
     let mut components = Vec::new();
@@ -128,6 +129,13 @@ pub fn run_group(
     let summary = summarise(group, &components, rollout_progress(cluster, group));
     if summary.is_ready() && !has_map {
         return Component::of(group, State::Pending, Reason::Publishing, "writing the shard map").healthy(true);
+    }
+    if summary.is_ready()
+        && cluster.leads_to_router(group)
+        && !is_resting
+        && !router::has_ready_pod(cluster, pass, group)
+    {
+        return Component::of(group, State::Pending, Reason::PodsNotReady, "waiting for its router").healthy(true);
     }
     summary
 }

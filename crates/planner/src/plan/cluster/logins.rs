@@ -49,8 +49,15 @@ pub fn note_logins(cluster: &mut ClusterState, pass: &mut Pass) {
         [shard.connection_secret(), names::admin(shard.name())].into_iter().chain(shard.users_secret().map(Into::into))
     };
     let of_users = pass.related_with_label::<Secret>(keys::USER, "true").into_iter().map(|it| it.name().into());
-    let secrets: BTreeSet<String> =
-        cluster.shards.owned().flat_map(of_shard).chain(of_users).filter(|name| held.contains(name)).collect();
+    let of_groups = cluster.spec.tablets.iter().map(|group| cluster.group_secret(&group.name));
+    let secrets: BTreeSet<String> = cluster
+        .shards
+        .owned()
+        .flat_map(of_shard)
+        .chain(of_users)
+        .chain(of_groups)
+        .filter(|name| held.contains(name))
+        .collect();
     for name in secrets {
         let secret = pass.get::<Secret>(&name);
         let Some(login) = secret.and_then(|secret| secret.value("username").zip(secret.value("password"))) else {

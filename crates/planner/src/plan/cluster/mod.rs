@@ -22,6 +22,7 @@ mod release;
 mod repair;
 mod resharding;
 mod restore;
+mod router;
 mod scheduling;
 mod secret_backup;
 mod secrets;
@@ -192,6 +193,8 @@ fn run_parts(cluster: &mut ClusterState, pass: &mut Pass) {
         cluster.activities.insert(name, activity);
     }
     cluster.components.extend(scheduler.own_components());
+    let routers = router::ensure_routers(cluster, pass);
+    cluster.components.extend(routers);
     scheduling::expect_placement(cluster);
 }
 

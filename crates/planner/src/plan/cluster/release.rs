@@ -7,6 +7,7 @@ use api::engine::Description;
 use api::keys;
 use api::names::{self, ARCHIVE, INIT_USER, MASTER, SCHEDULER};
 use api::parts::PodDefaults;
+use api::router::RoutedBy;
 use api::shard::{Impact, ShardSpec};
 use api::tablets::Tablets;
 use api::template::PodTemplate;
@@ -40,10 +41,12 @@ pub enum Content {
     Pods(Value),
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Files {
-    Basic,
-    WithGroupCredentials,
+/// What pods get beyond the variables of each group's first shard.
+#[derive(Clone, Copy)]
+struct Extras {
+    group_credentials: bool,
+    /// Whether the application's variables name the router of a group that has several shards.
+    router: bool,
 }
 
 impl Release {
@@ -154,12 +157,18 @@ pub fn find_targets(cluster: &mut ClusterState, pass: &mut Pass) {
                 engine_definition: engine.definition.clone(),
                 backup: cluster.spec.backup_of(name),
                 resize_restart: resize_restart(cluster, name),
+                routed_by: cluster.spec.router(name).map(|router| RoutedBy {
+                    name: names::router(&cluster.stem(name)),
+                    drain_timeout: router.drain_timeout(),
+                }),
                 ..ShardSpec::default()
             })),
             Part::Exec(process) | Part::Scheduler(process) => {
-                render_process(cluster, name, part, &process.template.clone().unwrap_or_default(), &restart)
+                render_without_update(cluster, name, part, &process.template.clone().unwrap_or_default(), &restart)
             }
-            Part::SchedulerJob(task) | Part::Job(_, task) => render(cluster, name, part, &task.template, Files::Basic),
+            Part::SchedulerJob(task) | Part::Job(_, task) => {
+                render_without_update(cluster, name, part, &task.template, "")
+            }
         };
         let target = match part {
             Part::SchedulerJob(task) | Part::Job(_, task) => {
@@ -184,15 +193,29 @@ fn resize_restart(cluster: &ClusterState, group: &str) -> Option<Time> {
     cluster.shards.of_group(group).filter_map(|shard| shard.status.resize_restart).chain(released).max()
 }
 
-/// Running pods that lack the group credentials file get it with their next update; its absence causes no update.
-fn render_process(cluster: &ClusterState, name: &str, part: &Part, template: &PodTemplate, restart: &str) -> Content {
-    let basic = render(cluster, name, part, template, Files::Basic);
-    let unchanged =
-        cluster.record.released.get(name).is_some_and(|release| release.content == basic && release.restart == restart);
-    if unchanged { basic } else { render(cluster, name, part, template, Files::WithGroupCredentials) }
+/// A part that lacks some of the extras gets them with its next update; their absence causes none.
+fn render_without_update(
+    cluster: &ClusterState,
+    name: &str,
+    part: &Part,
+    template: &PodTemplate,
+    restart: &str,
+) -> Content {
+    let is_process = matches!(part, Part::Exec(_) | Part::Scheduler(_));
+    let with = |group_credentials, router| render(cluster, name, part, template, Extras { group_credentials, router });
+    let all = with(is_process, true);
+    let running =
+        cluster.record.released.get(name).filter(|release| release.restart == restart && release.content != all);
+    let mut fewer = [(false, false), (true, false)]
+        .into_iter()
+        .map(|(credentials, router)| with(credentials && is_process, router));
+    running
+        .filter(|_| follows_updates(name, part))
+        .and_then(|release| fewer.find(|it| *it == release.content))
+        .unwrap_or(all)
 }
 
-fn render(cluster: &ClusterState, name: &str, part: &Part, template: &PodTemplate, files: Files) -> Content {
+fn render(cluster: &ClusterState, name: &str, part: &Part, template: &PodTemplate, extras: Extras) -> Content {
     let mut template = template.0.clone();
     let is_job = matches!(part, Part::Job(..) | Part::SchedulerJob(_));
     if is_job && let Some((source, desired)) = cluster.parts.image_source(name) {
@@ -202,18 +225,18 @@ fn render(cluster: &ClusterState, name: &str, part: &Part, template: &PodTemplat
         pod::inherit_image(&mut template, Some(image));
     }
     pod::apply_defaults(&mut template, &cluster.spec.pod_defaults);
-    connections(cluster, name, part, if is_job { Access::Admin } else { Access::Application }, files)
+    connections(cluster, name, part, if is_job { Access::Admin } else { Access::Application }, extras)
         .add_to(&mut template);
     Content::Pods(template)
 }
 
-fn connections(cluster: &ClusterState, name: &str, part: &Part, access: Access, files: Files) -> Connections {
+fn connections(cluster: &ClusterState, name: &str, part: &Part, access: Access, extras: Extras) -> Connections {
     let (cluster_name, mut connections) = (cluster.owner.name(), Connections::default());
     let ancestors = cluster.parts.graph.ancestors(name);
     for &other in ancestors.iter().filter(|other| !part.is_hook() || cluster.is_started(other)) {
         match cluster.parts.get(other) {
             Some(Part::Shards { tablets, .. }) => {
-                connections.extend(group_connections(cluster, name, other, tablets, access, files))
+                connections.extend(group_connections(cluster, name, other, tablets, access, extras))
             }
             Some(Part::Exec(process) | Part::Scheduler(process)) => {
                 let port = render::process::service_ports(process).first().and_then(|port| port.port.try_into().ok());
@@ -243,7 +266,7 @@ fn group_connections(
     group: &str,
     tablets: &Tablets,
     access: Access,
-    files: Files,
+    extras: Extras,
 ) -> Connections {
     let (cluster_name, mut connections) = (cluster.owner.name(), Connections::default());
     let user = cluster.spec.connect_as(name).and_then(|users| users.get(group));
@@ -254,7 +277,13 @@ fn group_connections(
     } else {
         let first = cluster.serving_ranges(group).into_iter().min().unwrap_or_default();
         connections.shards(cluster_name, group, &first, cluster.ranges(group), access);
-        if files == Files::WithGroupCredentials && group != MASTER {
+        if extras.router && cluster.leads_to_router(group) {
+            connections.redirect_variables(
+                &names::credentials(&cluster.shard_name(group, &first)),
+                &cluster.group_secret(group),
+            );
+        }
+        if extras.group_credentials && group != MASTER {
             connections.group_credentials(cluster_name, group);
         }
     }

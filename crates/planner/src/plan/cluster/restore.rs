@@ -1,8 +1,11 @@
 //! The state machine for a Cluster's Restore: every shard checks, dependents stop, and only then does any shard begin.
 
+use std::time::Duration;
+
 use api::backup::requests::{RequestStatus, RestoreSpec};
 use api::cluster::Part;
 use api::{Explanation, Kind, Phase, Reason, keys};
+use protocol::Time;
 
 use super::ClusterState;
 use super::backups::{RequestPart, progress_of};
@@ -15,6 +18,8 @@ use crate::render::{self, patch};
 enum RestoreState {
     /// Some shard has yet to say whether it can be restored.
     Checking(Explanation),
+    /// These shards of a group with a router have to check again, for a moment that they share.
+    Aligning(Vec<String>, Time),
     /// Some shard cannot be restored, and none has been touched.
     Impossible(Explanation),
     /// These parts depend on the data, and may still have pods.
@@ -33,10 +38,29 @@ fn restore_state(cluster: &ClusterState, parts: &[RequestPart], groups: &[String
         RestoreState::Impossible(failed.explanation())
     } else if let Some(unchecked) = unchecked {
         RestoreState::Checking(unchecked.explanation())
+    } else if let Some(aligning) = groups.iter().find_map(|group| alignment(cluster, parts, group)) {
+        aligning
     } else {
         let running = running_dependents(cluster, groups);
         if running.is_empty() { RestoreState::Restoring } else { RestoreState::Stopping(running) }
     }
+}
+
+/// Each shard's part of a backup ends at a moment of its own, which would tear transactions across shards.
+fn alignment(cluster: &ClusterState, parts: &[RequestPart], group: &str) -> Option<RestoreState> {
+    let shards: Vec<String> = cluster.shards.of_group(group).map(|shard| shard.name().into()).collect();
+    let requests = || {
+        parts
+            .iter()
+            .filter(|part| shards.contains(&part.shard))
+            .filter_map(|part| part.request)
+            .filter(Request::is_open)
+    };
+    let (chosen, ends) = (requests().find_map(|it| it.moment), || requests().filter_map(|it| it.time));
+    let last = ends().max().filter(|_| cluster.leads_to_router(group))?;
+    // It is after every end, so that a shard's status shows which of the two it has checked.
+    let moment = chosen.unwrap_or(Time(last.0.checked_add(Duration::from_millis(1)).ok()?));
+    ends().any(|end| end != chosen.unwrap_or(last)).then_some(RestoreState::Aligning(shards, moment))
 }
 
 /// Returns what the Cluster waits for, once a Restore has begun to stop parts.
@@ -88,6 +112,14 @@ fn advance_restore(
         RestoreState::Checking(why) => {
             create_missing(pass, request, &spec, &parts);
             RequestProgress::running(why)
+        }
+        RestoreState::Aligning(shards, moment) => {
+            let annotation = patch::annotation(keys::MOMENT, Some(&moment.0.to_string()));
+            let requests = parts.iter().filter(|part| shards.contains(&part.shard)).filter_map(|part| part.request);
+            requests.for_each(|part| pass.patch(&part, annotation.clone()));
+            RequestProgress::running(
+                Reason::Checking.because(format!("checking that the shards can restore {:.3}", moment.0)),
+            )
         }
         RestoreState::Impossible(why) => {
             open().for_each(|part| pass.delete(&part));

@@ -48,6 +48,14 @@ impl Effect {
             (Kind::Pod, Step::Delete { .. }) if old?.label(keys::POOLER).is_some() => {
                 effect("stop pooler", "its clients are disconnected; open transactions get its grace period")
             }
+            (Kind::Pod, Step::Create(pod)) if pod.label(keys::ROUTER).is_some() => effect("start router", ""),
+            (Kind::Pod, Step::Delete { .. }) if old?.label(keys::ROUTER).is_some() => {
+                effect("stop router", "its clients are disconnected; open transactions get its grace period")
+            }
+            (Kind::Service, Step::Delete { .. }) if old?.label(keys::ROUTER).is_some() => effect(
+                "remove router",
+                "router-uri and router-host go, and with several shards so does the group's uri",
+            ),
             (Kind::Service, Step::Delete { .. })
                 if !Shard::of(store.get(Kind::Shard, old?.label(keys::POOLER)?)?).has_pooler =>
             {
@@ -139,6 +147,7 @@ fn is_plumbing(step: &Step, store: &Store) -> bool {
         names::secret_backup(""),
         names::access(""),
         names::pooler_config(""),
+        names::router_config(""),
         names::authority("cluster", ""),
         names::authority("shard", ""),
     ];

@@ -203,7 +203,7 @@ fn status(record: &ShardRecord, tablet: &str, bootstraps: bool) -> AgentStatus {
     let restores = bootstraps && config.origin.as_ref().is_some_and(Origin::must_have_data);
     let backups = BackupReport {
         inventory: Some(Inventory { revision: config.revision(), restorable_from, last, ..Inventory::default() }),
-        answer: ordered.next().map(|order| RequestResult { order, result: Ok(String::new()) }),
+        answer: ordered.next().map(|order| RequestResult { order, result: Ok(String::new()), time: None }),
         restored: restores.then(|| Restored { completed: config.completed.clone(), ..Restored::default() }),
         ..BackupReport::default()
     };

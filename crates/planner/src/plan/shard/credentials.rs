@@ -60,6 +60,9 @@ fn ensure_admin(shard: &ShardState, pass: &mut Pass) -> Result<bool, Unavailable
 }
 
 fn ensure_application(shard: &mut ShardState, pass: &mut Pass) -> Result<Application, Unavailable> {
+    if shard.has_given_up_its_names() {
+        return Ok(Application { is_stored: true, ..Application::default() });
+    }
     let name = names::credentials(shard.owner.name());
     let existing = pass.get::<Secret>(&name);
     let named = shard.spec.tablets.credentials.as_ref().map(|users| users.secret_name.clone());

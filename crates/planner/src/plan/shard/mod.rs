@@ -38,6 +38,7 @@ use api::parts::Retention;
 use api::shard::ShardSpec;
 use api::{Component, Explanation, Object};
 
+pub use self::access::is_any_isolated;
 pub(super) use self::backups::wait_for_last_log;
 use self::leadership::Record;
 use self::lock::Ticket;

@@ -30,6 +30,9 @@ impl ShardState<'_, '_> {
 
 /// During an election the Service stays where it was, so that moving it takes one write.
 pub fn point_leader_service(shard: &ShardState, pass: &mut Pass) {
+    if shard.has_given_up_its_names() {
+        return;
+    }
     let leader = &shard.record.last_leader().or(shard.candidate()).unwrap_or(NOBODY).to_owned();
     let desired = render::shard::leader_service(&shard.owner, shard.engine, leader);
     let is_exposed = shard.spec.tablets.service != Exposure::default();
@@ -45,7 +48,9 @@ pub fn point_leader_service(shard: &ShardState, pass: &mut Pass) {
 pub fn ensure_other_services(shard: &ShardState, pass: &mut Pass) {
     let [replicas, tablets] = render::shard::other_services(&shard.owner, shard.engine);
     let exists = pass.exists(Kind::Service, &names::replicas_service(shard.owner.name()));
-    ensure_service(shard, pass, replicas, exists && !shard.spec.tablets.service.leader_only);
+    if !shard.has_given_up_its_names() {
+        ensure_service(shard, pass, replicas, exists && !shard.spec.tablets.service.leader_only);
+    }
     ensure_service(shard, pass, tablets, false);
 }
 

@@ -160,7 +160,9 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     // Agents do not use `replace_after`.
     record.failover = Failover { replace_after: None, ..spec.tablets.failover };
     record.failover.enabled &= engine.has(Feature::Failover);
-    record.drain_timeout = spec.tablets.pooler.as_ref().and_then(|pooler| pooler.drain_timeout());
+    let of_pooler = spec.tablets.pooler.as_ref().and_then(|pooler| pooler.drain_timeout());
+    record.drain_timeout = of_pooler.max(spec.routed_by.as_ref().map(|router| router.drain_timeout));
+    record.prepares = spec.routed_by.is_some() && !spec.key_range.is_full();
     if spec.stopped && !spec.paused {
         // The stopping leader would otherwise wait for a successor.
         record.failover.enabled = false;

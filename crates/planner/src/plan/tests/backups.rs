@@ -56,7 +56,7 @@ impl Shop {
     }
 
     fn answer(&mut self, tablet: &str, order: &impl serde::Serialize, failure: Problem) {
-        let answer = RequestResult { order: protocol::digest(order), result: Err(failure) };
+        let answer = RequestResult { order: protocol::digest(order), result: Err(failure), time: None };
         self.report(tablet, |report| report.status.backups.answer = Some(answer));
     }
 

@@ -10,7 +10,8 @@ fn store() -> Value {
 
 impl Shop {
     fn accounts_of_pods(&self) -> Vec<&str> {
-        let accounts = self.store.of_kind(Kind::Pod).map(|pod| text(pod.at("/spec/serviceAccountName")));
+        let pods = self.store.of_kind(Kind::Pod).filter(|pod| pod.label(api::keys::ROUTER).is_none());
+        let accounts = pods.map(|pod| text(pod.at("/spec/serviceAccountName")));
         accounts.collect::<BTreeSet<_>>().into_iter().collect()
     }
 

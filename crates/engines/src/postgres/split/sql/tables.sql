@@ -1,4 +1,4 @@
--- Every table that is not PostgreSQL's own, as `catalog::Table`.
+-- The tables whose OID is chosen, as `catalog::Table`.
 WITH RECURSIVE domains (oid, base, modifier) AS (
     SELECT oid, typbasetype, typtypmod FROM pg_type WHERE typtype = 'd'
     UNION ALL
@@ -55,7 +55,7 @@ WITH RECURSIVE domains (oid, base, modifier) AS (
     LEFT JOIN draws d ON (d.relation, d.number) = (attrelid, attnum),
     -- A numeric's modifier holds its precision and its scale, in sixteen bits each.
     LATERAL (SELECT greatest(atttypmod, modifier) - 4, pg_get_expr(adbin, adrelid)) AS computed (m, expression)
-    WHERE attrelid >= 16384 AND attnum > 0 AND NOT attisdropped
+    WHERE attrelid {chosen} AND attnum > 0 AND NOT attisdropped
     GROUP BY attrelid
 ), with_functions (relation) AS (
     -- The planner evaluates what it can of a table's index expressions, constraints, statistics and partition key.
@@ -97,4 +97,4 @@ JOIN pg_namespace n ON n.oid = relnamespace
 JOIN pg_roles r ON r.oid = CASE relowner WHEN 'pg_database_owner'::regrole
     THEN (SELECT datdba FROM pg_database WHERE datname = current_database()) ELSE relowner END
 LEFT JOIN columns ON relation = c.oid
-WHERE c.oid >= 16384 AND relkind IN ('r', 'p', 'f') AND relpersistence <> 't'
+WHERE c.oid {chosen} AND relkind IN ('r', 'p', 'f') AND relpersistence <> 't' AND nspname <> 'shardwright_router'

@@ -187,7 +187,7 @@ pub fn pooler_certificates(shard: &ShardState, pass: &mut Pass, current: Option<
     let issued = current.clone().filter(|current| current.source == source).or_else(|| {
         let cluster = shard.cluster().unwrap_or_else(|| shard.owner.key.clone());
         let (authorities, name) = (Authorities::read(pass, &cluster)?, names::pooler(shard.owner.name()));
-        let names = spellings(shard, &name).into_iter().chain(further_names(shard)).collect();
+        let names = names::spellings(&name, &shard.owner.namespace).into_iter().chain(further_names(shard)).collect();
         let issued = authorities.signing.issue(&name, names, &(pass.world.random)(SEED_BYTES)?, pass.now)?;
         Some(Certificates { source, ..issued })
     });
@@ -213,17 +213,6 @@ fn needed_names(shard: &ShardState) -> Vec<String> {
     services.into_iter().chain(members).chain(pooler).chain(further_names(shard)).collect()
 }
 
-/// Every way in which a pod may spell a host.
-fn spellings(shard: &ShardState, host: &str) -> [String; 4] {
-    let namespace = &shard.owner.namespace;
-    [
-        host.into(),
-        format!("{host}.{namespace}"),
-        format!("{host}.{namespace}.svc"),
-        format!("{host}.{namespace}.svc.cluster.local"),
-    ]
-}
-
 /// The names in a generated certificate: those of the Services and the tablets.
 fn generated_names(shard: &ShardState) -> Vec<String> {
     let (shard_name, namespace) = (shard.owner.name(), &shard.owner.namespace);
@@ -233,7 +222,7 @@ fn generated_names(shard: &ShardState) -> Vec<String> {
         shard_name.into(),
         format!("*.{shard_name}"),
     ];
-    let spelt = hosts.iter().flat_map(|host| spellings(shard, host));
+    let spelt = hosts.iter().flat_map(|host| names::spellings(host, namespace));
     // Some clients refuse a whole certificate for a wildcard that is this short.
     let own = spelt.filter(|name| *name != format!("*.{shard_name}"));
     // In a split, each side verifies the other by its own name.

@@ -14,7 +14,7 @@ use protocol::{Capability, digest};
 use serde::{Deserialize, Serialize};
 
 pub use self::certificates::pooler_certificates;
-pub use self::network_policy::{closes_poolers, ensure_network_policy};
+pub use self::network_policy::{closes_poolers, ensure_network_policy, is_any_isolated};
 use super::ShardState;
 use super::tablets::Tablet;
 use crate::observe::Secret;
@@ -108,7 +108,14 @@ impl<'a, 'w: 'a> ShardState<'a, 'w> {
             authorities: self.access.next.certificates.as_ref().map(Certificates::bundle),
             ca_file: ca_file(self.group()),
             has_pooler: self.spec.tablets.pooler.is_some(),
+            router: self.spec.routed_by.as_ref().filter(|_| self.spec.key_range.is_full()).map(|it| it.name.clone()),
+            leads_to_router: false,
         }
+    }
+
+    /// Whether the shard was the group's only one and has been split, so that its names now lead to the router.
+    pub fn has_given_up_its_names(&self) -> bool {
+        self.record.was_split() && self.spec.key_range.is_full() && self.spec.routed_by.is_some()
     }
 
     pub fn has_yet_to_start(&self) -> bool {

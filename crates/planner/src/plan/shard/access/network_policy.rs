@@ -26,7 +26,10 @@ pub fn ensure_network_policy(shard: &ShardState, pass: &mut Pass) {
     let mode = network_mode(shard, pass);
     let mut policy = render::shard::network_policy_for(&shard.owner, mode, clients, peers, &shard.relatives());
     if shard.spec.tablets.pooler.is_some() || !pooler_pods(shard, pass).is_empty() {
-        render::pooler::admit(&mut policy, shard.owner.name());
+        render::proxy::admit(&mut policy, (keys::POOLER, shard.owner.name().into()));
+    }
+    if let Some(router) = &shard.spec.routed_by {
+        render::proxy::admit(&mut policy, (keys::ROUTER, router.name.clone()));
     }
     if !was_opened_before_auto(shard, pass) {
         render::annotate(&mut policy, keys::NETWORK_POLICY, protocol::json(&stated).as_str());
@@ -79,7 +82,7 @@ fn are_tablets_isolated(shard: &ShardState, pass: &mut Pass) -> bool {
     is_any_isolated(pass, &pods)
 }
 
-fn is_any_isolated(pass: &mut Pass, pods: &[Labels]) -> bool {
+pub fn is_any_isolated(pass: &mut Pass, pods: &[Labels]) -> bool {
     let mut users = pass.all::<observe::NetworkPolicy>();
     users.retain(|policy| policy.label(keys::MANAGED).is_none());
     users.iter().any(|policy| pods.iter().any(|labels| policy.isolates(labels)))

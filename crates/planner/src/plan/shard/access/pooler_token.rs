@@ -1,4 +1,4 @@
-//! The token with which a shard's poolers authenticate to its tablets' agents.
+//! The token with which a shard's poolers and routers authenticate to its tablets' agents.
 
 use api::cluster::Encoding;
 use protocol::Capability;
@@ -16,7 +16,8 @@ pub fn pooler_token(shard: &ShardState, pass: &mut Pass, current: Option<PoolerT
     let reporting: Vec<_> = shard.members().filter(|tablet| tablet.report.is_some()).collect();
     let is_understood = reporting.iter().all(|tablet| tablet.can(Capability::PoolerToken))
         && (!reporting.is_empty() || current.is_some() || shard.has_yet_to_start());
-    let is_wanted = shard.spec.tablets.pooler.is_some() || shard.access.next.stage.accepts_tls();
+    let is_wanted =
+        shard.spec.tablets.pooler.is_some() || shard.spec.routed_by.is_some() || shard.access.next.stage.accepts_tls();
     if !is_understood || !is_wanted {
         return None;
     }

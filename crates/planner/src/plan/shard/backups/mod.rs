@@ -40,6 +40,8 @@ pub struct Backups {
     pub checked: Option<(String, String)>,
     /// The ancestor whose backups passed that check, if they were not the shard's own.
     pub checked_in: Option<String>,
+    /// The moment that the check has reached, or that the Cluster had chosen.
+    pub checked_time: Option<protocol::Time>,
     /// The last Restore that went ahead.
     pub replacement: Option<Box<super::Replacement>>,
     pub restored: Option<RestoredStatus>,

@@ -1,12 +1,11 @@
 //! A shard's pooler: its configuration, its Service, and its pods. The agents handle pausing among themselves.
 
-mod pods;
 mod status;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use api::parts::Retention;
+use api::parts::{Resources, Retention};
 use api::pooler::{Pooler, rules};
 use api::{Component, Kind, Path, keys, names};
 use k8s_openapi::ByteString;
@@ -17,22 +16,12 @@ use protocol::pooler::{POOL_SIZE, POOLER_CONFIG_KEY, PoolerConfig};
 pub use self::status::ready_poolers;
 use super::ShardState;
 use crate::observe::Secret;
-use crate::plan::Pass;
 use crate::plan::access::users::PASSWORD;
 use crate::plan::shard::access;
 use crate::plan::shard::reports::{self, pooler_pods, pooler_reports};
+use crate::plan::{Pass, proxy};
+use crate::render::proxy::{Blueprint, Proxy};
 use crate::render::{self, Owner};
-
-/// The objects that stay until the last pooler pod has gone.
-const SUPPORTING: [Kind; 7] = [
-    Kind::PodDisruptionBudget,
-    Kind::NetworkPolicy,
-    Kind::ServiceAccount,
-    Kind::Role,
-    Kind::RoleBinding,
-    Kind::Secret,
-    Kind::ConfigMap,
-];
 
 pub struct Delivery {
     /// What pods can mount now.
@@ -45,26 +34,35 @@ pub fn ensure_pooler(shard: &mut ShardState, pass: &mut Pass) -> Option<Componen
     // After a split, clients have to fail in order to look at the shard map again.
     let Some(pooler) = shard.spec.tablets.pooler.as_deref().filter(|_| !shard.record.was_split()) else {
         if !shard.spec.paused || shard.record.was_split() {
-            remove_pooler(shard, pass);
+            proxy::remove(pass, Proxy::Pooler(shard.subject.name()), &pooler_pods(shard, pass));
         }
         return None;
     };
-    let owner = render::pooler::owner(&shard.owner);
+    let owner = Proxy::Pooler(shard.subject.name()).owner(&shard.owner);
     let delivery = deliver_pooler_config(shard, pass, &owner, pooler);
     ensure_pooler_objects(shard, pass, &owner, pooler, delivery.as_ref().is_some_and(|it| !it.stored.peers.is_empty()));
     if let Some(delivery) = &delivery {
-        pods::ensure_pooler_pods(shard, pass, &owner, pooler, &delivery.stored);
+        let (pods, revision) = (pooler_pods(shard, pass), &delivery.stored.revision);
+        proxy::refresh_config(pass, &pods, revision);
+        if !shard.spec.paused {
+            proxy::ensure_pods(pass, &owner, &shard.pooler_blueprint(pooler, &delivery.stored), &pods, revision);
+        }
     }
     // Always healthy, so that a failing pooler blocks no update or repair of the tablets.
     Some(status::pooler_component(shard, pass, pooler, delivery.as_ref()).healthy(true))
 }
 
-fn remove_pooler(shard: &ShardState, pass: &mut Pass) {
-    let supporting = if pooler_pods(shard, pass).is_empty() { &SUPPORTING[..] } else { &[] };
-    for kind in [Kind::Service, Kind::Pod].iter().chain(supporting) {
-        let labelled = pass.world.of_kind(*kind).filter(|object| object.label(keys::POOLER).is_some());
-        for object in labelled.filter(|object| object.owner().as_ref() == Some(&shard.owner.key)) {
-            pass.delete(object);
+impl<'a, 'w: 'a> ShardState<'a, 'w> {
+    fn pooler_blueprint(&self, pooler: &'a Pooler, stored: &PoolerConfig) -> Blueprint<'a> {
+        static NO_RESOURCES: Resources = Resources { requests: BTreeMap::new(), limits: BTreeMap::new() };
+        Blueprint {
+            proxy: Proxy::Pooler(self.subject.name()),
+            image: Some(&pooler.image),
+            replicas: pooler.replicas(),
+            resources: &NO_RESOURCES,
+            template: pooler.template.as_ref(),
+            defaults: &self.spec.pod_defaults,
+            requires_tls: !stored.stage.accepts_plain_clients(),
         }
     }
 }
@@ -162,22 +160,27 @@ fn cannot_forward_cancels(shard: &ShardState, pass: &mut Pass) -> bool {
 
 fn ensure_pooler_objects(shard: &ShardState, pass: &mut Pass, owner: &Owner, pooler: &Pooler, has_peers: bool) {
     // Peering alone is not enough: PgBouncer drops a cancel request that arrives while it is forwarding another.
-    let mut service = render::pooler::service(owner, has_recent_agent(shard, pass));
+    let proxy = Proxy::Pooler(owner.name());
+    let mut service = proxy.service(owner, has_recent_agent(shard, pass));
     // It is made plain and exposed later, so that it exists even if its `service` is refused.
     if pass.exists(Kind::Service, service.name()) {
         render::shard::expose(&mut service, &pooler.service);
     }
-    let budget = render::pooler::budget(owner, pooler.replicas());
-    for object in [service, budget].into_iter().chain(render::pooler::permissions(owner, pooler)) {
+    let budget = proxy.budget(owner, pooler.replicas());
+    for object in [service, budget].into_iter().chain(proxy.permissions(
+        owner,
+        [owner.name().into()].into_iter(),
+        pooler.template.as_ref(),
+    )) {
         pass.ensure(object);
     }
     if access::closes_poolers(shard, pass, owner) {
-        pass.ensure(render::pooler::closed_policy(owner, has_peers));
+        pass.ensure(proxy.closed_policy(owner, [owner.name()].into_iter(), has_peers));
     } else {
         let policies = pass.related_of_kind(Kind::NetworkPolicy);
         policies.filter(|it| it.label(keys::POOLER).is_some()).for_each(|policy| pass.delete(policy));
     }
     let pods: Vec<String> = pooler_pods(shard, pass).iter().map(|pod| pod.name().into()).collect();
     // A user may have had a ConfigMap of this name before there was a pooler.
-    reports::ensure_reports(shard, pass, render::pooler::reports(owner), &pods, false);
+    reports::ensure_reports(shard, pass, render::proxy::pooler_reports(owner), &pods, false);
 }

@@ -1,16 +1,16 @@
 //! What status says of a shard's pooler.
 
 use api::access::ServiceType;
-use api::names::{self, POOLER};
+use api::names::POOLER;
 use api::pooler::{Pooler, rules};
-use api::{Component, Explanation, Reason, State, keys};
+use api::{Component, Explanation, Reason, State};
 use protocol::pooler::PoolerReport;
 
 use super::Delivery;
 use crate::observe::Pod;
 use crate::plan::shard::reports::{pooler_pods, pooler_reports};
 use crate::plan::shard::{ShardState, credentials};
-use crate::plan::{Pass, pods};
+use crate::plan::{Pass, proxy};
 
 pub fn ready_poolers(shard: &ShardState, pass: &Pass) -> String {
     let Some(pooler) = &shard.spec.tablets.pooler else { return String::new() };
@@ -34,24 +34,14 @@ pub fn pooler_component<'a>(
         shard.access.refuse(Reason::SettingsRejected.because(message));
     }
 
-    let revision = shard.pooler_blueprint(pooler, stored).revision();
-    let outdated = pods.iter().filter(|pod| pod.annotation(keys::REVISION) != Some(&revision)).count();
-    let (ready, replicas) = (pods.iter().filter(|pod| pod.is_ready).count(), pooler.replicas() as usize);
-    let progress = format!("{ready} of {replicas} pods are ready");
-    let component = if let Some(failure) = failure {
-        Component::explained(POOLER, State::Failed, failure)
-    } else if let Some(problem) = pods::worst_problem(pass, &pods) {
-        Component::explained(POOLER, problem.state(), problem.why)
-    } else if outdated > 0 {
-        Component::of(POOLER, State::Updating, Reason::RollingOut, format!("{outdated} pods are outdated; {progress}"))
-    } else if ready != replicas {
-        Component::of(POOLER, State::Pending, Reason::PodsNotReady, progress)
-    } else if rejection.is_none() && reports.iter().any(|report| report.revision != *next) {
+    let component = proxy::component(pass, POOLER, &shard.pooler_blueprint(pooler, stored), &pods);
+    if let Some(failure) = failure {
+        Component { needs_update: component.needs_update, ..Component::explained(POOLER, State::Failed, failure) }
+    } else if component.is_ready() && rejection.is_none() && reports.iter().any(|report| report.revision != *next) {
         Component::of(POOLER, State::Pending, Reason::LivePending, "taking in its settings, users and certificates")
     } else {
-        Component::ready(POOLER, format!("{progress}, behind Service {}", names::pooler(shard.owner.name())))
-    };
-    Component { needs_update: outdated > 0, ..component }
+        component
+    }
 }
 
 fn pooler_failure(shard: &ShardState, pooler: &Pooler, pod: &Pod, report: &PoolerReport) -> Option<Explanation> {

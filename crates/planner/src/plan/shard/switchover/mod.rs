@@ -119,7 +119,9 @@ fn switchover_state(shard: &ShardState, pass: &mut Pass, request: &Request, is_o
     } else if !service_reaches(pass, leader) {
         MovingService { leader: leader.into() }
     } else {
-        let cut = cut.map(|count| format!("; {count} of the pooler's transactions outlasted drainTimeout, and failed"));
+        let cut = cut.map(|count| {
+            format!("; {count} of the pooler's or the router's transactions outlasted drainTimeout, and failed")
+        });
         Succeeded(Reason::Switched.because(format!("{leader} leads in place of {from}{}", cut.unwrap_or_default())))
     }
 }

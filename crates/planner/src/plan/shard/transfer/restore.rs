@@ -9,7 +9,7 @@ use api::engine::Feature;
 use api::{Explanation, Kind, Reason, State, keys};
 use protocol::backup::{BackupConfig, RestoreCheck, RestorePoint, Target};
 use protocol::{
-    Admission, Branch, Capability, Cause, Leadership, Location, Phase, Problem, ShardRecord, TransferKind, digest,
+    Admission, Branch, Capability, Cause, Leadership, Location, Phase, Problem, ShardRecord, Time, TransferKind, digest,
 };
 use serde::{Deserialize, Serialize};
 
@@ -52,8 +52,8 @@ enum RestoreState {
     Waiting(Explanation),
     /// A tablet reads all that the restore would.
     Checking(RestoreCheck, String),
-    /// The check has passed. Holds the tablet's message, and the shard whose backups have the target.
-    Checked(String, String),
+    /// The check has passed. Holds the tablet's message, the shard whose backups have the target, and the moment reached.
+    Checked(String, String, Option<Time>),
     /// Its Cluster is checking other shards, or stopping dependents.
     Held(String),
     Due(Option<RestorePoint>),
@@ -126,8 +126,9 @@ fn restore_state(
         };
     }
     let Some(policy) = shard.policy() else { return RestoreState::Impossible(requests::not_configured(pass)) };
-    let sources = sources_of(shard, &Target::of(spec.time, spec.backup.as_ref()), &policy.location);
-    match shard.stored.backups.checked.clone().filter(|(uid, _)| uid == request.uid()) {
+    let sources = sources_of(shard, &Target::of(request.moment.or(spec.time), spec.backup.as_ref()), &policy.location);
+    let is_same_moment = request.moment.is_none_or(|moment| shard.stored.backups.checked_time == Some(moment));
+    match shard.stored.backups.checked.clone().filter(|(uid, _)| uid == request.uid() && is_same_moment) {
         None => state_of_check(shard, request, &sources, order),
         Some((_, found)) if request.is_held => RestoreState::Held(found),
         Some(_) => {
@@ -172,7 +173,10 @@ fn state_of_check(
         let order = RestoreCheck { tablet: tablet.name.clone(), request: request.uid().into(), source };
         match tablet.backup_report().and_then(|report| report.answer_to(&order)) {
             None => return RestoreState::Checking(order, tablet.progress("checking that it can succeed")),
-            Some(Ok(found)) => return RestoreState::Checked(found.clone(), order.source.shard),
+            Some(Ok(found)) => {
+                let reached = tablet.backup_report().and_then(|report| report.answer.as_ref()?.time);
+                return RestoreState::Checked(found.clone(), order.source.shard, reached.map(Time));
+            }
             Some(Err(failure)) => refusal = failure.clone(),
         }
         if refusal.cause != Cause::NoBackup {
@@ -199,7 +203,8 @@ pub fn serve_restores(shard: &mut ShardState, pass: &mut Pass) -> usize {
     let order = shard.record.edit().backups.check.take();
     let queue = requests::queue(pass, Kind::Restore, shard.replacement().map(|begun| begun.uid.as_str()));
     let Some((first, others)) = queue.split_first() else {
-        (shard.stored.backups.checked, shard.stored.backups.checked_in) = (None, None);
+        let stored = &mut shard.stored.backups;
+        (stored.checked, stored.checked_in, stored.checked_time) = (None, None, None);
         return 0;
     };
     let (progress, checked) = match observe::spec(first) {
@@ -212,7 +217,8 @@ pub fn serve_restores(shard: &mut ShardState, pass: &mut Pass) -> usize {
         ),
         None => progress,
     };
-    requests::publish(pass, first, &progress, RequestStatus { checked, ..RequestStatus::default() });
+    let time = shard.stored.backups.checked_time.filter(|_| checked && first.undoes.is_none());
+    requests::publish(pass, first, &progress, RequestStatus { checked, time, ..RequestStatus::default() });
     for other in others {
         requests::publish(pass, other, &RequestProgress::behind(first), RequestStatus::default());
     }
@@ -246,7 +252,8 @@ fn advance_restore(
             shard.record.edit().backups.check = Some(order);
             (checking(message), false)
         }
-        RestoreState::Checked(found, shard_name) => {
+        RestoreState::Checked(found, shard_name, reached) => {
+            shard.stored.backups.checked_time = request.moment.or(reached).filter(|_| spec.backup.is_some());
             shard.stored.backups.checked_in = Some(shard_name).filter(|shard_name| shard_name != shard.owner.name());
             shard.stored.backups.checked = Some((request.uid().into(), found.clone()));
             (checking(found), true)

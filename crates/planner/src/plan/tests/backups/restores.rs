@@ -306,3 +306,29 @@ fn the_passwords_of_a_stored_range_come_back_although_the_manifest_has_others() 
     shop.see_through();
     assert_eq!(password(&shop, child).as_deref(), Some("old"));
 }
+
+#[test]
+fn a_backup_takes_the_shards_behind_a_router_to_one_moment() {
+    let (mut shop, shards) = (Shop::new(sharded(2), policy()), ["shop-db-x-80", "shop-db-80-x"]);
+    let second = |second| jiff::Timestamp::from_second(second).unwrap();
+    shop.ask(Kind::Restore, "back", json!({"backup": "nightly"}));
+    shop.until(|shop| shards.iter().all(|shard| shop.shard_record(shard).backups.check.is_some()));
+    for (shard, end) in shards.into_iter().zip([5, 9]) {
+        let check = shop.shard_record(shard).backups.check.unwrap();
+        let answer =
+            RequestResult { order: protocol::digest(&check), result: Ok(String::new()), time: Some(second(end)) };
+        shop.report(&check.tablet, |report| report.status.backups.answer = Some(answer));
+    }
+    let target = |shop: &Shop, shard| Some(shop.shard_record(shard).backups.origin?.requested?.target);
+    let mut targets = [None, None];
+    while targets.contains(&None) {
+        shop.until(|shop| {
+            shards.iter().zip(&targets).any(|(shard, seen)| seen.is_none() && target(shop, shard).is_some())
+        });
+        targets.iter_mut().zip(shards).for_each(|(seen, shard)| *seen = seen.take().or(target(&shop, shard)));
+    }
+    let moment = protocol::backup::Target::Time(second(9) + std::time::Duration::from_millis(1));
+    assert_eq!(targets, [Some(moment.clone()), Some(moment)]);
+    shop.settle();
+    shop.ended(Kind::Restore, "back", "Succeeded");
+}

@@ -1,0 +1,189 @@
+//! The router for PostgreSQL. It decides where statements run, and the servers evaluate everything.
+
+mod barrier;
+mod clients;
+mod config;
+mod deadlocks;
+mod dial;
+mod error;
+mod login;
+mod peers;
+pub mod plan;
+mod pool;
+mod recovery;
+mod schema;
+mod scram;
+mod server;
+mod session;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod wire;
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use protocol::router::RouterConfig;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+
+use self::clients::Clients;
+use self::config::Config;
+use self::error::{Error, Report, Result, sqlstate};
+use self::login::Caller;
+use self::pool::Pool;
+use self::schema::Schemas;
+use self::session::Session;
+use crate::socket;
+use crate::topology::{self, Topology};
+
+pub type Shard = topology::Shard<Pool>;
+pub type Layout = topology::Layout<Pool>;
+
+/// It includes the wait for a leader.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(150);
+/// How long a client who has been told of a fatal error has to read it.
+const FAREWELL: Duration = Duration::from_secs(5);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a change of schema that did not go through a router takes to be noticed.
+const SCHEMA_AGE: Duration = Duration::from_secs(10);
+/// In multiples of [`SCHEMA_AGE`].
+const IDLE_AGE: u32 = 30;
+const DECISIONS_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Router {
+    /// As its peers know it.
+    address: SocketAddr,
+    config: Config,
+    pub topology: Topology<Pool>,
+    pub clients: Arc<Clients>,
+    pub counters: Counters,
+    schemas: Schemas,
+    databases_with_decisions: Mutex<BTreeSet<String>>,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    pub transactions: AtomicU64,
+    pub commits_across_shards: AtomicU64,
+    pub refusals: AtomicU64,
+    pub deadlocks: AtomicU64,
+    pub recovered: AtomicU64,
+}
+
+fn socket_closed() -> Error {
+    std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into()
+}
+
+impl Router {
+    pub fn new(address: SocketAddr) -> Arc<Self> {
+        let (config, topology, clients, counters, schemas, databases_with_decisions) = Default::default();
+        Arc::new(Self { address, config, topology, clients, counters, schemas, databases_with_decisions })
+    }
+
+    /// `split` names the shards whose children have taken over.
+    pub fn configure(&self, given: RouterConfig, split: &BTreeSet<String>) -> std::result::Result<(), String> {
+        let before = self.config.current();
+        let (shards, connections) = (given.shards.clone(), given.connections as usize);
+        // A server checks its host rules only when a connection is opened.
+        let closes_idle = (&given.hba, &given.passwords, given.stage)
+            != (&before.given.hba, &before.given.passwords, before.given.stage);
+        let changes_keys = given.sharding != before.given.sharding;
+        self.config.replace(given)?;
+        let first = || self.topology.layout().map(|layout| layout.first().name.clone());
+        let first_before = first();
+        self.topology.update(&shards, split, |_| Pool::new(connections));
+        if changes_keys || first() != first_before {
+            self.schemas.forget();
+        }
+        self.topology.known().iter().filter(|_| closes_idle).for_each(|shard| shard.pool.close_idle());
+        Ok(())
+    }
+
+    fn layout(&self) -> Result<Arc<Layout>> {
+        self.topology
+            .layout()
+            .ok_or_else(|| Report::new(sqlstate::CANNOT_CONNECT_NOW, "the router is starting up").fatal())
+    }
+
+    pub async fn serve(self: Arc<Self>, mut listener: TcpListener) {
+        let accept = async {
+            loop {
+                let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
+                tokio::spawn(self.clone().attend(stream));
+            }
+        };
+        tokio::join!(
+            accept,
+            self.repeat(CHECK_INTERVAL, |layout| deadlocks::end_deadlocks(&self, layout)),
+            self.repeat(2 * CHECK_INTERVAL, |layout| recovery::finish_orphans(&self, layout)),
+            self.repeat(DECISIONS_INTERVAL, |layout| recovery::forget_decisions(&self, layout)),
+            self.tidy(),
+        );
+    }
+
+    /// Runs a task for as long as the group has several shards. A shard that stops answering holds up only one round.
+    async fn repeat<F: Future<Output = Result>>(&self, interval: Duration, task: impl Fn(Arc<Layout>) -> F) {
+        loop {
+            sleep(interval).await;
+            if let Some(layout) = self.topology.layout().filter(|layout| layout.is_sharded())
+                && let Ok(Err(error)) = timeout(20 * interval, task(layout)).await
+            {
+                tracing::debug!("{error}");
+            }
+        }
+    }
+
+    async fn tidy(&self) {
+        loop {
+            sleep(SCHEMA_AGE).await;
+            self.schemas.forget();
+            for shard in self.topology.known() {
+                shard.pool.resize(self.config.current().given.connections as usize);
+                shard.pool.tidy(IDLE_AGE);
+            }
+        }
+    }
+
+    async fn attend(self: Arc<Self>, stream: TcpStream) {
+        let Ok(Some(mut session)) = Box::pin(timeout(LOGIN_TIMEOUT, self.admit(stream))).await else { return };
+        let Err(error) = session.attend().await;
+        Box::pin(farewell(session.into_socket(), error)).await;
+    }
+
+    async fn admit(self: Arc<Self>, stream: TcpStream) -> Option<Box<Session>> {
+        let config = self.config.current();
+        socket::tune(&stream).ok()?;
+        let mut caller = Caller::greet(stream, &config).await.ok()?;
+        let admitted = async {
+            let identity = caller.log_in(&self, &config).await?;
+            let is_full = || Report::new(sqlstate::TOO_MANY_CONNECTIONS, "sorry, too many clients already");
+            let registration = self.clients.register(config.given.max_clients as usize);
+            Ok((
+                identity,
+                registration.ok_or_else(|| is_full().with_hint("Raise router.maxClients.").fatal())?,
+                self.layout()?,
+            ))
+        };
+        match admitted.await {
+            Ok((identity, registration, layout)) => {
+                Some(Session::new(self, caller.socket, identity, registration, layout))
+            }
+            Err(error) => {
+                farewell(caller.socket, error).await;
+                None
+            }
+        }
+    }
+}
+
+async fn farewell(mut socket: socket::Socket, error: Error) {
+    if let Error::Statement(message) | Error::Fatal(message) = &error {
+        tracing::debug!("a connection ends: {error}");
+        socket.output.extend_from_slice(message.bytes());
+    }
+    drop(timeout(FAREWELL, socket.flush()).await);
+}

@@ -1,0 +1,189 @@
+//! Runs a statement on split tables whose rows are on several shards.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::Session;
+use super::execute::Call;
+use super::relay::Delivery;
+use crate::postgres::Shard;
+use crate::postgres::barrier::Barrier;
+use crate::postgres::error::{Report, Result};
+use crate::postgres::plan::Across;
+use crate::postgres::plan::key::{NULL_KEY, key_id};
+use crate::postgres::plan::place::Placement;
+use crate::postgres::plan::rewrite::{self, Insert};
+use crate::postgres::server::Audience;
+use crate::postgres::wire::{Arguments, Message};
+
+/// A read that takes longer to begin is waiting for a lock, whose holder may be waiting for the barrier.
+const BARRIER_PATIENCE: Duration = Duration::from_millis(500);
+
+/// A shard's connection, and the SQL for it.
+type Part<'a> = (usize, Cow<'a, [u8]>);
+
+impl Session {
+    pub(super) async fn run_across(
+        &mut self,
+        call: &Call<'_>,
+        placement: Placement<'_>,
+        delivery: &mut Delivery,
+    ) -> Result {
+        let (shards, how, column) = match placement {
+            Placement::Across { how: Across::Insert(table, parent), .. } => {
+                return self.insert(call, Insert::new(call.text()?, table, parent.as_ref())?, delivery).await;
+            }
+            Placement::Across { shards, how, column } => (shards, how, column),
+            Placement::Confined { shard, column } => (vec![shard], &Across::Write, Some(column)),
+            Placement::One(shard) => (vec![shard], &Across::Write, None),
+        };
+        let shards: Vec<Arc<Shard>> = shards.into_iter().map(|place| self.layout.shards[place].clone()).collect();
+        let places = self.enlist_data(&shards).await?;
+        let mut parts = Vec::new();
+        for (shard, place) in shards.iter().zip(&places) {
+            parts.push(match column.filter(|_| shard.is_trimming()) {
+                Some(column) => (*place, rewrite::confine(call.text()?, column, &shard.range)?.into_bytes().into()),
+                None => (*place, call.sql.into()),
+            });
+        }
+        if let Across::Concatenate { limit } = how {
+            let unreadable = || Report::refusal("the router cannot read this LIMIT", "Give it as a whole number.");
+            delivery.limit =
+                limit.as_ref().map(|limit| call.values().count(limit).ok_or_else(unreadable)).transpose()?;
+            return self.concatenate(call, &shards, &parts, delivery).await;
+        }
+        let before = self.count_whole_writes(&places, &call.plan().effects, "").await?;
+        // In the layout's order, so that two such statements do not deadlock.
+        for (place, sql) in &parts {
+            self.run(*place, sql, call, delivery).await?;
+        }
+        self.check_whole_writes(&places, &call.plan().effects, ("", 0), before).await
+    }
+
+    pub(super) async fn enlist_data(&mut self, shards: &[Arc<Shard>]) -> Result<Vec<usize>> {
+        let places = self.enlist_all(shards).await?;
+        places.iter().try_for_each(|place| self.use_data(*place))?;
+        Ok(places)
+    }
+
+    async fn concatenate(
+        &mut self,
+        call: &Call<'_>,
+        shards: &[Arc<Shard>],
+        parts: &[Part<'_>],
+        delivery: &mut Delivery,
+    ) -> Result {
+        let needs_barrier = shards.len() > 1 && !self.transaction.has_snapshot;
+        loop {
+            let mut barrier = Barrier::raise(
+                &self.router.config,
+                &self.identity.login.database,
+                if needs_barrier { shards } else { &[] },
+            )
+            .await?;
+            let leases = self.held.iter_mut().enumerate();
+            let opened = leases.filter_map(|(place, held)| {
+                let (_, sql) = parts.iter().find(|(it, _)| *it == place)?;
+                held.lease.open(sql, call.types, call.arguments);
+                held.lease.sync();
+                Some(held.lease.outcome())
+            });
+            let mut opened = pin!(join_all(opened));
+            let in_time = tokio::time::timeout(BARRIER_PATIENCE, &mut opened).await.ok();
+            barrier.lower().await;
+            let is_consistent = in_time.is_some() || !needs_barrier;
+            let outcomes = match in_time {
+                Some(outcomes) => outcomes,
+                None => opened.await,
+            };
+            outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))?;
+            if is_consistent {
+                break;
+            }
+        }
+        for (place, _) in parts {
+            self.note(*place, &call.plan().effects);
+            let lease = &mut self.held[*place].lease;
+            lease.start(Audience::Router);
+            lease.end();
+            lease.push().await?;
+        }
+        let limit = delivery.limit.unwrap_or(u64::MAX);
+        for (place, _) in parts {
+            self.relay(*place, delivery).await?;
+        }
+        delivery.tag.rows = delivery.tag.rows.min(Some(limit));
+        Ok(())
+    }
+
+    /// The place in the layout of the shard that has the parent row for each value. A value without one goes to the first.
+    async fn parents_shards(&mut self, query: &str, values: &[Option<&str>]) -> Result<Vec<usize>> {
+        let (layout, values, mut owners) =
+            (self.layout.clone(), protocol::json(&values).to_string(), vec![0; values.len()]);
+        for place in self.enlist_all(&layout.shards).await? {
+            let keys = self.held[place].lease.query(query, &[&values]).await?;
+            for (owner, key) in owners.iter_mut().zip(keys.column()?) {
+                *owner = key.map_or(*owner, |key| layout.place_of(key_id(key)));
+            }
+        }
+        Ok(owners)
+    }
+
+    /// One shard computes the rows' keys, and then each shard is sent its own rows.
+    async fn insert(&mut self, call: &Call<'_>, insert: Insert<'_>, delivery: &mut Delivery) -> Result {
+        self.begin_implicitly().await?;
+        // A part may lack the only use of a parameter, which is what gives that its type.
+        let (types, layout) = (self.ask_about(call.sql, call.types).await?.parameters, self.layout.clone());
+        // Ids from one shard's part of a sequence ascend.
+        let computes =
+            self.enlist(&if insert.uses_default { layout.first().clone() } else { self.any_shard() }).await?;
+        let lease = &mut self.held[computes].lease;
+        lease.run(
+            insert.values()?.as_bytes(),
+            &types,
+            &Arguments { result_formats: Vec::new(), ..call.arguments.clone() },
+        );
+        let values = lease.outcome().await?;
+        let values: Vec<Option<&str>> = values.column()?.into_iter().map(|value| str::from_utf8(value?).ok()).collect();
+        let owners = match insert.parents_keys() {
+            Some(query) => self.parents_shards(&query, &values).await?,
+            None => {
+                values.iter().map(|key| layout.place_of(key.map_or(NULL_KEY, |key| key_id(key.as_bytes())))).collect()
+            }
+        };
+        let mut rows = BTreeMap::<usize, Vec<_>>::new();
+        for (number, (owner, value)) in owners.iter().zip(values).enumerate() {
+            rows.entry(*owner).or_default().push((number, value));
+        }
+        if rows.is_empty() {
+            rows.insert(0, Vec::new());
+        }
+
+        let shards: Vec<Arc<Shard>> = rows.keys().map(|owner| layout.shards[*owner].clone()).collect();
+        let places = self.enlist_data(&shards).await?;
+        let before = self.count_whole_writes(&places, &call.plan().effects, "").await?;
+        let mut returned: BTreeMap<usize, std::vec::IntoIter<Message>> = BTreeMap::new();
+        for ((owner, own), place) in rows.iter().zip(&places) {
+            self.note_direct(*place, call.plan());
+            let lease = &mut self.held[*place].lease;
+            lease.run(insert.part(own, &layout.shards[*owner].range)?.as_bytes(), &types, call.arguments);
+            let outcome = lease.outcome().await?;
+            let description = outcome.description.iter().filter(|_| std::mem::take(&mut delivery.describes));
+            outcome.notices.iter().chain(description).try_for_each(|message| self.emit(message))?;
+            delivery.tag.add(&outcome.tag);
+            returned.insert(*owner, outcome.rows.into_iter());
+        }
+        self.check_whole_writes(&places, &call.plan().effects, ("", 0), before).await?;
+        if insert.uses_default {
+            self.note_draw(computes, &call.plan().effects);
+        }
+        // Clients match the rows of `RETURNING` to their own by position.
+        owners.iter().filter_map(|owner| returned.get_mut(owner)?.next()).try_for_each(|row| self.emit(&row))?;
+        returned.into_values().flatten().try_for_each(|row| self.emit(&row))
+    }
+}
