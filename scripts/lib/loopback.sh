@@ -11,7 +11,9 @@ start_server() {
   pg_ctl start --silent --pgdata "$WORK/$1" --log "$WORK/$1.log" \
     --options "-p $1 -k $WORK --max_prepared_transactions=100 --max_locks_per_transaction=1000 ${*:2}"
   psql --quiet --port "$1" --username shardwright_agent postgres \
-    --command "CREATE ROLE app LOGIN CREATEDB CREATEROLE PASSWORD '$PGPASSWORD'" --command 'CREATE DATABASE app OWNER app'
+    --command "CREATE ROLE app LOGIN CREATEDB CREATEROLE PASSWORD '${verifier:-$PGPASSWORD}'" --command 'CREATE DATABASE app OWNER app'
+  # A router logs in to all shards with one salt.
+  verifier=$(psql -At --port "$1" --username shardwright_agent --command "SELECT rolpassword FROM pg_authid WHERE rolname = 'app'")
 }
 
 # start_router PROFILE PORT SHARDING-AS-JSON SHARD-PORT...: its process id is in $! afterwards.

@@ -78,6 +78,7 @@ mod bench {
     mod gaps;
     mod hollow;
     pub mod patroni;
+    mod router;
     mod scale;
     mod steps;
     mod throughput;

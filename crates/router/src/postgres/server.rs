@@ -254,6 +254,11 @@ impl Server {
         });
     }
 
+    /// The client's next statement would have closed it, and it keeps its tables from being altered.
+    pub fn close_unnamed_portal(&mut self) {
+        self.send_about(request::CLOSE, PORTAL, |body| body.put_string(""), Audience::Nobody);
+    }
+
     fn close_own(&mut self) {
         for kind in [PORTAL, STATEMENT] {
             self.send_about(request::CLOSE, kind, |body| body.put_string(OWN), Audience::Nobody);

@@ -210,7 +210,7 @@ impl<'a> Lookup<'a> {
     }
 
     pub fn defaults(&mut self) -> Option<&'a Defaults> {
-        self.missing.defaults = self.catalog.defaults.is_none();
+        self.missing.defaults = self.catalog.is_sharded && self.catalog.defaults.is_none();
         self.catalog.defaults.as_ref()
     }
 }

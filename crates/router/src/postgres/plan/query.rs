@@ -51,6 +51,11 @@ pub struct Findings {
     /// Whether the query that is being walked has an aggregate, and a window function.
     aggregates: bool,
     has_window: bool,
+    /// The first scan whose columns an aggregate takes, in that query or its subqueries.
+    aggregated: Option<ScanId>,
+    volatile_calls: usize,
+    /// Whether a subquery that a server would run once could give each shard another value.
+    pub has_volatile_subquery: bool,
     expansions: usize,
 }
 
@@ -134,14 +139,20 @@ impl<'a> Analysis<'a> {
 
     pub fn subquery(&mut self, query: Option<&NodeEnum>, scope: &Scope) -> Output {
         let Some(NodeEnum::SelectStmt(select)) = query else { return Output::default() };
-        self.select(select, scope)
+        let before = (self.found.scans.len(), self.found.volatile_calls);
+        let output = self.select(select, scope);
+        self.found.has_volatile_subquery |= self.found.scans.len() == before.0 && self.found.volatile_calls > before.1;
+        output
     }
 
     pub fn select(&mut self, select: &ast::SelectStmt, outer: &Scope) -> Output {
         let of_outer = (std::mem::take(&mut self.found.aggregates), std::mem::take(&mut self.found.has_window));
+        let (first, aggregated) = (self.found.scans.len(), self.found.aggregated.take());
         let output = self.with_ctes(select.with_clause.as_ref(), outer, |this, scope| this.select_body(select, scope));
-        // Without a table of its own, its aggregates are of the outer query's rows.
-        let has_outer_aggregate = self.found.aggregates && select.from_clause.is_empty();
+        // An aggregate of an outer query's column belongs to that query.
+        let of_outer_column = self.found.aggregated.filter(|scan| *scan < first);
+        let has_outer_aggregate = of_outer_column.is_some() || (self.found.aggregates && select.from_clause.is_empty());
+        self.found.aggregated = aggregated.into_iter().chain(of_outer_column).min();
         (self.found.aggregates, self.found.has_window) = (of_outer.0 || has_outer_aggregate, of_outer.1);
         output
     }
@@ -576,7 +587,7 @@ impl<'a> Analysis<'a> {
         match expression {
             NodeEnum::SubLink(it) => _ = self.subquery(inner(&it.subselect), scope),
             NodeEnum::JsonArrayQueryConstructor(it) => _ = self.subquery(inner(&it.query), scope),
-            NodeEnum::FuncCall(call) => self.call(call),
+            NodeEnum::FuncCall(call) => self.call(call, scope),
             NodeEnum::JsonArrayAgg(_) | NodeEnum::JsonObjectAgg(_) => {
                 (self.found.aggregates, self.found.has_window) = (true, true);
             }
@@ -594,7 +605,7 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    fn call(&mut self, call: &ast::FuncCall) {
+    fn call(&mut self, call: &ast::FuncCall, scope: &Scope) {
         let name = words(&call.funcname).pop().unwrap_or_default();
         self.found.has_window |= call.over.is_some();
         match name {
@@ -618,6 +629,14 @@ impl<'a> Analysis<'a> {
         }
         let Some(function) = self.lookup.function(name) else { return };
         self.found.aggregates |= function.is_aggregate && call.over.is_none();
+        if function.is_aggregate && call.over.is_none() {
+            let scans = each(&call.args).filter_map(|argument| Some(self.origin(argument, scope)?.scan));
+            self.found.aggregated = scans.chain(self.found.aggregated).min();
+        }
+        self.found.volatile_calls += usize::from(function.is_volatile);
+        if function.source.contains("advisory_") {
+            self.found.needs_first = Some("advisory locks");
+        }
         self.found.varies |= !function.is_immutable;
         self.found.is_random |= function.is_volatile;
         if function.is_volatile || name.starts_with("pg_") || name.starts_with("to_reg") {
@@ -734,6 +753,9 @@ impl<'a> Analysis<'a> {
             (_, Some(what)) => Err(format!("a statement on several shards cannot use {what}")),
             _ if !self.effects.copied_settings.is_empty() => {
                 Err("a statement on several shards cannot change settings".into())
+            }
+            _ if self.found.has_volatile_subquery => {
+                Err("a subquery with a volatile function is not supported across shards".into())
             }
             _ => across.map_err(|what| format!("{what} is not supported across shards")),
         };

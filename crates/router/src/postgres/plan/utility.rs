@@ -227,6 +227,10 @@ impl Analysis<'_> {
         if self.effects.add_source(source).defines {
             return self.run_code_everywhere();
         }
+        let source = source.to_lowercase();
+        if !["(", "from", "into", "update", "truncate", "table", "execute"].iter().any(|it| source.contains(it)) {
+            return Route::Any;
+        }
         self.effects.may_write_whole = true;
         Route::needing_key("a DO block that may use tables would see only the shard that it runs on".into())
     }

@@ -171,6 +171,8 @@ impl Analysis<'_> {
         self.effects.draws = true;
         let scans_before = self.found.scans.len();
         let source = self.subquery(inner(&insert.select_stmt), outer).item;
+        // Each row's values come from one shard.
+        self.found.has_volatile_subquery = false;
         let (table, target) = self.target(&insert.relation);
         let conflict = insert.on_conflict_clause.as_deref();
         let updates = conflict.filter(|it| it.action() == OnConflictAction::OnconflictUpdate).map(|it| &it.target_list);

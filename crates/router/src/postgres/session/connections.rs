@@ -118,6 +118,8 @@ impl Session {
     pub(super) async fn close_batch(&mut self) -> Result {
         self.settle().await?;
         match self.current.map(|place| &mut self.held[place].lease) {
+            // A single shard keeps track of the client's blocks itself.
+            _ if !self.layout.is_sharded() => Ok(()),
             Some(lease) if lease.has_run => self.begin_implicitly().await,
             Some(lease) if lease.is_unsynced => {
                 lease.sync();

@@ -294,7 +294,7 @@ impl Session {
     async fn describe_bound(&mut self, statement: &Statement, bind: &Message) -> Result {
         self.send_deferred(None).await?;
         let description = match self.plan_statement(statement).await?.plan.route {
-            Route::Control(_) => None,
+            Route::Control(_) | Route::Deallocate(_) => None,
             _ => self.ask_about(&statement.sql, &statement.types).await?.description,
         };
         let Some(description) = description else { return self.reply(reply::NO_DATA, &[]).await };

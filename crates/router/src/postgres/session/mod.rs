@@ -22,6 +22,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
+use std::time::Duration;
 
 use bytes::BufMut;
 use tokio::time::timeout;
@@ -43,6 +44,8 @@ use crate::socket::{CHUNK, Socket};
 
 /// How many replies may be due before the session reads them, whether or not the client has asked.
 const BACKLOG_LIMIT: usize = 1000;
+/// How long a client may be silent before the requests that it has left open are sent on.
+const PIPELINE_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Session {
     router: Arc<Router>,
@@ -106,7 +109,10 @@ impl Session {
     pub async fn attend(&mut self) -> Result<Infallible> {
         Box::pin(self.welcome()).await?;
         loop {
+            let has_begun =
+                self.current.is_some_and(|it| self.held[it].lease.has_run && self.held[it].lease.backlog() > 0);
             match self.transaction.idle_timeout {
+                _ if has_begun => Box::pin(self.wait_in_pipeline()).await?,
                 None => self.wait().await?,
                 Some(limit) => Box::pin(timeout(limit, self.wait())).await.unwrap_or_else(|_| {
                     let message = "terminating connection due to idle-in-transaction timeout";
@@ -166,6 +172,17 @@ impl Session {
         }
     }
 
+    /// A server runs requests without a `SYNC` too, and reports an error without being asked.
+    async fn wait_in_pipeline(&mut self) -> Result {
+        match timeout(PIPELINE_PAUSE, self.wait()).await {
+            Ok(waited) => waited,
+            Err(_) => match self.settle().await {
+                Err(error) => self.fail(error).await,
+                settled => settled,
+            },
+        }
+    }
+
     async fn serve_buffered(&mut self) -> Result {
         while let Some(message) = Message::take(&mut self.client.input, wire::CLIENT_LIMIT)? {
             let is_ignored = self.is_skipping && ![request::SYNC, request::TERMINATE].contains(&message.tag());
@@ -185,14 +202,6 @@ impl Session {
             if self.client.output.len() > CHUNK {
                 self.client.flush().await?;
             }
-        }
-        // A server runs requests as they come, and reports an error without being asked.
-        let has_begun = self.current.is_some_and(|it| self.held[it].lease.has_run && self.held[it].lease.backlog() > 0);
-        if has_begun
-            && self.client.input.is_empty()
-            && let Err(error) = Box::pin(self.settle()).await
-        {
-            Box::pin(self.fail(error)).await?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use super::transaction::{Block, Transaction};
 use crate::postgres::Router;
 use crate::postgres::error::{Report, Result, sqlstate};
 use crate::postgres::plan::Plan;
-use crate::postgres::plan::catalog::{Catalog, Missing, Relation};
+use crate::postgres::plan::catalog::{Catalog, Function, Missing, Relation};
 use crate::postgres::plan::shape::Shape;
 use crate::postgres::schema::{Generation, Planned, Planner};
 
@@ -79,22 +79,12 @@ impl Session {
 
     async fn look_up(&mut self, planner: &Planner, missing: Missing) -> Result {
         self.check_not_failed()?;
-        let config = self.router.config.current();
-        // The router's own connection leaves a single shard's session untouched.
-        let (sql, database) = (include_str!("../sql/function.sql"), &self.identity.login.database);
-        let code = async |name: &str, is_table: &str| {
-            self.router
-                .config
-                .query(&self.any_shard(), database, sql, &[name, &config.sharding, is_table])
-                .await?
-                .json()
-        };
         for name in missing.functions {
-            let function = code(&name, "false").await?;
+            let function = self.code(&name, "false").await?;
             planner.update(|catalog| catalog.add_function(name, function));
         }
         for name in missing.triggers {
-            let triggers = code(&name, "true").await?;
+            let triggers = self.code(&name, "true").await?;
             planner.update(|catalog| _ = catalog.triggers.insert(name, triggers));
         }
         if missing.defaults {
@@ -108,6 +98,17 @@ impl Session {
             planner.update(|catalog| catalog.add_relation(name, relation));
         }
         Ok(())
+    }
+
+    async fn code(&mut self, name: &str, is_table: &str) -> Result<Function> {
+        let config = self.router.config.current();
+        let (sql, values) = (include_str!("../sql/function.sql"), [name, &config.sharding, is_table]);
+        if self.transaction.changed_schema && self.layout.is_sharded() {
+            let place = self.connection_for_lookups().await?;
+            return self.held[place].lease.query(sql, &values).await?.json();
+        }
+        // The router's own connection leaves a single shard's session untouched.
+        self.router.config.query(&self.any_shard(), &self.identity.login.database, sql, &values).await?.json()
     }
 
     pub(super) async fn relation(&mut self, place: usize, name: &str) -> Result<Relation> {

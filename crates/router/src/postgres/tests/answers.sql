@@ -120,6 +120,9 @@ SET LOCAL search_path = other
 CREATE TABLE notes (id serial PRIMARY KEY, tenant_id int)
 INSERT INTO notes (tenant_id) VALUES (1), (2)
 SELECT tenant_id FROM notes
+CREATE FUNCTION twice(int) RETURNS int LANGUAGE sql AS 'SELECT 2 * $1'
+SELECT twice(tenant_id) FROM notes WHERE tenant_id = 2
+ALTER TABLE notes ADD COLUMN body text
 COMMIT
 SELECT tenant_id FROM other.notes
 ALTER TABLE tasks ADD COLUMN done bool DEFAULT false
@@ -165,6 +168,8 @@ ALTER SEQUENCE stamped_id_seq RESTART WITH 100
 SELECT 1 FROM accounts FETCH FIRST ROW ONLY
 SELECT 1 FROM accounts LIMIT 2::bigint
 ! SELECT (SELECT count(accounts.balance)) FROM accounts
+! SELECT (SELECT max(balance) FROM countries LIMIT 1) FROM accounts
+! UPDATE accounts SET balance = (SELECT random() * 9)
 
 -- Sequences are asked where they were drawn from.
 INSERT INTO stamped (n) VALUES (2)

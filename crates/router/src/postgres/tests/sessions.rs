@@ -292,3 +292,19 @@ fn a_transaction_is_idle_only_while_it_uses_no_shard() {
         eventually(async || client.0.is_closed().then_some(())).await;
     });
 }
+
+#[test]
+fn a_pipeline_stays_within_its_clients_block_and_hears_of_an_error_before_its_end() {
+    with_group(18, 1, async |_| {
+        let mut raw = raw_client().await;
+        raw.script("CREATE TABLE t (n int)").await.unwrap();
+        raw.script("BEGIN").await.unwrap();
+        for sql in ["SELECT", "INSERT INTO t VALUES (1)"] {
+            raw.run_ahead(sql.as_bytes(), &[], &Default::default());
+        }
+        raw.sync();
+        assert_eq!(raw.script("ROLLBACK; TABLE t").await.unwrap().rows.len(), 0);
+        raw.run_ahead(b"INSERT INTO t VALUES (1 / 0)", &[], &Default::default());
+        assert_eq!(raw.outcome().await.err().unwrap().code(), Some("22012"));
+    });
+}
