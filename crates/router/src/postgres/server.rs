@@ -102,6 +102,7 @@ pub struct Server {
     /// By hash, the id that the newest of all statements had when each was prepared here.
     prepared: HashMap<u64, u64>,
     unnamed: Option<u64>,
+    has_unnamed_portal: bool,
 }
 
 /// A statement's name on the server.
@@ -142,6 +143,7 @@ impl Server {
             expected: VecDeque::new(),
             prepared: HashMap::new(),
             unnamed: None,
+            has_unnamed_portal: false,
         }
     }
 
@@ -247,6 +249,7 @@ impl Server {
     /// `arguments` is the rest of the client's `BIND`.
     pub fn bind(&mut self, portal: &[u8], statement: &Arc<Statement>, arguments: &[u8]) {
         self.prepare(statement, Audience::Nobody);
+        self.has_unnamed_portal |= portal.is_empty();
         self.send(request::BIND, Audience::Client, |body| {
             body.put_string(portal);
             put_name(body, statement.shared_name());
@@ -256,7 +259,9 @@ impl Server {
 
     /// The client's next statement would have closed it, and it keeps its tables from being altered.
     pub fn close_unnamed_portal(&mut self) {
-        self.send_about(request::CLOSE, PORTAL, |body| body.put_string(""), Audience::Nobody);
+        if std::mem::take(&mut self.has_unnamed_portal) && (self.is_unsynced || self.status == b'T') {
+            self.send_about(request::CLOSE, PORTAL, |body| body.put_string(""), Audience::Nobody);
+        }
     }
 
     fn close_own(&mut self) {

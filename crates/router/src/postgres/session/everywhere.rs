@@ -65,7 +65,6 @@ impl Session {
         call: &Call<'_>,
         delivery: &mut Delivery,
     ) -> Result {
-        places.iter().for_each(|place| self.held[*place].lease.close_unnamed_portal());
         self.on_each_participant(b"SAVEPOINT shardwright").await?;
         let (client, mut retries, mut answered) = (self.registration.client.clone(), 0..RETRIES, false);
         loop {

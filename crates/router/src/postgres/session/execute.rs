@@ -182,6 +182,9 @@ impl Session {
             }
             _ => {
                 self.get_ready_for(call.plan()).await?;
+                if call.is_simple || self.extended.shard_of(b"").is_none() {
+                    self.held.iter_mut().for_each(|held| held.lease.close_unnamed_portal());
+                }
                 let mut delivery = Delivery::new(call.is_simple);
                 self.execute_on_shards(call, &mut delivery).await?;
                 delivery.tag
