@@ -86,6 +86,9 @@ pub struct Call {
     pub seen: Option<LeaderStatus>,
     /// How many transactions are still open, once the pooler has paused for the drain in `seen`.
     pub open: Option<u32>,
+    /// Whether one of them waits for another shard's leader, as a router's may.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub is_blocked: bool,
 }
 
 /// Whether a tablet takes queries from poolers.

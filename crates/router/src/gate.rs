@@ -26,6 +26,8 @@ struct State {
     /// How many transactions are open at each address.
     open: Vec<(SocketAddr, usize)>,
     connections: Vec<(SocketAddr, Weak<TcpStream>)>,
+    /// The gates at which open transactions wait.
+    waits: Vec<Weak<Wait>>,
 }
 
 /// Which transactions may pass a paused gate.
@@ -48,6 +50,9 @@ pub struct Pass {
     pub leader: SocketAddr,
     pub pauses: u64,
 }
+
+/// A transaction waits at this gate for as long as the value lives.
+pub struct Wait(pub Arc<Gate>);
 
 impl Gate {
     pub fn resume(&self, leader: SocketAddr) {
@@ -84,6 +89,18 @@ impl Gate {
     /// The leader's address, once for each open transaction.
     pub fn busy(&self) -> Vec<SocketAddr> {
         lock(&self.state).open.iter().flat_map(|&(address, count)| std::iter::repeat_n(address, count)).collect()
+    }
+
+    pub fn note_wait(&self, wait: &Arc<Wait>) {
+        let waits = &mut lock(&self.state).waits;
+        waits.retain(|it| it.strong_count() > 0);
+        waits.push(Arc::downgrade(wait));
+    }
+
+    /// Whether an open transaction waits for another shard's leader.
+    pub fn is_blocked(&self) -> bool {
+        let waits = lock(&self.state).waits.clone();
+        waits.iter().filter_map(Weak::upgrade).any(|wait| !wait.0.is_open())
     }
 
     /// Notes a connection, so that [`Gate::cut_off`] can end it.

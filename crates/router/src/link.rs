@@ -79,6 +79,7 @@ pub async fn follow<P>(
             }
             if wants_count {
                 link.update(|link, _| {
+                    link.caller.state.is_blocked = shard.gate.is_blocked();
                     link.caller.state.on_count(shard.gate.busy().iter().map(|it| it.ip().to_string()).collect())
                 });
                 tokio::time::sleep(COUNT_INTERVAL).await;

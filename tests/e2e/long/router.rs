@@ -72,6 +72,16 @@ fn django_pgbench_and_three_drivers_live_through_two_splits_a_switchover_a_rollo
     all_go_on();
     ns.expect("switchover shop-db-x-40", 0, &[]);
     all_go_on();
+    // A transfer that is open on one shard may then wait for the other.
+    for _ in 0..3 {
+        ns.has_only_shards(&quarters, || ());
+        std::thread::scope(|scope| {
+            for shard in quarters {
+                scope.spawn(move || ns.expect(&format!("switchover {shard}"), 0, &[]));
+            }
+        });
+        all_go_on();
+    }
     group.change(json!({"resources": {"requests": {"memory": "33Mi"}}}));
     ns.has_only_shards(&quarters, || ());
     all_go_on();
@@ -80,6 +90,8 @@ fn django_pgbench_and_three_drivers_live_through_two_splits_a_switchover_a_rollo
 
     group.has_whole_transfers();
     django("check").goes_on();
+    // Copies are compared only while nobody writes them.
+    drop(applications);
     assert!(group.routers().iter().map(Object::uid).eq(routers.iter().map(Object::uid)));
     ns.expect("sharding shop", 0, &["The copies of the whole tables agree"]);
     group.sql("INSERT INTO auth_group (name) VALUES ('staff')");

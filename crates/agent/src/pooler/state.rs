@@ -62,6 +62,8 @@ pub struct PoolerState {
     resumed_at: Duration,
     /// The address of each connection that a transaction has or waits for, as counted since the last action.
     busy: Option<Vec<String>>,
+    /// Whether one of those transactions waits for another shard's leader.
+    pub is_blocked: bool,
     /// Whether connections to an earlier leader may be left.
     has_moved: bool,
     retry_at: Duration,
@@ -197,7 +199,7 @@ impl PoolerState {
             Bouncer::Paused => self.open(),
             Bouncer::Serving(_) => None,
         };
-        Call { pooler: self.name.clone(), seen, open }
+        Call { pooler: self.name.clone(), seen, open, is_blocked: self.is_blocked && open.is_some() }
     }
 
     /// The address to which PgBouncer sends queries.

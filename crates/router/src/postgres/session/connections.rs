@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use super::Session;
 use super::transaction::Block;
-use crate::gate::Priority;
+use crate::gate::{Priority, Wait};
 use crate::lock;
 use crate::postgres::Shard;
 use crate::postgres::error::{Error, Report, Result, sqlstate};
@@ -181,6 +181,9 @@ impl Session {
         let (router, client) = (self.router.clone(), self.registration.client.clone());
         router.clients.waiting.fetch_add(1, Relaxed);
         let _waiting = Waiting(&router.clients.waiting);
+        let wait = Arc::new(Wait(shard.gate.clone()));
+        let open = self.held.iter().filter(|held| held.lease.pass.is_some());
+        open.for_each(|held| held.lease.shard.gate.note_wait(&wait));
         let work = async {
             let (generation, database) =
                 (self.planning.generation(&router, &self.transaction).clone(), &self.identity.login.database);

@@ -204,5 +204,15 @@ fn a_paused_shard_holds_only_its_own_statements_and_can_be_left_by_cancelling() 
             gate.resume(address(SHARDS + 1));
         };
         assert_eq!(tokio::join!(held.query(&sql), resume).0, "100");
+
+        // The shard on which a waiting transaction is open can tell, and so puts its own drain off.
+        held.query(&format!("BEGIN; {}", read(KEYS[0]))).await;
+        gate.pause();
+        let first = router.topology.known()[0].gate.clone();
+        let resume = async {
+            eventually(async || first.is_blocked().then_some(())).await;
+            gate.resume(address(SHARDS + 1));
+        };
+        assert_eq!((tokio::join!(held.query(&sql), resume).0.as_str(), first.is_blocked()), ("100", false));
     });
 }
