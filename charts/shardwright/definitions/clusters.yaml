@@ -1915,6 +1915,12 @@ spec:
                           maxLength: 32
                           pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
                           type: string
+                        gatherLimit:
+                          description: >-
+                            How much of the shards' rows one statement may bring together; `64Mi` if unset,
+                            and at most `1Gi`.
+                          pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
+                          x-kubernetes-int-or-string: true
                         maxClients:
                           description: How many clients each pod takes; 10000 if unset.
                           maximum: 1000000.0

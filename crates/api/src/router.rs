@@ -1,5 +1,6 @@
 //! A group's router.
 
+use protocol::router::USUAL_GATHER_LIMIT;
 use protocol::{Duration, is_default};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use crate::engine::Feature;
 use crate::names::ROUTER;
 use crate::parts::Resources;
 use crate::pooler::USUAL_DRAIN;
+use crate::quantity::Quantity;
 use crate::tablets::pooler::validate_proxy;
 use crate::template::PodTemplate;
 use crate::validate::{Invalid, Path};
@@ -24,6 +26,8 @@ pub struct Router {
     /// How many clients each pod takes; 10000 if unset.
     #[schemars(range(min = 1, max = 1000000))]
     pub max_clients: Option<u32>,
+    /// How much of the shards' rows one statement may bring together; `64Mi` if unset, and at most `1Gi`.
+    pub gather_limit: Option<Quantity>,
     /// How long a planned change of leader, or a split, waits for open transactions; `2s` if unset, and at most `10s`.
     pub drain_timeout: Option<Duration>,
     /// Requests and limits of the router's container.
@@ -54,6 +58,11 @@ impl Router {
         self.max_clients.unwrap_or(10_000)
     }
 
+    /// In bytes.
+    pub fn gather_limit(&self) -> u64 {
+        self.gather_limit.as_ref().map_or(USUAL_GATHER_LIMIT, |limit| limit.amount() as u64)
+    }
+
     pub fn drain_timeout(&self) -> Duration {
         self.drain_timeout.unwrap_or(USUAL_DRAIN)
     }
@@ -79,6 +88,8 @@ impl ClusterSpec {
         let fix = "a router has to know where rows have their key; add sharding, or remove the router";
         own.require(group.sharding.is_some() || group.ranges().len() == 1, fix)?;
         own.field("maxClients").require(router.max_clients() > 0, "allow at least 1")?;
+        // PostgreSQL takes no longer message.
+        own.field("gatherLimit").require((1 << 20..=1 << 30).contains(&router.gather_limit()), "give 1Mi to 1Gi")?;
         let taken = format!("{}-{ROUTER}", group.name);
         let mut parts = self.tablets.iter().map(|it| &it.name).chain(self.exec.iter().map(|it| &it.name));
         own.require(

@@ -15,6 +15,9 @@ pub const ROUTER_CONFIG_KEY: &str = "router.json";
 pub const ADMIN: &str = "shardwright_agent";
 /// How the ids of the routers' prepared transactions begin.
 pub const TRANSACTION_PREFIX: &str = "shardwright:";
+/// Where a router takes the clients that read from followers.
+pub const FOLLOWERS_PORT: u16 = 5433;
+pub const USUAL_GATHER_LIMIT: u64 = 64 << 20;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -37,6 +40,8 @@ pub struct RouterConfig {
     pub max_clients: u32,
     /// How many connections a router may have to each shard.
     pub connections: u32,
+    /// How many bytes of the shards' rows one statement may bring together.
+    pub gather_limit: u64,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

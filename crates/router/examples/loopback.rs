@@ -13,6 +13,7 @@ use protocol::KeyRange;
 use protocol::access::Certificates;
 use protocol::router::{RouterConfig, ShardAccess};
 use shardwright_router::postgres::Router;
+use tokio::net::TcpListener;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
@@ -38,6 +39,7 @@ fn main() -> Result<(), Error> {
             ..Default::default()
         }),
         max_clients: 20_000,
+        gather_limit: protocol::router::USUAL_GATHER_LIMIT,
         connections: env::var("CONNECTIONS").map_or(Ok(80), |count| count.parse())?,
         ..RouterConfig::default()
     };
@@ -48,7 +50,8 @@ fn main() -> Result<(), Error> {
             shard.gate.resume(address(&shard.name)?);
             shard.set_trimming(false);
         }
-        router.serve(tokio::net::TcpListener::bind(address(own)?).await?).await;
+        let for_followers = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        router.serve(TcpListener::bind(address(own)?).await?, for_followers).await;
         Ok(())
     })?
 }

@@ -8,12 +8,13 @@ use agent::exchange::{self, RecordConsumer, TICK};
 use agent::pooler::calls::{self, Caller};
 use agent::pooler::state::{Action, PoolerState};
 use agent::{Options, Shared, pause};
-use protocol::ShardRecord;
+use engines::postgres::standby_name;
 use protocol::pooler::PORT;
+use protocol::{Member, ShardRecord};
 use runtime::client::Client;
 use tokio::sync::Notify;
 
-use crate::topology::Shard;
+use crate::topology::{Shard, Tablet};
 
 /// Every client of the shard waits while transactions are counted, so the last one's end has to be seen soon.
 const COUNT_INTERVAL: Duration = Duration::from_millis(1);
@@ -23,6 +24,7 @@ pub struct Link {
     /// Whether the record says that the shard has no copies of its siblings' rows.
     is_trimmed: bool,
     recorded_leader: Option<SocketAddr>,
+    followers: Vec<Tablet>,
     pub was_split: bool,
     pub has_led: bool,
 }
@@ -34,7 +36,8 @@ fn server_at(address: &str) -> Option<SocketAddr> {
 impl Link {
     pub fn new(pod: &Options) -> Arc<Shared<Self>> {
         let caller = Caller::new(PoolerState::new(&pod.name, Duration::ZERO));
-        Shared::new(Self { caller, is_trimmed: false, recorded_leader: None, was_split: false, has_led: false })
+        let (is_trimmed, recorded_leader, followers, was_split, has_led) = Default::default();
+        Shared::new(Self { caller, is_trimmed, recorded_leader, followers, was_split, has_led })
     }
 }
 
@@ -49,6 +52,12 @@ impl RecordConsumer for Link {
         self.is_trimmed = record.trim.is_none() && record.parent.is_none() && !record.is_bootstrapping();
         let leader = record.leader().and_then(|leader| record.tablets.get(leader)?.address.as_deref());
         self.recorded_leader = leader.and_then(server_at);
+        let follower = |(name, member): (&String, &Member)| {
+            let serves = record.leader() != Some(name) && member.belongs() && !member.is_upgrade_replica();
+            let address = server_at(member.address.as_ref().filter(|_| serves)?)?;
+            Some(Tablet { name: standby_name(name, record.term), address })
+        };
+        self.followers = record.tablets.iter().filter_map(follower).collect();
         self.was_split = record.was_split();
         self.caller.state.on_record(record, rebuilt);
     }
@@ -72,6 +81,7 @@ pub async fn follow<P>(
             let (has_acted, wants_count, seen) = link.with(|link, now| {
                 shard.set_trimming(!link.is_trimmed);
                 shard.gate.note_record(link.recorded_leader);
+                shard.set_followers(&link.followers);
                 (act(link, &shard, now), link.caller.state.wants_count(now), (link.has_led, link.was_split))
             });
             if std::mem::replace(&mut told, seen) != seen {

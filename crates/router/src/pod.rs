@@ -14,7 +14,7 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use protocol::pod_layout::{AGENT_PORT, CREDENTIALS_DIRECTORY};
 use protocol::pooler::PORT;
-use protocol::router::{ROUTER_CONFIG_KEY, RouterConfig};
+use protocol::router::{FOLLOWERS_PORT, ROUTER_CONFIG_KEY, RouterConfig};
 use runtime::client::Client;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -82,7 +82,7 @@ async fn listen(router: &Arc<Router>, pod: &Options, is_ready: Arc<AtomicBool>) 
         .during("raising the limit of open files")?;
     let bind =
         async |port| TcpListener::bind((pod.any_address(), port)).await.during(&format!("listening on port {port}"));
-    tokio::spawn(router.clone().serve(bind(PORT).await?));
+    tokio::spawn(router.clone().serve(bind(PORT).await?, bind(FOLLOWERS_PORT).await?));
     let ready = async move || if is_ready.load(Relaxed) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     let probes = axum::Router::new().route("/live", get(async || ())).route("/ready", get(ready));
     tokio::spawn(axum::serve(bind(AGENT_PORT).await?, probes).into_future());

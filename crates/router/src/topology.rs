@@ -1,6 +1,7 @@
 //! The group's shards, and which of them has each key.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -13,27 +14,60 @@ use crate::lock;
 /// The first eight bytes of a key's id. No range has a longer bound.
 pub type KeyId = u64;
 
-/// `P` is the engine's pool of connections.
+#[derive(Clone)]
+pub struct Tablet {
+    /// As its leader's engine knows it.
+    pub name: String,
+    pub address: SocketAddr,
+}
+
+/// A shard's leader, or one of its followers. `P` is the engine's pool of connections.
 pub struct Shard<P> {
+    pub id: u64,
     pub name: String,
     pub range: KeyRange,
     pub start: KeyId,
     pub gate: Arc<Gate>,
     pub pool: P,
+    /// Only a follower has one.
+    pub leader: Option<Arc<Self>>,
+    /// As the record lists them.
+    followers: Mutex<Vec<Tablet>>,
     /// Whether it may still hold copies of its siblings' rows.
     is_trimming: AtomicBool,
 }
 
 impl<P> Shard<P> {
-    pub fn new(access: &ShardAccess, pool: P) -> Self {
+    fn new(name: &str, range: &KeyRange, pool: P) -> Self {
         Self {
-            name: access.name.clone(),
-            range: access.range.clone(),
-            start: KeyId::try_from(access.range.ids().start).unwrap_or(KeyId::MAX),
+            id: crate::next_id(),
+            name: name.into(),
+            range: range.clone(),
+            start: KeyId::try_from(range.ids().start).unwrap_or(KeyId::MAX),
             gate: Arc::default(),
             pool,
+            leader: None,
+            followers: Mutex::default(),
             is_trimming: AtomicBool::new(true),
         }
+    }
+
+    pub fn follower(self: &Arc<Self>, address: SocketAddr, pool: P) -> Arc<Self> {
+        let follower = Self { leader: Some(self.clone()), ..Self::new(&self.name, &self.range, pool) };
+        follower.gate.resume(address);
+        follower.into()
+    }
+
+    pub fn follows(&self, leader: &Self) -> bool {
+        self.leader.as_ref().is_some_and(|own| own.id == leader.id)
+    }
+
+    pub fn followers(&self) -> Vec<Tablet> {
+        lock(&self.followers).clone()
+    }
+
+    pub fn set_followers(&self, tablets: &[Tablet]) {
+        tablets.clone_into(&mut lock(&self.followers));
     }
 
     pub fn is_trimming(&self) -> bool {
@@ -52,6 +86,14 @@ pub struct Layout<P> {
 }
 
 impl<P> Layout<P> {
+    pub fn new(shards: Vec<Arc<Shard<P>>>) -> Arc<Self> {
+        Arc::new(Self { shards, is_outdated: AtomicBool::new(false) })
+    }
+
+    pub fn outdate(&self) {
+        self.is_outdated.store(true, Relaxed);
+    }
+
     pub fn first(&self) -> &Arc<Shard<P>> {
         &self.shards[0]
     }
@@ -108,8 +150,10 @@ impl<P> Topology<P> {
     pub fn update(&self, shards: &[ShardAccess], split: &BTreeSet<String>, pool: impl Fn(&ShardAccess) -> P) {
         let mut state = lock(&self.0);
         let keep = |access: &ShardAccess| state.known.iter().find(|shard| shard.name == access.name).cloned();
-        let known: Vec<_> =
-            shards.iter().map(|it| keep(it).unwrap_or_else(|| Shard::new(it, pool(it)).into())).collect();
+        let known: Vec<_> = shards
+            .iter()
+            .map(|it| keep(it).unwrap_or_else(|| Shard::new(&it.name, &it.range, pool(it)).into()))
+            .collect();
         let serves = serving(shards, split);
         let mut serving: Vec<_> = known.iter().filter(|shard| serves.contains(shard.name.as_str())).cloned().collect();
         serving.sort_by_key(|shard| shard.start);
@@ -122,9 +166,8 @@ impl<P> Topology<P> {
         if is_same {
             return;
         }
-        let layout = Arc::new(Layout { shards: serving, is_outdated: AtomicBool::new(false) });
-        if let Some(before) = state.layout.replace(layout) {
-            before.is_outdated.store(true, Relaxed);
+        if let Some(before) = state.layout.replace(Layout::new(serving)) {
+            before.outdate();
             before.shards.iter().filter(|it| !serves.contains(it.name.as_str())).for_each(|it| it.gate.retire());
         }
     }

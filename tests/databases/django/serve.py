@@ -2,6 +2,7 @@
 
 migrate   makes the schema and an administrator
 requests  signs tenants up and serves them, for ever
+browse    lists, searches and deletes in the admin, from a database without tenants
 alter     applies migrations
 check     finds no id twice
 """
@@ -53,7 +54,16 @@ class Plan(models.Model):
         app_label = "shop"
 
 
-admin.site.register([Tenant, Plan])
+@admin.register(Product)
+class ProductAdmin(admin.ModelAdmin):
+    list_display = ["name", "tenant", "stock"]
+    list_filter = ["name", "tenant", "tags__name"]
+    search_fields = ["name", "tenant__name", "tags__name"]
+    list_per_page = 10
+    show_facets = admin.ShowFacets.ALWAYS
+
+
+admin.site.register([Tenant, Tag, Plan])
 urlpatterns = [path("admin/", admin.site.urls)]
 
 
@@ -93,6 +103,8 @@ def administer(tenant: Tenant) -> None:
     assert browser.post(page, {"name": "renamed"}).status_code == 302
     assert "renamed" in browser.get(page).text
     assert "1 plan" in browser.get("/admin/shop/plan/").text
+    assert f"{Tenant.objects.count()} tenant" in browser.get("/admin/shop/tenant/").text
+    assert "2 results" in browser.get(f"/admin/shop/product/?q=sale&tenant__id__exact={tenant.pk}").text
     assert browser.post("/admin/logout/").status_code == 200
 
 
@@ -104,6 +116,30 @@ def requests() -> None:
         administer(random.choice(tenants))
         print("ok", flush=True)
         time.sleep(0.3)
+
+
+def browse() -> None:
+    tenants, browser = [sign_up() for _ in range(12)], Client()
+    browser.force_login(User.objects.get(username="admin"))
+    for stock, product in enumerate(Product.objects.order_by("tenant", "name")):
+        Product.objects.filter(pk=product.pk).update(stock=stock)
+
+    def listed(query: str) -> tuple[int, list[int]]:
+        found = browser.get(f"/admin/shop/product/?{query}").context_data["cl"]
+        return found.result_count, [product.stock for product in found.result_list]
+
+    assert listed("o=3&p=2") == (24, list(range(10, 20)))
+    assert listed("o=-3&q=bread") == (12, list(range(23, 3, -2)))
+    assert listed("o=3&q=sale+apples&tags__name=new") == (12, list(range(0, 20, 2)))
+    assert "bread (12)" in browser.get("/admin/shop/product/").text
+
+    chosen = {"action": "delete_selected", "_selected_action": [tenant.pk for tenant in tenants[:5]]}
+    assert "Products: 10" in browser.post("/admin/shop/tenant/", chosen).text
+    assert browser.post("/admin/shop/tenant/", chosen | {"post": "yes"}).status_code == 302
+    last = Product.objects.latest("stock")
+    assert browser.post(f"/admin/shop/product/{last.pk}/delete/", {"post": "yes"}).status_code == 302
+    assert listed("o=-3") == (13, list(range(22, 12, -1)))
+    assert Product.tags.through.objects.count() == 26
 
 
 def alter() -> None:
@@ -137,5 +173,5 @@ def check() -> None:
             assert len(ids) == len(set(ids)) == each * sign_ups, model
 
 
-{"migrate": migrate, "requests": requests, "alter": alter, "check": check}[sys.argv[1]]()
+{"migrate": migrate, "requests": requests, "browse": browse, "alter": alter, "check": check}[sys.argv[1]]()
 print("ok", flush=True)

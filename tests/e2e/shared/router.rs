@@ -25,6 +25,9 @@ fn pgbench_lives_through_a_split_and_a_switchover_and_the_old_names_lead_to_the_
         pgbench.sh(&format!("psql '{analyst}&channel_binding=require' -Atc 'TABLE accounts' | wc -l")).unwrap(),
         "200"
     );
+    let count = "SELECT count(*), bool_and(followed) FROM (SELECT pg_is_in_recovery() AS followed FROM accounts) a";
+    let replicas = ns.secret(Routed::SECRET, "replicas-uri");
+    until("followers answer", || pgbench.sh(&format!("psql '{replicas}' -Atc '{count}'")).unwrap() == "200|t");
     assert_eq!(ns.get(Kind::Service, "shop-db-leader").at("/spec/clusterIP"), &address);
     assert_eq!(ns.get(Kind::Pod, "shop-web-0").uid(), web.uid());
     ns.expect("status shop", 0, &["router/db", "behind Service shop-db-router"]);

@@ -53,7 +53,7 @@ pub enum ServerRole {
 
 /// The name under which a follower acknowledges commits. The term is part of it, so a follower that has not yet
 /// recorded a leader's term never counts for that leader, even one at the address that it already follows.
-fn standby_name(tablet: &str, term: u64) -> String {
+pub fn standby_name(tablet: &str, term: u64) -> String {
     names::run(tablet, &format!("t{term}"))
 }
 

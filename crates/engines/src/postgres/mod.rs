@@ -46,6 +46,7 @@ use protocol::split_preview::Proposal;
 use protocol::{MaintenanceTask, Quorum, ReplicationInfo};
 use tokio::time::Instant;
 
+pub use self::config::standby_name;
 use self::config::{AGENT, ServerRole, Setting};
 use self::import::Import;
 use self::options::Privilege;

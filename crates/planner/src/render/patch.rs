@@ -136,6 +136,10 @@ pub fn taken_over(desired: &Object, observed: &Object) -> Value {
 pub fn service_taken_over(desired: &Object, observed: &Object) -> Value {
     let mut patch = taken_over(desired, observed);
     patch["spec"] = json!({"selector": desired.at("/spec/selector"), "publishNotReadyAddresses": null});
+    // The list is replaced as a whole, and a node port has to stay.
+    let mut ports = observed.list("/spec/ports").to_vec();
+    ports.iter_mut().for_each(|port| port["targetPort"] = desired.at("/spec/ports/0/targetPort").clone());
+    patch["spec"]["ports"] = ports.into();
     for label in [keys::TABLET, keys::SHARD, keys::SERVING] {
         patch["spec"]["selector"][label] = Value::Null;
     }

@@ -9,7 +9,7 @@ use api::template::PodTemplate;
 use api::{Kind, Object, keys};
 use k8s_openapi::api::core::v1::{
     ClientIPConfig, ConfigMap, Container, ContainerPort, EmptyDirVolumeSource, Pod, PodSpec, PodTemplateSpec, Probe,
-    Service, ServiceSpec, SessionAffinityConfig, Volume,
+    Service, ServicePort, ServiceSpec, SessionAffinityConfig, Volume,
 };
 use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicySpec};
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
@@ -17,7 +17,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use protocol::pod_layout::{AGENT_PORT, CREDENTIALS_DIRECTORY, METRICS_PORT, RUN_DIRECTORY};
 use protocol::pooler::{POOLER_CONFIG_KEY, PORT};
-use protocol::router::ROUTER_CONFIG_KEY;
+use protocol::router::{FOLLOWERS_PORT, ROUTER_CONFIG_KEY};
 use protocol::{digest, is_default};
 
 use super::account::{self, StoreAccess};
@@ -181,16 +181,22 @@ impl Proxy<'_> {
 
     /// `pins_clients` sends all of a client's connections to one pod, so that its cancel requests find its queries.
     pub fn service(self, owner: &Owner, pins_clients: bool) -> Object {
-        self.service_named(owner, &self.name(), pins_clients)
+        self.service_to(owner, &self.name(), shard::port("client", PORT), pins_clients)
     }
 
-    pub fn service_named(self, owner: &Owner, name: &str, pins_clients: bool) -> Object {
+    /// The Service that takes over the name of a shard's own, for its leader or for its followers.
+    pub fn service_instead_of(self, owner: &Owner, name: &str, is_leader: bool) -> Object {
+        let target_port = Some(IntOrString::Int(if is_leader { PORT } else { FOLLOWERS_PORT }.into()));
+        self.service_to(owner, name, ServicePort { target_port, ..shard::port("client", PORT) }, false)
+    }
+
+    fn service_to(self, owner: &Owner, name: &str, port: ServicePort, pins_clients: bool) -> Object {
         let client_ip = Some(ClientIPConfig { timeout_seconds: Some(LONGEST_AFFINITY) });
         let spec = ServiceSpec {
             session_affinity: pins_clients.then(|| "ClientIP".into()),
             session_affinity_config: pins_clients.then_some(SessionAffinityConfig { client_ip }),
             selector: self.selector().match_labels,
-            ports: Some(vec![shard::port("client", PORT)]),
+            ports: Some(vec![port]),
             ..ServiceSpec::default()
         };
         owner.own(Kind::Service, name, &Service { spec: Some(spec), ..Service::default() })

@@ -107,8 +107,8 @@ pub struct Connection<'a> {
     pub has_pooler: bool,
     /// The Service of the group's router, if the Secret is about the whole group.
     pub router: Option<String>,
-    /// Whether the router stands in for the shard, since the group has several.
-    pub leads_to_router: bool,
+    /// If the router stands in for the shard, since the group has several: the Service that leads to its followers.
+    pub routed_replicas: Option<String>,
 }
 
 impl Connection<'_> {
@@ -124,9 +124,9 @@ impl Connection<'_> {
         password: &str,
         has_timeouts: bool,
     ) -> BTreeMap<String, ByteString> {
-        let [leader, replicas] = [names::leader_service(self.shard), names::replicas_service(self.shard)].map(|own| {
-            names::host(self.router.as_ref().filter(|_| self.leads_to_router).unwrap_or(&own), self.namespace)
-        });
+        let own = [names::leader_service(self.shard), names::replicas_service(self.shard)];
+        let services = self.router.clone().zip(self.routed_replicas.clone()).map_or(own, Into::into);
+        let [leader, replicas] = services.map(|service| names::host(&service, self.namespace));
         let tls_port = self.engine.tls_port();
         let is_required = self.tls == TlsMode::Required;
         let port = if is_required { tls_port } else { self.engine.port };

@@ -102,7 +102,7 @@ pub enum Error {
     Disconnected(#[from] io::Error),
 }
 
-pub type Result<T = ()> = std::result::Result<T, Error>;
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub fn code(&self) -> Option<&str> {

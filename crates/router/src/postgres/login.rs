@@ -40,6 +40,7 @@ pub struct Identity {
     pub login: Arc<Login>,
     pub credential: Credential,
     pub settings: Settings,
+    pub reads_followers: bool,
 }
 
 #[derive(Deserialize)]
@@ -75,10 +76,10 @@ impl Caller {
         Ok(Self { socket: Socket::new(stream), address, has_tls: true, first_message })
     }
 
-    pub async fn log_in(&mut self, router: &Router, config: &Revision) -> Result<Identity> {
+    pub async fn log_in(&mut self, router: &Router, config: &Revision, reads_followers: bool) -> Result<Identity> {
         let first_message = std::mem::take(&mut self.first_message);
         let mut message = Reader(&first_message);
-        let (login, settings) = match message.u32()? {
+        let (mut login, settings) = match message.u32()? {
             opening::CANCEL => {
                 router.broadcast(Request::Cancel((message.u32()?, message.u32()?))).await;
                 return Err(socket_closed());
@@ -89,6 +90,8 @@ impl Caller {
             }
             version => self.read_startup(version, message)?,
         };
+        // A leader that stands in for its followers refuses writes as they do.
+        login.parameters.extend(reads_followers.then(|| ("default_transaction_read_only".into(), "on".into())));
         let (user, database) = (&login.user, &login.database);
         let is_admitted = (self.has_tls || config.given.stage.accepts_plain_clients())
             && rules::admit(&config.given.hba, user, database, self.address, self.has_tls);
@@ -114,7 +117,7 @@ impl Caller {
             );
         }
         self.ask(authentication::OK, &[]);
-        Ok(Identity { login: login.into(), credential: Credential::Key(key), settings })
+        Ok(Identity { login: login.into(), credential: Credential::Key(key), settings, reads_followers })
     }
 
     fn read_startup(&mut self, version: u32, mut message: Reader) -> Result<(Login, Settings)> {

@@ -6,6 +6,7 @@ mod config;
 mod deadlocks;
 mod dial;
 mod error;
+mod followers;
 mod login;
 mod peers;
 pub mod plan;
@@ -33,6 +34,7 @@ use tokio::time::{sleep, timeout};
 use self::clients::Clients;
 use self::config::Config;
 use self::error::{Error, Report, Result, sqlstate};
+use self::followers::Followers;
 use self::login::Caller;
 use self::pool::Pool;
 use self::schema::Schemas;
@@ -59,6 +61,7 @@ pub struct Router {
     address: SocketAddr,
     config: Config,
     pub topology: Topology<Pool>,
+    followers: Followers,
     pub clients: Arc<Clients>,
     pub counters: Counters,
     schemas: Schemas,
@@ -80,8 +83,8 @@ fn socket_closed() -> Error {
 
 impl Router {
     pub fn new(address: SocketAddr) -> Arc<Self> {
-        let (config, topology, clients, counters, schemas, databases_with_decisions) = Default::default();
-        Arc::new(Self { address, config, topology, clients, counters, schemas, databases_with_decisions })
+        let (config, topology, followers, clients, counters, schemas, databases_with_decisions) = Default::default();
+        Arc::new(Self { address, config, topology, followers, clients, counters, schemas, databases_with_decisions })
     }
 
     /// `split` names the shards whose children have taken over.
@@ -93,14 +96,22 @@ impl Router {
             != (&before.given.hba, &before.given.passwords, before.given.stage);
         let changes_keys = given.sharding != before.given.sharding;
         self.config.replace(given)?;
-        let first = || self.topology.layout().map(|layout| layout.first().name.clone());
+        let (earlier, first) = (self.topology.layout(), || self.topology.layout().map(|layout| layout.first().id));
         let first_before = first();
         self.topology.update(&shards, split, |_| Pool::new(connections));
         if changes_keys || first() != first_before {
             self.schemas.forget();
         }
-        self.topology.known().iter().filter(|_| closes_idle).for_each(|shard| shard.pool.close_idle());
+        if let Some(layout) = self.topology.layout().filter(|_| earlier.is_some_and(|it| it.is_outdated())) {
+            self.followers.keep_to(&layout);
+        }
+        self.servers().filter(|_| closes_idle).for_each(|shard| shard.pool.close_idle());
         Ok(())
+    }
+
+    /// All that have a pool.
+    fn servers(&self) -> impl Iterator<Item = Arc<Shard>> {
+        self.topology.known().into_iter().chain(self.followers.all())
     }
 
     fn layout(&self) -> Result<Arc<Layout>> {
@@ -109,15 +120,16 @@ impl Router {
             .ok_or_else(|| Report::new(sqlstate::CANNOT_CONNECT_NOW, "the router is starting up").fatal())
     }
 
-    pub async fn serve(self: Arc<Self>, mut listener: TcpListener) {
-        let accept = async {
-            loop {
-                let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
-                tokio::spawn(self.clone().attend(stream));
-            }
+    /// The clients of the second listener read from followers.
+    pub async fn serve(self: Arc<Self>, for_leaders: TcpListener, for_followers: TcpListener) {
+        let accept = async |mut listener: TcpListener, reads_followers| loop {
+            let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
+            tokio::spawn(self.clone().attend(stream, reads_followers));
         };
         tokio::join!(
-            accept,
+            accept(for_leaders, false),
+            accept(for_followers, true),
+            self.repeat(2 * CHECK_INTERVAL, |layout| followers::check(&self, layout)),
             self.repeat(CHECK_INTERVAL, |layout| deadlocks::end_deadlocks(&self, layout)),
             self.repeat(2 * CHECK_INTERVAL, |layout| recovery::finish_orphans(&self, layout)),
             self.repeat(DECISIONS_INTERVAL, |layout| recovery::forget_decisions(&self, layout)),
@@ -141,25 +153,30 @@ impl Router {
         loop {
             sleep(SCHEMA_AGE).await;
             self.schemas.forget();
-            for shard in self.topology.known() {
+            for shard in self.servers() {
                 shard.pool.resize(self.config.current().given.connections as usize);
                 shard.pool.tidy(IDLE_AGE);
             }
         }
     }
 
-    async fn attend(self: Arc<Self>, stream: TcpStream) {
-        let Ok(Some(mut session)) = Box::pin(timeout(LOGIN_TIMEOUT, self.admit(stream))).await else { return };
+    async fn attend(self: Arc<Self>, stream: TcpStream, reads_followers: bool) {
+        let Ok(Some(mut session)) = Box::pin(timeout(LOGIN_TIMEOUT, self.admit(stream, reads_followers))).await else {
+            return;
+        };
         let Err(error) = session.attend().await;
         Box::pin(farewell(session.into_socket(), error)).await;
     }
 
-    async fn admit(self: Arc<Self>, stream: TcpStream) -> Option<Box<Session>> {
+    async fn admit(self: Arc<Self>, stream: TcpStream, reads_followers: bool) -> Option<Box<Session>> {
         let config = self.config.current();
         socket::tune(&stream).ok()?;
         let mut caller = Caller::greet(stream, &config).await.ok()?;
         let admitted = async {
-            let identity = caller.log_in(&self, &config).await?;
+            let identity = caller.log_in(&self, &config, reads_followers).await?;
+            if reads_followers {
+                followers::want(&self, self.layout()?).await;
+            }
             let is_full = || Report::new(sqlstate::TOO_MANY_CONNECTIONS, "sorry, too many clients already");
             let registration = self.clients.register(config.given.max_clients as usize);
             Ok((

@@ -55,7 +55,7 @@ impl Router {
                 _ = join_all(self.clients.get(key).iter().map(|client| client.cancel(|_| true))).await
             }
             Request::SchemaChanged => self.schemas.forget(),
-            Request::CloseIdle => self.topology.known().iter().for_each(|shard| shard.pool.close_idle()),
+            Request::CloseIdle => self.servers().for_each(|shard| shard.pool.close_idle()),
             Request::ListTransactions => return self.clients.spanning().into_iter().map(|(it, _)| it).collect(),
         }
         Vec::new()

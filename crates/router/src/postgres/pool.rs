@@ -201,7 +201,8 @@ async fn open(config: &Config, shard: &Shard, request: &Request<'_>, pass: &Pass
     let admin = Credential::Password(access.admin_password.clone());
     let credential = request.credential.map_or(&admin, |clients| known.as_ref().unwrap_or(clients));
     let tls = config.tls.as_ref().map(|tls| &tls.connector).zip(access.tls_name.as_deref());
-    let to = Destination { shard: &shard.name, address: pass.leader, tls };
+    let name = if shard.leader.is_some() { &format!("{}'s follower", shard.name) } else { &shard.name };
+    let to = Destination { shard: name, address: pass.leader, tls };
     let dialed = timeout(DIAL_TIMEOUT, Box::pin(dial(&to, request.login, credential))).await;
     let (server, handle) = dialed.map_err(std::io::Error::from)??;
     shard.gate.watch(pass.leader, &handle);

@@ -13,10 +13,11 @@ use super::config::Config;
 use super::dial::Login;
 use super::error::Result;
 use super::plan::catalog::{Catalog, Missing};
+use super::plan::gather::{self, Conditions, Described, Gather, Stop};
 use super::plan::shape::Shape;
 use super::plan::{self, Plan};
 use super::server::{Settings, Types};
-use super::wire::Oid;
+use super::wire::{Message, Oid};
 use super::{Layout, Shard};
 use crate::gate::Priority;
 use crate::lock;
@@ -48,15 +49,15 @@ pub struct Generation {
     is_outdated: AtomicBool,
     size: AtomicUsize,
     planners: Mutex<HashMap<PlannerKey, Arc<Planner>>>,
-    /// By database and shard.
-    oids: Mutex<HashMap<(String, String), Oids>>,
+    /// By database, and the shard's id.
+    oids: Mutex<HashMap<(String, u64), Oids>>,
     /// By database.
     types: Mutex<HashMap<String, TypesByShard>>,
 }
 
 /// Each type's OID, by its name.
 type Oids = Arc<HashMap<String, Oid>>;
-type TypesByShard = HashMap<String, Option<Arc<Types>>>;
+type TypesByShard = HashMap<u64, Option<Arc<Types>>>;
 type PlannerKey = (Arc<Login>, bool, [Option<String>; PLANNED_SETTINGS.len()]);
 
 /// Plans statements for the sessions in which names mean the same.
@@ -64,6 +65,18 @@ pub struct Planner {
     pub id: u64,
     catalog: Mutex<Arc<Catalog>>,
     plans: Mutex<HashMap<Vec<u8>, Arc<Plan>>>,
+    gatherings: Mutex<HashMap<GatheringKey, Arc<Gathering>>>,
+}
+
+/// A statement's text, the types that the client gave its parameters, and what else its plan depends on.
+pub type GatheringKey = (Vec<u8>, Vec<Oid>, Conditions);
+
+pub struct Gathering {
+    pub gather: Gather,
+    /// Of the client's parameters, and of those that follow them.
+    pub types: Vec<Oid>,
+    /// Of the rows of the client's own statement.
+    pub description: Option<Message>,
 }
 
 /// A plan, and where one statement of its shape has its literals.
@@ -86,7 +99,7 @@ impl Schemas {
         before.is_outdated.store(true, Relaxed);
         // Idle sessions still refer to these.
         for (_, planner) in lock(&before.planners).drain() {
-            *lock(&planner.plans) = HashMap::new();
+            (*lock(&planner.plans), *lock(&planner.gatherings)) = Default::default();
             planner.update(|catalog| *catalog = Catalog::new(catalog.is_sharded));
         }
         (*lock(&before.oids), *lock(&before.types)) = Default::default();
@@ -113,7 +126,7 @@ impl Generation {
 
     /// The outer `None` means that [`Generation::load_types`] has yet to run.
     pub fn types(&self, database: &str, shard: &Shard) -> Option<Option<Arc<Types>>> {
-        lock(&self.types).get(database)?.get(&shard.name).cloned()
+        lock(&self.types).get(database)?.get(&shard.id).cloned()
     }
 
     /// Also gives the shard's database what the router needs there.
@@ -131,18 +144,20 @@ impl Generation {
         let types =
             Types { to_client: pairs.clone().collect(), to_server: pairs.map(|(own, first)| (first, own)).collect() };
         let types = (!types.to_client.is_empty()).then(|| Arc::new(types));
-        lock(&self.types).entry(database.into()).or_default().insert(shard.name.clone(), types.clone());
+        lock(&self.types).entry(database.into()).or_default().insert(shard.id, types.clone());
         Ok(types)
     }
 
     async fn oids(&self, config: &Config, database: &str, shard: &Arc<Shard>) -> Result<Oids> {
-        let key = (database.to_owned(), shard.name.clone());
+        let key = (database.to_owned(), shard.id);
         if let Some(known) = lock(&self.oids).get(&key) {
             return Ok(known.clone());
         }
         let trigger = RangeTrigger::new(&config.current().given.sharding, &shard.range);
         let mut admin = config.admin(shard, database, Priority::Underway).await?;
-        if admin.query(include_str!("sql/is_installed.sql"), &[&trigger.body]).await?.text()? != "t" {
+        if shard.leader.is_none()
+            && admin.query(include_str!("sql/is_installed.sql"), &[&trigger.body]).await?.text()? != "t"
+        {
             admin.script(&format!("{}; {}", include_str!("sql/install.sql"), trigger.statements())).await?;
         }
         let oids: Oids = admin.query(include_str!("sql/types.sql"), &[]).await?.json()?;
@@ -155,7 +170,7 @@ impl Generation {
 impl Planner {
     pub fn new(is_sharded: bool) -> Arc<Self> {
         let catalog = Mutex::new(Arc::new(Catalog::new(is_sharded)));
-        Arc::new(Self { id: crate::next_id(), catalog, plans: Mutex::default() })
+        Arc::new(Self { id: crate::next_id(), catalog, plans: Mutex::default(), gatherings: Mutex::default() })
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -168,6 +183,34 @@ impl Planner {
 
     pub fn cached(&self, shape: &Shape) -> Option<Arc<Plan>> {
         lock(&self.plans).get(&shape.text).cloned()
+    }
+
+    pub fn gathering(&self, key: &GatheringKey) -> Option<Arc<Gathering>> {
+        lock(&self.gatherings).get(key).cloned()
+    }
+
+    pub fn keep(&self, generation: &Generation, key: GatheringKey, gathering: Gathering) -> Arc<Gathering> {
+        let Gather { sources, statement } = &gathering.gather;
+        let texts = sources.iter().map(|source| source.query.sql.len()).sum::<usize>() + statement.sql.len();
+        let (size, gathering) = (key.0.len() + texts + 128 * gathering.types.len() + PLAN_SIZE, Arc::new(gathering));
+        if size < SIZE_LIMIT / 64 {
+            generation.size.fetch_add(size, Relaxed);
+            lock(&self.gatherings).insert(key, gathering.clone());
+        }
+        gathering
+    }
+
+    pub async fn gather(&self, given: &str, described: &mut Described, conditions: Conditions) -> Result<Gather, Stop> {
+        let catalog = self.catalog();
+        // A statement is parsed and printed several times over.
+        if given.len() < LONG_STATEMENT / 8 {
+            return gather::plan(given, &catalog, described, conditions);
+        }
+        let (sql, known) = (given.to_owned(), std::mem::take(described));
+        let (planned, known) =
+            crate::off_thread(move || (gather::plan(&sql, &catalog, &known, conditions), known)).await;
+        *described = known;
+        planned
     }
 
     pub async fn plan(

@@ -73,6 +73,8 @@ pub struct Outcome {
     pub description: Option<Message>,
     pub rows: Vec<Message>,
     pub notices: Vec<Message>,
+    /// What a `COPY TO` sends, without its end.
+    pub copied: Vec<Message>,
     pub tag: Tag,
 }
 
@@ -150,6 +152,10 @@ impl Server {
     /// Who the next reply is for, if any is due.
     pub fn audience(&self) -> Option<Audience> {
         self.expected.front().map(|expected| expected.audience)
+    }
+
+    pub fn owes_replies(&self) -> bool {
+        self.expected.iter().any(|expected| expected.audience != Audience::Nobody)
     }
 
     pub fn backlog(&self) -> usize {
@@ -467,6 +473,7 @@ impl Server {
                 _ if audience == Audience::Nobody => {}
                 _ if size > BUFFER_LIMIT => _ = error.get_or_insert_with(|| too_many_rows().error()),
                 reply::ROW => outcome.rows.push(message),
+                reply::COPY_OUT | reply::COPY_DATA => outcome.copied.push(message),
                 reply::NOTICE => outcome.notices.push(message),
                 reply::ROW_DESCRIPTION => outcome.description = Some(message),
                 reply::PARAMETER_DESCRIPTION => outcome.parameters = message.reader().list(wire::Reader::u32)?,

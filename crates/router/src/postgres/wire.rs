@@ -35,7 +35,9 @@ pub mod reply {
     pub const CLOSE_COMPLETE: u8 = b'3';
     pub const COMMAND_COMPLETE: u8 = b'C';
     pub const COPY_DATA: u8 = b'd';
+    pub const COPY_DONE: u8 = b'c';
     pub const COPY_IN: u8 = b'G';
+    pub const COPY_OUT: u8 = b'H';
     pub const EMPTY_QUERY: u8 = b'I';
     pub const ERROR: u8 = b'E';
     pub const NEGOTIATE_VERSION: u8 = b'v';
@@ -66,6 +68,25 @@ pub mod opening {
 }
 
 pub type Oid = u32;
+
+/// Those of built-in types.
+pub mod oid {
+    use super::Oid;
+
+    pub const BPCHAR: Oid = 1042;
+    pub const FLOAT4: Oid = 700;
+    pub const FLOAT8: Oid = 701;
+    pub const INT4: Oid = 23;
+    pub const INT8: Oid = 20;
+    pub const INTERVAL: Oid = 1186;
+    pub const MONEY: Oid = 790;
+    pub const NUMERIC: Oid = 1700;
+    pub const RECORD: Oid = 2249;
+    pub const RECORD_ARRAY: Oid = 2287;
+    pub const TEXT: Oid = 25;
+    pub const VARCHAR: Oid = 1043;
+}
+
 /// Lower OIDs are built in, and equal on all servers.
 pub const FIRST_USER_OID: Oid = 16384;
 pub const BINARY: i16 = 1;
@@ -257,7 +278,7 @@ pub fn format_at(formats: &[i16], index: usize) -> i16 {
 
 /// One column of a `ROW_DESCRIPTION`.
 pub struct Field<'a> {
-    name: &'a [u8],
+    pub name: &'a [u8],
     /// The table's OID and the column's number.
     source: &'a [u8],
     pub type_oid: Oid,

@@ -181,6 +181,7 @@ impl Group {
         self.collect_garbage();
         self.read_records();
         self.sim.run_kubelet();
+        self.sim.run_routers();
         preview::ideal::finish_jobs(&mut self.sim.control.store);
         if self.sim.outside.server_has_writers {
             self.write_to_server();

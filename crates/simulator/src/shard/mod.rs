@@ -21,6 +21,7 @@ use agent::tablet::EngineMember;
 use api::engine::Coordination;
 use api::{Kind, Object, keys, text};
 use planner::plan::preview::Store;
+use planner::plan::preview::ideal;
 use protocol::{RECORD_KEY, Report, ShardRecord};
 use serde_json::{Value, json};
 
@@ -178,6 +179,18 @@ impl Shard {
         self.checker.volumes(&self.volumes, &self.members);
     }
 
+    /// Routers only start and stop here. `commits.rs` models what they do.
+    fn run_routers(&mut self) {
+        let store = &mut self.control.store;
+        for pod in Vec::from_iter(store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::ROUTER).is_some()).cloned()) {
+            if pod.terminating() {
+                store.remove(&pod.key());
+            } else if pod.true_condition("Ready").is_none() {
+                store.patch(pod.key(), &json!({"status": ideal::running(store.world.now)}));
+            }
+        }
+    }
+
     fn run_kubelet(&mut self) {
         let has_pooler = self.has_pooler();
         let store = &mut self.control.store;
@@ -188,7 +201,7 @@ impl Shard {
             .retain(|name, _| store.get(Kind::PersistentVolumeClaim, name).is_some() || self.agents.contains_key(name));
         let mut changes = Vec::new();
         for pod in
-            store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::POOLER).is_none() && !self.lost.contains(pod.name()))
+            store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::TABLET).is_some() && !self.lost.contains(pod.name()))
         {
             if !self.agents.contains_key(pod.name()) {
                 let volume = self.volumes.entry(pod.name().into()).or_default();

@@ -90,7 +90,8 @@ pub fn group_connection<'a>(
         ca_file: ca_file(group),
         has_pooler: tablets.pooler.is_some(),
         router: cluster.spec.router(group).map(|_| names::router(&cluster.stem(group))),
-        leads_to_router: cluster.leads_to_router(group),
+        routed_replicas: (cluster.leads_to_router(group))
+            .then(|| names::replicas_service(&cluster.shard_name(group, &protocol::KeyRange::default()))),
     }
 }
 

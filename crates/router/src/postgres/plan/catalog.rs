@@ -63,17 +63,24 @@ pub enum Isolation {
 #[derive(Clone, Deserialize)]
 pub enum Relation {
     Table(Arc<Table>),
-    /// A materialized one too: each shard has the rows that the definition gives there.
-    View {
-        definition: String,
-        columns: Vec<String>,
-    },
+    View(View),
     /// A catalog. Every shard has one, but OIDs differ, and clients see the first shard's.
     System,
     /// A sequence or a foreign table, which is used on the first shard alone.
     Single,
     Temporary,
     Unknown,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct View {
+    pub definition: String,
+    pub columns: Vec<String>,
+    /// Each shard then has the rows that the definition gave there.
+    pub is_materialized: bool,
+    /// Whether it reads its tables with the rights of the session's role.
+    pub reads_as_client: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -92,6 +99,8 @@ pub struct Table {
     /// The functions of its triggers.
     pub triggers: Vec<String>,
     pub has_rules: bool,
+    pub is_partitioned: bool,
+    pub has_row_security: bool,
     /// The conditions of the policies that hold for the session's role.
     pub policies: Vec<String>,
     /// Whether that role may not read all of its columns.
@@ -124,6 +133,8 @@ pub struct Reference {
 pub struct Function {
     pub exists: bool,
     pub is_aggregate: bool,
+    /// Whether all are PostgreSQL's own, or an extension's.
+    pub is_built_in: bool,
     pub is_immutable: bool,
     pub is_volatile: bool,
     /// What users wrote, with that of the functions that it calls. It is empty for PostgreSQL's and extensions' own.

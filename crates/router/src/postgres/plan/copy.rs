@@ -4,7 +4,7 @@
 
 use std::borrow::Cow;
 
-use pg_query::NodeEnum;
+use pg_query::{Node, NodeEnum};
 
 use super::catalog::Table;
 use super::key::{KeyType, NULL_KEY};
@@ -23,10 +23,30 @@ pub enum Destination {
     All,
 }
 
-enum Format {
+pub enum Format {
     Text { delimiter: u8, null: String },
     Csv { delimiter: u8, null: String, quote: u8, escape: u8 },
     Binary,
+}
+
+impl Format {
+    pub fn of(options: &[Node]) -> Self {
+        let text = |name: &str, usual: &str| option(options, name).unwrap_or_else(|| usual.into());
+        let byte = |name: &str, usual: u8| text(name, "").bytes().next().unwrap_or(usual);
+        match text("format", "text").to_lowercase().as_str() {
+            "csv" => {
+                let quote = byte("quote", b'"');
+                Self::Csv {
+                    delimiter: byte("delimiter", b','),
+                    null: text("null", ""),
+                    quote,
+                    escape: byte("escape", quote),
+                }
+            }
+            "binary" => Self::Binary,
+            _ => Self::Text { delimiter: byte("delimiter", b'\t'), null: text("null", "\\N") },
+        }
+    }
 }
 
 pub struct Rows {
@@ -46,21 +66,7 @@ impl Rows {
         let unreadable =
             || Report::refusal(format!("the router cannot read the keys of {}", table.name), "Use INSERT.");
         let NodeEnum::CopyStmt(copy) = syntax::statement(sql)? else { return Err(unreadable()) };
-        let text = |name: &str, usual: &str| option(&copy.options, name).unwrap_or_else(|| usual.into());
-        let byte = |name: &str, usual: u8| text(name, "").bytes().next().unwrap_or(usual);
-        let format = match text("format", "text").to_lowercase().as_str() {
-            "csv" => {
-                let quote = byte("quote", b'"');
-                Format::Csv {
-                    delimiter: byte("delimiter", b','),
-                    null: text("null", ""),
-                    quote,
-                    escape: byte("escape", quote),
-                }
-            }
-            "binary" => Format::Binary,
-            _ => Format::Text { delimiter: byte("delimiter", b'\t'), null: text("null", "\\N") },
-        };
+        let format = Format::of(&copy.options);
         let key = table.key_column().ok_or_else(unreadable)?;
         Ok(Self {
             place: table

@@ -1,5 +1,7 @@
 //! Says where a statement goes, and why, for `EXPLAIN`.
 
+use super::gather::Gather;
+use super::gather::rows::Site;
 use super::place::Placement;
 use super::{Across, KEY_SETTING, Route, WholeWrite};
 use crate::postgres::error::Report;
@@ -29,13 +31,20 @@ pub fn describe(
         (_, Some(Ok(Placement::Across { shards, how, .. }))) => {
             let cause = unconfined
                 .map_or("the keys may be on several shards".into(), |table| format!("no key confines {table}"));
-            let then = if **how == Across::Write { "each writes its own rows" } else { "their rows are concatenated" };
+            let then = match how {
+                Across::Write | Across::Insert(..) => "each writes its own rows",
+                Across::Concatenate { .. } => "their rows are concatenated",
+                Across::Gather => "their rows are brought together",
+                Across::CopyOut => "the router formats their rows",
+            };
             return (shards.clone(), format!("{cause}; {then}"));
         }
         (Route::First(what), _) => return (vec![0], format!("the first shard has the group's {what}")),
         (Route::Whole(WholeWrite::Replay(_)), _) => {
             (all(), "the first writes the whole table, and the others take its rows")
         }
+        (Route::Catalogs, _) => (vec![0], "the first shard has the group's system catalogs"),
+        (Route::Whole(WholeWrite::Gather), _) => (all(), "their rows are brought together, and each writes its copy"),
         (Route::Whole(WholeWrite::Repeat), _) => (all(), "each writes its copy of the whole table"),
         (Route::Everywhere(_), _) => (all(), "within the transaction"),
         (Route::Separately(_), _) => (all(), "each in turn, outside a transaction"),
@@ -47,4 +56,16 @@ pub fn describe(
         (Route::Any | Route::Split(_), _) => (Vec::new(), "any shard, since it uses no split table"),
     };
     (shards, why.into())
+}
+
+/// What the shards are asked, and what is done with their rows.
+pub fn steps(Gather { sources, statement }: &Gather) -> Vec<String> {
+    let lines = sources.iter().map(|source| {
+        let site = match source.site {
+            Site::Each(_) => "Each shard",
+            Site::One | Site::Step => "One shard",
+        };
+        format!("  {site}: {}", source.query.sql)
+    });
+    lines.chain([format!("  Then: {}", statement.sql)]).collect()
 }

@@ -3,17 +3,22 @@
 
 pub mod catalog;
 pub mod copy;
+pub mod copy_out;
 mod effects;
 pub mod explain;
+pub mod gather;
 pub mod key;
+pub mod own_objects;
 pub mod place;
 mod query;
 pub mod rewrite;
+mod route;
 mod scope;
 pub mod shape;
 pub mod syntax;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod utility;
 mod write;
 
@@ -50,6 +55,8 @@ pub enum Route {
     Any,
     /// It uses this, which the first shard keeps for the group.
     First(&'static str),
+    /// It reads the first shard's catalogs, from which the router's [own objects](own_objects) are left out.
+    Catalogs,
     /// It asks about the session's last statement, as `currval` does.
     Last,
     /// To the shard on which this cursor was declared.
@@ -101,6 +108,10 @@ pub enum Across {
     Concatenate {
         limit: Option<Term>,
     },
+    /// The rows that it reads are [brought together](gather) first.
+    Gather,
+    /// The router runs the query of a `COPY TO`, and formats its rows.
+    CopyOut,
     /// Each shard updates or deletes its own rows.
     Write,
     /// Each shard is sent its own rows.
@@ -120,6 +131,8 @@ pub enum WholeWrite {
     Replay(Arc<Table>),
     /// The statement gives the same rows on every shard.
     Repeat,
+    /// It reads split tables, whose rows are [brought together](gather) first.
+    Gather,
 }
 
 /// A table that DDL may turn from whole to split or back, or fill differently on each shard.

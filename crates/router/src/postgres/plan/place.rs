@@ -61,17 +61,18 @@ pub fn place<'a, P>(
             let message = format!("the statement writes a key of another shard than that of {KEY_SETTING}");
             return Err(Report::refusal(message, format!("Run RESET {KEY_SETTING} first.")));
         }
-        (Some(shard), _) => match (layout.shards[shard].is_trimming(), column) {
-            (true, Some(column)) => Placement::Confined { shard, column },
-            (true, None) if split.unconfined.is_some() && !matches!(split.across, Ok(Across::Insert(..))) => {
-                return Err(still_trimming());
+        (Some(shard), _) => match (layout.shards[shard].is_trimming(), column, &split.across) {
+            (true, Some(column), _) => Placement::Confined { shard, column },
+            (true, None, Ok(how)) if split.unconfined.is_some() && !matches!(how, Across::Insert(..)) => {
+                gathered(vec![shard], how)
             }
+            (true, None, Err(_)) if split.unconfined.is_some() => return Err(still_trimming()),
             _ => Placement::One(shard),
         },
-        (None, _) => {
+        (None, keyed) => {
             let how = split.across.as_ref().map_err(Clone::clone)?;
             let of_anchor = split.anchor.as_ref().and_then(|anchor| shards_of(anchor.keys.as_ref()?, values, layout));
-            let mut shards = match of_anchor {
+            let mut shards = match of_anchor.or(keyed) {
                 Some(Shards::None) => vec![0],
                 Some(Shards::One(shard)) => vec![shard],
                 Some(Shards::Several(shards)) => shards,
@@ -79,22 +80,29 @@ pub fn place<'a, P>(
             };
             shards.sort_unstable();
             let is_trimming = shards.iter().any(|shard| layout.shards[*shard].is_trimming());
-            if is_trimming && column.is_none() && !matches!(how, Across::Insert(..)) {
-                return Err(still_trimming());
+            match how {
+                Across::Concatenate { .. } | Across::Write if is_trimming && column.is_none() => gathered(shards, how),
+                _ => Placement::Across { shards, how, column },
             }
-            Placement::Across { shards, how, column }
         }
     };
-    match (&placement, split.needs_first) {
-        (Placement::One(1..) | Placement::Confined { shard: 1.., .. }, Some(what)) => Err(Report::refusal(
-            format!("the first shard has the group's {what}, and another shard has this statement's rows"),
-            "Use a statement for each.",
-        )),
+    match (&placement, split.needs_first, &split.across) {
+        (Placement::One(shard @ 1..) | Placement::Confined { shard: shard @ 1.., .. }, Some(what), how) => match how {
+            Ok(how) if !effects.writes_rows => Ok(gathered(vec![*shard], how)),
+            _ => Err(Report::refusal(
+                format!("the first shard has the group's {what}, and another shard has this statement's rows"),
+                "Use a statement for each.",
+            )),
+        },
         _ => Ok(placement),
     }
 }
 
-fn still_trimming() -> Report {
+fn gathered(shards: Vec<usize>, how: &Across) -> Placement<'_> {
+    Placement::Across { shards, how: if *how == Across::CopyOut { how } else { &Across::Gather }, column: None }
+}
+
+pub fn still_trimming() -> Report {
     let message = "a shard still has copies of rows from before its split, and this statement cannot leave them out";
     Report::new(sqlstate::NOT_IN_PREREQUISITE_STATE, message)
         .with_hint("Confine each split table by its key, or try again once the split has finished.")

@@ -9,9 +9,9 @@ use pg_query::{Node, NodeEnum};
 
 use super::catalog::{Lookup, Relation, Table, name_of};
 use super::key::{Key, KeyType, Term};
-use super::scope::{Column, Item, Origin, ScanId, Scope, reference_to};
+use super::scope::{Column, Item, Origin, ScanId, Scope};
 use super::syntax::{self, constant, each, inner, targets, words};
-use super::{Across, Anchor, Effects, Explain, KEY_SETTING, Route, Setting, Split};
+use super::{Effects, Explain, Setting, tree};
 use crate::postgres::error::{Report, sqlstate};
 
 /// Views and common table expressions are planned at each use, and a few lines can use them millions of times.
@@ -40,20 +40,31 @@ pub struct Findings {
     pub is_random: bool,
     pub setting: Option<Setting>,
     /// Whether running it again would do more, or give other values, than changing settings does.
-    is_unrepeatable: bool,
+    pub is_unrepeatable: bool,
     /// Whether it calls a function that runs DDL.
-    defines: bool,
+    pub defines: bool,
     /// How many of `scans` are in policies.
     pub policies_scans: usize,
     pub writes_whole: bool,
     pub writes_split: bool,
     pub refusal: Option<Report>,
-    /// Whether the query that is being walked has an aggregate, and a window function.
+    /// Whether the query that is being walked has an aggregate.
     aggregates: bool,
-    has_window: bool,
+    /// For each window of that query, the columns by which it is partitioned.
+    windows: Vec<Vec<Origin>>,
     /// The first scan whose columns an aggregate takes, in that query or its subqueries.
     aggregated: Option<ScanId>,
-    volatile_calls: usize,
+    pub volatile_calls: usize,
+    /// Whether one of them may do more than give a new value.
+    pub has_side_effects: bool,
+    pub reads_whole: bool,
+    pub reads_catalogs: bool,
+    /// Whether it uses a table of which another role might see more.
+    pub is_restricted: bool,
+    pub has_locks: bool,
+    /// Whether a name in it may stand for a column of an enclosing query.
+    pub has_outer_columns: bool,
+    pub has_outer_ctes: bool,
     /// Whether a subquery that a server would run once could give each shard another value.
     pub has_volatile_subquery: bool,
     expansions: usize,
@@ -63,7 +74,9 @@ pub struct Analysis<'a> {
     pub sql: &'a str,
     literals: &'a [Range<usize>],
     /// Within a view, positions are in its definition.
-    is_in_view: bool,
+    pub is_in_view: bool,
+    /// The common table expressions of the queries around the one that is walked.
+    pub outer_ctes: Vec<String>,
     expanding: Vec<*const ast::CommonTableExpr>,
     in_policies_of: Vec<String>,
     pub lookup: Lookup<'a>,
@@ -85,12 +98,19 @@ pub struct Input {
 pub struct Output {
     pub item: Item,
     pub input: Input,
-    /// What it does to rows that may come from several shards, if anything.
-    pub combines: Option<&'static str>,
-    /// The columns by which it groups.
-    groups: Option<Vec<Origin>>,
+    /// Whether it has an aggregate, `GROUP BY` or `HAVING`.
+    pub is_grouped: bool,
+    /// For each step that makes one value of several rows, the columns in which those rows are equal.
+    pub partitions: Vec<Vec<Origin>>,
+    /// The same for `DISTINCT`.
+    distinct: Option<Vec<Origin>>,
+    /// Whether rows of several shards have to be put in order, or counted off.
+    is_ordered: bool,
     has_limit: bool,
 }
+
+/// These are volatile, but nothing shows how often they were called.
+const HARMLESS: [&str; 6] = ["random", "random_normal", "clock_timestamp", "gen_random_uuid", "uuidv4", "uuidv7"];
 
 fn is_equality(operator: &[Node]) -> bool {
     matches!(words(operator)[..], ["="] | ["pg_catalog", "="])
@@ -108,8 +128,8 @@ fn locks_whole_table(select: &ast::SelectStmt, items: &[Item]) -> bool {
 
 impl<'a> Analysis<'a> {
     pub fn new(sql: &'a str, literals: &'a [Range<usize>], lookup: Lookup<'a>) -> Self {
-        let (effects, found, expanding, in_policies_of) = Default::default();
-        Self { sql, literals, is_in_view: false, expanding, in_policies_of, lookup, effects, explain: None, found }
+        let (effects, found, is_in_view, outer_ctes, expanding, in_policies_of, explain) = Default::default();
+        Self { sql, literals, is_in_view, outer_ctes, expanding, in_policies_of, lookup, effects, explain, found }
     }
 
     pub fn refuse(&mut self, report: Report) {
@@ -146,14 +166,14 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn select(&mut self, select: &ast::SelectStmt, outer: &Scope) -> Output {
-        let of_outer = (std::mem::take(&mut self.found.aggregates), std::mem::take(&mut self.found.has_window));
+        let of_outer = (std::mem::take(&mut self.found.aggregates), std::mem::take(&mut self.found.windows));
         let (first, aggregated) = (self.found.scans.len(), self.found.aggregated.take());
         let output = self.with_ctes(select.with_clause.as_ref(), outer, |this, scope| this.select_body(select, scope));
         // An aggregate of an outer query's column belongs to that query.
         let of_outer_column = self.found.aggregated.filter(|scan| *scan < first);
         let has_outer_aggregate = of_outer_column.is_some() || (self.found.aggregates && select.from_clause.is_empty());
         self.found.aggregated = aggregated.into_iter().chain(of_outer_column).min();
-        (self.found.aggregates, self.found.has_window) = (of_outer.0 || has_outer_aggregate, of_outer.1);
+        (self.found.aggregates, self.found.windows) = (of_outer.0 || has_outer_aggregate, of_outer.1);
         output
     }
 
@@ -163,12 +183,18 @@ impl<'a> Analysis<'a> {
         let input = self.from(each(&select.from_clause), Input::default(), outer);
         let (scope, own) = (outer.with(&input.items), first..self.found.scans.len());
         self.condition(inner(&select.where_clause), &scope, &own);
-        let lists = [&select.target_list, &select.group_clause, &select.sort_clause, &select.distinct_clause];
-        let lists = lists.into_iter().chain([&select.window_clause, &select.values_lists]).flat_map(|list| each(list));
+        // A name that stands alone in these may be that of a result's column.
+        let is_result = |it: &&NodeEnum| targets(&select.target_list).any(|of| syntax::bare_name(it) == Some(&of.name));
+        let keys =
+            [&select.group_clause, &select.sort_clause, &select.distinct_clause].into_iter().flat_map(|it| each(it));
+        let is_own = |it: &&NodeEnum| select.larg.is_some() && syntax::bare_name(it).is_some();
+        let lists =
+            [&select.target_list, &select.window_clause, &select.values_lists].into_iter().flat_map(|it| each(it));
+        let lists = lists.chain(keys.filter(|it| !is_result(it) && !is_own(it)));
         let single = [&select.having_clause, &select.limit_count, &select.limit_offset].into_iter().filter_map(inner);
         lists.chain(single).for_each(|expression| self.expression(expression, &scope));
         if !select.locking_clause.is_empty() {
-            self.found.prefers_first = Some("locks on rows of whole tables");
+            (self.found.prefers_first, self.found.has_locks) = (Some("locks on rows of whole tables"), true);
         }
         if locks_whole_table(select, &input.items) {
             self.found.needs_first = Some("locks on rows of whole tables");
@@ -182,22 +208,25 @@ impl<'a> Analysis<'a> {
         self.found.is_random |= picks_rows;
         let mut item = self.columns(&select.target_list, &scope);
         for origin in item.columns.iter_mut().filter_map(|column| column.origin.as_mut()) {
-            origin.takes_conditions &= !(picks_rows || has_sets || self.found.has_window);
+            origin.takes_conditions &= !(picks_rows || has_sets || !self.found.windows.is_empty());
         }
         item.is_complete &= !select.target_list.is_empty();
-        let combinations = [
-            (select.larg.is_some(), "a set operation"),
-            (self.found.has_window, "a window function"),
-            (has_sets, "grouping sets"),
-            (!is_grouped && (self.found.aggregates || select.having_clause.is_some()), "an aggregate"),
-            (!select.distinct_clause.is_empty(), "DISTINCT"),
-            (!select.sort_clause.is_empty(), "ORDER BY"),
-            (select.limit_offset.is_some(), "OFFSET"),
-            (has_limit && !select.locking_clause.is_empty(), "LIMIT with a locking clause"),
-        ];
-        let combines = combinations.into_iter().find(|(applies, _)| *applies).map(|(_, what)| what);
-        let groups = is_grouped.then(|| self.groups(&select.group_clause, &item, &scope));
-        Output { item, combines, groups, has_limit, input }
+        let is_grouped = is_grouped || self.found.aggregates || select.having_clause.is_some();
+        let mut partitions = self.found.windows.clone();
+        if has_sets || select.larg.is_some() {
+            partitions.push(Vec::new());
+        } else if is_grouped {
+            partitions.push(self.groups(&select.group_clause, &item, &scope));
+        }
+        let distinct = (!select.distinct_clause.is_empty()).then(|| match each(&select.distinct_clause).next() {
+            None => item.columns.iter().filter_map(|column| column.origin).collect(),
+            // Which row stays depends on an order, so this is looked at no further.
+            Some(_) => Vec::new(),
+        });
+        let is_ordered = !select.sort_clause.is_empty()
+            || select.limit_offset.is_some()
+            || (has_limit && !select.locking_clause.is_empty());
+        Output { item, input, is_grouped, partitions, distinct, is_ordered, has_limit }
     }
 
     fn groups(&mut self, clause: &[Node], output: &Item, scope: &Scope) -> Vec<Origin> {
@@ -212,13 +241,23 @@ impl<'a> Analysis<'a> {
         origins.collect()
     }
 
-    /// The anchors of a query's input that it also has one row of, or one key, in each row of its result.
-    fn anchors_of(&self, output: &Output) -> Vec<ScanId> {
+    /// The anchors of a query's input by which each of these partitions keeps to one shard.
+    pub fn anchors_within<'o>(
+        &self,
+        output: &Output,
+        partitions: impl Iterator<Item = &'o Vec<Origin>> + Clone,
+    ) -> Vec<ScanId> {
         let is_kept = |scan: &ScanId| {
-            let is_its_key = |origin: &Origin| origin.scan == *scan && self.key_type(*origin).is_some();
-            output.combines.is_none() && output.groups.as_ref().is_none_or(|groups| groups.iter().any(is_its_key))
+            let decides_shard = |origin: &Origin| origin.scan == *scan && self.share_a_shard(*origin, *origin);
+            partitions.clone().all(|columns| columns.iter().any(decides_shard))
         };
         output.input.anchors.iter().copied().filter(is_kept).collect()
+    }
+
+    /// Those for which the query's result is that of each shard, one after the other.
+    pub fn anchors_of(&self, output: &Output) -> Vec<ScanId> {
+        let anchors = self.anchors_within(output, output.partitions.iter().chain(&output.distinct));
+        if output.is_ordered { Vec::new() } else { anchors }
     }
 
     fn columns(&self, list: &[Node], scope: &Scope) -> Item {
@@ -312,15 +351,20 @@ impl<'a> Analysis<'a> {
             self.expanding.pop();
             return self.as_input(output, &words(&cte.aliascolnames), name, alias);
         }
+        if relation.schemaname.is_empty() && self.outer_ctes.contains(name) {
+            self.found.has_outer_ctes = true;
+            return self.as_input(Output::default(), &[""; 0], name, alias);
+        }
         match self.lookup.relation(name_of(relation)) {
             Relation::Table(table) => return self.scan(table, relation),
-            Relation::View { definition, columns } => {
-                let mut output = self.view(definition);
+            Relation::View(view) => {
+                let (columns, mut output) = (&view.columns, self.view(&view.definition));
+                output.is_ordered &= !view.is_materialized;
                 // A view's definition lists its columns one by one.
                 output.item.is_complete |= output.item.columns.len() == columns.len();
                 return self.as_input(output, columns, name, alias);
             }
-            Relation::System => self.found.prefers_first = Some("system catalogs"),
+            Relation::System => (self.found.prefers_first, self.found.reads_catalogs) = (Some("system catalogs"), true),
             Relation::Single => self.found.needs_first = Some("sequences and foreign tables"),
             Relation::Temporary => self.use_temporary_table(),
             Relation::Unknown => self.refuse_unknown(relation),
@@ -346,14 +390,17 @@ impl<'a> Analysis<'a> {
             return Output::default();
         }
         let was_in_view = std::mem::replace(&mut self.is_in_view, true);
+        let outer = (std::mem::take(&mut self.outer_ctes), self.found.has_outer_columns);
         let output = self.subquery(query.as_ref(), &Scope::default());
-        self.is_in_view = was_in_view;
+        (self.is_in_view, (self.outer_ctes, self.found.has_outer_columns)) = (was_in_view, outer);
         output
     }
 
     pub fn scan(&mut self, table: &Arc<Table>, relation: &ast::RangeVar) -> Input {
         let scan = table.key.is_some().then_some(self.found.scans.len());
         self.found.scans.extend(scan.map(|_| Scan { table: table.clone(), keys: None }));
+        self.found.reads_whole |= scan.is_none();
+        self.found.is_restricted |= table.has_row_security || table.is_unreadable;
         let columns = table.columns.iter().enumerate().map(|(column, it)| {
             Column::new(&it.name, scan.map(|scan| Origin { scan, column, takes_conditions: true }))
         });
@@ -371,6 +418,7 @@ impl<'a> Analysis<'a> {
         }
         self.in_policies_of.push(table.name.clone());
         self.is_in_view = true;
+        let outer = (std::mem::take(&mut self.outer_ctes), self.found.has_outer_columns);
         for policy in &table.policies {
             match syntax::statement(&format!("SELECT WHERE {policy}")) {
                 Ok(NodeEnum::SelectStmt(it)) => {
@@ -380,6 +428,7 @@ impl<'a> Analysis<'a> {
             }
         }
         self.in_policies_of.pop();
+        (self.outer_ctes, self.found.has_outer_columns) = outer;
         (self.found.policies_scans, self.is_in_view) = (before.1 + self.found.scans.len() - before.0, was_in_view);
     }
 
@@ -585,11 +634,13 @@ impl<'a> Analysis<'a> {
 
     pub fn expression(&mut self, expression: &NodeEnum, scope: &Scope) {
         match expression {
-            NodeEnum::SubLink(it) => _ = self.subquery(inner(&it.subselect), scope),
-            NodeEnum::JsonArrayQueryConstructor(it) => _ = self.subquery(inner(&it.query), scope),
+            NodeEnum::SelectStmt(_) => return drop(self.subquery(Some(expression), scope)),
+            NodeEnum::ColumnRef(it) => self.found.has_outer_columns |= !scope.has(it),
+            NodeEnum::WindowDef(it) => self.window(it, scope),
             NodeEnum::FuncCall(call) => self.call(call, scope),
             NodeEnum::JsonArrayAgg(_) | NodeEnum::JsonObjectAgg(_) => {
-                (self.found.aggregates, self.found.has_window) = (true, true);
+                self.found.aggregates = true;
+                self.found.windows.push(Vec::new());
             }
             NodeEnum::SqlvalueFunction(_) | NodeEnum::SetToDefault(_) => self.found.varies = true,
             NodeEnum::TypeCast(it)
@@ -599,15 +650,23 @@ impl<'a> Analysis<'a> {
             }
             _ => {}
         }
-        match syntax::operands(expression) {
+        match tree::children(expression) {
             Some(operands) => operands.into_iter().for_each(|operand| self.expression(operand, scope)),
             None => self.found.opaque_function = Some("an expression that the router does not know".into()),
         }
     }
 
+    fn window(&mut self, window: &ast::WindowDef, scope: &Scope) {
+        if window.refname.is_empty() {
+            let columns = each(&window.partition_clause).filter_map(|it| self.origin(it, scope)).collect();
+            self.found.windows.push(columns);
+        }
+    }
+
     fn call(&mut self, call: &ast::FuncCall, scope: &Scope) {
         let name = words(&call.funcname).pop().unwrap_or_default();
-        self.found.has_window |= call.over.is_some();
+        // One with a name is in the `WINDOW` clause.
+        call.over.iter().filter(|it| it.name.is_empty()).for_each(|window| self.window(window, scope));
         match name {
             "set_config" => self.set_config(call),
             "currval" | "lastval" => self.effects.reads_last_value = true,
@@ -634,6 +693,9 @@ impl<'a> Analysis<'a> {
             self.found.aggregated = scans.chain(self.found.aggregated).min();
         }
         self.found.volatile_calls += usize::from(function.is_volatile);
+        self.found.has_side_effects |= function.is_volatile
+            && !HARMLESS.contains(&name)
+            && (function.is_built_in || ["nextval", "notify"].iter().any(|it| function.source.contains(it)));
         if function.source.contains("advisory_") {
             self.found.needs_first = Some("advisory locks");
         }
@@ -670,114 +732,5 @@ impl<'a> Analysis<'a> {
             None => self.effects.pins = true,
         }
         self.effects.depends_on_literals = true;
-    }
-
-    /// Whether each scan is linked, directly or not, to one of `start`.
-    fn reached_from(&self, start: impl Iterator<Item = ScanId>) -> Vec<bool> {
-        let (mut reached, mut open) = (vec![false; self.found.scans.len()], Vec::from_iter(start));
-        while let Some(scan) = open.pop() {
-            if !std::mem::replace(&mut reached[scan], true) {
-                open.extend(self.found.links.iter().filter(|(from, _)| *from == scan).map(|(_, to)| *to));
-            }
-        }
-        reached
-    }
-
-    /// The first of `candidates` to which every other scan is linked. One that has keys is preferred.
-    pub fn anchor(&self, candidates: &[ScanId], items: &[Item]) -> Option<Anchor> {
-        let fitting = candidates.iter().filter(|scan| !self.reached_from([**scan].into_iter()).contains(&false));
-        let id = *fitting.min_by_key(|scan| self.found.scans[**scan].keys.is_none())?;
-        let Scan { table, keys } = &self.found.scans[id];
-        let key = table.columns.iter().position(|column| table.key.as_ref() == Some(&column.name))?;
-        Some(Anchor { keys: keys.clone(), column: reference_to(items, id, key) })
-    }
-
-    pub fn read(&mut self, select: &ast::SelectStmt) -> Route {
-        let output = self.select(select, &Scope::default());
-        let kept = self.anchor(&self.anchors_of(&output), &output.input.items);
-        let limit = inner(&select.limit_count).map(|count| match count {
-            NodeEnum::TypeCast(cast) => self.term(inner(&cast.arg)?),
-            _ => self.term(count),
-        });
-        let across = match (&kept, limit) {
-            _ if self.found.writes_split => Err("a write in WITH"),
-            (Some(_), Some(None)) => Err("a LIMIT that is an expression"),
-            (Some(_), limit) => Ok(Across::Concatenate { limit: limit.flatten() }),
-            (None, _) if output.groups.is_some() => Err(output.combines.unwrap_or("GROUP BY without the key")),
-            (None, _) => Err(output.combines.unwrap_or("this join or subquery")),
-        };
-        let anchor = kept.or_else(|| self.anchor(&output.input.anchors, &output.input.items));
-        self.route(anchor, across)
-    }
-
-    /// The route of a statement that has been walked. The error of `across` names what cannot span shards.
-    pub fn route(&mut self, anchor: Option<Anchor>, across: Result<Across, &str>) -> Route {
-        if let Some(refusal) = self.found.refusal.take() {
-            return Route::Refused(refusal);
-        }
-        if self.found.writes_whole {
-            return self.whole_write(None);
-        }
-        if self.found.scans.is_empty() && self.found.defines {
-            return self.run_code_everywhere();
-        }
-        if let Some(setting) = self.found.setting.take() {
-            let stands_alone =
-                self.found.scans.is_empty() && self.found.opaque_function.is_none() && self.found.needs_first.is_none();
-            match setting.names {
-                Some(names) if self.found.is_unrepeatable || !stands_alone => self.effects.copied_settings = names,
-                _ if stands_alone => return Route::Setting(setting),
-                _ => {
-                    let message = "the router cannot tell which settings this statement changes";
-                    return Route::Refused(Report::refusal(message, "Change them in a statement of their own."));
-                }
-            }
-        }
-        if self.found.scans.is_empty() {
-            return self.route_without_split_tables();
-        }
-        let scans = &self.found.scans;
-        let confined = self.reached_from((0..scans.len()).filter(|scan| scans[*scan].keys.is_some()));
-        let unconfined = scans.iter().zip(confined).find(|(_, is_confined)| !is_confined).map(|(scan, _)| &scan.table);
-        let keys = scans.iter().flat_map(|scan| scan.keys.iter().flatten().cloned());
-        let table = unconfined.unwrap_or(&scans[0].table);
-        let hint = format!(
-            "Confine {} to one {} with =, or choose a shard with SET LOCAL {KEY_SETTING} = '<key>'.",
-            table.name,
-            table.key.as_deref().unwrap_or_default()
-        );
-        let across = match (&self.found.opaque_function, self.found.needs_first) {
-            (Some(function), _) => {
-                Err(format!("{function} may use tables, and would see only the shard that it runs on"))
-            }
-            (_, Some(what)) => Err(format!("a statement on several shards cannot use {what}")),
-            _ if !self.effects.copied_settings.is_empty() => {
-                Err("a statement on several shards cannot change settings".into())
-            }
-            _ if self.found.has_volatile_subquery => {
-                Err("a subquery with a volatile function is not supported across shards".into())
-            }
-            _ => across.map_err(|what| format!("{what} is not supported across shards")),
-        };
-        Route::Split(Box::new(Split {
-            keys: unconfined.is_none().then(|| keys.collect()),
-            unconfined: unconfined.map(|table| table.name.clone()),
-            anchor,
-            key_type: table.key_column().and_then(|key| key.key_type),
-            needs_first: self.found.needs_first,
-            across: across.map_err(|why| Report::refusal(why, hint)),
-        }))
-    }
-
-    fn route_without_split_tables(&mut self) -> Route {
-        match (&self.found.opaque_function, self.found.needs_first) {
-            (Some(function), ..) => {
-                Route::needing_key(format!("{function} may use tables, and would see only the shard that it runs on"))
-            }
-            _ if self.effects.reads_last_value => Route::Last,
-            (_, Some(what)) => Route::First(what),
-            _ if !self.effects.copied_settings.is_empty() => Route::Any,
-            _ => self.found.prefers_first.map_or(Route::Any, Route::First),
-        }
     }
 }

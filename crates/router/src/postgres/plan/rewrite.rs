@@ -4,35 +4,21 @@
 use std::collections::BTreeSet;
 
 use engines::postgres::split::key_is_in;
-use pg_query::protobuf::{self as ast, BoolExprType, OnConflictAction, OverridingKind};
+use pg_query::protobuf::{self as ast, OnConflictAction, OverridingKind};
 use pg_query::{Node, NodeEnum};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use protocol::KeyRange;
 
 use super::Parent;
 use super::catalog::{Column, Table, quoted};
-use super::syntax::{self, deparse, each, inner, is_star, items, node};
+use super::syntax::{self, deparse, each, inner, is_star, items, node, select, sql_of, unexpected};
 use super::write::{assigned, rows};
-use crate::postgres::error::{Report, sqlstate};
+use crate::postgres::error::Report;
 
 type Result<T> = std::result::Result<T, Report>;
 
-fn unexpected() -> Report {
-    Report::new(sqlstate::NOT_SUPPORTED, "the router cannot divide this statement among shards")
-}
-
-fn select(sql: &str) -> Result<ast::SelectStmt> {
-    let NodeEnum::SelectStmt(select) = syntax::statement(sql)? else { return Err(unexpected()) };
-    Ok(*select)
-}
-
 fn expression(sql: &str) -> Result<Node> {
-    select(&format!("SELECT WHERE {sql}"))?.where_clause.map(|it| *it).ok_or_else(unexpected)
-}
-
-fn sql_of(expression: &NodeEnum) -> Result<String> {
-    let only = ast::SelectStmt { where_clause: Some(node(expression.clone()).into()), ..select("SELECT")? };
-    Ok(deparse(NodeEnum::SelectStmt(only.into()))?.trim_start_matches("SELECT WHERE").into())
+    syntax::expression(sql).map(node)
 }
 
 /// Leaves out the rows whose key, in `column`, is outside `range`.
@@ -44,15 +30,7 @@ pub fn confine(sql: &str, column: &str, range: &KeyRange) -> Result<String> {
         NodeEnum::DeleteStmt(it) => &mut it.where_clause,
         _ => return Err(unexpected()),
     };
-    let own = expression(&key_is_in(column, range))?;
-    *condition = Some(Box::new(match condition.take() {
-        None => own,
-        Some(given) => {
-            let both =
-                ast::BoolExpr { boolop: BoolExprType::AndExpr.into(), args: vec![*given, own], ..Default::default() };
-            node(NodeEnum::BoolExpr(both.into()))
-        }
-    }));
+    syntax::add_condition(condition, syntax::expression(&key_is_in(column, range))?);
     deparse(statement)
 }
 
@@ -322,7 +300,7 @@ impl Replay {
             _ => return Err(unexpected()),
         };
         let relation = relation.as_ref().ok_or_else(unexpected)?;
-        let alias = quoted(&[relation.alias.as_ref().map_or(&relation.relname, |alias| &alias.aliasname)]);
+        let alias = quoted(&[syntax::alias_of(relation)]);
         let returns_rows = returning.is_some();
         returning.get_or_insert_default().exprs.extend(select(&format!("SELECT CAST({alias}.* AS text)"))?.target_list);
         Ok(Self { first: deparse(statement)?, others: others + " RETURNING CAST(t.* AS text)", returns_rows })

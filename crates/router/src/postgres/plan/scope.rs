@@ -98,6 +98,17 @@ impl<'a> Scope<'a> {
         Self { ctes: if self.is_recursive { self.ctes } else { &self.ctes[..place] }, ..*self }
     }
 
+    /// Whether a name is certain to stand for something in the scope.
+    pub fn has(&self, reference: &ast::ColumnRef) -> bool {
+        let (names, mut items) = (words(&reference.fields), self.levels().flat_map(|level| level.items));
+        match (&names[..], names.len() < reference.fields.len()) {
+            ([], _) => true,
+            ([name], false) => items.flat_map(|item| &item.columns).any(|column| column.name == *name),
+            ([alias], true) | ([alias, _], false) => items.any(|item| item.alias == *alias),
+            _ => false,
+        }
+    }
+
     /// `None` also if the name might be a column that is not known.
     pub fn resolve(&self, reference: &ast::ColumnRef) -> Option<Origin> {
         let names = Some(words(&reference.fields)).filter(|names| names.len() == reference.fields.len())?;

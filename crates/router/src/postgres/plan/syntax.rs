@@ -107,9 +107,14 @@ pub fn targets(nodes: &[Node]) -> impl Iterator<Item = &ast::ResTarget> {
     each(nodes).filter_map(|node| if let NodeEnum::ResTarget(target) = node { Some(&**target) } else { None })
 }
 
-/// Whether it is `*` or `table.*`, which stand for any number of columns.
+/// Whether it is `*`, `table.*` or `(row).*`, which stand for any number of columns.
 pub fn is_star(target: &ast::ResTarget) -> bool {
-    matches!(inner(&target.val), Some(NodeEnum::ColumnRef(it)) if words(&it.fields).len() < it.fields.len())
+    let last = match inner(&target.val) {
+        Some(NodeEnum::ColumnRef(it)) => each(&it.fields).next_back(),
+        Some(NodeEnum::AIndirection(it)) => each(&it.indirection).next_back(),
+        _ => None,
+    };
+    matches!(last, Some(NodeEnum::AStar(_)))
 }
 
 pub fn options(nodes: &[Node]) -> impl Iterator<Item = &ast::DefElem> {
@@ -145,106 +150,87 @@ pub fn is_on(nodes: &[Node], name: &str) -> bool {
     option(nodes, name).is_some_and(|value| !["false", "off", "0"].contains(&value.to_lowercase().as_str()))
 }
 
-/// Collects the expressions directly within one.
-#[derive(Default)]
-struct Operands<'a>(Vec<&'a NodeEnum>);
+pub fn select(sql: &str) -> Result<ast::SelectStmt, Report> {
+    let NodeEnum::SelectStmt(select) = statement(sql)? else { return Err(unexpected()) };
+    Ok(*select)
+}
 
-impl<'a> Operands<'a> {
-    fn one(mut self, node: &'a Option<Box<Node>>) -> Self {
-        self.0.extend(inner(node));
-        self
-    }
+pub fn expression(sql: &str) -> Result<NodeEnum, Report> {
+    select(&format!("SELECT WHERE {sql}"))?.where_clause.and_then(|it| it.node).ok_or_else(unexpected)
+}
 
-    fn all(mut self, nodes: &'a [Node]) -> Self {
-        self.0.extend(each(nodes));
-        self
-    }
+pub fn sql_of_select(select: &ast::SelectStmt) -> Result<String, Report> {
+    deparse(NodeEnum::SelectStmt(select.clone().into()))
+}
 
-    fn window(self, window: Option<&'a ast::WindowDef>) -> Self {
-        let Some(it) = window else { return self };
-        self.all(&it.partition_clause).all(&it.order_clause).one(&it.start_offset).one(&it.end_offset)
-    }
+/// The text of an expression.
+pub fn sql_of(expression: &NodeEnum) -> Result<String, Report> {
+    let only = ast::SelectStmt { where_clause: Some(node(expression.clone()).into()), ..empty_select() };
+    Ok(deparse(NodeEnum::SelectStmt(only.into()))?.trim_start_matches("SELECT WHERE ").into())
+}
 
-    fn json(self, value: &'a Option<Box<ast::JsonValueExpr>>) -> Self {
-        value.iter().fold(self, |all, value| all.one(&value.raw_expr))
-    }
+pub fn unexpected() -> Report {
+    Report::new(sqlstate::NOT_SUPPORTED, "the router cannot divide this statement among shards")
+}
 
-    fn json_aggregate(self, aggregate: &'a Option<Box<ast::JsonAggConstructor>>) -> Self {
-        aggregate.iter().fold(self, |all, it| all.one(&it.agg_filter).all(&it.agg_order).window(it.over.as_deref()))
-    }
+pub fn empty_select() -> ast::SelectStmt {
+    let (op, limit_option) = (ast::SetOperation::SetopNone.into(), ast::LimitOption::Default.into());
+    ast::SelectStmt { op, limit_option, ..Default::default() }
+}
 
-    fn behaviour(self, behaviour: &'a Option<Box<ast::JsonBehavior>>) -> Self {
-        behaviour.iter().fold(self, |all, it| all.one(&it.expr))
+pub fn word(sval: &str) -> Node {
+    node(NodeEnum::String(ast::String { sval: sval.into() }))
+}
+
+pub fn column(name: &[&str]) -> NodeEnum {
+    NodeEnum::ColumnRef(ast::ColumnRef { fields: name.iter().map(|it| word(it)).collect(), location: -1 })
+}
+
+pub fn integer(value: usize) -> NodeEnum {
+    let val = Some(ast::a_const::Val::Ival(ast::Integer { ival: value.try_into().unwrap_or(i32::MAX) }));
+    NodeEnum::AConst(ast::AConst { val, isnull: false, location: -1 })
+}
+
+/// An item of a select list. An empty name is none.
+pub fn target(value: NodeEnum, name: &str) -> Node {
+    let target = ast::ResTarget { name: name.into(), val: Some(node(value).into()), ..Default::default() };
+    node(NodeEnum::ResTarget(target.into()))
+}
+
+pub fn add_condition(clause: &mut Option<Box<Node>>, condition: NodeEnum) {
+    let all = match clause.take() {
+        None => condition,
+        Some(given) => {
+            let (boolop, args) = (ast::BoolExprType::AndExpr.into(), vec![*given, node(condition)]);
+            NodeEnum::BoolExpr(ast::BoolExpr { boolop, args, ..Default::default() }.into())
+        }
+    };
+    *clause = Some(node(all).into());
+}
+
+/// The conditions that `AND` joins.
+pub fn conjuncts(condition: Option<&NodeEnum>) -> Vec<&NodeEnum> {
+    match condition {
+        Some(NodeEnum::BoolExpr(all)) if all.boolop() == ast::BoolExprType::AndExpr => {
+            each(&all.args).flat_map(|part| conjuncts(Some(part))).collect()
+        }
+        other => Vec::from_iter(other),
     }
 }
 
-/// The expressions directly within one, without its subqueries. `None` for a kind of node that is not listed here,
-/// which might hide a table.
-pub fn operands(node: &NodeEnum) -> Option<Vec<&NodeEnum>> {
-    use NodeEnum::*;
-    let none = Operands::default();
-    let operands = match node {
-        ColumnRef(_)
-        | ParamRef(_)
-        | AConst(_)
-        | AStar(_)
-        | String(_)
-        | SetToDefault(_)
-        | SqlvalueFunction(_)
-        | CurrentOfExpr(_)
-        | MergeSupportFunc(_)
-        | JsonArrayQueryConstructor(_) => none,
-        AArrayExpr(it) => none.all(&it.elements),
-        AExpr(it) => none.one(&it.lexpr).one(&it.rexpr),
-        AIndices(it) => none.one(&it.lidx).one(&it.uidx),
-        AIndirection(it) => none.one(&it.arg).all(&it.indirection),
-        BoolExpr(it) => none.all(&it.args),
-        BooleanTest(it) => none.one(&it.arg),
-        CaseExpr(it) => none.one(&it.arg).all(&it.args).one(&it.defresult),
-        CaseWhen(it) => none.one(&it.expr).one(&it.result),
-        CoalesceExpr(it) => none.all(&it.args),
-        CollateClause(it) => none.one(&it.arg),
-        FuncCall(it) => none.all(&it.args).all(&it.agg_order).one(&it.agg_filter).window(it.over.as_deref()),
-        GroupingFunc(it) => none.all(&it.args),
-        GroupingSet(it) => none.all(&it.content),
-        List(it) => none.all(&it.items),
-        MinMaxExpr(it) => none.all(&it.args),
-        MultiAssignRef(it) => none.one(&it.source),
-        NamedArgExpr(it) => none.one(&it.arg),
-        NullTest(it) => none.one(&it.arg),
-        ResTarget(it) => none.one(&it.val).all(&it.indirection),
-        RowExpr(it) => none.all(&it.args),
-        SortBy(it) => none.one(&it.node),
-        SubLink(it) => none.one(&it.testexpr),
-        TypeCast(it) => none.one(&it.arg),
-        WindowDef(it) => none.window(Some(it)),
-        MergeWhenClause(it) => none.one(&it.condition).all(&it.target_list).all(&it.values),
-        RangeFunction(it) => none.all(&it.functions),
-        RangeTableFunc(it) => none.one(&it.docexpr).one(&it.rowexpr).all(&it.namespaces).all(&it.columns),
-        RangeTableFuncCol(it) => none.one(&it.colexpr).one(&it.coldefexpr),
-        XmlExpr(it) => none.all(&it.named_args).all(&it.args),
-        XmlSerialize(it) => none.one(&it.expr),
-        JsonArgument(it) => none.json(&it.val),
-        JsonArrayAgg(it) => none.json(&it.arg).json_aggregate(&it.constructor),
-        JsonArrayConstructor(it) => none.all(&it.exprs),
-        JsonFuncExpr(it) => none
-            .json(&it.context_item)
-            .one(&it.pathspec)
-            .all(&it.passing)
-            .behaviour(&it.on_empty)
-            .behaviour(&it.on_error),
-        JsonIsPredicate(it) => none.one(&it.expr),
-        JsonKeyValue(it) => none.one(&it.key).json(&it.value),
-        JsonObjectAgg(it) => {
-            it.arg.iter().fold(none, |all, pair| all.one(&pair.key).json(&pair.value)).json_aggregate(&it.constructor)
-        }
-        JsonObjectConstructor(it) => none.all(&it.exprs),
-        JsonParseExpr(it) => none.json(&it.expr),
-        JsonScalarExpr(it) => none.one(&it.expr),
-        JsonSerializeExpr(it) => none.json(&it.expr),
-        JsonTable(it) => none.json(&it.context_item).all(&it.passing),
-        JsonValueExpr(it) => none.one(&it.raw_expr),
-        _ => return None,
-    };
-    Some(operands.0)
+/// The name by which a query refers to a table in its `FROM`.
+pub fn alias_of(relation: &ast::RangeVar) -> &str {
+    relation.alias.as_ref().map_or(&relation.relname, |alias| &alias.aliasname)
+}
+
+/// The name that an item of `ORDER BY`, `GROUP BY` or `DISTINCT ON` consists of.
+pub fn bare_name(item: &NodeEnum) -> Option<&String> {
+    match item {
+        NodeEnum::SortBy(it) => bare_name(inner(&it.node)?),
+        NodeEnum::ColumnRef(it) => match &it.fields[..] {
+            [Node { node: Some(NodeEnum::String(name)) }] => Some(&name.sval),
+            _ => None,
+        },
+        _ => None,
+    }
 }

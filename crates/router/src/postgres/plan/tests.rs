@@ -41,7 +41,7 @@ fn catalog() -> Catalog {
         "scratch": "Temporary",
     });
     let functions = json!({
-        "count": {"exists": true, "is_aggregate": true, "is_immutable": true},
+        "count": {"exists": true, "is_built_in": true, "is_aggregate": true, "is_immutable": true},
         "row_number": {"exists": true, "is_immutable": true},
         "lower": {"exists": true, "is_immutable": true},
         "unnest": {"exists": true, "is_immutable": true},

@@ -10,7 +10,7 @@ use super::catalog::{Isolation, Relation, name_of, quoted};
 use super::query::{Analysis, Findings};
 use super::scope::Scope;
 use super::syntax::{each, inner, is_on, items, option, words};
-use super::{Control, Explain, NewIndex, Review, Route, Setting};
+use super::{Across, Control, Explain, NewIndex, Review, Route, Setting};
 use crate::postgres::error::Report;
 
 const SEPARATELY: Route = Route::Separately(None);
@@ -66,14 +66,14 @@ impl Analysis<'_> {
                 self.effects.depends_on_literals = true;
                 let route = inner(&it.query).map_or(Route::Any, |query| self.statement(query));
                 self.effects.writes |= self.effects.writes_rows;
-                route
+                if route == Route::Catalogs { Route::First("system catalogs") } else { route }
             }
             DeclareCursorStmt(it) => {
                 self.effects.declares_cursor = Some(it.portalname.clone());
                 if it.options & WITH_HOLD != 0 {
                     (self.effects.may_pin, self.effects.cannot_prepare) = (true, true);
                 }
-                inner(&it.query).map_or(Route::Any, |query| self.on_one_shard(query, "a cursor"))
+                inner(&it.query).map_or(Route::Any, |query| self.enclosed(query, Across::Gather))
             }
             FetchStmt(it) => Route::Cursor(it.portalname.clone()),
             ClosePortalStmt(it) => {
@@ -131,17 +131,18 @@ impl Analysis<'_> {
         route
     }
 
-    /// For a query within a statement that cannot span shards.
-    fn on_one_shard(&mut self, query: &NodeEnum, what: &str) -> Route {
-        let refusal = |hint| Report { hint, ..Report::refusal(format!("{what} is not supported across shards"), "") };
+    /// For the query of a cursor or a `COPY`, which spans shards as `across` says.
+    fn enclosed(&mut self, query: &NodeEnum, across: Across) -> Route {
+        let refusal = || Report::refusal("COPY cannot run a write on several shards", "Run the write by itself.");
         match self.statement(query) {
             Route::Split(mut split) => {
-                let hint = "Confine the query to one key, or choose a shard with SET LOCAL shardwright.key = '<key>'.";
-                (split.anchor, split.across) = (None, split.across.and_then(|_| Err(refusal(Some(hint.into())))));
+                let across = if matches!(query, NodeEnum::SelectStmt(_)) { Ok(across) } else { Err(refusal()) };
+                (split.anchor, split.across) = (None, split.across.and(across));
                 Route::Split(split)
             }
-            Route::Whole(_) => Route::Refused(refusal(Some("Run the write by itself.".into()))),
+            Route::Whole(_) => Route::Refused(refusal()),
             Route::Setting(_) => Route::Any,
+            Route::Catalogs => Route::First("system catalogs"),
             route => route,
         }
     }
@@ -152,7 +153,7 @@ impl Analysis<'_> {
         self.effects.may_pin = true;
         self.effects.pins |= !self.effects.settings.is_empty();
         match route {
-            Route::Any | Route::First(_) => Route::First("statements from PREPARE"),
+            Route::Any | Route::First(_) | Route::Catalogs => Route::First("statements from PREPARE"),
             _ => refused(
                 "in a group of several shards, PREPARE takes only reads of whole tables",
                 "Use the driver's prepared statements, which work for any statement.",
@@ -241,20 +242,25 @@ impl Analysis<'_> {
             return refused("each shard has files of its own", "Use COPY with STDIN or STDOUT, or psql's \\copy.");
         }
         let Some(relation) = &copy.relation else {
-            return inner(&copy.query).map_or(Route::Any, |query| self.on_one_shard(query, "COPY TO"));
+            return inner(&copy.query).map_or(Route::Any, |query| self.enclosed(query, Across::CopyOut));
         };
         if !copy.is_from {
-            let from_clause = vec![super::syntax::node(NodeEnum::RangeVar(relation.clone()))];
-            return self.on_one_shard(
-                &NodeEnum::SelectStmt(ast::SelectStmt { from_clause, ..Default::default() }.into()),
-                "COPY TO",
-            );
+            return match self.lookup.relation(name_of(relation)) {
+                // The server refuses these.
+                Relation::Table(table) if table.is_partitioned => Route::Any,
+                Relation::View(view) if !view.is_materialized => Route::Any,
+                _ => {
+                    let from_clause = vec![super::syntax::node(NodeEnum::RangeVar(relation.clone()))];
+                    let select = ast::SelectStmt { from_clause, ..Default::default() };
+                    self.enclosed(&NodeEnum::SelectStmt(select.into()), Across::CopyOut)
+                }
+            };
         }
         (self.effects.writes_rows, self.effects.draws) = (true, true);
         self.add_code_of(relation);
         let table = match self.lookup.relation(name_of(relation)) {
             Relation::Table(table) => table,
-            Relation::View { .. } => {
+            Relation::View(_) => {
                 return refused("COPY to a view is not supported across shards", "Copy to its table.");
             }
             Relation::Temporary => {
@@ -317,8 +323,8 @@ impl Analysis<'_> {
     fn create_from(&mut self, into: Option<&ast::IntoClause>, query: &NodeEnum, is_view: bool) -> Route {
         let Some(table) = into.and_then(|into| into.rel.as_ref()) else { return Route::Any };
         (self.effects.writes, self.effects.changes_schema, self.effects.depends_on_literals) = (true, true, true);
-        if is_view {
-            return Route::Everywhere(None);
+        if let (true, NodeEnum::SelectStmt(select)) = (is_view, query) {
+            return self.materialize(select);
         }
         let source = if let NodeEnum::SelectStmt(select) = query { self.read(select) } else { self.statement(query) };
         let is_empty = into.is_some_and(|into| into.skip_data);
@@ -340,6 +346,18 @@ impl Analysis<'_> {
                 may_differ: true,
                 ..Review::default()
             })),
+        }
+    }
+
+    /// Each shard fills a materialized view from its own rows.
+    fn materialize(&mut self, select: &ast::SelectStmt) -> Route {
+        let sort_clause = if select.limit_count.is_some() { select.sort_clause.clone() } else { Vec::new() };
+        match self.read(&ast::SelectStmt { sort_clause, ..select.clone() }) {
+            Route::Split(split) if split.across != Ok(Across::Concatenate { limit: None }) => refused(
+                "a materialized view cannot combine the rows of several shards, since each fills its own",
+                "Group and join it by the key, or use a table that INSERT ... SELECT fills.",
+            ),
+            _ => Route::Everywhere(None),
         }
     }
 

@@ -9,7 +9,7 @@ use super::catalog::{Relation, Table, name_of};
 use super::query::{Analysis, Input};
 use super::scope::{Origin, ScanId, Scope};
 use super::syntax::{each, inner, is_star, items, targets};
-use super::{Across, Anchor, Parent, Route, WholeWrite};
+use super::{Across, Anchor, Parent, Route, WholeWrite, tree};
 use crate::postgres::error::Report;
 
 /// A write that has been walked.
@@ -53,10 +53,12 @@ impl Analysis<'_> {
         // A write in `WITH` sets this.
         let is_alone = !self.effects.writes || !has_ctes(statement);
         self.effects.writes_rows = true;
+        let can_gather = is_alone && table.is_some() && !matches!(statement, NodeEnum::MergeStmt(_));
         if self.found.writes_whole && self.found.refusal.is_none() {
-            return self.whole_write(table.filter(|_| can_be_replayed && is_alone));
+            return self.whole_write(table.filter(|_| can_be_replayed && is_alone), can_gather);
         }
-        self.route(anchor, across.filter(|_| is_alone).ok_or("this form of write"))
+        let across = across.filter(|_| is_alone).or((can_gather && !is_at_cursor(statement)).then_some(Across::Gather));
+        self.route(anchor, across.ok_or("this form of write"))
     }
 
     pub fn write(&mut self, statement: &NodeEnum, outer: &Scope) -> Write {
@@ -94,7 +96,7 @@ impl Analysis<'_> {
                 self.add_triggers(table);
                 return (Some(table.clone()), self.scan(table, relation));
             }
-            Relation::View { .. } => {
+            Relation::View(_) => {
                 (self.effects.writes, self.effects.may_write_whole) = (true, true);
                 self.found.opaque_function = Some(format!("a write to view {}", name_of(relation)));
             }
@@ -261,7 +263,10 @@ impl Analysis<'_> {
     }
 
     /// `replayed` is the table, if the statement's rows can be replayed.
-    pub fn whole_write(&mut self, replayed: Option<Arc<Table>>) -> Route {
+    pub fn whole_write(&mut self, replayed: Option<Arc<Table>>, can_gather: bool) -> Route {
+        if can_gather && !self.found.scans.is_empty() && self.found.opaque_function.is_none() {
+            return Route::Whole(WholeWrite::Gather);
+        }
         let split = self.found.scans.first().map(|scan| format!("split table {}", scan.table.name));
         let other = split.or(self.found.opaque_function.take()).or(self.found.needs_first.map(Into::into));
         let rounds_floats = self.lookup.defaults().is_some_and(|defaults| defaults.rounds_floats);
@@ -282,6 +287,10 @@ impl Analysis<'_> {
             )),
         }
     }
+}
+
+fn is_at_cursor(statement: &NodeEnum) -> bool {
+    tree::children(statement).into_iter().flatten().any(|it| matches!(it, NodeEnum::CurrentOfExpr(_)))
 }
 
 fn has_ctes(statement: &NodeEnum) -> bool {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::time::timeout;
 
 use super::Session;
 use super::execute::Call;
@@ -18,14 +19,16 @@ use crate::postgres::plan::Across;
 use crate::postgres::plan::key::{NULL_KEY, key_id};
 use crate::postgres::plan::place::Placement;
 use crate::postgres::plan::rewrite::{self, Insert};
-use crate::postgres::server::Audience;
+use crate::postgres::server::{Audience, Backend};
 use crate::postgres::wire::{Arguments, Message};
 
 /// A read that takes longer to begin is waiting for a lock, whose holder may be waiting for the barrier.
 const BARRIER_PATIENCE: Duration = Duration::from_millis(500);
+/// Cancelling costs a connection, so a query that is about to end is left to.
+const CANCEL_PATIENCE: Duration = Duration::from_millis(20);
 
 /// A shard's connection, and the SQL for it.
-type Part<'a> = (usize, Cow<'a, [u8]>);
+pub type Part<'a> = (usize, Cow<'a, [u8]>);
 
 impl Session {
     pub(super) async fn run_across(
@@ -43,6 +46,11 @@ impl Session {
             Placement::One(shard) => (vec![shard], &Across::Write, None),
         };
         let shards: Vec<Arc<Shard>> = shards.into_iter().map(|place| self.layout.shards[place].clone()).collect();
+        match how {
+            Across::Gather => return self.gather(call, &shards, delivery).await,
+            Across::CopyOut => return self.copy_out(call, &shards, delivery).await,
+            _ => {}
+        }
         let places = self.enlist_data(&shards).await?;
         let mut parts = Vec::new();
         for (shard, place) in shards.iter().zip(&places) {
@@ -78,6 +86,38 @@ impl Session {
         parts: &[Part<'_>],
         delivery: &mut Delivery,
     ) -> Result {
+        self.start_together(call, shards, parts).await?;
+        let (limit, places) =
+            (delivery.limit.unwrap_or(u64::MAX), Vec::from_iter(parts.iter().map(|(place, _)| *place)));
+        places.iter().for_each(|place| self.note(*place, &call.plan().effects));
+        for place in &places {
+            if let Err(error) = self.relay(*place, delivery).await {
+                self.stop_reading(&places).await;
+                return Err(error);
+            }
+        }
+        delivery.tag.rows = delivery.tag.rows.min(Some(limit));
+        Ok(())
+    }
+
+    /// After an error, the other shards need not finish their parts.
+    pub(super) async fn stop_reading(&mut self, places: &[usize]) {
+        let patiently = self.held.iter_mut().enumerate().filter(|(place, _)| places.contains(place));
+        drop(timeout(CANCEL_PATIENCE, join_all(patiently.map(|(_, held)| held.lease.outcome()))).await);
+        let busy = places.iter().map(|place| &self.held[*place].lease).filter(|lease| lease.backlog() > 0);
+        let busy: Vec<Arc<Backend>> = busy.map(|lease| lease.backend.clone()).collect();
+        if !busy.is_empty() {
+            self.registration.client.cancel(|backend| busy.iter().any(|it| std::ptr::eq(&**it, backend))).await;
+        }
+    }
+
+    /// Starts a query on each shard, with snapshots that agree on every transaction.
+    pub(super) async fn start_together(
+        &mut self,
+        call: &Call<'_>,
+        shards: &[Arc<Shard>],
+        parts: &[Part<'_>],
+    ) -> Result {
         let needs_barrier = shards.len() > 1 && !self.transaction.has_snapshot;
         loop {
             let mut barrier = Barrier::raise(
@@ -94,7 +134,7 @@ impl Session {
                 Some(held.lease.outcome())
             });
             let mut opened = pin!(join_all(opened));
-            let in_time = tokio::time::timeout(BARRIER_PATIENCE, &mut opened).await.ok();
+            let in_time = timeout(BARRIER_PATIENCE, &mut opened).await.ok();
             barrier.lower().await;
             let is_consistent = in_time.is_some() || !needs_barrier;
             let outcomes = match in_time {
@@ -107,17 +147,11 @@ impl Session {
             }
         }
         for (place, _) in parts {
-            self.note(*place, &call.plan().effects);
             let lease = &mut self.held[*place].lease;
             lease.start(Audience::Router);
             lease.end();
             lease.push().await?;
         }
-        let limit = delivery.limit.unwrap_or(u64::MAX);
-        for (place, _) in parts {
-            self.relay(*place, delivery).await?;
-        }
-        delivery.tag.rows = delivery.tag.rows.min(Some(limit));
         Ok(())
     }
 

@@ -14,12 +14,13 @@ use crate::postgres::peers::Request;
 use crate::postgres::plan::catalog::Isolation;
 use crate::postgres::plan::key::Values;
 use crate::postgres::plan::place::{Placement, place};
-use crate::postgres::plan::{KEY_SETTING, Plan, Route, Setting, explain};
+use crate::postgres::plan::{Across, KEY_SETTING, Plan, Route, Setting, WholeWrite, explain, own_objects};
 use crate::postgres::schema::{PLANNED_SETTINGS, Planned};
 use crate::postgres::server::{Audience, Outcome};
 use crate::postgres::wire::{self, Arguments, Oid, Tag};
 
 /// One run of a statement.
+#[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub sql: &'a [u8],
     pub planned: &'a Planned,
@@ -197,7 +198,7 @@ impl Session {
         self.emit(&tag.message())
     }
 
-    async fn execute_on_shards(&mut self, call: &Call<'_>, delivery: &mut Delivery) -> Result {
+    pub(super) async fn execute_on_shards(&mut self, call: &Call<'_>, delivery: &mut Delivery) -> Result {
         let (plan, layout) = (call.plan(), self.layout.clone());
         let placement = match &plan.route {
             Route::Split(split) => {
@@ -224,6 +225,11 @@ impl Session {
             (Route::Refused(refusal), _) => Err(self.refuse(call, refusal.clone()).await),
             (_, Some(Err(refusal))) => Err(self.refuse(call, refusal).await),
             (Route::Whole(write), _) => self.write_whole(call, write, delivery).await,
+            (Route::Catalogs, _) => {
+                self.begin_implicitly().await?;
+                let (place, sql) = (self.enlist(layout.first()).await?, own_objects::hide(call.text()?)?);
+                self.run(place, sql.as_bytes(), call, delivery).await.map(drop)
+            }
             (Route::CopyIn(table), _) => self.copy_across(call, table, delivery).await,
             (Route::Everywhere(review), _) => self.run_everywhere(call, review.as_ref(), delivery).await,
             (Route::Separately(index), _) => self.run_separately(call, index.as_ref(), delivery).await,
@@ -265,11 +271,17 @@ impl Session {
         }
         let names = shards.iter().map(|shard| shard.name.as_str()).collect::<Vec<_>>().join(", ");
         let line = if names.is_empty() { format!("Router: {why}") } else { format!("Router: {names} ({why})") };
-        match options.is_text {
-            true => delivery.heading = Some(wire::row(&[Some(line.as_bytes())])),
-            false => self.emit(&Report::new("00000", line).notice())?,
-        }
         self.begin_implicitly().await?;
+        let mut lines = vec![line];
+        if matches!(placement, Some(Ok(Placement::Across { how: Across::Gather, .. })))
+            || plan.route == Route::Whole(WholeWrite::Gather)
+        {
+            lines.extend(explain::steps(&Box::pin(self.plan_gather(call, &shards)).await?.gather));
+        }
+        match options.is_text {
+            true => delivery.heading = lines.iter().map(|line| wire::row(&[Some(line.as_bytes())])).collect(),
+            false => self.emit(&Report::new("00000", lines.join("\n")).notice())?,
+        }
         let place = self.enlist(&shards.first().cloned().unwrap_or_else(|| self.any_shard())).await?;
         self.run(place, call.sql, call, delivery).await.map(drop)
     }
@@ -281,7 +293,7 @@ impl Session {
         for sql in statements.into_iter().map(str::as_bytes) {
             while let Err(error) = Box::pin(self.run_in_script(sql)).await {
                 let Error::Moved = error else { return Err(error) };
-                self.refresh_layout()?;
+                self.follow_move()?;
             }
         }
         Ok(())

@@ -14,7 +14,7 @@ use super::execute::Call;
 use super::relay::Kept;
 use crate::postgres::Shard;
 use crate::postgres::error::{Error, Report, Result, sqlstate};
-use crate::postgres::plan::{Plan, Route};
+use crate::postgres::plan::{Across, Plan, Route};
 use crate::postgres::schema::Planned;
 use crate::postgres::server::{Audience, BUFFER_LIMIT, Statement};
 use crate::postgres::wire::{self, Arguments, Malformed, Message, PORTAL, Reader, STATEMENT, Tag, reply};
@@ -112,6 +112,10 @@ impl Extended {
 
     pub fn shard_of(&self, portal: &[u8]) -> Option<&Arc<Shard>> {
         if let Portal::On(shard, _) = self.portals.get(portal)? { Some(shard) } else { None }
+    }
+
+    pub fn shards(&self) -> impl Iterator<Item = &Arc<Shard>> {
+        self.portals.keys().filter_map(|name| self.shard_of(name))
     }
 
     fn statement(&self, name: &[u8]) -> Result<Arc<Statement>> {
@@ -336,6 +340,9 @@ impl Session {
                 arguments: &arguments,
                 is_simple: false,
             };
+            // The data of a `COPY` does not come in parts.
+            let copies = matches!(&planned.plan.route, Route::Split(it) if it.across == Ok(Across::CopyOut));
+            let limit = limit.filter(|_| !copies);
             self.kept = limit.map(|_| Kept::default());
             self.execute(&call).await?;
             let replies = self.kept.take().unwrap_or_default().replies;

@@ -10,6 +10,9 @@ mod copy;
 mod everywhere;
 mod execute;
 mod extended;
+mod fetch;
+mod gather;
+mod layout;
 mod planning;
 mod relay;
 mod state;
@@ -125,9 +128,10 @@ impl Session {
 
     /// A shard has to admit the client too, and has the parameters that the client is told.
     async fn welcome(&mut self) -> Result {
+        self.refresh_layout()?;
         let place = loop {
             match self.enlist(&self.any_shard()).await {
-                Err(Error::Moved) => self.refresh_layout()?,
+                Err(Error::Moved) => self.follow_move()?,
                 place => break place?,
             }
         };
@@ -192,7 +196,7 @@ impl Session {
             loop {
                 match self.serve(&message).await {
                     Ok(()) => break,
-                    Err(Error::Moved) => self.refresh_layout()?,
+                    Err(Error::Moved) => self.follow_move()?,
                     Err(error) => break Box::pin(self.fail(error)).await?,
                 }
             }
@@ -240,12 +244,6 @@ impl Session {
     async fn catch_up(&mut self) -> Result {
         self.send_deferred(None).await?;
         self.settle().await
-    }
-
-    fn refresh_layout(&mut self) -> Result {
-        self.layout = self.router.layout()?;
-        self.planning.reset();
-        Ok(())
     }
 
     fn is_between_transactions(&self) -> bool {

@@ -7,7 +7,7 @@ use super::transaction::{Block, Transaction};
 use crate::postgres::Router;
 use crate::postgres::error::{Report, Result, sqlstate};
 use crate::postgres::plan::Plan;
-use crate::postgres::plan::catalog::{Catalog, Function, Missing, Relation};
+use crate::postgres::plan::catalog::{Catalog, Function, Lookup, Missing, Relation};
 use crate::postgres::plan::shape::Shape;
 use crate::postgres::schema::{Generation, Planned, Planner};
 
@@ -77,7 +77,21 @@ impl Session {
         Err(Report::new(sqlstate::TOO_COMPLEX, format!("the statement's views are nested over {ROUNDS} deep")).into())
     }
 
-    async fn look_up(&mut self, planner: &Planner, missing: Missing) -> Result {
+    /// Runs `work` until the catalog has all that it asks for.
+    pub(super) async fn with_catalog<T>(&mut self, work: impl Fn(&mut Lookup) -> T) -> Result<T> {
+        let planner = self.planner().clone();
+        loop {
+            let catalog = planner.catalog();
+            let mut lookup = Lookup { catalog: &catalog, missing: Missing::default() };
+            let done = work(&mut lookup);
+            if lookup.missing == Missing::default() {
+                return Ok(done);
+            }
+            self.look_up(&planner, lookup.missing).await?;
+        }
+    }
+
+    pub(super) async fn look_up(&mut self, planner: &Planner, missing: Missing) -> Result {
         self.check_not_failed()?;
         for name in missing.functions {
             let function = self.code(&name, "false").await?;

@@ -7,6 +7,7 @@ use bytes::BufMut;
 use super::Session;
 use super::transaction::Block;
 use crate::postgres::error::{Error, Result};
+use crate::postgres::plan::copy_out::Encoder;
 use crate::postgres::server::{Audience, BUFFER_LIMIT, too_many_rows};
 use crate::postgres::wire::{self, Message, Tag, reply};
 
@@ -27,15 +28,17 @@ pub struct Delivery {
     /// How many more rows are, if there is a limit.
     pub limit: Option<u64>,
     pub passes_notices: bool,
-    /// A row to go before the server's.
-    pub heading: Option<Message>,
+    /// Rows to go before the server's.
+    pub heading: Vec<Message>,
+    /// It makes rows the data of a `COPY`.
+    pub encoder: Option<Encoder>,
     /// The sum of the shards' tags.
     pub tag: Tag,
 }
 
 impl Delivery {
     pub fn new(describes: bool) -> Self {
-        Self { describes, limit: None, passes_notices: true, heading: None, tag: Tag::default() }
+        Self { describes, limit: None, passes_notices: true, heading: Vec::new(), encoder: None, tag: Tag::default() }
     }
 
     /// For a shard that does the same as one whose answer the client has had.
@@ -87,7 +90,7 @@ impl Session {
     }
 
     fn takes_all_rows(&self, delivery: &Delivery) -> bool {
-        delivery.limit.is_none() && delivery.heading.is_none() && self.kept.is_none()
+        delivery.limit.is_none() && delivery.heading.is_empty() && delivery.encoder.is_none() && self.kept.is_none()
     }
 
     fn pass_rows_on(&mut self, place: usize) {
@@ -108,7 +111,11 @@ impl Session {
             reply::ROW if delivery.limit == Some(0) => {}
             reply::ROW => {
                 delivery.limit = delivery.limit.map(|limit| limit - 1);
-                delivery.heading.take().iter().chain([&message]).try_for_each(|row| self.emit(row))?;
+                std::mem::take(&mut delivery.heading).iter().try_for_each(|row| self.emit(row))?;
+                match &delivery.encoder {
+                    Some(encoder) => encoder.put(&message, &mut self.client.output)?,
+                    None => self.emit(&message)?,
+                }
             }
             reply::NOTICE if !delivery.passes_notices => {}
             reply::COMMAND_COMPLETE => delivery.tag.add(&Tag::read(&message)),

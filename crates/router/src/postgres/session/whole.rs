@@ -12,9 +12,8 @@ use crate::postgres::error::{Error, Report, Result, sqlstate};
 use crate::postgres::plan::catalog::Table;
 use crate::postgres::plan::rewrite::Replay;
 use crate::postgres::plan::{Effects, WholeWrite};
-use crate::postgres::wire::{self, Arguments, BINARY, Oid, Put};
-
-const TEXT: Oid = 25;
+use crate::postgres::wire::oid::TEXT;
+use crate::postgres::wire::{self, Arguments, BINARY, Put};
 
 /// For each connection, what `whole_writes.sql` has counted.
 pub type WholeWrites = Vec<BTreeMap<String, u64>>;
@@ -44,6 +43,10 @@ fn copies_differ(table: &Table, shard: &str) -> Error {
 impl Session {
     /// The first shard goes first, so its locks put concurrent writes in one order on all.
     pub(super) async fn write_whole(&mut self, call: &Call<'_>, write: &WholeWrite, delivery: &mut Delivery) -> Result {
+        if *write == WholeWrite::Gather {
+            let chosen = self.chosen_key(None).map(|key| vec![self.layout.shard_of(key).clone()]);
+            return self.gather(call, &chosen.unwrap_or_else(|| self.layout.shards.clone()), delivery).await;
+        }
         let places = self.enlist_data(&self.layout.shards.clone()).await?;
         let WholeWrite::Replay(table) = write else { return self.repeat(call, &places, delivery).await };
         let before = self.count_whole_writes(&places[..1], &call.plan().effects, &table.name).await?;

@@ -41,6 +41,8 @@ WITH RECURSIVE own (name, body) AS NOT MATERIALIZED (
 SELECT json_build_object(
     'exists', $3 OR count(*) > 0,
     'is_aggregate', coalesce(bool_or(prokind = 'a'), false),
+    'is_built_in', coalesce(bool_and(oid < 16384 OR EXISTS (
+        SELECT FROM pg_depend WHERE (classid, objid, deptype) = (pg_proc.tableoid, pg_proc.oid, 'e'))), false),
     'is_immutable', coalesce(bool_and(provolatile = 'i'), false),
     'is_volatile', coalesce(bool_or(provolatile = 'v'), true),
     'source', coalesce((TABLE source), ''),

@@ -5,6 +5,9 @@ SELECT coalesce((
         WHEN c.oid < 16384 OR nspname = 'information_schema' THEN '"System"'
         WHEN relkind IN ('v', 'm') THEN json_build_object('View', json_build_object(
             'definition', pg_get_viewdef(c.oid),
+            'is_materialized', relkind = 'm',
+            'reads_as_client', pg_get_userbyid(relowner) = current_user OR EXISTS (
+                SELECT FROM pg_options_to_table(reloptions) WHERE CASE option_name WHEN 'security_invoker' THEN option_value::bool END),
             'columns', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum)))
         WHEN relkind NOT IN ('r', 'p') THEN '"Single"'
         ELSE json_build_object('Table', json_build_object(
@@ -64,6 +67,8 @@ SELECT coalesce((
                     unnest(ARRAY[pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid)]) condition
                 WHERE polrelid = c.oid AND condition IS NOT NULL AND row_security_active(c.oid)),
             'is_unreadable', NOT has_table_privilege(c.oid, 'SELECT'),
+            'is_partitioned', relkind = 'p',
+            'has_row_security', relrowsecurity,
             'has_rules', relhasrules))
         END
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace

@@ -16,8 +16,8 @@ SELECT 1 FROM accounts LIMIT 3
 SELECT 1 FROM accounts LIMIT 0
 SELECT * FROM totals
 SELECT count(*) FROM tasks WHERE tenant_id = '002'
-! SELECT count(*) FROM tasks
-! SELECT * FROM tasks ORDER BY id
+SELECT count(*) FROM tasks
+> SELECT * FROM tasks ORDER BY id
 
 -- Errors are a single server's, and undo the whole statement.
 SELECT * FROM missing
@@ -167,9 +167,11 @@ INSERT INTO former_tenants (id) VALUES (1), (2)
 ALTER SEQUENCE stamped_id_seq RESTART WITH 100
 SELECT 1 FROM accounts FETCH FIRST ROW ONLY
 SELECT 1 FROM accounts LIMIT 2::bigint
-! SELECT (SELECT count(accounts.balance)) FROM accounts
-! SELECT (SELECT max(balance) FROM countries LIMIT 1) FROM accounts
-! UPDATE accounts SET balance = (SELECT random() * 9)
+SELECT (SELECT count(accounts.balance)) FROM accounts
+SELECT (SELECT max(balance) FROM countries LIMIT 1) FROM accounts
+UPDATE accounts SET balance = (SELECT random() * 1e6)
+SELECT count(DISTINCT balance) FROM accounts
+UPDATE accounts SET balance = tenant_id
 
 -- Sequences are asked where they were drawn from.
 INSERT INTO stamped (n) VALUES (2)
@@ -216,3 +218,6 @@ SELECT title = current_setting('app.token') || id FROM tasks
 ROLLBACK
 TRUNCATE later
 SELECT * FROM later
+
+-- Differences that the comparison has found.
+SELECT count(*), COALESCE(0.0) FROM accounts GROUP BY CUBE (COALESCE(0.0))

@@ -2,7 +2,11 @@
 
 mod answers;
 mod commits;
+mod comparison;
+mod followers;
+mod reads;
 mod sessions;
+mod tpch;
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -14,12 +18,15 @@ use protocol::pod_layout::AGENT_DIRECTORY;
 use protocol::router::{ADMIN, RouterConfig, ShardAccess};
 use protocol::{KeyRange, Sharding};
 use tokio::net::TcpListener;
+use tokio_postgres::types::{FromSql, ToSql, Type};
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
 use super::Router;
 
 /// Two routers of one group listen on these ports.
 const ROUTERS: [u16; 2] = [6432, 6433];
+/// Each also listens this much higher, for clients that read from followers.
+const FOR_FOLLOWERS: u16 = 100;
 /// A server with no router, which has the right answers.
 const PLAIN: u16 = 5400;
 /// The shards listen on the ports from this one on.
@@ -27,6 +34,7 @@ const SHARDS: u16 = 5401;
 /// With two shards, these keys are on the first and on the second.
 const KEYS: [u32; 2] = [1, 2];
 
+const REFUSED: &str = "0A000";
 const SCHEMA: &str = include_str!("schema.sql");
 
 fn address(port: u16) -> SocketAddr {
@@ -62,7 +70,8 @@ impl Group {
             passwords: [("app".into(), PASSWORD.into())].into(),
             ..ShardAccess::default()
         };
-        let tables = [("tenants".into(), "id".into())].into();
+        let tables = [("tenants", "id"), ("orders", "o_orderkey"), ("lineitem", "l_orderkey")];
+        let tables = tables.map(|(table, key)| (table.into(), key.into())).into();
         let config = RouterConfig {
             sharding: Sharding { column: Some("tenant_id".into()), tables, ..Sharding::default() },
             shards: KeyRange::equal_parts(shards).into_iter().zip(SHARDS..).map(shard).collect(),
@@ -71,6 +80,7 @@ impl Group {
             peer_token: "token".into(),
             max_clients: 100,
             connections: 20,
+            gather_limit: protocol::router::USUAL_GATHER_LIMIT,
             ..RouterConfig::default()
         };
         let group = Self { pod, routers: ROUTERS.map(|port| Router::new(address(port))), config };
@@ -84,7 +94,8 @@ impl Group {
         }
         group.configure(|_| {});
         for (router, port) in group.routers.iter().zip(ROUTERS) {
-            tokio::spawn(router.clone().serve(TcpListener::bind(address(port)).await.unwrap()));
+            let listen = async |port| TcpListener::bind(address(port)).await.unwrap();
+            tokio::spawn(router.clone().serve(listen(port).await, listen(port + FOR_FOLLOWERS).await));
         }
         group
     }
@@ -105,6 +116,13 @@ impl Group {
         eventually(async || Client::open(port, &format!("user={ADMIN} dbname=postgres")).await.ok()).await
     }
 
+    /// Runs a client's program as the application.
+    async fn run(&self, port: u16, program: &str, arguments: &[&str]) -> String {
+        let login =
+            [("PGHOST", "127.0.0.1"), ("PGUSER", "app"), ("PGPASSWORD", PASSWORD), ("PGPORT", &port.to_string())];
+        self.pod.run(Command::new(program).args(arguments).envs(login)).await.unwrap()
+    }
+
     fn configure(&self, change: impl Fn(&mut RouterConfig)) {
         let mut config = self.config.clone();
         change(&mut config);
@@ -119,6 +137,27 @@ impl Group {
 }
 
 struct Client(tokio_postgres::Client);
+
+/// Lines, or an error's [`code`].
+type Answer = Result<Vec<String>, String>;
+
+fn sorted(mut answer: Answer) -> Answer {
+    answer.iter_mut().for_each(|lines| lines.sort());
+    answer
+}
+
+/// A value of any type, with its bytes escaped.
+struct Raw(String);
+
+impl FromSql<'_> for Raw {
+    fn from_sql(_: &Type, raw: &[u8]) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
+        Ok(Self(raw.escape_ascii().to_string()))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
 
 /// An error's SQLSTATE, or what has become of the connection.
 fn code(error: tokio_postgres::Error) -> String {
@@ -140,7 +179,7 @@ impl Client {
     }
 
     /// Each row, with `|` between its values, and each command's count of rows after `#`.
-    async fn replies(&self, sql: &str) -> Result<Vec<String>, String> {
+    async fn replies(&self, sql: &str) -> Answer {
         let messages = self.0.simple_query(sql).await.map_err(code)?;
         let lines = messages.iter().filter_map(|message| match message {
             SimpleQueryMessage::Row(row) => {
@@ -150,6 +189,18 @@ impl Client {
             _ => None,
         });
         Ok(lines.collect())
+    }
+
+    /// Each row with its columns' names and types, in the extended protocol. Values come in binary there.
+    async fn prepared(&self, sql: &str, values: &[&(dyn ToSql + Sync)]) -> Answer {
+        let rows = self.0.query(sql, values).await.map_err(code)?;
+        let line = |row: &tokio_postgres::Row| {
+            let values = row.columns().iter().enumerate();
+            let values = values
+                .map(|(place, it)| (it.name(), it.type_().name(), row.get::<_, Option<Raw>>(place).map(|it| it.0)));
+            format!("{:?}", Vec::from_iter(values))
+        };
+        Ok(rows.iter().map(line).collect())
     }
 
     async fn query(&self, sql: &str) -> String {

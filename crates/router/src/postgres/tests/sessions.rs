@@ -191,7 +191,10 @@ fn a_pipeline_that_spans_shards_is_one_transaction() {
             raw.outcome().await.err().map(|error| error.code().unwrap().to_owned())
         };
         assert_eq!(send(&["1, 1", "2, 1", "3, 1", "2, 1", "4, 1"]).await.as_deref(), Some("23505"));
-        assert_eq!(send(&["1, 1", "(SELECT count(*) FROM accounts), 1"]).await.as_deref(), Some("0A000"));
+        assert_eq!(
+            send(&["1, 1", "length(query_to_xml('', true, true, '')::text), 1"]).await.as_deref(),
+            Some("0A000")
+        );
         assert_eq!(client.query("TABLE accounts").await, "");
         assert_eq!(send(&["1, 1", "2, 1", "3, 1"]).await, None);
         assert_eq!(client.query("TABLE accounts").await, "1|1\n3|1\n2|1");

@@ -55,6 +55,7 @@ pub fn next(
         peers: pods.iter().filter_map(|pod| Some(SocketAddr::new(pod.address?.parse().ok()?, PORT))).collect(),
         peer_token: Some(current.peer_token.clone()).filter(|token| !token.is_empty()).or_else(new_token)?,
         max_clients: router.max_clients(),
+        gather_limit: router.gather_limit(),
         connections: spec.tablets.connections_for_each(router.replicas()).try_into().unwrap_or(u32::MAX),
         certificates: match stage.accepts_tls() {
             true => Some(certificates(cluster, pass, group, spec, &accesses, current.certificates.clone())?),

@@ -46,7 +46,7 @@ pub fn ensure_old_names(cluster: &ClusterState, pass: &mut Pass, group: &str, sp
         return;
     }
     for (name, is_leader) in services.iter().zip([true, false]) {
-        let mut service = Proxy::Router(&stem).service_named(&owner, name, false);
+        let mut service = Proxy::Router(&stem).service_instead_of(&owner, name, is_leader);
         if is_leader || !spec.tablets.service.leader_only {
             render::shard::expose(&mut service, &spec.tablets.service);
         }

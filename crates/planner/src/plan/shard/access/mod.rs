@@ -109,7 +109,7 @@ impl<'a, 'w: 'a> ShardState<'a, 'w> {
             ca_file: ca_file(self.group()),
             has_pooler: self.spec.tablets.pooler.is_some(),
             router: self.spec.routed_by.as_ref().filter(|_| self.spec.key_range.is_full()).map(|it| it.name.clone()),
-            leads_to_router: false,
+            routed_replicas: None,
         }
     }
 
