@@ -63,7 +63,8 @@ fn shards_limit(select: &ast::SelectStmt) -> Result<Option<NodeEnum>, Report> {
 }
 
 fn skips_locked(select: &ast::SelectStmt) -> bool {
-    let skips = |it| matches!(it, &NodeEnum::LockingClause(ref it) if it.wait_policy() == LockWaitPolicy::LockWaitSkip);
+    let skips =
+        |it: &NodeEnum| matches!(it, NodeEnum::LockingClause(it) if it.wait_policy() == LockWaitPolicy::LockWaitSkip);
     each(&select.locking_clause).any(skips)
 }
 

@@ -109,7 +109,7 @@ struct Facts {
 
 impl Facts {
     fn is_closed(&self, is_nested: bool) -> bool {
-        !self.found.has_outer_ctes && !(is_nested && self.found.has_outer_columns)
+        !(self.found.has_outer_ctes || (is_nested && self.found.has_outer_columns))
     }
 }
 
