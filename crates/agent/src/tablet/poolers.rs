@@ -116,6 +116,7 @@ mod tests {
     fn a_drain_gives_way_to_a_transaction_that_waits_for_another_shard_but_not_for_ever() {
         let (mut poolers, timeout) = (Poolers::default(), Duration::from_secs(2));
         let (mut now, mut paused) = (Duration::ZERO, Duration::ZERO);
+        poolers.calls.insert("router".into(), (Call::default(), now));
         while !poolers.drain(timeout, true, now) {
             let seen = Some(LeaderStatus { drain: poolers.drain.map(drain_id), ..LeaderStatus::default() });
             let call = Call { pooler: "router".into(), seen, open: Some(1), is_blocked: true };
