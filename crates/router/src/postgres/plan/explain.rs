@@ -32,7 +32,7 @@ pub fn describe(
             let cause = unconfined
                 .map_or("the keys may be on several shards".into(), |table| format!("no key confines {table}"));
             let then = match how {
-                Across::Write | Across::Insert(..) => "each writes its own rows",
+                Across::Write(_) | Across::Insert(..) => "each writes its own rows",
                 Across::Concatenate { .. } => "their rows are concatenated",
                 Across::Gather => "their rows are brought together",
                 Across::CopyOut => "the router formats their rows",
@@ -51,7 +51,9 @@ pub fn describe(
         (Route::CopyIn(table), _) if table.key.is_some() => (all(), "each row goes to the shard of its key"),
         (Route::CopyIn(_), _) => (all(), "each writes its copy of the whole table"),
         (Route::Setting(_) | Route::Control(_) | Route::Held, _) => (Vec::new(), "each shard that the session uses"),
-        (Route::Last | Route::Cursor(_) | Route::Deallocate(_), _) => (Vec::new(), "the shard of an earlier statement"),
+        (Route::Last | Route::Cursor(..) | Route::Deallocate(_), _) => {
+            (Vec::new(), "the shard of an earlier statement")
+        }
         (Route::Script, _) => (Vec::new(), "each statement goes its own way"),
         (Route::Any | Route::Split(_), _) => (Vec::new(), "any shard, since it uses no split table"),
     };

@@ -15,6 +15,7 @@ pub mod rewrite;
 mod route;
 mod scope;
 pub mod shape;
+pub mod snapshot;
 pub mod syntax;
 #[cfg(test)]
 mod tests;
@@ -59,8 +60,8 @@ pub enum Route {
     Catalogs,
     /// It asks about the session's last statement, as `currval` does.
     Last,
-    /// To the shard on which this cursor was declared.
-    Cursor(String),
+    /// To the shards on which this cursor was declared.
+    Cursor(String, Fetch),
     Split(Box<Split>),
     Whole(WholeWrite),
     CopyIn(Arc<Table>),
@@ -77,6 +78,16 @@ pub enum Route {
     /// Several statements, each of which is planned when its turn comes.
     Script,
     Refused(Report),
+}
+
+/// What is asked of a cursor. `ALL` is the greatest count.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fetch {
+    Rows(u64),
+    Skip(u64),
+    Close,
+    /// It needs a cursor that can go backwards.
+    Other,
 }
 
 /// A statement that uses split tables, or may.
@@ -112,8 +123,8 @@ pub enum Across {
     Gather,
     /// The router runs the query of a `COPY TO`, and formats its rows.
     CopyOut,
-    /// Each shard updates or deletes its own rows.
-    Write,
+    /// Each shard updates or deletes its own rows. The table is given if it has to keep to one [`snapshot`].
+    Write(Option<Arc<Table>>),
     /// Each shard is sent its own rows.
     Insert(Arc<Table>, Option<Parent>),
 }

@@ -81,7 +81,9 @@ pub fn place<'a, P>(
             shards.sort_unstable();
             let is_trimming = shards.iter().any(|shard| layout.shards[*shard].is_trimming());
             match how {
-                Across::Concatenate { .. } | Across::Write if is_trimming && column.is_none() => gathered(shards, how),
+                Across::Concatenate { .. } | Across::Write(_) if is_trimming && column.is_none() => {
+                    gathered(shards, how)
+                }
                 _ => Placement::Across { shards, how, column },
             }
         }

@@ -10,11 +10,12 @@ use super::catalog::{Isolation, Relation, name_of, quoted};
 use super::query::{Analysis, Findings};
 use super::scope::Scope;
 use super::syntax::{each, inner, is_on, items, option, words};
-use super::{Across, Control, Explain, NewIndex, Review, Route, Setting};
+use super::{Across, Control, Explain, Fetch, NewIndex, Review, Route, Setting};
 use crate::postgres::error::Report;
 
 const SEPARATELY: Route = Route::Separately(None);
 /// `CURSOR_OPT_HOLD`.
+pub const SCROLL: i32 = 0x2;
 const WITH_HOLD: i32 = 0x20;
 
 fn refused(message: &str, hint: &str) -> Route {
@@ -73,12 +74,24 @@ impl Analysis<'_> {
                 if it.options & WITH_HOLD != 0 {
                     (self.effects.may_pin, self.effects.cannot_prepare) = (true, true);
                 }
-                inner(&it.query).map_or(Route::Any, |query| self.enclosed(query, Across::Gather))
+                let streams = |own: &Across| *own == Across::Concatenate { limit: None } && it.options & SCROLL == 0;
+                let across = |own| if streams(&own) { own } else { Across::Gather };
+                inner(&it.query).map_or(Route::Any, |query| self.enclosed(query, across))
             }
-            FetchStmt(it) => Route::Cursor(it.portalname.clone()),
+            FetchStmt(it) => {
+                self.effects.depends_on_literals = true;
+                let count = u64::try_from(it.how_many)
+                    .ok()
+                    .filter(|count| *count > 0 && it.direction() == ast::FetchDirection::FetchForward);
+                let count = count.map(|count| if count == i64::MAX as u64 { u64::MAX } else { count });
+                Route::Cursor(
+                    it.portalname.clone(),
+                    count.map_or(Fetch::Other, if it.ismove { Fetch::Skip } else { Fetch::Rows }),
+                )
+            }
             ClosePortalStmt(it) => {
                 self.effects.may_pin = true;
-                if it.portalname.is_empty() { Route::Held } else { Route::Cursor(it.portalname.clone()) }
+                if it.portalname.is_empty() { Route::Held } else { Route::Cursor(it.portalname.clone(), Fetch::Close) }
             }
             DiscardStmt(it) => {
                 self.effects.may_pin = true;
@@ -132,12 +145,13 @@ impl Analysis<'_> {
     }
 
     /// For the query of a cursor or a `COPY`, which spans shards as `across` says.
-    fn enclosed(&mut self, query: &NodeEnum, across: Across) -> Route {
+    fn enclosed(&mut self, query: &NodeEnum, across: impl FnOnce(Across) -> Across) -> Route {
         let refusal = || Report::refusal("COPY cannot run a write on several shards", "Run the write by itself.");
         match self.statement(query) {
             Route::Split(mut split) => {
-                let across = if matches!(query, NodeEnum::SelectStmt(_)) { Ok(across) } else { Err(refusal()) };
-                (split.anchor, split.across) = (None, split.across.and(across));
+                let across =
+                    |own| if matches!(query, NodeEnum::SelectStmt(_)) { Ok(across(own)) } else { Err(refusal()) };
+                (split.anchor, split.across) = (None, split.across.and_then(across));
                 Route::Split(split)
             }
             Route::Whole(_) => Route::Refused(refusal()),
@@ -242,7 +256,7 @@ impl Analysis<'_> {
             return refused("each shard has files of its own", "Use COPY with STDIN or STDOUT, or psql's \\copy.");
         }
         let Some(relation) = &copy.relation else {
-            return inner(&copy.query).map_or(Route::Any, |query| self.enclosed(query, Across::CopyOut));
+            return inner(&copy.query).map_or(Route::Any, |query| self.enclosed(query, |_| Across::CopyOut));
         };
         if !copy.is_from {
             return match self.lookup.relation(name_of(relation)) {
@@ -252,7 +266,7 @@ impl Analysis<'_> {
                 _ => {
                     let from_clause = vec![super::syntax::node(NodeEnum::RangeVar(relation.clone()))];
                     let select = ast::SelectStmt { from_clause, ..Default::default() };
-                    self.enclosed(&NodeEnum::SelectStmt(select.into()), Across::CopyOut)
+                    self.enclosed(&NodeEnum::SelectStmt(select.into()), |_| Across::CopyOut)
                 }
             };
         }

@@ -8,7 +8,8 @@ use pg_query::{Node, NodeEnum};
 use super::catalog::{Relation, Table, name_of};
 use super::query::{Analysis, Input};
 use super::scope::{Origin, ScanId, Scope};
-use super::syntax::{each, inner, is_star, items, targets};
+use super::snapshot::picks_one_row;
+use super::syntax::{alias_of, each, inner, is_star, items, targets};
 use super::{Across, Anchor, Parent, Route, WholeWrite, tree};
 use crate::postgres::error::Report;
 
@@ -150,10 +151,19 @@ impl Analysis<'_> {
         let input = self.from(from, target, outer);
         let scope = outer.with(&input.items);
         self.condition(condition, &scope, &(first..self.found.scans.len()));
+        // The cursor evaluates the condition once more, and takes the right to read every row.
+        let has_cursor = |table: &&Arc<Table>| {
+            let alias = relation.as_ref().map_or("", alias_of);
+            !(picks_one_row(condition, alias, table) || table.is_unreadable || table.has_rules)
+                && (condition.is_some() || table.policies.is_empty())
+                && self.found.volatile_calls == 0
+                && !self.found.has_locks
+        };
+        let across = Across::Write(table.as_ref().filter(has_cursor).cloned());
         expressions.for_each(|expression| self.expression(expression, &scope));
         let is_at_cursor = matches!(condition, Some(NodeEnum::CurrentOfExpr(_)));
         let anchor = self.anchor(&candidates, &input.items).filter(|_| !is_at_cursor);
-        Write { table, across: anchor.is_some().then_some(Across::Write), anchor, can_be_replayed: false }
+        Write { table, across: anchor.is_some().then_some(across), anchor, can_be_replayed: false }
     }
 
     /// No condition confines a `MERGE`, which also acts on the rows that do not match.

@@ -2,25 +2,27 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use postgres_protocol::escape::escape_identifier;
 use tokio::time::timeout;
 
 use super::Session;
+use super::connections::Held;
 use super::execute::Call;
 use super::relay::Delivery;
 use crate::postgres::Shard;
 use crate::postgres::barrier::Barrier;
 use crate::postgres::error::{Report, Result};
-use crate::postgres::plan::Across;
+use crate::postgres::plan::catalog::Table;
 use crate::postgres::plan::key::{NULL_KEY, key_id};
 use crate::postgres::plan::place::Placement;
 use crate::postgres::plan::rewrite::{self, Insert};
+use crate::postgres::plan::{Across, snapshot};
 use crate::postgres::server::{Audience, Backend};
-use crate::postgres::wire::{Arguments, Message};
+use crate::postgres::wire::{Arguments, Message, Tag};
 
 /// A read that takes longer to begin is waiting for a lock, whose holder may be waiting for the barrier.
 const BARRIER_PATIENCE: Duration = Duration::from_millis(500);
@@ -29,6 +31,15 @@ const CANCEL_PATIENCE: Duration = Duration::from_millis(20);
 
 /// A shard's connection, and the SQL for it.
 pub type Part<'a> = (usize, Cow<'a, [u8]>);
+
+/// How a shard is made to take its snapshot.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    /// Its query is bound, and has yet to be executed.
+    Query,
+    /// Its statement declares this cursor.
+    Cursor(&'a str),
+}
 
 impl Session {
     pub(super) async fn run_across(
@@ -42,8 +53,8 @@ impl Session {
                 return self.insert(call, Insert::new(call.text()?, table, parent.as_ref())?, delivery).await;
             }
             Placement::Across { shards, how, column } => (shards, how, column),
-            Placement::Confined { shard, column } => (vec![shard], &Across::Write, Some(column)),
-            Placement::One(shard) => (vec![shard], &Across::Write, None),
+            Placement::Confined { shard, column } => (vec![shard], &Across::Write(None), Some(column)),
+            Placement::One(shard) => (vec![shard], &Across::Write(None), None),
         };
         let shards: Vec<Arc<Shard>> = shards.into_iter().map(|place| self.layout.shards[place].clone()).collect();
         match how {
@@ -59,18 +70,65 @@ impl Session {
                 None => (*place, call.sql.into()),
             });
         }
+        if let Some(name) = &call.plan().effects.declares_cursor {
+            delivery.tag = Tag::of("DECLARE CURSOR");
+            return self.declare(name, call, &shards, &parts).await;
+        }
         if let Across::Concatenate { limit } = how {
             let unreadable = || Report::refusal("the router cannot read this LIMIT", "Give it as a whole number.");
             delivery.limit =
                 limit.as_ref().map(|limit| call.values().count(limit).ok_or_else(unreadable)).transpose()?;
             return self.concatenate(call, &shards, &parts, delivery).await;
         }
+        let table = if let Across::Write(table) = how { table.as_deref() } else { None };
+        self.change(call, table.filter(|_| self.needs_barrier(&shards)), &shards, parts, delivery).await
+    }
+
+    /// Runs an `UPDATE` or a `DELETE`. With a table, it keeps to one [`snapshot`].
+    async fn change(
+        &mut self,
+        call: &Call<'_>,
+        table: Option<&Table>,
+        shards: &[Arc<Shard>],
+        mut parts: Vec<Part<'_>>,
+        delivery: &mut Delivery,
+    ) -> Result {
+        let (places, mut types) = (Vec::from_iter(parts.iter().map(|(place, _)| *place)), call.types.to_vec());
+        if let Some(table) = table {
+            // The cursor may lack the only use of a parameter, which is what gives that its type.
+            if !call.arguments.values.is_empty() {
+                types = self.ask_about(call.sql, call.types).await?.parameters;
+            }
+            let mut cursors = Vec::new();
+            for (place, sql) in &mut parts {
+                let [cursor, write] = snapshot::keep_to_cursor(&String::from_utf8_lossy(sql), table)?;
+                self.held[*place].lease.run_ahead(snapshot::HORIZON.as_bytes(), &[], &Arguments::default());
+                cursors.push((*place, cursor.into_bytes().into()));
+                *sql = write.into_bytes().into();
+            }
+            let arguments = Arguments { result_formats: Vec::new(), ..call.arguments.clone() };
+            let declare = Call { types: &types, arguments: &arguments, ..*call };
+            self.take_snapshots(&declare, shards, &cursors, Start::Cursor(snapshot::CURSOR)).await?;
+        }
         let before = self.count_whole_writes(&places, &call.plan().effects, "").await?;
         // In the layout's order, so that two such statements do not deadlock.
         for (place, sql) in &parts {
-            self.run(*place, sql, call, delivery).await?;
+            self.run(*place, sql, &Call { types: &types, ..*call }, delivery).await?;
+        }
+        if table.is_some() {
+            self.on_places(&places, &format!("CLOSE {}", snapshot::CURSOR)).await?;
         }
         self.check_whole_writes(&places, &call.plan().effects, ("", 0), before).await
+    }
+
+    /// Runs a statement on several connections at once.
+    pub(super) async fn on_places(&mut self, places: &[usize], sql: &str) -> Result {
+        let chosen = self.held.iter_mut().enumerate().filter(|(place, _)| places.contains(place));
+        let runs = chosen.map(|(_, held)| {
+            held.lease.run(sql.as_bytes(), &[], &Arguments::default());
+            held.lease.outcome()
+        });
+        join_all(runs).await.into_iter().try_for_each(|outcome| outcome.map(drop))
     }
 
     pub(super) async fn enlist_data(&mut self, shards: &[Arc<Shard>]) -> Result<Vec<usize>> {
@@ -111,41 +169,61 @@ impl Session {
         }
     }
 
-    /// Starts a query on each shard, with snapshots that agree on every transaction.
+    fn needs_barrier(&self, shards: &[Arc<Shard>]) -> bool {
+        shards.len() > 1 && !self.transaction.has_snapshot
+    }
+
+    /// Has each shard take a snapshot for its part, so that they agree on every transaction.
+    pub(super) async fn take_snapshots(
+        &mut self,
+        call: &Call<'_>,
+        shards: &[Arc<Shard>],
+        parts: &[Part<'_>],
+        start: Start<'_>,
+    ) -> Result {
+        let guarded = if self.needs_barrier(shards) { shards } else { &[] };
+        loop {
+            let mut barrier = Barrier::raise(&self.router.config, &self.identity.login.database, guarded).await?;
+            let opened = self.held.iter_mut().enumerate().filter_map(|(place, Held { lease, .. })| {
+                let (_, sql) = parts.iter().find(|(it, _)| *it == place)?;
+                match start {
+                    Start::Query => {
+                        lease.open(sql, call.types, call.arguments);
+                        lease.sync();
+                    }
+                    Start::Cursor(_) => lease.run(sql, call.types, call.arguments),
+                }
+                Some(lease.outcome())
+            });
+            let mut opened = Box::pin(join_all(opened));
+            let in_time = timeout(BARRIER_PATIENCE, &mut opened).await.ok();
+            barrier.lower().await;
+            let is_consistent = in_time.is_some() || guarded.is_empty();
+            let outcomes = match in_time {
+                Some(outcomes) => outcomes,
+                None => opened.as_mut().await,
+            };
+            drop(opened);
+            outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))?;
+            match start {
+                _ if is_consistent => return Ok(()),
+                Start::Query => {}
+                Start::Cursor(name) => {
+                    let places = Vec::from_iter(parts.iter().map(|(place, _)| *place));
+                    self.on_places(&places, &format!("CLOSE {}", escape_identifier(name))).await?;
+                }
+            }
+        }
+    }
+
+    /// Starts a query on each shard, with such snapshots.
     pub(super) async fn start_together(
         &mut self,
         call: &Call<'_>,
         shards: &[Arc<Shard>],
         parts: &[Part<'_>],
     ) -> Result {
-        let needs_barrier = shards.len() > 1 && !self.transaction.has_snapshot;
-        loop {
-            let mut barrier = Barrier::raise(
-                &self.router.config,
-                &self.identity.login.database,
-                if needs_barrier { shards } else { &[] },
-            )
-            .await?;
-            let leases = self.held.iter_mut().enumerate();
-            let opened = leases.filter_map(|(place, held)| {
-                let (_, sql) = parts.iter().find(|(it, _)| *it == place)?;
-                held.lease.open(sql, call.types, call.arguments);
-                held.lease.sync();
-                Some(held.lease.outcome())
-            });
-            let mut opened = pin!(join_all(opened));
-            let in_time = timeout(BARRIER_PATIENCE, &mut opened).await.ok();
-            barrier.lower().await;
-            let is_consistent = in_time.is_some() || !needs_barrier;
-            let outcomes = match in_time {
-                Some(outcomes) => outcomes,
-                None => opened.await,
-            };
-            outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))?;
-            if is_consistent {
-                break;
-            }
-        }
+        self.take_snapshots(call, shards, parts, Start::Query).await?;
         for (place, _) in parts {
             let lease = &mut self.held[*place].lease;
             lease.start(Audience::Router);

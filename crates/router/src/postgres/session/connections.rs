@@ -227,7 +227,7 @@ impl Session {
             self.planning.reset();
         }
         if let Some(cursor) = &effects.declares_cursor {
-            self.cursors.insert(cursor.clone().into(), held.lease.shard.clone());
+            self.cursors.insert(cursor.clone().into(), vec![held.lease.shard.clone()]);
         }
         self.note_draw(place, effects);
     }
@@ -273,7 +273,7 @@ impl Session {
         for held in &mut self.held {
             (held.lease.pass, held.has_joined, held.wrote, held.has_data, held.cannot_prepare) = Default::default();
         }
-        self.cursors.retain(|_, shard| self.held.iter().any(|held| held.is_on(shard)));
+        self.cursors.retain(|_, shards| shards.iter().all(|shard| self.held.iter().any(|held| held.is_on(shard))));
         self.extended.end_transaction();
         let ended = std::mem::take(&mut self.transaction);
         if ended.changed_schema || ended.has_settings() {

@@ -47,7 +47,11 @@ impl Call<'_> {
 
 impl Session {
     pub(super) fn shard_of_cursor(&self, name: &[u8]) -> Arc<Shard> {
-        self.extended.shard_of(name).or(self.cursors.get(name)).cloned().unwrap_or_else(|| self.any_shard())
+        self.extended
+            .shard_of(name)
+            .or(self.cursors.get(name).and_then(|it| it.first()))
+            .cloned()
+            .unwrap_or_else(|| self.any_shard())
     }
 
     fn shard_of_last_draw(&self) -> Arc<Shard> {
@@ -66,7 +70,9 @@ impl Session {
             Route::Deallocate(name) if self.extended.has(name.as_bytes()) => return Ok(None),
             Route::First(_) | Route::Deallocate(_) => layout.first().clone(),
             Route::Last => self.shard_of_last_draw(),
-            Route::Cursor(name) => self.shard_of_cursor(name.as_bytes()),
+            Route::Cursor(name, _) if self.shards_of_cursor(name.as_bytes()).is_none() => {
+                self.shard_of_cursor(name.as_bytes())
+            }
             Route::Split(split) => {
                 match place(split, &plan.effects, &call.values(), layout, self.chosen_key(split.key_type)) {
                     Ok(Placement::One(shard)) => layout.shards[shard].clone(),
@@ -147,6 +153,10 @@ impl Session {
         self.check_not_failed()?;
         self.close_batch().await?;
         let place = self.enlist(&self.any_shard()).await?;
+        self.ask_at(place, sql, types).await
+    }
+
+    pub(super) async fn ask_at(&mut self, place: usize, sql: &[u8], types: &[Oid]) -> Result<Outcome> {
         let lease = &mut self.held[place].lease;
         lease.describe_own(sql, types);
         lease.sync();
@@ -225,6 +235,7 @@ impl Session {
             (Route::Refused(refusal), _) => Err(self.refuse(call, refusal.clone()).await),
             (_, Some(Err(refusal))) => Err(self.refuse(call, refusal).await),
             (Route::Whole(write), _) => self.write_whole(call, write, delivery).await,
+            (Route::Cursor(name, fetch), _) => self.use_cursor(name, *fetch, call, delivery).await,
             (Route::Catalogs, _) => {
                 self.begin_implicitly().await?;
                 let (place, sql) = (self.enlist(layout.first()).await?, own_objects::hide(call.text()?)?);

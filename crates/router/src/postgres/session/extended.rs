@@ -11,10 +11,10 @@ use bytes::BufMut;
 
 use super::Session;
 use super::execute::Call;
-use super::relay::Kept;
+use super::relay::{Delivery, Kept};
 use crate::postgres::Shard;
 use crate::postgres::error::{Error, Report, Result, sqlstate};
-use crate::postgres::plan::{Across, Plan, Route};
+use crate::postgres::plan::{Across, Fetch, Plan, Route};
 use crate::postgres::schema::Planned;
 use crate::postgres::server::{Audience, BUFFER_LIMIT, Statement};
 use crate::postgres::wire::{self, Arguments, Malformed, Message, PORTAL, Reader, STATEMENT, Tag, reply};
@@ -52,6 +52,8 @@ enum Portal {
     On(Arc<Shard>, Arc<Planned>),
     /// The router carries it out when it is executed.
     Bound(Arc<Statement>, Message),
+    /// Its rows are in this cursor, which several shards have.
+    Cursor(Arc<Statement>, Message, String),
     /// It has run, and the client has yet to fetch these replies.
     Ran(Arc<Statement>, Message, VecDeque<Message>),
 }
@@ -129,7 +131,7 @@ impl Extended {
     fn add_portal(&mut self, name: &[u8], portal: Portal) -> Result {
         let size = |portal: &Portal| match portal {
             Portal::On(..) => OVERHEAD,
-            Portal::Bound(_, bind) => OVERHEAD + bind.bytes().len(),
+            Portal::Bound(_, bind) | Portal::Cursor(_, bind, _) => OVERHEAD + bind.bytes().len(),
             Portal::Ran(.., replies) => OVERHEAD + replies.iter().map(|it| it.bytes().len()).sum::<usize>(),
         };
         if !name.is_empty()
@@ -217,7 +219,7 @@ impl Session {
             self.get_ready_for(&planned.plan).await?;
             // Only the shard that has a cursor, or a statement from `PREPARE`, can describe its rows.
             match &planned.plan.route {
-                Route::Cursor(name) => return self.enlist(&self.shard_of_cursor(name.as_bytes())).await.map(Some),
+                Route::Cursor(name, _) => return self.enlist(&self.shard_of_cursor(name.as_bytes())).await.map(Some),
                 Route::First(_) => return self.enlist(&self.layout.first().clone()).await.map(Some),
                 _ => {}
             }
@@ -286,7 +288,14 @@ impl Session {
                 self.extended.deferred.push_back(Deferred::Describe(statement));
                 Ok(())
             }
-            (PORTAL, Some(Portal::Bound(statement, bind) | Portal::Ran(statement, bind, _))) => {
+            (
+                PORTAL,
+                Some(
+                    Portal::Bound(statement, bind)
+                    | Portal::Cursor(statement, bind, _)
+                    | Portal::Ran(statement, bind, _),
+                ),
+            ) => {
                 let (statement, bind) = (statement.clone(), bind.clone());
                 Box::pin(self.describe_bound(&statement, &bind)).await
             }
@@ -297,8 +306,12 @@ impl Session {
 
     async fn describe_bound(&mut self, statement: &Statement, bind: &Message) -> Result {
         self.send_deferred(None).await?;
-        let description = match self.plan_statement(statement).await?.plan.route {
+        let description = match &self.plan_statement(statement).await?.plan.route {
             Route::Control(_) | Route::Deallocate(_) => None,
+            Route::Cursor(name, _) => {
+                let place = self.enlist(&self.shard_of_cursor(name.as_bytes())).await?;
+                self.ask_at(place, &statement.sql, &statement.types).await?.description
+            }
             _ => self.ask_about(&statement.sql, &statement.types).await?.description,
         };
         let Some(description) = description else { return self.reply(reply::NO_DATA, &[]).await };
@@ -315,6 +328,11 @@ impl Session {
             Some(_) => {
                 return Box::pin(self.execute_bound(name, usize::try_from(limit).ok().filter(|it| *it > 0))).await;
             }
+            None if self.shards_of_cursor(name).is_some() => {
+                return Err(
+                    Report::refusal("a cursor of several shards cannot be executed as a portal", "Use FETCH.").into()
+                );
+            }
             None => None,
         };
         let place = self.forward_to_portal(name, message).await?;
@@ -330,6 +348,13 @@ impl Session {
 
     async fn execute_bound(&mut self, name: &[u8], limit: Option<usize>) -> Result {
         self.catch_up().await?;
+        if limit.is_some() {
+            self.make_cursor(name).await?;
+        }
+        if let Some(Portal::Cursor(statement, bind, cursor)) = self.extended.portals.get(name) {
+            let (statement, bind, cursor) = (statement.clone(), bind.clone(), cursor.clone());
+            return self.fetch_portal(&statement, &bind, &cursor, limit.map_or(u64::MAX, |it| it as u64)).await;
+        }
         if let Some(Portal::Bound(statement, bind)) = self.extended.portals.get(name) {
             let (statement, bind) = (statement.clone(), bind.clone());
             let (planned, arguments) = (self.plan_statement(&statement).await?, Arguments::read(read_bind(&bind)?.2)?);
@@ -367,11 +392,55 @@ impl Session {
         Ok(())
     }
 
+    /// A portal whose shards' rows are concatenated needs none of them kept, however many the client takes at a time.
+    async fn make_cursor(&mut self, name: &[u8]) -> Result {
+        let Some(Portal::Bound(statement, bind)) = self.extended.portals.get(name) else { return Ok(()) };
+        let (statement, bind) = (statement.clone(), bind.clone());
+        let plan = self.plan_statement(&statement).await?.plan.clone();
+        let streams = matches!(&plan.route, Route::Split(it) if it.across == Ok(Across::Concatenate { limit: None }));
+        if !streams || plan.explain.is_some() || plan.effects.declares_cursor.is_some() {
+            return Ok(());
+        }
+        let cursor = format!("shardwright_{}", crate::next_id());
+        let sql = [format!("DECLARE {cursor} NO SCROLL CURSOR FOR ").as_bytes(), &statement.sql].concat();
+        let arguments = Arguments { result_formats: Vec::new(), ..Arguments::read(read_bind(&bind)?.2)? };
+        let call = Call {
+            sql: &sql,
+            planned: &self.plan(&sql).await?,
+            types: &statement.types,
+            arguments: &arguments,
+            is_simple: false,
+        };
+        self.get_ready_for(call.plan()).await?;
+        self.execute_on_shards(&call, &mut Delivery::silent()).await?;
+        self.extended.add_portal(name, Portal::Cursor(statement, bind, cursor))
+    }
+
+    async fn fetch_portal(&mut self, statement: &Statement, bind: &Message, cursor: &str, count: u64) -> Result {
+        self.check_not_failed()?;
+        let (planned, arguments) = (self.plan_statement(statement).await?, Arguments::read(read_bind(bind)?.2)?);
+        let call = Call { sql: &statement.sql, planned: &planned, types: &[], arguments: &arguments, is_simple: false };
+        let mut delivery = Delivery::new(false);
+        self.use_cursor(cursor, Fetch::Rows(count), &call, &mut delivery).await?;
+        match delivery.tag.rows == Some(count) {
+            true => self.reply(reply::PORTAL_SUSPENDED, &[]).await,
+            false => self.emit(&Tag { command: "SELECT".into(), ..delivery.tag }.message()),
+        }
+    }
+
     pub(super) async fn close(&mut self, message: &Message) -> Result {
         let mut reader = message.reader();
         let (kind, name) = (reader.u8()?, reader.string()?);
         self.send_deferred(None).await?;
-        let shard = self.extended.shard_of(name).or(self.cursors.get(name)).filter(|_| kind == PORTAL).cloned();
+        let cursor = match self.extended.portals.get(name) {
+            Some(Portal::Cursor(.., cursor)) => Some(cursor.clone()),
+            _ => self.shards_of_cursor(name).map(|_| String::from_utf8_lossy(name).into()),
+        };
+        if let Some(cursor) = cursor.filter(|_| kind == PORTAL && !self.transaction.is_failed) {
+            Box::pin(self.close_cursor(&cursor)).await?;
+        }
+        let shard = self.extended.shard_of(name).or(self.cursors.get(name).and_then(|it| it.first()));
+        let shard = shard.filter(|_| kind == PORTAL).cloned();
         match shard.and_then(|shard| self.held.iter().any(|held| held.is_on(&shard)).then_some(shard)) {
             Some(shard) => {
                 let place = self.enlist(&shard).await?;

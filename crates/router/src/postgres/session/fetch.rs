@@ -15,7 +15,7 @@ use crate::postgres::Shard;
 use crate::postgres::error::{Error, Report, Result, sqlstate};
 use crate::postgres::plan::Effects;
 use crate::postgres::plan::gather::rows::{self, Locking, Site, Source};
-use crate::postgres::server::{Audience, Server};
+use crate::postgres::server::Server;
 use crate::postgres::wire::{Arguments, BINARY, Malformed, Message, Oid, Reader, reply};
 
 /// How often the first rows are looked for again, if others took them before they could be locked.
@@ -235,21 +235,6 @@ impl Session {
             *wins.get_mut(Reader(shard.unwrap_or_default()).u32()? as usize).ok_or(Malformed::Format)? += 1;
         }
         Ok(wins)
-    }
-
-    /// Sends a statement ahead of each connection's next one.
-    async fn on_places(&mut self, places: &[usize], sql: &str) -> Result {
-        for place in places {
-            let lease = &mut self.held[*place].lease;
-            lease.open(sql.as_bytes(), &[], &Arguments::default());
-            lease.start(Audience::Nobody);
-            lease.end();
-            lease.push().await?;
-        }
-        for place in places {
-            self.held[*place].lease.outcome().await?;
-        }
-        Ok(())
     }
 }
 

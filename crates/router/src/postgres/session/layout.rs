@@ -36,7 +36,8 @@ impl Session {
         let is_unfit = |held: &Held| held.lease.shard.leader.is_some() && !held.lease.shard.gate.is_open();
         while let Some(place) = self.held.iter().position(is_unfit) {
             let held = self.held.remove(place);
-            let has_portal = self.extended.shards().chain(self.cursors.values()).any(|shard| held.is_on(shard));
+            let has_portal =
+                self.extended.shards().chain(self.cursors.values().flatten()).any(|shard| held.is_on(shard));
             if self.transaction.has_snapshot || has_portal || held.pin != Pin::default() || held.lease.owes_replies() {
                 return Err(lost(&held.lease.backend.shard));
             }

@@ -7,6 +7,7 @@ mod across;
 mod commit;
 mod connections;
 mod copy;
+mod cursors;
 mod everywhere;
 mod execute;
 mod extended;
@@ -64,7 +65,7 @@ pub struct Session {
     /// Where the session last drew from a sequence, and that connection's last lease.
     drew: Option<(Arc<Shard>, u64)>,
     /// The shards of the cursors from `DECLARE`.
-    cursors: HashMap<Vec<u8>, Arc<Shard>>,
+    cursors: HashMap<Vec<u8>, Vec<Arc<Shard>>>,
     transaction: Transaction,
     planning: Planning,
     extended: Extended,

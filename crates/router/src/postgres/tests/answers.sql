@@ -221,3 +221,22 @@ SELECT * FROM later
 
 -- Differences that the comparison has found.
 SELECT count(*), COALESCE(0.0) FROM accounts GROUP BY CUBE (COALESCE(0.0))
+
+-- Cursors across shards.
+BEGIN
+DECLARE ahead CURSOR FOR SELECT 1 FROM accounts
+DECLARE both_ways SCROLL CURSOR FOR SELECT tenant_id FROM accounts ORDER BY 1
+FETCH ahead
+MOVE 2 IN ahead
+FETCH 9 FROM ahead
+> FETCH LAST FROM both_ways
+> FETCH BACKWARD 3 FROM both_ways
+FETCH ALL FROM ahead
+FETCH ahead
+CLOSE ahead
+FETCH ahead
+ROLLBACK
+DECLARE held NO SCROLL CURSOR WITH HOLD FOR SELECT * FROM accounts
+UPDATE accounts SET balance = balance + 1 WHERE balance < 9
+FETCH ALL FROM held
+CLOSE held

@@ -106,6 +106,23 @@ fn no_statement_and_no_repeatable_read_transaction_sees_half_of_a_transfer() {
 }
 
 #[test]
+fn a_write_without_a_key_sees_no_half_of_a_transaction_and_follows_rows_that_others_update() {
+    with_group(18, 2, async |_| {
+        let (writer, other, first) = (bank().await, Client::to(ROUTERS[1]).await, Client::to(SHARDS).await);
+        let blocker = Client::to(ROUTERS[1]).await;
+        blocker.query("BEGIN; UPDATE accounts SET balance = 4 WHERE tenant_id = 1").await;
+        let meanwhile = async {
+            eventually(async || (first.query("SELECT 1 FROM pg_locks WHERE NOT granted").await == "1").then_some(()))
+                .await;
+            other.query("INSERT INTO accounts SELECT generate_series(3, 9), 0; UPDATE accounts SET balance = 5 WHERE tenant_id = 2").await;
+            blocker.query("COMMIT").await;
+        };
+        let (deleted, ()) = tokio::join!(writer.query("DELETE FROM accounts RETURNING *"), meanwhile);
+        assert_eq!(deleted, "1|4\n2|5");
+    });
+}
+
+#[test]
 fn a_deadlock_across_shards_and_routers_fails_one_of_its_transactions() {
     with_group(18, 2, async |_| {
         let clients = [bank().await, Client::to(ROUTERS[1]).await];

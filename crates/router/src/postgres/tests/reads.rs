@@ -74,14 +74,25 @@ fn psql_and_pg_dump_show_what_they_show_of_a_single_server() {
 }
 
 #[test]
-fn a_statement_that_brings_too_much_together_is_refused_and_the_session_goes_on() {
+fn a_statement_that_brings_too_much_together_is_refused_and_one_whose_rows_are_concatenated_never_is() {
     with_group(18, 2, async |group| {
-        let client = filled(ROUTERS[0]).await;
+        let mut client = filled(ROUTERS[0]).await;
         group.configure(|config| config.gather_limit = 1 << 20);
         client.query("UPDATE tasks SET title = repeat('x', 10000)").await;
         assert_eq!(client.error("SELECT count(*) FROM tasks a JOIN tasks b ON a.title = b.title").await, "54000");
         assert_eq!(client.query("SELECT sum(length(title)) FROM tasks").await, "2000000");
-        assert_eq!(client.query("SELECT title FROM tasks").await.len(), 200 * 10_001 - 1);
+        for streamed in
+            ["SELECT title FROM tasks", "DECLARE c CURSOR FOR SELECT title FROM tasks; FETCH 150 FROM c; FETCH ALL c"]
+        {
+            assert_eq!(client.query(streamed).await.len(), 200 * 10_001 - 1);
+        }
+
+        // These are more than the router would keep of any result.
+        let transaction = client.0.transaction().await.unwrap();
+        let portal = transaction.bind("SELECT repeat(title, $1) FROM tasks", &[&40]).await.unwrap();
+        for count in [70, 70, 60, 0] {
+            assert_eq!(transaction.query_portal(&portal, 70).await.unwrap().len(), count);
+        }
     });
 }
 

@@ -21,13 +21,13 @@ use super::query::{Analysis, Findings, Output};
 use super::scope::Scope;
 use super::syntax::{self, each, inner, is_star, node, sql_of_select, targets, words};
 use super::tree::{self, Branch};
+use super::utility::SCROLL;
 use crate::postgres::error::{Report, sqlstate};
 use crate::postgres::wire::Oid;
 
 /// Each subquery is examined once for every query around it.
 const EXAMINATION_LIMIT: usize = 5000;
-/// `CURSOR_OPT_SCROLL` and `CURSOR_OPT_NO_SCROLL`.
-const SCROLL: i32 = 0x2;
+/// `CURSOR_OPT_NO_SCROLL`.
 const NO_SCROLL: i32 = 0x4;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
