@@ -408,7 +408,7 @@ spec:
                     maxItems: 64
                     type: array
                   durability:
-                    description: "`Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead."
+                    description: "`Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead. Valkey's router waits for followers unless this is `Async`."
                     enum:
                     - Sync
                     - Async
@@ -1555,7 +1555,7 @@ spec:
                       maxItems: 64
                       type: array
                     durability:
-                      description: "`Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead."
+                      description: "`Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead. Valkey's router waits for followers unless this is `Async`."
                       enum:
                       - Sync
                       - Async
@@ -1917,8 +1917,8 @@ spec:
                           type: string
                         gatherLimit:
                           description: >-
-                            How much of the shards' rows one statement may bring together; `64Mi` if unset,
-                            and at most `1Gi`.
+                            How much of the shards' rows one PostgreSQL statement may bring together;
+                            `64Mi` if unset, and at most `1Gi`.
                           pattern: ^[0-9.]+ ?[a-zA-Z]{0,3}[0-9]{0,2}$
                           x-kubernetes-int-or-string: true
                         maxClients:

@@ -184,7 +184,7 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               durability:
-                description: "`Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead."
+                description: "`Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead. Valkey's router waits for followers unless this is `Async`."
                 enum:
                 - Sync
                 - Async

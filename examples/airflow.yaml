@@ -17,7 +17,7 @@ spec:
 
   tablets:
     - {name: db, engine: postgres, image: "postgres:18", replicas: 3, storage: {size: 10Gi}}
-    - {name: broker, engine: valkey, image: "valkey/valkey:9", replicas: 1, storage: {size: 1Gi}}
+    - {name: broker, engine: valkey, image: "valkey/valkey:9", replicas: 1, storage: {size: 1Gi}, router: {}}
 
   scheduler:
     dependsOn: [archive]
@@ -40,7 +40,8 @@ spec:
                 - {name: AIRFLOW__CORE__AUTH_MANAGER, value: airflow.providers.fab.auth_manager.fab_auth_manager.FabAuthManager}
                 - {name: AIRFLOW__CORE__EXECUTION_API_SERVER_URL, value: "http://airflow-api:8080/execution/"}
                 - {name: AIRFLOW__DATABASE__SQL_ALCHEMY_CONN, value: $(SHARDWRIGHT_DB_URI)}
-                - {name: AIRFLOW__CELERY__BROKER_URL, value: $(SHARDWRIGHT_BROKER_URI)}
+                - name: AIRFLOW__CELERY__BROKER_URL
+                  valueFrom: {secretKeyRef: {name: airflow-broker-credentials, key: router-uri}}
                 - {name: AIRFLOW__CELERY__WORKER_CONCURRENCY, value: "2"}
                 - {name: AIRFLOW__CORE__FERNET_KEY, valueFrom: {secretKeyRef: {name: airflow-keys, key: fernet}}}
                 - {name: AIRFLOW__API_AUTH__JWT_SECRET, valueFrom: {secretKeyRef: {name: airflow-keys, key: jwt}}}

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Programs from Debian's releases: conda-forge has no PgBouncer, and no recent etcd.
+# Programs from Debian's releases: conda-forge has no PgBouncer, no twemproxy, and no recent etcd.
 
 # use_debian deb|deb-src SUITE: makes the directory $stage, and sets $apt to an apt-get that knows only that release.
 use_debian() {
@@ -30,6 +30,7 @@ debian_program() (
   case $1 in
     pgbouncer=1.18) suite=bookworm packages=(pgbouncer) ;;
     pgbouncer=1.24) suite=trixie packages=(pgbouncer) ;;
+    nutcracker=0.5) suite=bookworm packages=(nutcracker) ;;
     etcd=3.5) suite=trixie packages=(etcd-server etcd-client) ;;
     *) die "no Debian release is known to have $1" ;;
   esac

@@ -9,6 +9,7 @@ use api::{Kind, Object, keys};
 use planner::observe::{self, ConfigMap, Shard, View};
 use planner::render::shard::MAP_KEY;
 use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::router::Protocol;
 use protocol::shard_map::ShardMap;
 use protocol::{Capability, Lag};
 use runtime::client::Client;
@@ -69,9 +70,13 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<ExitCode>
     }
     let tablet = tablet.map_or_else(|| choose_tablet(&Shard::of(&shard), options.replica), Ok)?;
     let router = shard.text("/spec/routedBy/name").filter(|_| uses_router).map(String::from);
+    let needed = match built_in(shard.text("/spec/engine").unwrap_or_default()).protocol {
+        Protocol::Valkey if router.is_some() => Capability::ValkeyRouter,
+        _ if router.is_some() || options.pooler => Capability::Pooler,
+        _ => Capability::Client,
+    };
+    check_agent(&client, &shard, &tablet, needed).await?;
     let proxy = router.or_else(|| options.pooler.then(|| names::pooler(shard.name())));
-    check_agent(&client, &shard, &tablet, if proxy.is_some() { Capability::Pooler } else { Capability::Client })
-        .await?;
 
     let mut kubectl = connection.kubectl(&namespace);
     kubectl.args(["exec", "--stdin", "--container", ENGINE_CONTAINER, &tablet]);

@@ -69,6 +69,7 @@ mod long {
     mod standby;
     mod tutorial;
     mod upgrade;
+    mod valkey_router;
 }
 
 /// Only `make bench` runs these. They report speed, and assert nothing about it.

@@ -26,7 +26,7 @@ pub struct Router {
     /// How many clients each pod takes; 10000 if unset.
     #[schemars(range(min = 1, max = 1000000))]
     pub max_clients: Option<u32>,
-    /// How much of the shards' rows one statement may bring together; `64Mi` if unset, and at most `1Gi`.
+    /// How much of the shards' rows one PostgreSQL statement may bring together; `64Mi` if unset, and at most `1Gi`.
     pub gather_limit: Option<Quantity>,
     /// How long a planned change of leader, or a split, waits for open transactions; `2s` if unset, and at most `10s`.
     pub drain_timeout: Option<Duration>,
@@ -83,9 +83,9 @@ impl ClusterSpec {
         if router.replicas() == 0 {
             return Ok(());
         }
-        let fix = format!("only postgres has a router, and this is {}; remove it", tablets.engine);
+        let fix = format!("only postgres and valkey have a router, and this is {}; remove it", tablets.engine);
         own.require(tablets.engine_has(Feature::Router), fix)?;
-        let fix = "a router has to know where rows have their key; add sharding, or remove the router";
+        let fix = "a router has to know how keys are divided; add sharding, or remove the router";
         own.require(group.sharding.is_some() || group.ranges().len() == 1, fix)?;
         own.field("maxClients").require(router.max_clients() > 0, "allow at least 1")?;
         // PostgreSQL takes no longer message.
@@ -100,7 +100,7 @@ impl ClusterSpec {
         validate_proxy(tablets, path, ROUTER, router.replicas(), *drain_timeout, service, template.as_ref())
     }
 
-    /// Why a PostgreSQL group with `sharding` has no router, although it does not say so.
+    /// Why a group with `sharding` has no router, although it does not say so.
     pub(crate) fn missing_routers(&self) -> impl Iterator<Item = Invalid> {
         let groups = self.tablets.iter().enumerate();
         let silent = groups

@@ -5,7 +5,9 @@ use std::process::Command;
 
 use agent::driver::is_on_path;
 use agent::inputs::{Account, Inputs};
+use agent::tls::Files;
 use agent::{During, Error, Result};
+use api::engine::tls::VALKEY_PORT;
 use protocol::pod_layout::{ENGINE_DIRECTORY, RUN_DIRECTORY};
 
 #[derive(clap::Args)]
@@ -38,8 +40,13 @@ pub fn run(options: &Options) -> Result {
         }
         ("valkey", _) => {
             client = Command::new(if is_on_path("valkey-cli") { "valkey-cli" } else { "redis-cli" });
-            client.args(["-s", &format!("{RUN_DIRECTORY}/valkey.sock"), "--user", &username]);
-            client.env("REDISCLI_AUTH", password);
+            let (authorities, port) = (Files::paths().authorities, VALKEY_PORT.to_string());
+            match &options.pooler {
+                None => client.args(["-s", &format!("{RUN_DIRECTORY}/valkey.sock")]),
+                Some(router) if inputs.access.stage.accepts_plain_clients() => client.args(["-h", router]),
+                Some(router) => client.args(["-h", router, "-p", &port, "--tls", "--cacert", &authorities]),
+            };
+            client.args(["--user", &username]).env("REDISCLI_AUTH", password);
         }
         ("etcd", _) if options.arguments.is_empty() => {
             return Err(Error::Failed(

@@ -69,6 +69,8 @@ pub enum Capability {
     SplitPreview,
     PoolerToken,
     BackupKeys,
+    /// The client that the agent starts can go through a Valkey group's router.
+    ValkeyRouter,
     #[serde(other)]
     Unknown,
 }

@@ -19,11 +19,22 @@ pub const TRANSACTION_PREFIX: &str = "shardwright:";
 pub const FOLLOWERS_PORT: u16 = 5433;
 pub const USUAL_GATHER_LIMIT: u64 = 64 << 20;
 
+/// What a router's clients and shards speak.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Protocol {
+    #[default]
+    Postgres,
+    Valkey,
+}
+
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RouterConfig {
     /// Changes whenever another field does.
     pub revision: String,
+    pub protocol: Protocol,
+    /// The name of the routers' Service.
+    pub host: String,
     pub sharding: Sharding,
     /// Those that serve, and the children of those that are being split.
     pub shards: Vec<ShardAccess>,
@@ -42,6 +53,8 @@ pub struct RouterConfig {
     pub connections: u32,
     /// How many bytes of the shards' rows one statement may bring together.
     pub gather_limit: u64,
+    /// Whether a router holds the reply to a write until followers have it. PostgreSQL does that by itself.
+    pub waits_for_followers: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -55,7 +68,7 @@ pub struct ShardAccess {
     pub tls_name: Option<String>,
     /// For calls to its tablets' agents, as a pooler makes them.
     pub token: Option<String>,
-    /// Of [`ADMIN`].
+    /// Of [`ADMIN`], or of Valkey's `default`.
     pub admin_password: String,
     /// These take the place of the group's. Shards that were not split off have application passwords of their own.
     pub passwords: BTreeMap<String, String>,

@@ -57,7 +57,7 @@ impl KeyId {
 }
 
 /// As in Valkey's cluster mode: the text between the first `{` and the next `}`, unless that is empty.
-fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+pub fn hash_tag(key: &[u8]) -> Option<&[u8]> {
     let rest = key.splitn(2, |byte| *byte == b'{').nth(1)?;
     let tag = rest.get(..rest.iter().position(|byte| *byte == b'}')?)?;
     (!tag.is_empty()).then_some(tag)

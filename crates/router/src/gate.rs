@@ -2,10 +2,14 @@
 
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use tokio::sync::Notify;
 
 use crate::lock;
+
+/// How long a client waits for a shard.
+pub const WAIT_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Gate {
@@ -84,6 +88,17 @@ impl Gate {
 
     pub fn is_open(&self) -> bool {
         lock(&self.state).is_open
+    }
+
+    /// Returns as soon as the gate is not open.
+    pub async fn paused(&self) {
+        loop {
+            let changed = self.changed.notified();
+            if !self.is_open() {
+                return;
+            }
+            changed.await;
+        }
     }
 
     /// The leader's address, once for each open transaction.

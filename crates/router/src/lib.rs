@@ -6,11 +6,55 @@ mod metrics;
 pub mod pod;
 pub mod postgres;
 mod socket;
+mod tls;
 pub mod topology;
 pub mod two_phase;
+pub mod valkey;
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use agent::driver::statistics::Statistics;
+use protocol::router::RouterConfig;
+use tokio::net::TcpListener;
+
+use self::topology::Topology;
+
+/// The part of a router that speaks one engine's protocol.
+pub trait Routing: Send + Sync + 'static {
+    /// The connections to one shard.
+    type Pool: Send + Sync;
+    /// The first is the shards' own.
+    const PORTS: [u16; 2];
+
+    fn topology(&self) -> &Topology<Self::Pool>;
+    /// `split` names the shards whose children have taken over.
+    fn configure(&self, given: RouterConfig, split: &BTreeSet<String>) -> Result<(), String>;
+    /// There is a listener for each of [`Routing::PORTS`].
+    fn serve(self: Arc<Self>, listeners: [TcpListener; 2]) -> impl Future<Output = ()> + Send;
+    /// How many clients are connected, and how many of those wait for a shard.
+    fn clients(&self) -> (usize, usize);
+    /// Disconnects each client as soon as that fails nothing.
+    fn stop(&self);
+    fn read_statistics(&self, out: &mut Statistics);
+}
+
+/// Adds one to a count for as long as it lives.
+struct Counted<'a>(&'a AtomicUsize);
+
+impl<'a> Counted<'a> {
+    fn new(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Ordering::Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 /// A panic ends only its own task, so the others go on with what it held.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

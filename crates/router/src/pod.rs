@@ -14,7 +14,7 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use protocol::pod_layout::{AGENT_PORT, CREDENTIALS_DIRECTORY};
 use protocol::pooler::PORT;
-use protocol::router::{FOLLOWERS_PORT, ROUTER_CONFIG_KEY, RouterConfig};
+use protocol::router::{Protocol, ROUTER_CONFIG_KEY, RouterConfig};
 use runtime::client::Client;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -23,14 +23,14 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::link::{self, Link};
-use crate::postgres::Router;
+use crate::{Routing, postgres, valkey};
 
 const CONFIG_INTERVAL: Duration = Duration::from_millis(250);
 /// Time for Services and load balancers to stop sending new clients to a pod that is shutting down.
 const LEAVING: Duration = Duration::from_secs(5);
 
-struct Supervisor {
-    router: Arc<Router>,
+struct Supervisor<R> {
+    router: Arc<R>,
     /// Its `shard` is the group's full name.
     pod: Options,
     client: Client,
@@ -42,7 +42,14 @@ struct Supervisor {
 }
 
 pub async fn run(pod: Options) -> Result {
-    let router = Router::new(SocketAddr::new(pod.address.parse().during("reading the pod's address")?, PORT));
+    let address = SocketAddr::new(pod.address.parse().during("reading the pod's address")?, PORT);
+    match read_config()?.protocol {
+        Protocol::Postgres => supervise(postgres::Router::new(address), pod).await,
+        Protocol::Valkey => supervise(Arc::<valkey::Router>::default(), pod).await,
+    }
+}
+
+async fn supervise(router: Arc<impl Routing>, pod: Options) -> Result {
     let mut terminate = signal(SignalKind::terminate()).during("listening for signals")?;
     let is_ready = Arc::new(AtomicBool::new(false));
     listen(&router, &pod, is_ready.clone()).await?;
@@ -63,8 +70,8 @@ pub async fn run(pod: Options) -> Result {
         terminate.recv().await;
         tracing::info!("asked to shut down");
         sleep(LEAVING.min(grace_period / 2)).await;
-        router.clients.stop();
-        while router.clients.count() > 0 {
+        router.stop();
+        while router.clients().0 > 0 {
             sleep(CONFIG_INTERVAL / 10).await;
         }
     };
@@ -74,7 +81,7 @@ pub async fn run(pod: Options) -> Result {
     }
 }
 
-async fn listen(router: &Arc<Router>, pod: &Options, is_ready: Arc<AtomicBool>) -> Result {
+async fn listen<R: Routing>(router: &Arc<R>, pod: &Options, is_ready: Arc<AtomicBool>) -> Result {
     // Each client takes a file descriptor.
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let all_files = rustix::process::Rlimit { current: files.maximum, ..files };
@@ -82,12 +89,12 @@ async fn listen(router: &Arc<Router>, pod: &Options, is_ready: Arc<AtomicBool>) 
         .during("raising the limit of open files")?;
     let bind =
         async |port| TcpListener::bind((pod.any_address(), port)).await.during(&format!("listening on port {port}"));
-    tokio::spawn(router.clone().serve(bind(PORT).await?, bind(FOLLOWERS_PORT).await?));
+    tokio::spawn(router.clone().serve([bind(R::PORTS[0]).await?, bind(R::PORTS[1]).await?]));
     let ready = async move || if is_ready.load(Relaxed) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     let probes = axum::Router::new().route("/live", get(async || ())).route("/ready", get(ready));
     tokio::spawn(axum::serve(bind(AGENT_PORT).await?, probes).into_future());
     let (router, own) = (router.clone(), runtime::metrics::labels([("group", &pod.shard), ("router", &pod.name)]));
-    let scrape = async move || runtime::metrics::respond(&[&crate::metrics::read(&router, own).registry]);
+    let scrape = async move || runtime::metrics::respond(&[&crate::metrics::read(&*router, own).registry]);
     tokio::spawn(agent::metrics::listen(pod.any_address(), axum::Router::new().route("/metrics", get(scrape))));
     Ok(())
 }
@@ -99,7 +106,7 @@ fn read_config() -> Result<RouterConfig> {
     serde_json::from_slice(&text).map_err(|_| Error::Failed(format!("{ROUTER_CONFIG_KEY} is damaged")))
 }
 
-impl Supervisor {
+impl<R: Routing> Supervisor<R> {
     fn keep_up(&mut self) -> Result {
         let (config, mut split) = (read_config()?, self.split.clone());
         for shard in &config.shards {
@@ -112,13 +119,14 @@ impl Supervisor {
             return Ok(());
         }
         self.router.configure(config.clone(), &split).map_err(Error::Failed)?;
-        let known = self.router.topology.known();
+        let known = self.router.topology().known();
         self.links.retain(|name, _| known.iter().any(|shard| shard.name == *name));
         for (shard, access) in
             known.into_iter().filter_map(|it| Some((it.clone(), config.shards.iter().find(|of| of.name == it.name)?)))
         {
             let (link, _) = self.links.entry(shard.name.clone()).or_insert_with(|| {
-                let (link, pod) = (Link::new(&self.pod), Options { shard: shard.name.clone(), ..self.pod.clone() });
+                let (link, pod) =
+                    (Link::new(&self.pod, R::PORTS[0]), Options { shard: shard.name.clone(), ..self.pod.clone() });
                 let task =
                     tokio::spawn(link::follow(link.clone(), shard, self.client.clone(), pod, self.cut_over.clone()));
                 (link, AbortOnDropHandle::new(task))
@@ -136,6 +144,6 @@ impl Supervisor {
     fn has_found_every_leader(&self) -> bool {
         let is_found =
             |name: &String| self.links.get(name).is_some_and(|(link, _)| link.with(|it, _| it.caller.state.is_ready()));
-        self.router.topology.layout().is_some_and(|layout| layout.shards.iter().all(|shard| is_found(&shard.name)))
+        self.router.topology().layout().is_some_and(|layout| layout.shards.iter().all(|shard| is_found(&shard.name)))
     }
 }

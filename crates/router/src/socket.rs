@@ -2,7 +2,9 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BytesMut};
@@ -34,6 +36,14 @@ pub fn tune(stream: &TcpStream) -> io::Result<()> {
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, std::time::Duration::from_secs(30))?;
     Ok(sockopt::set_tcp_keepintvl(stream, std::time::Duration::from_secs(5))?)
+}
+
+/// With the connection comes a second handle on its socket, with which it can be cut off.
+pub async fn connect(address: SocketAddr) -> io::Result<(TcpStream, Arc<std::net::TcpStream>)> {
+    let stream = TcpStream::connect(address).await?;
+    tune(&stream)?;
+    let handle = stream.into_std()?;
+    Ok((TcpStream::from_std(handle.try_clone()?)?, handle.into()))
 }
 
 impl Socket {

@@ -1,7 +1,7 @@
 //! The group's shards, and which of them has each key.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -13,6 +13,20 @@ use crate::lock;
 
 /// The first eight bytes of a key's id. No range has a longer bound.
 pub type KeyId = u64;
+
+pub fn key_id(text: &[u8]) -> KeyId {
+    let digest = ring::digest::digest(&ring::digest::SHA256, text);
+    digest.as_ref().first_chunk().map_or(0, |start| KeyId::from_be_bytes(*start))
+}
+
+/// The followers of which `acks` must have a write, if every election is to find it.
+#[derive(Clone, Default, PartialEq)]
+pub struct Quorum {
+    pub acks: usize,
+    pub members: Vec<IpAddr>,
+    /// How many other servers may follow the leader.
+    pub outsiders: usize,
+}
 
 #[derive(Clone)]
 pub struct Tablet {
@@ -33,6 +47,7 @@ pub struct Shard<P> {
     pub leader: Option<Arc<Self>>,
     /// As the record lists them.
     followers: Mutex<Vec<Tablet>>,
+    quorum: Mutex<Arc<Quorum>>,
     /// Whether it may still hold copies of its siblings' rows.
     is_trimming: AtomicBool,
 }
@@ -48,6 +63,7 @@ impl<P> Shard<P> {
             pool,
             leader: None,
             followers: Mutex::default(),
+            quorum: Mutex::default(),
             is_trimming: AtomicBool::new(true),
         }
     }
@@ -68,6 +84,14 @@ impl<P> Shard<P> {
 
     pub fn set_followers(&self, tablets: &[Tablet]) {
         tablets.clone_into(&mut lock(&self.followers));
+    }
+
+    pub fn quorum(&self) -> Arc<Quorum> {
+        lock(&self.quorum).clone()
+    }
+
+    pub fn set_quorum(&self, quorum: Quorum) {
+        *lock(&self.quorum) = quorum.into();
     }
 
     pub fn is_trimming(&self) -> bool {

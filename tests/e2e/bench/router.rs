@@ -57,3 +57,22 @@ fn waits_in_a_switchover_and_in_a_split() {
         split / switchovers[1]
     );
 }
+
+#[test]
+fn waits_of_a_valkey_client_in_a_switchover_and_in_a_split() {
+    let group = Routed::valkey("cache-waits", json!({"replicas": 3}));
+    let fill = "for n = 1, 100000 do redis.call('SET', n, string.rep('x', 500)) end";
+    run("kubectl", &["shardwright", "-n", &group.ns.name, "connect", "shop", "--", "EVAL", fill, "0"], "").unwrap();
+    let (ns, writer) = (&group.ns, group.writer("writer", &["--pace-ms=10"]));
+    let longest_wait = |shards: &[&str], change: &dyn Fn()| {
+        let before = writer.pauses().len();
+        change();
+        ns.has_only_shards(shards, || ());
+        writer.lost_nothing();
+        writer.pauses().into_iter().skip(before).map(|(_, length)| length).max().unwrap_or_default()
+    };
+    let switchovers = [(); 3].map(|()| longest_wait(&["shop-db"], &|| ns.expect("switchover shop-db", 0, &[])));
+    let split = longest_wait(&Routed::HALVES, &|| group.change(json!({"shards": 2})));
+    assert_eq!(ns.kubectl("logs writer").trim(), "", "the writer has had errors");
+    println!("Valkey's longest wait in a split: {split:.2?}; in switchovers: {switchovers:.2?}");
+}

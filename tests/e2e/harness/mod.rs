@@ -1,5 +1,6 @@
 //! What the tests have in common.
 
+mod application;
 mod capture;
 mod client;
 mod engine;
@@ -20,6 +21,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use api::{Kind, Object, keys, text};
+pub use application::Application;
 pub use capture::Capture;
 pub use client::{ClientPod, PGBENCH, pooler_metric};
 pub use engine::Engine;

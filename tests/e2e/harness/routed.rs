@@ -39,6 +39,24 @@ impl Routed {
         group
     }
 
+    /// With Valkey, and no accounts.
+    pub fn valkey(purpose: &str, overrides: Value) -> Self {
+        let (ns, mut db) = (Namespace::new(purpose), Engine::Valkey.group("db", 2));
+        db["sharding"] = json!({});
+        merge(&mut db, &overrides);
+        let group = Self { ns, spec: json!({"tablets": [db]}) };
+        group.ns.apply(&group.manifest());
+        group.ns.ready(Kind::Cluster, "shop");
+        group
+    }
+
+    /// Writes to Valkey through the router, from the node that no test takes down.
+    pub fn writer(&self, name: &str, flags: &[&str]) -> Writer {
+        let host = format!("--host={}", self.ns.secret(Self::SECRET, "router-host"));
+        let flags = [&[host.as_str(), "--timeout-ms=60000"], flags].concat();
+        Writer::start(&self.ns, "shop-db", Engine::Valkey, name, Some("node3"), &flags)
+    }
+
     pub fn manifest(&self) -> Value {
         resource(Kind::Cluster, "shop", self.spec.clone())
     }

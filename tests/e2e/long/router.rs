@@ -1,46 +1,17 @@
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
-
 use crate::harness::*;
-
-/// A program on the test's own machine that keeps using a router, and says `ok` after each round.
-struct Application(Child, std::sync::mpsc::Receiver<String>);
-
-impl Application {
-    fn start(group: &Routed, program: &[&str]) -> Self {
-        let mut command = Command::new(program[0]);
-        command.args(&program[1..]).env("PGHOST", group.routers()[0].text("/status/podIP").unwrap());
-        command.envs(
-            [("PGUSER", "username"), ("PGPASSWORD", "password")]
-                .map(|(name, key)| (name, group.ns.secret(Routed::SECRET, key))),
-        );
-        let mut child = command.env("PGDATABASE", "app").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let ((sender, lines), output) = (std::sync::mpsc::channel(), BufReader::new(child.stdout.take().unwrap()));
-        std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
-        Self(child, lines)
-    }
-
-    /// It exits at its first error.
-    #[track_caller]
-    fn goes_on(&self) {
-        self.1.try_iter().for_each(drop);
-        assert_eq!(self.1.recv_timeout(Duration::from_secs(120)).as_deref(), Ok("ok"));
-    }
-}
-
-impl Drop for Application {
-    fn drop(&mut self) {
-        drop(self.0.kill().and_then(|()| self.0.wait()));
-    }
-}
 
 #[test]
 fn django_pgbench_and_three_drivers_live_through_two_splits_a_switchover_a_rollout_and_a_migration() {
     let group = Routed::start("django", json!({"sharding": {"tables": {"tenants": "id"}}}), |_| json!({}));
-    let (ns, programs) = (&group.ns, std::env::var("SHARDWRIGHT_CACHE").unwrap() + "/programs");
-    let python = format!("{programs}/clients/bin/python");
-    let django = |script: &str| Application::start(&group, &[&python, "-B", "tests/databases/django/serve.py", script]);
+    let ns = &group.ns;
+    let login = [
+        ("PGHOST", group.routers()[0].text("/status/podIP").unwrap().into()),
+        ("PGDATABASE", "app".into()),
+        ("PGUSER", ns.secret(Routed::SECRET, "username")),
+        ("PGPASSWORD", ns.secret(Routed::SECRET, "password")),
+    ];
+    let django =
+        |script: &str| Application::start("python", &["-B", "tests/databases/django/serve.py", script], &login);
     django("migrate").goes_on();
     let sharding = group.changed(json!({"shards": 2})).to_string();
     let found = yaml(&ns.plugin("sharding shop -f - -o json", &sharding).1);
@@ -49,13 +20,9 @@ fn django_pgbench_and_three_drivers_live_through_two_splits_a_switchover_a_rollo
             ["shardwright", "-n", &ns.name, "connect", "shop", "--admin", "--", "-d", "app", "-c", text(statement)];
         run("kubectl", &connect, "").unwrap();
     }
-    let drivers = [
-        &[&python, "tests/clients/asyncpg_client.py"][..],
-        &[&format!("{programs}/clients/bin/node"), "tests/clients/node.js"],
-        &[&format!("{programs}/clients/bin/java"), "tests/clients/Jdbc.java"],
-    ];
-    let applications: Vec<_> =
-        drivers.into_iter().map(|it| Application::start(&group, it)).chain([django("requests")]).collect();
+    let drivers = [("python", "asyncpg_client.py"), ("node", "node.js"), ("java", "Jdbc.java")]
+        .map(|(program, script)| Application::start(program, &[&format!("tests/clients/{script}")], &login));
+    let applications: Vec<_> = drivers.into_iter().chain([django("requests")]).collect();
     let (pgbench, routers) = (group.transfers("--rate=30", false), group.routers());
     let all_go_on = || {
         pgbench.goes_on();

@@ -34,6 +34,26 @@ fn pgbench_lives_through_a_split_and_a_switchover_and_the_old_names_lead_to_the_
 }
 
 #[test]
+fn a_valkey_client_lives_through_a_split_and_a_switchover_and_loses_nothing_to_a_failover() {
+    let group = Routed::valkey("cache", json!({"tls": {"mode": "Required"}, "router": {"replicas": 1}}));
+    // Its one key is on the second shard.
+    let (ns, writer) = (&group.ns, group.writer("2", &["--pace-ms=10"]));
+    ns.expect("connect shop --router -- MSET {1}a first {2}a second", 0, &["OK"]);
+
+    group.change(json!({"shards": 2}));
+    ns.has_only_shards(&Routed::HALVES, || ());
+    ns.expect("switchover shop-db-80-x", 0, &[]);
+    writer.lost_nothing();
+    assert_eq!(ns.kubectl("logs 2").trim(), "", "the writer has had errors");
+    ns.expect("connect shop -- MGET {1}a {2}a", 0, &["first", "second"]);
+    assert!(ns.secret(Routed::SECRET, "uri").ends_with(&format!("@shop-db-router.{}.svc:6380/0", ns.name)));
+
+    let leader = ns.get(Kind::Pod, ns.ready(Kind::Shard, "shop-db-80-x").text("/status/leader").unwrap());
+    engine_process(&leader).signal(Signal::KILL);
+    writer.lost_nothing();
+}
+
+#[test]
 #[ignore = "make test-all runs it"]
 fn a_group_that_begins_with_two_shards_is_migrated_by_one_job_and_can_do_without_its_router() {
     let sql =

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use protocol::pod_layout::RUN_DIRECTORY;
+use protocol::router::Protocol;
 use protocol::shard_map::KeyFunction;
 
 use super::Feature::{self, *};
@@ -122,7 +123,8 @@ fn postgres() -> Description {
 
 fn valkey() -> Description {
     Description {
-        features: basic_and([Users, SplitByKey]),
+        features: basic_and([Users, Router, SplitByKey]),
+        protocol: Protocol::Valkey,
         dialect: Dialect {
             booleans: Some(["no", "yes"]),
             reserved: VALKEY,

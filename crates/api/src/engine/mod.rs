@@ -9,6 +9,7 @@ pub mod tls;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use protocol::router::Protocol;
 use protocol::shard_map::KeyFunction;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -97,6 +98,8 @@ pub struct Description {
     pub env: Vec<Variable>,
     pub tls: Tls,
     pub key_function: KeyFunction,
+    /// What its router speaks, if it has one.
+    pub protocol: Protocol,
     pub dialect: Dialect,
     /// Settings that `config` may not touch.
     pub reserved: Vec<String>,

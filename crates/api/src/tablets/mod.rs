@@ -94,7 +94,7 @@ pub struct Tablets {
     pub service: Exposure,
     /// PgBouncer in front of each shard, which hides planned changes of leader from clients. Only for PostgreSQL.
     pub pooler: Option<Box<Pooler>>,
-    /// `Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead.
+    /// `Sync` or `Async`. The default is `Sync` where the engine has it and more than one tablet may lead. Valkey's router waits for followers unless this is `Async`.
     pub durability: Option<Durability>,
     /// Automatic replacement of a failed leader.
     pub failover: Failover,
@@ -294,7 +294,10 @@ impl Tablets {
             (
                 "durability",
                 self.durability == Some(Durability::Sync) && !engine.synchronous,
-                "replicates asynchronously",
+                match engine.has(Feature::Router) {
+                    true => "replicates asynchronously, and its router waits for followers by default",
+                    false => "replicates asynchronously",
+                },
             ),
             ("durability", self.durability == Some(Durability::Async) && consensus, "always commits on a quorum"),
             ("failover.enabled", !self.failover.enabled && consensus, "elects its own leader"),

@@ -9,6 +9,7 @@ pub mod split;
 pub mod statistics;
 #[cfg(test)]
 mod tests;
+mod trim;
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -36,6 +37,7 @@ use redis::aio::MultiplexedConnection;
 use tokio::time::{Instant, sleep};
 
 use self::config::{NEVER, NOWHERE, PORT, REPLICATOR};
+use self::trim::Tracking;
 
 const CATCH_UP: Duration = Duration::from_secs(2);
 
@@ -59,6 +61,8 @@ pub struct Valkey {
     refused: Option<String>,
     /// Whether a write to the append-only file has failed since the file was last rewritten.
     write_failed: bool,
+    /// From the promotion of a split's child until its trim begins.
+    tracking: Option<Tracking>,
 }
 
 type Info = BTreeMap<String, String>;
@@ -204,6 +208,7 @@ impl Driver for Valkey {
             restart_for: Vec::new(),
             refused: None,
             write_failed: false,
+            tracking: None,
         }
     }
 
@@ -328,7 +333,7 @@ impl Driver for Valkey {
     }
 
     fn work_on(&mut self, maintenance: MaintenanceTask, percent: Percent) -> Work {
-        Box::pin(split::work_on(self.accounts.admin.password.clone(), maintenance, percent))
+        Box::pin(split::work_on(self.accounts.admin.password.clone(), maintenance, self.tracking.take(), percent))
     }
 
     async fn read_statistics(inputs: &Inputs, lag: Option<u64>, figures: &mut Statistics) -> Result {
@@ -380,7 +385,10 @@ impl Replicate for Valkey {
     }
 
     async fn promote(&mut self, term: u64, quorum: &Quorum, _: bool) -> Result {
-        self.leader = None;
+        (self.leader, self.tracking) = (None, None);
+        if let Some(order) = self.context.driver_inputs.trim.clone() {
+            self.tracking = Some(Tracking::begin(&self.accounts.admin.password, order).await?);
+        }
         self.command(&["REPLICAOF", "NO", "ONE"]).await?;
         self.placed = true;
         self.set_quorum(term, quorum).await

@@ -1,4 +1,4 @@
-//! Splitting Valkey's keys: the check before, and the trim after.
+//! Splitting Valkey's keys: the check before, and the preview.
 
 use std::collections::BTreeMap;
 
@@ -6,16 +6,17 @@ use agent::driver::work::{Percent, throttled};
 use agent::{During, Error, Result};
 use protocol::shard_map::KeyFunction;
 use protocol::split_preview::{Blocker, Proposal, Size, SplitPreview, TablePreview};
-use protocol::{KeyRange, MaintenanceTask, Trim};
+use protocol::{KeyRange, MaintenanceTask};
 use redis::aio::MultiplexedConnection;
 
 use super::connect;
+use super::trim::Tracking;
 
 const KEYS_AT_ONCE: u64 = 1000;
 
-type Key = Vec<u8>;
+pub type Key = Vec<u8>;
 
-fn is_in(range: &KeyRange, key: &[u8]) -> bool {
+pub fn is_in(range: &KeyRange, key: &[u8]) -> bool {
     range.contains(KeyFunction::Sha256HashTag.id(key).as_str())
 }
 
@@ -23,12 +24,18 @@ fn keys_outside(range: &KeyRange) -> String {
     format!("it has keys outside {range}; move them to their shard")
 }
 
-pub async fn work_on(password: String, maintenance: MaintenanceTask, percent: Percent) -> Result {
-    match maintenance {
-        MaintenanceTask::Check { range, .. } if range.is_full() => Ok(()),
-        MaintenanceTask::Check { range, .. } => check(Scan::begin(&password, percent).await?, &range).await,
-        MaintenanceTask::Trim(order) => trim(Scan::begin(&password, percent).await?, &order).await,
-        MaintenanceTask::Analyze => Err(Error::Unsupported),
+/// `tracking` has begun at the cut-over.
+pub async fn work_on(password: String, task: MaintenanceTask, tracking: Option<Tracking>, percent: Percent) -> Result {
+    match (task, tracking) {
+        (MaintenanceTask::Check { range, .. }, _) if range.is_full() => Ok(()),
+        (MaintenanceTask::Check { range, .. }, _) => {
+            check(Scan::begin(connect(&password).await?, percent).await?, &range).await
+        }
+        (MaintenanceTask::Trim(order), Some(tracking)) => tracking.trim(&order, percent).await,
+        (MaintenanceTask::Trim(order), None) => {
+            Tracking::begin(&password, order.clone()).await?.trim(&order, percent).await
+        }
+        (MaintenanceTask::Analyze, _) => Err(Error::Unsupported),
     }
 }
 
@@ -41,25 +48,9 @@ async fn check(mut scan: Scan, range: &KeyRange) -> Result {
     Ok(())
 }
 
-async fn trim(mut scan: Scan, order: &Trim) -> Result {
-    loop {
-        let batch = async {
-            let Some((_, mut keys)) = scan.next().await? else { return Ok(false) };
-            keys.retain(|key| !is_in(&order.keep, key) && is_in(&order.within, key));
-            if !keys.is_empty() {
-                redis::cmd("UNLINK").arg(keys).exec_async(&mut scan.connection).await.during("UNLINK")?;
-            }
-            Result::Ok(true)
-        };
-        if !throttled(batch).await? {
-            return Ok(());
-        }
-    }
-}
-
 /// Each of the server's numbered databases counts as a table, and each key as a row.
 pub async fn preview(password: &str, Proposal { range, children, .. }: &Proposal) -> Result<SplitPreview> {
-    let mut scan = Scan::begin(password, Percent::default()).await?;
+    let mut scan = Scan::begin(connect(password).await?, Percent::default()).await?;
     let (mut databases, mut has_strays) = (BTreeMap::<u64, BTreeMap<KeyRange, Size>>::new(), false);
     while let Some((database, keys)) = throttled(scan.next()).await? {
         let mut usage = redis::pipe();
@@ -90,7 +81,7 @@ pub async fn preview(password: &str, Proposal { range, children, .. }: &Proposal
 }
 
 /// A walk through the keys of every database.
-struct Scan {
+pub struct Scan {
     /// It has the database of the last batch selected.
     connection: MultiplexedConnection,
     /// The databases that are left, the present one last.
@@ -102,8 +93,7 @@ struct Scan {
 }
 
 impl Scan {
-    async fn begin(password: &str, percent: Percent) -> Result<Self> {
-        let mut connection = connect(password).await?;
+    pub async fn begin(mut connection: MultiplexedConnection, percent: Percent) -> Result<Self> {
         let info: String = redis::cmd("INFO").arg("keyspace").query_async(&mut connection).await.during("INFO")?;
         let parse = |line: &str| -> Option<(u64, u64)> {
             let (database, rest) = line.strip_prefix("db")?.split_once(":keys=")?;
@@ -114,7 +104,7 @@ impl Scan {
     }
 
     /// Some more keys, and their database.
-    async fn next(&mut self) -> Result<Option<(u64, Vec<Key>)>> {
+    pub async fn next(&mut self) -> Result<Option<(u64, Vec<Key>)>> {
         let Some(&database) = self.databases.last() else { return Ok(None) };
         if self.cursor == 0 {
             redis::cmd("SELECT").arg(database).exec_async(&mut self.connection).await.during("SELECT")?;

@@ -138,7 +138,9 @@ pub fn service_taken_over(desired: &Object, observed: &Object) -> Value {
     patch["spec"] = json!({"selector": desired.at("/spec/selector"), "publishNotReadyAddresses": null});
     // The list is replaced as a whole, and a node port has to stay.
     let mut ports = observed.list("/spec/ports").to_vec();
-    ports.iter_mut().for_each(|port| port["targetPort"] = desired.at("/spec/ports/0/targetPort").clone());
+    for (port, wanted) in ports.iter_mut().zip(desired.list("/spec/ports")) {
+        port["targetPort"] = wanted["targetPort"].clone();
+    }
     patch["spec"]["ports"] = ports.into();
     for label in [keys::TABLET, keys::SHARD, keys::SERVING] {
         patch["spec"]["selector"][label] = Value::Null;

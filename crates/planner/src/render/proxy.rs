@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use api::engine::Description;
 use api::names::{self, POOLER, ROUTER};
 use api::parts::{PodDefaults, Resources};
 use api::tablets::ZoneSpread;
@@ -17,7 +18,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use protocol::pod_layout::{AGENT_PORT, CREDENTIALS_DIRECTORY, METRICS_PORT, RUN_DIRECTORY};
 use protocol::pooler::{POOLER_CONFIG_KEY, PORT};
-use protocol::router::{FOLLOWERS_PORT, ROUTER_CONFIG_KEY};
+use protocol::router::{FOLLOWERS_PORT, Protocol, ROUTER_CONFIG_KEY};
 use protocol::{digest, is_default};
 
 use super::account::{self, StoreAccess};
@@ -34,7 +35,7 @@ pub enum Proxy<'a> {
     /// Of this shard.
     Pooler(&'a str),
     /// Of this group, which is named `<cluster>-<group>`.
-    Router(&'a str),
+    Router(&'a str, &'a Description),
 }
 
 /// Everything that the pods are made from.
@@ -82,7 +83,7 @@ impl Blueprint<'_> {
     }
 
     fn base_spec(&self, agent_image: &str) -> PodSpec {
-        let (Proxy::Pooler(of) | Proxy::Router(of)) = self.proxy;
+        let (Proxy::Pooler(of) | Proxy::Router(of, _)) = self.proxy;
         let port = |(name, number): (&str, u16)| ContainerPort {
             name: Some(name.into()),
             container_port: number.into(),
@@ -95,14 +96,18 @@ impl Blueprint<'_> {
         };
         let (secret, key) = match self.proxy {
             Proxy::Pooler(shard) => (names::pooler_config(shard), POOLER_CONFIG_KEY),
-            Proxy::Router(group) => (names::router_config(group), ROUTER_CONFIG_KEY),
+            Proxy::Router(group, _) => (names::router_config(group), ROUTER_CONFIG_KEY),
         };
         let config = sources::projected(vec![sources::secret_files(secret, [sources::key_file(key, key.into())])]);
         let mut main = Container {
             name: self.proxy.container().into(),
             args: Some(vec![ROUTER.into()]),
             env: Some(tablet::agent_env(of)),
-            ports: Some([("client", PORT), ("agent", AGENT_PORT), ("agent-metrics", METRICS_PORT)].map(port).into()),
+            ports: Some(
+                [("client", self.proxy.port()), ("agent", AGENT_PORT), ("agent-metrics", METRICS_PORT)]
+                    .map(port)
+                    .into(),
+            ),
             resources: (!is_default(self.resources)).then(|| sources::resources(self.resources)),
             volume_mounts: Some(vec![sources::mount(CONFIG_VOLUME, CREDENTIALS_DIRECTORY)]),
             readiness_probe: Some(tablet::probe("/ready", 1)),
@@ -149,7 +154,7 @@ impl Proxy<'_> {
     pub fn name(self) -> String {
         match self {
             Self::Pooler(shard) => names::pooler(shard),
-            Self::Router(group) => names::router(group),
+            Self::Router(group, _) => names::router(group),
         }
     }
 
@@ -157,8 +162,12 @@ impl Proxy<'_> {
         if let Self::Pooler(_) = self { POOLER } else { ROUTER }
     }
 
+    fn port(self) -> u16 {
+        if let Self::Router(_, engine) = self { engine.port } else { PORT }
+    }
+
     pub fn pod_name(self, ordinal: u32) -> String {
-        let (Self::Pooler(of) | Self::Router(of)) = self;
+        let (Self::Pooler(of) | Self::Router(of, _)) = self;
         names::tablet(of, self.container(), ordinal)
     }
 
@@ -181,13 +190,14 @@ impl Proxy<'_> {
 
     /// `pins_clients` sends all of a client's connections to one pod, so that its cancel requests find its queries.
     pub fn service(self, owner: &Owner, pins_clients: bool) -> Object {
-        self.service_to(owner, &self.name(), shard::port("client", PORT), pins_clients)
+        self.service_to(owner, &self.name(), shard::port("client", self.port()), pins_clients)
     }
 
     /// The Service that takes over the name of a shard's own, for its leader or for its followers.
     pub fn service_instead_of(self, owner: &Owner, name: &str, is_leader: bool) -> Object {
-        let target_port = Some(IntOrString::Int(if is_leader { PORT } else { FOLLOWERS_PORT }.into()));
-        self.service_to(owner, name, ServicePort { target_port, ..shard::port("client", PORT) }, false)
+        let reads_followers = !is_leader && matches!(self, Self::Router(_, it) if it.protocol == Protocol::Postgres);
+        let target_port = Some(IntOrString::Int(if reads_followers { FOLLOWERS_PORT } else { self.port() }.into()));
+        self.service_to(owner, name, ServicePort { target_port, ..shard::port("client", self.port()) }, false)
     }
 
     fn service_to(self, owner: &Owner, name: &str, port: ServicePort, pins_clients: bool) -> Object {
@@ -256,10 +266,12 @@ fn selector((key, value): (&str, String)) -> LabelSelector {
 }
 
 /// Adds to the tablets' policy that the pods with this label reach the engine and the agent.
-pub fn admit(tablets_policy: &mut Object, label: (&str, String)) {
+pub fn admit(tablets_policy: &mut Object, label: (&str, String), engine: &Description) {
+    let mut ports = vec![engine.port, engine.tls_port(), AGENT_PORT];
+    ports.dedup();
     let rule = NetworkPolicyIngressRule {
         from: Some(vec![NetworkPolicyPeer { pod_selector: Some(selector(label)), ..Default::default() }]),
-        ports: Some([PORT, AGENT_PORT].map(shard::tcp_port).into()),
+        ports: Some(ports.into_iter().map(shard::tcp_port).collect()),
     };
     pod::append(&mut tablets_policy.body["spec"]["ingress"], [protocol::json(&rule)]);
 }

@@ -154,8 +154,9 @@ impl Connection<'_> {
         {
             let host = names::host(&service, self.namespace);
             let account = Account { host: &host, ..account };
+            let with_tls = Account { port: tls_port, ..account };
             values.push((uri_key, uri(account, plain)));
-            values.extend((self.tls != TlsMode::Off).then(|| (tls_uri_key, account.uri(&verifying(plain)))));
+            values.extend((self.tls != TlsMode::Off).then(|| (tls_uri_key, with_tls.uri(&verifying(plain)))));
             values.push((host_key, host));
         }
         values.into_iter().map(|(key, value)| (key.into(), ByteString(value.into_bytes()))).collect()

@@ -11,9 +11,9 @@ use super::error::{Error, Result};
 use super::pool::{self, Lease, Request};
 use super::scram::Verifier;
 use super::server::{Outcome, Settings};
-use super::tls::Tls;
 use crate::gate::Priority;
 use crate::lock;
+use crate::tls::Tls;
 
 /// What the router's own sessions start with, whatever a database's settings say.
 const ADMIN_SETTINGS: [(&str, &str); 12] = [
@@ -57,7 +57,7 @@ impl Config {
             Some((user.clone(), kept.cloned().or_else(|| Verifier::of_password(password))?))
         };
         let revision = Revision {
-            tls: given.certificates.as_ref().map(Tls::new).transpose()?,
+            tls: Tls::of(&given)?,
             verifiers: given.passwords.iter().filter_map(verifier).collect(),
             sharding: protocol::json(&given.sharding).to_string(),
             given,

@@ -60,10 +60,7 @@ pub async fn dial(
     login: &Login,
     credential: &Credential,
 ) -> Result<(Server, Arc<std::net::TcpStream>)> {
-    let stream = TcpStream::connect(to.address).await?;
-    socket::tune(&stream)?;
-    let handle = stream.into_std()?;
-    let mut stream = TcpStream::from_std(handle.try_clone()?)?;
+    let (mut stream, handle) = socket::connect(to.address).await?;
     let mut socket = match to.tls {
         None => Socket::new(stream),
         Some((connector, name)) => {
@@ -106,7 +103,7 @@ pub async fn dial(
     }
     let backend =
         Backend { shard: to.shard.into(), address: to.address, pid: key.0, secret: key.1, is_cancelled: false.into() };
-    Ok((Server::new(socket, backend, parameters), handle.into()))
+    Ok((Server::new(socket, backend, parameters), handle))
 }
 
 pub fn untagged(body: impl FnOnce(&mut BytesMut)) -> BytesMut {

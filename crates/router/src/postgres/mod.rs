@@ -18,16 +18,18 @@ mod server;
 mod session;
 #[cfg(test)]
 mod tests;
-mod tls;
 mod wire;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use protocol::router::RouterConfig;
+use agent::driver::statistics::Statistics;
+use protocol::pooler::PORT;
+use protocol::router::{FOLLOWERS_PORT, RouterConfig};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
@@ -39,8 +41,8 @@ use self::login::Caller;
 use self::pool::Pool;
 use self::schema::Schemas;
 use self::session::Session;
-use crate::socket;
 use crate::topology::{self, Topology};
+use crate::{Routing, socket};
 
 pub type Shard = topology::Shard<Pool>;
 pub type Layout = topology::Layout<Pool>;
@@ -81,14 +83,15 @@ fn socket_closed() -> Error {
     std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into()
 }
 
-impl Router {
-    pub fn new(address: SocketAddr) -> Arc<Self> {
-        let (config, topology, followers, clients, counters, schemas, databases_with_decisions) = Default::default();
-        Arc::new(Self { address, config, topology, followers, clients, counters, schemas, databases_with_decisions })
+impl Routing for Router {
+    type Pool = Pool;
+    const PORTS: [u16; 2] = [PORT, FOLLOWERS_PORT];
+
+    fn topology(&self) -> &Topology<Pool> {
+        &self.topology
     }
 
-    /// `split` names the shards whose children have taken over.
-    pub fn configure(&self, given: RouterConfig, split: &BTreeSet<String>) -> std::result::Result<(), String> {
+    fn configure(&self, given: RouterConfig, split: &BTreeSet<String>) -> std::result::Result<(), String> {
         let before = self.config.current();
         let (shards, connections) = (given.shards.clone(), given.connections as usize);
         // A server checks its host rules only when a connection is opened.
@@ -109,19 +112,8 @@ impl Router {
         Ok(())
     }
 
-    /// All that have a pool.
-    fn servers(&self) -> impl Iterator<Item = Arc<Shard>> {
-        self.topology.known().into_iter().chain(self.followers.all())
-    }
-
-    fn layout(&self) -> Result<Arc<Layout>> {
-        self.topology
-            .layout()
-            .ok_or_else(|| Report::new(sqlstate::CANNOT_CONNECT_NOW, "the router is starting up").fatal())
-    }
-
     /// The clients of the second listener read from followers.
-    pub async fn serve(self: Arc<Self>, for_leaders: TcpListener, for_followers: TcpListener) {
+    async fn serve(self: Arc<Self>, [for_leaders, for_followers]: [TcpListener; 2]) {
         let accept = async |mut listener: TcpListener, reads_followers| loop {
             let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
             tokio::spawn(self.clone().attend(stream, reads_followers));
@@ -135,6 +127,51 @@ impl Router {
             self.repeat(DECISIONS_INTERVAL, |layout| recovery::forget_decisions(&self, layout)),
             self.tidy(),
         );
+    }
+
+    fn clients(&self) -> (usize, usize) {
+        (self.clients.count(), self.clients.waiting.load(Relaxed))
+    }
+
+    fn stop(&self) {
+        self.clients.stop();
+    }
+
+    fn read_statistics(&self, out: &mut Statistics) {
+        let shards = self.topology.layout().map(|layout| layout.shards.clone()).unwrap_or_default();
+        let counts = || shards.iter().map(|shard| (shard.name.as_str(), shard.pool.counts()));
+        let active = counts().map(|(shard, (active, _))| (shard, active as u64));
+        out.gauges("router_servers_active", "Connections to the shard that are in use", "shard", active);
+        let idle = counts().map(|(shard, (_, idle))| (shard, idle as u64));
+        out.gauges("router_servers_idle", "Connections to the shard that are idle", "shard", idle);
+        let Counters { transactions, commits_across_shards, refusals, deadlocks, recovered } = &self.counters;
+        for (name, help, count) in [
+            ("router_transactions", "Transactions that it has passed on", transactions),
+            ("router_commits_across_shards", "Transactions that have written several shards", commits_across_shards),
+            ("router_refusals", "Statements or commands that it has refused", refusals),
+            ("router_deadlocks", "Deadlocks across shards that it has ended", deadlocks),
+            ("router_recovered_transactions", "Prepared transactions that it has finished for another", recovered),
+        ] {
+            out.counter(name, help, count.load(Relaxed));
+        }
+    }
+}
+
+impl Router {
+    pub fn new(address: SocketAddr) -> Arc<Self> {
+        let (config, topology, followers, clients, counters, schemas, databases_with_decisions) = Default::default();
+        Arc::new(Self { address, config, topology, followers, clients, counters, schemas, databases_with_decisions })
+    }
+
+    /// All that have a pool.
+    fn servers(&self) -> impl Iterator<Item = Arc<Shard>> {
+        self.topology.known().into_iter().chain(self.followers.all())
+    }
+
+    fn layout(&self) -> Result<Arc<Layout>> {
+        self.topology
+            .layout()
+            .ok_or_else(|| Report::new(sqlstate::CANNOT_CONNECT_NOW, "the router is starting up").fatal())
     }
 
     /// Runs a task for as long as the group has several shards. A shard that stops answering holds up only one round.

@@ -12,11 +12,9 @@ use super::dial::{Credential, Destination, Login, dial};
 use super::error::{Error, Report, Result, sqlstate};
 use super::server::{Server, Settings};
 use super::{Config, Shard};
-use crate::gate::{Pass, Priority};
+use crate::gate::{Pass, Priority, WAIT_LIMIT};
 use crate::lock;
 
-/// How long a statement waits for a leader, or for a connection to become free.
-const WAIT_LIMIT: Duration = Duration::from_secs(120);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 const DIAL_INTERVAL: Duration = Duration::from_millis(20);
 /// For the router's own queries.

@@ -106,7 +106,7 @@ fn every_type_with_its_expiries_groups_and_functions_is_backed_up_restored_clone
         half.retain(|(_, key), _| keep.contains(KeyFunction::Sha256HashTag.id(key.as_bytes()).as_str()));
         assert!((1..original.len()).contains(&half.len()));
         let trim = Trim { sharding: Sharding::default(), keep, within: KeyRange::default() };
-        split::work_on(PASSWORD.into(), MaintenanceTask::Trim(trim), Percent::default()).await.unwrap();
+        split::work_on(PASSWORD.into(), MaintenanceTask::Trim(trim), None, Percent::default()).await.unwrap();
         assert_eq!(contents(&mut leader).await, half, "after a split");
     });
 }

@@ -6,6 +6,7 @@ use api::backup::requests::{RequestStatus, RestoreSpec};
 use api::cluster::Part;
 use api::{Explanation, Kind, Phase, Reason, keys};
 use protocol::Time;
+use protocol::router::Protocol;
 
 use super::ClusterState;
 use super::backups::{RequestPart, progress_of};
@@ -57,7 +58,8 @@ fn alignment(cluster: &ClusterState, parts: &[RequestPart], group: &str) -> Opti
             .filter(Request::is_open)
     };
     let (chosen, ends) = (requests().find_map(|it| it.moment), || requests().filter_map(|it| it.time));
-    let last = ends().max().filter(|_| cluster.leads_to_router(group))?;
+    let has_transactions = cluster.engine(group)?.protocol == Protocol::Postgres && cluster.leads_to_router(group);
+    let last = ends().max().filter(|_| has_transactions)?;
     // It is after every end, so that a shard's status shows which of the two it has checked.
     let moment = chosen.unwrap_or(Time(last.0.checked_add(Duration::from_millis(1)).ok()?));
     ends().any(|end| end != chosen.unwrap_or(last)).then_some(RestoreState::Aligning(shards, moment))

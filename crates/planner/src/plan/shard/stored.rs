@@ -8,6 +8,7 @@ use api::engine::{Description, Feature};
 use api::shard::{Failure, ShardSpec};
 use api::tablets::Durability;
 use api::{Invalid, Kind, Object, Path, Reason, keys, names};
+use protocol::router::Protocol;
 use protocol::{Failover, Leadership, Member, ORIGIN_KEY, Quorum, RECORD_KEY, ShardRecord, is_default};
 use serde::{Deserialize, Serialize};
 
@@ -162,7 +163,7 @@ pub fn load(pass: &mut Pass, subject: &Object) -> Result<Loaded, Stall> {
     record.failover.enabled &= engine.has(Feature::Failover);
     let of_pooler = spec.tablets.pooler.as_ref().and_then(|pooler| pooler.drain_timeout());
     record.drain_timeout = of_pooler.max(spec.routed_by.as_ref().map(|router| router.drain_timeout));
-    record.prepares = spec.routed_by.is_some() && !spec.key_range.is_full();
+    record.prepares = spec.routed_by.is_some() && !spec.key_range.is_full() && engine.protocol == Protocol::Postgres;
     if spec.stopped && !spec.paused {
         // The stopping leader would otherwise wait for a successor.
         record.failover.enabled = false;

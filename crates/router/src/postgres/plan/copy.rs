@@ -230,7 +230,7 @@ fn csv_row<'a>(data: &'a [u8], place: usize, delimiter: u8, null: &str, [quote, 
 mod tests {
     use super::*;
     use crate::postgres::plan::catalog::Column;
-    use crate::postgres::plan::key::key_id;
+    use crate::topology::key_id;
 
     /// Each row's destination. It must not depend on where the data is cut.
     fn destinations(options: &str, data: &[u8]) -> Vec<Destination> {

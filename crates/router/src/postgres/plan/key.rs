@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::shape::string_value;
 use crate::postgres::wire::{Arguments, BINARY, FIRST_USER_OID, Oid, Reader, format_at};
-use crate::topology::KeyId;
+use crate::topology::{KeyId, key_id};
 
 /// A null key belongs to the first range.
 pub const NULL_KEY: KeyId = 0;
@@ -63,11 +63,6 @@ enum Value<'a> {
     Text(Cow<'a, str>),
     Number(Cow<'a, str>),
     Binary(&'a [u8]),
-}
-
-pub fn key_id(text: &[u8]) -> KeyId {
-    let digest = ring::digest::digest(&ring::digest::SHA256, text);
-    digest.as_ref().first_chunk().map_or(NULL_KEY, |start| KeyId::from_be_bytes(*start))
 }
 
 impl KeyType {

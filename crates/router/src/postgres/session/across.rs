@@ -17,12 +17,13 @@ use crate::postgres::Shard;
 use crate::postgres::barrier::Barrier;
 use crate::postgres::error::{Report, Result};
 use crate::postgres::plan::catalog::Table;
-use crate::postgres::plan::key::{NULL_KEY, key_id};
+use crate::postgres::plan::key::NULL_KEY;
 use crate::postgres::plan::place::Placement;
 use crate::postgres::plan::rewrite::{self, Insert};
 use crate::postgres::plan::{Across, snapshot};
 use crate::postgres::server::{Audience, Backend};
 use crate::postgres::wire::{Arguments, Message, Tag};
+use crate::topology::key_id;
 
 /// A read that takes longer to begin is waiting for a lock, whose holder may be waiting for the barrier.
 const BARRIER_PATIENCE: Duration = Duration::from_millis(500);

@@ -62,15 +62,6 @@ impl Held {
     }
 }
 
-/// Counts a client as waiting for as long as it lives.
-struct Waiting<'a>(&'a std::sync::atomic::AtomicUsize);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
 impl Session {
     /// For a statement that every shard answers alike.
     pub(super) fn any_shard(&self) -> Arc<Shard> {
@@ -179,8 +170,7 @@ impl Session {
     /// `place` is that of a pinned connection to the shard.
     async fn wait_for(&mut self, shard: &Arc<Shard>, place: Option<usize>, priority: Priority) -> Result<usize> {
         let (router, client) = (self.router.clone(), self.registration.client.clone());
-        router.clients.waiting.fetch_add(1, Relaxed);
-        let _waiting = Waiting(&router.clients.waiting);
+        let _waiting = crate::Counted::new(&router.clients.waiting);
         let wait = Arc::new(Wait(shard.gate.clone()));
         let open = self.held.iter().filter(|held| held.lease.pass.is_some());
         open.for_each(|held| held.lease.shard.gate.note_wait(&wait));

@@ -13,11 +13,12 @@ use super::execute::Call;
 use crate::postgres::barrier::Barrier;
 use crate::postgres::error::{Report, Result, sqlstate};
 use crate::postgres::plan::catalog::Isolation;
-use crate::postgres::plan::key::{KeyType, key_id};
+use crate::postgres::plan::key::KeyType;
 use crate::postgres::plan::{Control, KEY_SETTING, Plan};
 use crate::postgres::server::{BUFFER_LIMIT, Settings};
 use crate::postgres::wire::{Arguments, Oid, Reader, Tag};
 use crate::topology::KeyId;
+use crate::topology::key_id;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Block {

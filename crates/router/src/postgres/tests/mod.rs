@@ -22,6 +22,7 @@ use tokio_postgres::types::{FromSql, ToSql, Type};
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
 use super::Router;
+use crate::Routing;
 
 /// Two routers of one group listen on these ports.
 const ROUTERS: [u16; 2] = [6432, 6433];
@@ -95,7 +96,7 @@ impl Group {
         group.configure(|_| {});
         for (router, port) in group.routers.iter().zip(ROUTERS) {
             let listen = async |port| TcpListener::bind(address(port)).await.unwrap();
-            tokio::spawn(router.clone().serve(listen(port).await, listen(port + FOR_FOLLOWERS).await));
+            tokio::spawn(router.clone().serve([listen(port).await, listen(port + FOR_FOLLOWERS).await]));
         }
         group
     }

@@ -7,9 +7,10 @@ use api::cluster::Encoding;
 use api::names;
 use api::router::Router;
 use api::shard::ShardSpec;
+use api::tablets::Durability;
 use protocol::access::{ACCESS_KEY, Access, Certificates};
 use protocol::pooler::PORT;
-use protocol::router::{ADMIN, RouterConfig, ShardAccess, derived_password};
+use protocol::router::{ADMIN, Protocol, RouterConfig, ShardAccess, derived_password};
 use protocol::{KeyRange, SplitStep, digest};
 
 use crate::observe::{Pod, Secret};
@@ -47,6 +48,9 @@ pub fn next(
     let new_token = || Some(render::secret::encode(&(pass.world.random)(PASSWORD_BYTES)?, Encoding::Base64Url));
     Some(RouterConfig {
         revision: current.revision.clone(),
+        protocol: cluster.engine(group)?.protocol,
+        host: names::host(&names::router(&cluster.stem(group)), &cluster.owner.namespace),
+        waits_for_followers: spec.tablets.durability != Some(Durability::Async),
         sharding: cluster.spec.sharding(group).cloned().unwrap_or_default(),
         shards,
         passwords,
@@ -74,6 +78,7 @@ fn shard(
     let name = cluster.shard_name(group, range);
     let access: Access = pass.get::<Secret>(&names::access(&name))?.decode(ACCESS_KEY)?;
     let application = pass.get::<Secret>(&names::credentials(&name))?;
+    let admin_password = pass.get::<Secret>(&names::admin(&name))?.value(PASSWORD)?;
     let shard = ShardAccess {
         range: range.clone(),
         parent: parent.cloned(),
@@ -82,7 +87,10 @@ fn shard(
             .dials_tls()
             .then(|| names::host(&names::leader_service(&name), &cluster.owner.namespace)),
         token: access.pooler_token.as_ref().map(|token| token.secret.clone()),
-        admin_password: derived_password(ADMIN, &pass.get::<Secret>(&names::admin(&name))?.value(PASSWORD)?),
+        admin_password: match cluster.engine(group)?.protocol {
+            Protocol::Postgres => derived_password(ADMIN, &admin_password),
+            Protocol::Valkey => admin_password,
+        },
         passwords: BTreeMap::from([(application.value("username")?, application.value(PASSWORD)?)]),
         name,
     };

@@ -3,6 +3,8 @@
 mod config;
 mod old_names;
 
+use api::cluster::Part;
+use api::engine::Description;
 use api::parts::Retention;
 use api::pooler::rules;
 use api::router::Router;
@@ -27,6 +29,10 @@ impl ClusterState<'_, '_> {
         format!("{}-{group}", self.owner.name())
     }
 
+    pub fn engine(&self, group: &str) -> Option<&Description> {
+        if let Some(Part::Shards { engine, .. }) = self.parts.get(group) { Some(engine) } else { None }
+    }
+
     /// Whether the names of a group's whole database lead to its router.
     pub fn leads_to_router(&self, group: &str) -> bool {
         self.ranges(group).iter().all(|range| !range.is_full()) && self.spec.router(group).is_some()
@@ -44,8 +50,8 @@ pub fn ensure_routers(cluster: &ClusterState, pass: &mut Pass) -> Vec<Component>
 
 /// `None` for a group without a router, or one that is stopped.
 fn ensure_router(cluster: &ClusterState, pass: &mut Pass, group: &str, spec: &ShardSpec) -> Option<Component> {
-    let stem = cluster.stem(group);
-    let (proxy, name) = (Proxy::Router(&stem), names::router_component(group));
+    let (stem, engine) = (cluster.stem(group), cluster.engine(group)?);
+    let (proxy, name) = (Proxy::Router(&stem, engine), names::router_component(group));
     let pods: Vec<Pod> = pass.related_with_label(keys::ROUTER, &proxy.name());
     old_names::ensure_old_names(cluster, pass, group, spec);
     let Some(router) = cluster.spec.router(group) else {
@@ -55,6 +61,9 @@ fn ensure_router(cluster: &ClusterState, pass: &mut Pass, group: &str, spec: &Sh
     let owner = proxy.owner(&cluster.owner.part(group));
     let stored = deliver_config(cluster, pass, &owner, group, spec, &router, &pods);
     let mut service = proxy.service(&owner, false);
+    if stored.as_ref().is_some_and(|config| config.stage.accepts_tls()) {
+        render::shard::add_tls_port(&mut service, engine);
+    }
     // It is made plain and exposed later, so that it exists even if its `service` is refused.
     if pass.exists(Kind::Service, service.name()) {
         render::shard::expose(&mut service, &router.service);
@@ -65,7 +74,7 @@ fn ensure_router(cluster: &ClusterState, pass: &mut Pass, group: &str, spec: &Sh
         .into_iter()
         .chain(permissions)
         .for_each(|it| _ = pass.ensure(it));
-    ensure_network_policy(cluster, pass, &owner, group, spec, &router);
+    ensure_network_policy(cluster, pass, proxy, group, spec, &router);
     if cluster.record.halted.contains(group) {
         pods.iter().for_each(|pod| pass.delete(pod));
         return None;
@@ -130,12 +139,12 @@ fn deliver_config(
 fn ensure_network_policy(
     cluster: &ClusterState,
     pass: &mut Pass,
-    owner: &Owner,
+    proxy: Proxy,
     group: &str,
     spec: &ShardSpec,
     router: &Router,
 ) {
-    let stem = cluster.stem(group);
+    let owner = &proxy.owner(&cluster.owner.part(group));
     let first = cluster.shard_name(group, &cluster.serving_ranges(group).into_iter().min().unwrap_or_default());
     let are_tablets_closed =
         pass.get::<observe::NetworkPolicy>(&first).is_some_and(|policy| !policy.admits_everybody());
@@ -145,8 +154,7 @@ fn ensure_network_policy(
         NetworkPolicy::Auto => are_tablets_closed || is_any_isolated(pass, &[labels]),
         stated => stated == NetworkPolicy::Closed,
     };
-    let policy =
-        Proxy::Router(&stem).closed_policy(owner, cluster.shards.of_group(group).map(|shard| shard.name()), true);
+    let policy = proxy.closed_policy(owner, cluster.shards.of_group(group).map(|shard| shard.name()), true);
     if is_closed {
         pass.ensure(policy);
     } else if let Some(policy) = pass.related_of_kind(Kind::NetworkPolicy).find(|it| it.name() == policy.name()) {

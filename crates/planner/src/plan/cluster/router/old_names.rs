@@ -6,6 +6,7 @@ use api::parts::Retention;
 use api::shard::ShardSpec;
 use api::{Kind, Object, keys, names};
 use protocol::KeyRange;
+use protocol::access::TlsMode;
 
 use crate::observe::Secret;
 use crate::plan::access::users::PASSWORD;
@@ -37,7 +38,7 @@ pub fn ensure_old_names(cluster: &ClusterState, pass: &mut Pass, group: &str, sp
         let own: Vec<&Object> = own.filter(|it| it.label(keys::COMPONENT) == Some(group)).filter(is_old_name).collect();
         return own.into_iter().for_each(|object| pass.delete(object));
     }
-    let (Some(first), Some(Part::Shards { engine, .. })) = (first, cluster.parts.get(group)) else { return };
+    let (Some(first), Some(engine)) = (first, cluster.engine(group)) else { return };
     let (owner, parent) = (cluster.owner.part(group), Some(Kind::Shard.key(&whole)));
     // A parent from before the group had a router keeps them until it is deleted.
     let has_let_go =
@@ -46,7 +47,10 @@ pub fn ensure_old_names(cluster: &ClusterState, pass: &mut Pass, group: &str, sp
         return;
     }
     for (name, is_leader) in services.iter().zip([true, false]) {
-        let mut service = Proxy::Router(&stem).service_instead_of(&owner, name, is_leader);
+        let mut service = Proxy::Router(&stem, engine).service_instead_of(&owner, name, is_leader);
+        if cluster.group_tls(group) != TlsMode::Off {
+            render::shard::add_tls_port(&mut service, engine);
+        }
         if is_leader || !spec.tablets.service.leader_only {
             render::shard::expose(&mut service, &spec.tablets.service);
         }

@@ -26,10 +26,10 @@ pub fn ensure_network_policy(shard: &ShardState, pass: &mut Pass) {
     let mode = network_mode(shard, pass);
     let mut policy = render::shard::network_policy_for(&shard.owner, mode, clients, peers, &shard.relatives());
     if shard.spec.tablets.pooler.is_some() || !pooler_pods(shard, pass).is_empty() {
-        render::proxy::admit(&mut policy, (keys::POOLER, shard.owner.name().into()));
+        render::proxy::admit(&mut policy, (keys::POOLER, shard.owner.name().into()), shard.engine);
     }
     if let Some(router) = &shard.spec.routed_by {
-        render::proxy::admit(&mut policy, (keys::ROUTER, router.name.clone()));
+        render::proxy::admit(&mut policy, (keys::ROUTER, router.name.clone()), shard.engine);
     }
     if !was_opened_before_auto(shard, pass) {
         render::annotate(&mut policy, keys::NETWORK_POLICY, protocol::json(&stated).as_str());

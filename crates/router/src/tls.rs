@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use api::access::certificate::{self, Parsed};
 use protocol::access::Certificates;
+use protocol::router::{Protocol, RouterConfig};
 use ring::digest;
 use rustls::{ClientConfig, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -17,7 +18,11 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn new(certificates: &Certificates) -> Result<Self, String> {
+    pub fn of(config: &RouterConfig) -> Result<Option<Self>, String> {
+        config.certificates.as_ref().map(|certificates| Self::new(certificates, config.protocol)).transpose()
+    }
+
+    fn new(certificates: &Certificates, protocol: Protocol) -> Result<Self, String> {
         let Parsed { chain, key, roots } = Parsed::of(certificates)?;
         let certificate_hash = chain.first().and_then(|own| hash(own));
         let provider = Arc::new(certificate::provider());
@@ -28,8 +33,8 @@ impl Tls {
             Ok((server, client.with_root_certificates(roots).with_no_client_auth()))
         };
         let (mut server, client) = configs().map_err(|error: rustls::Error| error.to_string())?;
-        // A client that begins with TLS at once insists on this.
-        server.alpn_protocols = vec![b"postgresql".into()];
+        // A client of PostgreSQL that begins with TLS at once insists on this.
+        server.alpn_protocols.extend((protocol == Protocol::Postgres).then(|| b"postgresql".into()));
         Ok(Self { acceptor: Arc::new(server).into(), connector: Arc::new(client).into(), certificate_hash })
     }
 }
