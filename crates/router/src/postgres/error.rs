@@ -105,6 +105,15 @@ pub enum Error {
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    /// Drivers know this one by the server's routine, and prepare the statement again.
+    pub fn result_type_changed() -> Self {
+        let plain = Report::new(sqlstate::NOT_SUPPORTED, "cached plan must not change result type").error();
+        Self::Statement(Message::new(reply::ERROR, |body| {
+            body.put_string("RRevalidateCachedQuery");
+            body.put_slice(plain.body());
+        }))
+    }
+
     pub fn code(&self) -> Option<&str> {
         match self {
             Self::Statement(message) | Self::Fatal(message) => message.field(b'C'),

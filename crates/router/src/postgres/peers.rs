@@ -54,7 +54,7 @@ impl Router {
             Request::Cancel(key) => {
                 _ = join_all(self.clients.get(key).iter().map(|client| client.cancel(|_| true))).await
             }
-            Request::SchemaChanged => self.schemas.forget(),
+            Request::SchemaChanged => self.schemas.note_change(),
             Request::CloseIdle => self.servers().for_each(|shard| shard.pool.close_idle()),
             Request::ListTransactions => return self.clients.spanning().into_iter().map(|(it, _)| it).collect(),
         }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use engines::postgres::split::RangeTrigger;
@@ -41,7 +41,10 @@ pub const PLANNED_SETTINGS: [&str; 8] = [
 ];
 
 #[derive(Default)]
-pub struct Schemas(Mutex<Arc<Generation>>);
+pub struct Schemas {
+    current: Mutex<Arc<Generation>>,
+    changes: AtomicU64,
+}
 
 /// All that was learnt since the last change.
 #[derive(Default)]
@@ -87,15 +90,15 @@ pub struct Planned {
 
 impl Schemas {
     pub fn current(&self) -> Arc<Generation> {
-        let is_full = lock(&self.0).size.load(Relaxed) > SIZE_LIMIT;
+        let is_full = lock(&self.current).size.load(Relaxed) > SIZE_LIMIT;
         if is_full {
             self.forget();
         }
-        lock(&self.0).clone()
+        lock(&self.current).clone()
     }
 
     pub fn forget(&self) {
-        let before = std::mem::take(&mut *lock(&self.0));
+        let before = std::mem::take(&mut *lock(&self.current));
         before.is_outdated.store(true, Relaxed);
         // Idle sessions still refer to these.
         for (_, planner) in lock(&before.planners).drain() {
@@ -103,6 +106,16 @@ impl Schemas {
             planner.update(|catalog| *catalog = Catalog::new(catalog.is_sharded));
         }
         (*lock(&before.oids), *lock(&before.types)) = Default::default();
+    }
+
+    pub fn note_change(&self) {
+        self.changes.fetch_add(1, Relaxed);
+        self.forget();
+    }
+
+    /// How often a router has seen the schema change.
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Relaxed)
     }
 }
 

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 
 use bytes::{BufMut, BytesMut};
@@ -50,6 +50,15 @@ pub struct Statement {
     pub types: Vec<Oid>,
     /// Clients share a server's statement if theirs have the same hash.
     pub hash: u64,
+    /// Those of its result when the client prepared it, if it has a name.
+    pub columns: OnceLock<Columns>,
+}
+
+/// Names and types. Users' types count as one, since their OIDs differ between shards.
+pub type Columns = Vec<(Box<[u8]>, Oid)>;
+
+pub fn columns(description: &Message) -> Result<Columns> {
+    Ok(wire::fields(description)?.iter().map(|it| (it.name.into(), it.type_oid.min(wire::FIRST_USER_OID))).collect())
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -237,6 +246,10 @@ impl Server {
         }
         self.send_parse(|body| put_name(body, name), &statement.sql, &statement.types, audience);
         self.expected.iter_mut().next_back().into_iter().for_each(|it| it.prepares = Some(statement.clone()));
+        if name.is_some() && audience == Audience::Client {
+            self.send_about(request::DESCRIBE, STATEMENT, |body| put_name(body, name), Audience::Nobody);
+            self.expected.iter_mut().next_back().into_iter().for_each(|it| it.prepares = Some(statement.clone()));
+        }
         match name {
             Some(hash) => _ = self.prepared.insert(hash, crate::next_id()),
             None => self.unnamed = Some(statement.id),
@@ -404,8 +417,9 @@ impl Server {
                 reply::COMMAND_COMPLETE | reply::EMPTY_QUERY | reply::PORTAL_SUSPENDED => request == request::EXECUTE,
                 _ => false,
             };
-            if is_last {
-                self.expected.pop_front();
+            let answered = self.expected.pop_front_if(|_| is_last).and_then(|it| it.prepares);
+            if let Some(statement) = answered.filter(|_| message.tag() == reply::ROW_DESCRIPTION) {
+                drop(statement.columns.set(columns(&message)?));
             }
             return Ok(Some((self.with_clients_types(message)?, audience)));
         }

@@ -62,6 +62,35 @@ fn length(input: &[u8], mark: u8) -> Result<Option<(usize, usize)>, Malformed> {
     }
 }
 
+/// The words of a request on one line, with the server's rules for quotes, which are not a shell's.
+pub fn split_line(mut rest: &[u8]) -> Option<Vec<Vec<u8>>> {
+    let mut words = Vec::new();
+    while let trimmed @ [_, ..] = rest.trim_ascii_start() {
+        let (word, mut quote): (&mut Vec<u8>, _) = (words.push_mut(Vec::new()), None);
+        rest = trimmed;
+        loop {
+            let hex = rest.get(2..4).and_then(|digits| hex::decode(digits).ok()?.pop());
+            let (byte, length) = match (quote, rest, hex) {
+                (None, [] | [b' ' | b'\t' | b'\r' | b'\n', ..], _) => break,
+                (Some(_), [], _) => return None,
+                (Some(b'"'), [b'\\', b'x', ..], Some(byte)) => (Some(byte), 4),
+                (Some(b'"'), [b'\\', escaped, ..], _) | (Some(_), [b'\\', escaped @ b'\'', ..], _) => {
+                    let control = b"nrtba".iter().position(|it| it == escaped).map(|it| b"\n\r\t\x08\x07"[it]);
+                    (control.or(Some(*escaped)), 2)
+                }
+                (_, [first @ (b'"' | b'\''), ..], _) if quote.is_none_or(|open| open == *first) => {
+                    quote = quote.xor(Some(*first));
+                    (None, 1)
+                }
+                (_, [first, ..], _) => (Some(*first), 1),
+            };
+            word.extend(byte);
+            rest = &rest[length..];
+        }
+    }
+    Some(words)
+}
+
 impl Decoder {
     /// It takes only what a server would, since a server closes the connection that other clients share.
     pub fn request(&mut self, input: &mut BytesMut, limit: usize) -> Result<Option<Request>, Malformed> {
@@ -71,7 +100,7 @@ impl Decoder {
                 let Some(end) = end else {
                     return if input.len() < INLINE_LIMIT { Ok(None) } else { Err(Malformed::TooLong) };
                 };
-                match shlex::bytes::split(input.split_to(end + 1).trim_ascii()).ok_or(Malformed::Quotes)? {
+                match split_line(&input.split_to(end + 1)).ok_or(Malformed::Quotes)? {
                     words if words.is_empty() => continue,
                     words => return Ok(Some(Request::of(&words))),
                 }

@@ -100,6 +100,7 @@ pub struct Table {
     pub triggers: Vec<String>,
     pub has_rules: bool,
     pub is_partitioned: bool,
+    pub has_split_descendants: bool,
     pub has_row_security: bool,
     /// The conditions of the policies that hold for the session's role.
     pub policies: Vec<String>,
@@ -111,7 +112,7 @@ pub struct Table {
 #[serde(default)]
 pub struct Column {
     pub name: String,
-    /// Without a length, so that a cast to it cuts nothing off.
+    /// Without a length, so that a cast to it cuts nothing off. A `numeric` has its scale, which decides its spelling.
     pub sql_type: String,
     pub key_type: Option<KeyType>,
     /// An identity column's is its `nextval`.

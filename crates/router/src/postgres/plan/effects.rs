@@ -25,11 +25,14 @@ pub struct Effects {
     pub pins: bool,
     /// It may draw from a sequence.
     pub draws: bool,
+    pub calls_nextval: bool,
     pub reads_last_value: bool,
     /// The settings that a query changes on the shard that runs it, which the transaction's other shards need too.
     pub copied_settings: Vec<String>,
     /// It runs users' code on every shard, which may leave them different.
     pub needs_review: bool,
+    /// The words in that code that may name tables whose rows it reads.
+    pub reads: Vec<String>,
     /// PostgreSQL will not prepare its transaction, as after a `NOTIFY`.
     pub cannot_prepare: bool,
     pub forgets_statements: bool,
@@ -117,6 +120,9 @@ impl Effects {
                 _ => {}
             }
         }
+        if found.defines {
+            self.reads.extend(words_of_queries(&words).map(Into::into));
+        }
         found
     }
 
@@ -128,6 +134,21 @@ impl Effects {
             found.settings.push(name.into());
         }
     }
+}
+
+/// The names that follow a query's `FROM`, outside of DDL and of literals, without their schemas.
+fn words_of_queries<'a>(words: &[&'a str]) -> impl Iterator<Item = &'a str> {
+    let statements = words.split(|word| [";", "begin", "then", "else", "loop"].contains(word));
+    let is_ddl = |statement: &&[&str]| {
+        let first = statement.iter().find(|word| !["execute", "format", "'"].contains(word));
+        first.is_some_and(|word| ["create", "alter", "drop", "grant", "revoke", "comment"].contains(word))
+    };
+    statements.filter(move |it| !is_ddl(it)).flat_map(|statement| {
+        let reads = |pair: &[&str]| (pair[1] == "from" && pair[0] != "delete") || pair[1] == "using";
+        let rest = &statement[statement.windows(2).position(reads).unwrap_or(statement.len())..];
+        let names = rest.windows(2).skip(1).filter(|pair| pair[0] != "'");
+        names.filter_map(|pair| pair[1].rsplit('.').next())
+    })
 }
 
 /// Quotes count only up to the end of their line, since strings hold code too.

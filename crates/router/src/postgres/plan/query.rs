@@ -312,7 +312,10 @@ impl<'a> Analysis<'a> {
                 self.from(inner(&it.relation).into_iter(), Input::default(), outer)
             }
             _ => {
+                let before = self.found.volatile_calls;
                 self.expression(node, lateral);
+                let is_lateral = tree::descendants(vec![node]).any(|it| matches!(it, NodeEnum::ColumnRef(_)));
+                self.found.has_volatile_subquery |= self.found.volatile_calls > before && !is_lateral;
                 match node {
                     NodeEnum::RangeFunction(it) => opaque("", &it.alias),
                     NodeEnum::RangeTableFunc(it) => opaque("", &it.alias),
@@ -400,6 +403,10 @@ impl<'a> Analysis<'a> {
         let scan = table.key.is_some().then_some(self.found.scans.len());
         self.found.scans.extend(scan.map(|_| Scan { table: table.clone(), keys: None }));
         self.found.reads_whole |= scan.is_none();
+        if scan.is_none() && table.has_split_descendants && relation.inh {
+            let message = format!("{} is whole, and has the rows of split tables that inherit from it", table.name);
+            self.refuse(Report::refusal(message, "Write ONLY before its name, or use those tables."));
+        }
         self.found.is_restricted |= table.has_row_security || table.is_unreadable;
         let columns = table.columns.iter().enumerate().map(|(column, it)| {
             Column::new(&it.name, scan.map(|scan| Origin { scan, column, takes_conditions: true }))
@@ -670,7 +677,7 @@ impl<'a> Analysis<'a> {
         match name {
             "set_config" => self.set_config(call),
             "currval" | "lastval" => self.effects.reads_last_value = true,
-            "nextval" => self.effects.draws = true,
+            "nextval" => (self.effects.draws, self.effects.calls_nextval) = (true, true),
             "set_limit" => self.effects.add_setting("pg_trgm.similarity_threshold"),
             "setseed" | "dblink_connect" => self.effects.pins = true,
             "pg_notify" => self.effects.cannot_prepare = true,

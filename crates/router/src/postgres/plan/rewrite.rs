@@ -9,10 +9,10 @@ use pg_query::{Node, NodeEnum};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use protocol::KeyRange;
 
-use super::Parent;
 use super::catalog::{Column, Table, quoted};
 use super::syntax::{self, deparse, each, inner, is_star, items, node, select, sql_of, unexpected};
 use super::write::{assigned, rows};
+use super::{KEY_SETTING, Parent};
 use crate::postgres::error::Report;
 
 type Result<T> = std::result::Result<T, Report>;
@@ -122,6 +122,10 @@ impl<'a> Insert<'a> {
         let NodeEnum::InsertStmt(statement) = syntax::statement(sql)? else { return Err(unexpected()) };
         let column =
             parent.map_or(table.key_column(), |parent| table.column(&parent.reference.from)).ok_or_else(unexpected)?;
+        if column.is_generated {
+            let message = format!("the router cannot compute the generated key of {}", table.name);
+            return Err(Report::refusal(message, format!("Choose a shard with SET LOCAL {KEY_SETTING} = '<key>'.")));
+        }
         let rows = match statement.select_stmt {
             None => Some(vec![Vec::new()]),
             Some(_) => rows(&statement).map(|rows| each(rows).map(|row| items(row).to_vec()).collect()),

@@ -255,6 +255,9 @@ impl Session {
         // Ids from one shard's part of a sequence ascend.
         let computes =
             self.enlist(&if insert.uses_default { layout.first().clone() } else { self.any_shard() }).await?;
+        if insert.uses_default {
+            self.note(computes, &call.plan().effects);
+        }
         let lease = &mut self.held[computes].lease;
         lease.run(
             insert.values()?.as_bytes(),
@@ -292,9 +295,8 @@ impl Session {
             returned.insert(*owner, outcome.rows.into_iter());
         }
         self.check_whole_writes(&places, &call.plan().effects, ("", 0), before).await?;
-        if insert.uses_default {
-            self.note_draw(computes, &call.plan().effects);
-        }
+        let last = rows.keys().zip(&places).find(|(owner, _)| Some(*owner) == owners.last()).map(|(_, place)| *place);
+        self.note_draw(last.filter(|_| !insert.uses_default).unwrap_or(computes), &call.plan().effects);
         // Clients match the rows of `RETURNING` to their own by position.
         owners.iter().filter_map(|owner| returned.get_mut(owner)?.next()).try_for_each(|row| self.emit(&row))?;
         returned.into_values().flatten().try_for_each(|row| self.emit(&row))

@@ -14,7 +14,7 @@ use crate::postgres::peers;
 use crate::postgres::plan::Effects;
 use crate::postgres::pool::{self, Lease, Request};
 use crate::postgres::server::Audience;
-use crate::postgres::wire::{Message, Put, request};
+use crate::postgres::wire::{Arguments, Message, Put, request};
 
 pub struct Held {
     pub lease: Lease,
@@ -206,6 +206,15 @@ impl Session {
         }
     }
 
+    /// If another shard has drawn since this one did, its last values are no longer the session's.
+    pub(super) fn prepare_to_draw(&mut self, place: usize, effects: &Effects) {
+        let held = &mut self.held[place];
+        if effects.draws && held.lease.has_drawn && self.drew.as_ref().is_some_and(|(shard, _)| !held.is_on(shard)) {
+            held.lease.run_ahead(b"DISCARD SEQUENCES", &[], &Arguments::default());
+        }
+        self.note_draw(place, effects);
+    }
+
     /// Notes what a statement that is sent to a connection may do.
     pub(super) fn note(&mut self, place: usize, effects: &Effects) {
         let held = &mut self.held[place];
@@ -219,7 +228,7 @@ impl Session {
         if let Some(cursor) = &effects.declares_cursor {
             self.cursors.insert(cursor.clone().into(), vec![held.lease.shard.clone()]);
         }
-        self.note_draw(place, effects);
+        self.prepare_to_draw(place, effects);
     }
 
     /// After an error: drops the replies that are due, and fails a transaction that only a server keeps track of.

@@ -27,6 +27,7 @@ impl Session {
         delivery: &mut Delivery,
     ) -> Result {
         let places = self.enlist_all(&self.layout.shards.clone()).await?;
+        self.check_reads(places[0], &call.plan().effects.reads).await?;
         let rewritten = match review.map_or(&[][..], |it| &it.stable_defaults) {
             _ if call.plan().effects.sets_password => hash_password(call.text()?)?,
             [] => None,
@@ -45,6 +46,27 @@ impl Session {
             None if call.plan().effects.needs_review => self.review_locked_tables(&places).await,
             None => Ok(()),
         }
+    }
+
+    /// Code that looks at a split table's rows could take another course on each shard.
+    async fn check_reads(&mut self, place: usize, words: &[String]) -> Result {
+        if words.is_empty() {
+            return Ok(());
+        }
+        let find = "SELECT coalesce(json_agg(oid::regclass), '[]') FROM pg_class \
+            WHERE oid >= 16384 AND lower(relname) IN (SELECT json_array_elements_text($1::json))";
+        let named = self.held[place].lease.query(find, &[&protocol::json(&words).to_string()]).await?;
+        for name in named.json::<Vec<String>>()? {
+            match self.relation(place, &name).await? {
+                Relation::Table(table) if table.key.is_none() => {}
+                Relation::Table(_) | Relation::View(_) => {
+                    let message = format!("code that changes the schema runs on each shard, and cannot read {name}");
+                    return Err(Report::refusal(message, "Read the rows with a statement of their own.").into());
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     async fn with_defaults_computed(&mut self, call: &Call<'_>, columns: &[String], place: usize) -> Result<String> {

@@ -89,9 +89,23 @@ impl Session {
         }))
     }
 
+    /// Only the shard that has drawn a value knows it.
+    fn check_last_value(&self, call: &Call) -> Result {
+        let is_whole = matches!(call.plan().route, Route::Whole(WholeWrite::Replay(_)));
+        let shard = self.only_shard(call)?.or_else(|| is_whole.then(|| self.layout.first().clone()));
+        if self.drew.is_none() || shard.is_some_and(|shard| shard.id == self.shard_of_last_draw().id) {
+            return Ok(());
+        }
+        let message = "currval or lastval would run on another shard than the one that has drawn the value";
+        Err(Report::refusal(message, "Get the id with RETURNING, or with a SELECT of its own.").into())
+    }
+
     /// The shard to which a statement is passed on, unless the router has more to do for it.
     pub(super) fn direct_shard(&self, call: &Call) -> Result<Option<Arc<Shard>>> {
         let Plan { effects, explain, .. } = call.plan();
+        if effects.reads_last_value && !effects.calls_nextval && self.layout.is_sharded() {
+            self.check_last_value(call)?;
+        }
         let needs_router = self.layout.is_sharded()
             && (effects.may_write_whole || !effects.copied_settings.is_empty() || explain.is_some());
         if needs_router { Ok(None) } else { self.only_shard(call) }

@@ -16,7 +16,7 @@ use crate::postgres::Shard;
 use crate::postgres::error::{Error, Report, Result, sqlstate};
 use crate::postgres::plan::{Across, Fetch, Plan, Route};
 use crate::postgres::schema::Planned;
-use crate::postgres::server::{Audience, BUFFER_LIMIT, Statement};
+use crate::postgres::server::{Audience, BUFFER_LIMIT, Statement, columns};
 use crate::postgres::wire::{self, Arguments, Malformed, Message, PORTAL, Reader, STATEMENT, Tag, reply};
 
 /// What a statement or a portal takes beside its text, roughly.
@@ -40,6 +40,8 @@ struct Prepared {
     statement: Arc<Statement>,
     /// With the id of the planner that made it.
     planned: Option<(u64, Arc<Planned>)>,
+    /// The count of changes of schema at which its columns were last known to hold.
+    checked: u64,
 }
 
 enum Deferred {
@@ -165,10 +167,11 @@ impl Session {
         }
         // Settings such as `TimeZone` bear on what a statement's literals mean.
         let hash = if name.is_empty() { 0 } else { HASHER.hash_one((sql, &types, &self.settings)) };
-        let statement = Arc::new(Statement { id: crate::next_id(), name: name.into(), sql: sql.into(), types, hash });
+        let (id, columns, checked) = (crate::next_id(), Default::default(), self.router.schemas.changes());
+        let statement = Arc::new(Statement { id, name: name.into(), sql: sql.into(), types, hash, columns });
         extended.size += sql.len() + OVERHEAD;
         extended.deferred.push_back(Deferred::Parse(statement.clone()));
-        extended.statements.insert(name.into(), Prepared { statement, planned: None });
+        extended.statements.insert(name.into(), Prepared { statement, planned: None, checked });
         Ok(())
     }
 
@@ -251,8 +254,14 @@ impl Session {
             arguments: &arguments,
             is_simple: false,
         };
+        let may_differ = statement.columns.get().is_some()
+            && (self.transaction.changed_schema
+                || self.extended.statements.get(name).is_some_and(|it| it.checked != self.router.schemas.changes()));
         let Some(shard) = self.direct_shard(&call)? else {
             Box::pin(self.send_deferred(None)).await?;
+            if may_differ {
+                Box::pin(self.check_columns(&statement, None)).await?;
+            }
             self.reply(reply::BIND_COMPLETE, &[]).await?;
             return self.extended.add_portal(portal, Portal::Bound(statement, message.detached()));
         };
@@ -263,20 +272,43 @@ impl Session {
             self.send_deferred(Some(&shard)).await?;
             self.enlist(&shard).await?
         };
+        if may_differ {
+            Box::pin(self.check_columns(&statement, Some(place))).await?;
+        }
+        self.prepare_to_draw(place, &planned.plan.effects);
         self.held[place].lease.bind(portal, &statement, rest.0);
         self.extended.add_portal(portal, Portal::On(shard, planned))
     }
 
-    /// Passes a request on to the server that has a portal. One that the router does not know may be a cursor.
-    async fn forward_to_portal(&mut self, name: &[u8], message: &Message) -> Result<usize> {
+    /// A driver reads rows by the columns that it was told of first, and a server may be parsing the statement anew.
+    async fn check_columns(&mut self, statement: &Statement, place: Option<usize>) -> Result {
+        let changes = self.router.schemas.changes();
+        let outcome = match place {
+            None => self.ask_about(&statement.sql, &statement.types).await?,
+            Some(place) => {
+                self.settle().await?;
+                let lease = &mut self.held[place].lease;
+                lease.describe_own(&statement.sql, &statement.types);
+                // A `SYNC` would commit what the client's batch has done so far.
+                lease.flush();
+                lease.outcome().await?
+            }
+        };
+        if outcome.description.as_ref().map(columns).transpose()?.as_ref() != statement.columns.get() {
+            return Err(Error::result_type_changed());
+        }
+        self.extended.statements.get_mut(&statement.name).into_iter().for_each(|it| it.checked = changes);
+        Ok(())
+    }
+
+    /// The connection that has a portal. One that the router does not know may be a cursor.
+    async fn enlist_for_portal(&mut self, name: &[u8]) -> Result<usize> {
         let shard = self.shard_of_cursor(name);
         if !self.extended.deferred.is_empty() {
             Box::pin(self.send_deferred(None)).await?;
         }
         self.check_not_failed()?;
-        let place = self.enlist(&shard).await?;
-        self.held[place].lease.forward(message);
-        Ok(place)
+        self.enlist(&shard).await
     }
 
     pub(super) async fn describe(&mut self, message: &Message) -> Result {
@@ -299,7 +331,7 @@ impl Session {
                 let (statement, bind) = (statement.clone(), bind.clone());
                 Box::pin(self.describe_bound(&statement, &bind)).await
             }
-            (PORTAL, _) => self.forward_to_portal(name, message).await.map(drop),
+            (PORTAL, _) => self.enlist_for_portal(name).await.map(|place| self.held[place].lease.forward(message)),
             _ => Err(Malformed::Format.into()),
         }
     }
@@ -335,9 +367,10 @@ impl Session {
             }
             None => None,
         };
-        let place = self.forward_to_portal(name, message).await?;
+        let place = self.enlist_for_portal(name).await?;
+        plan.iter().for_each(|plan| self.note_direct(place, plan));
+        self.held[place].lease.forward(message);
         let Some(plan) = plan else { return Ok(()) };
-        self.note_direct(place, &plan);
         // The client's next requests depend on how these end.
         if plan.effects.copies_in || plan.effects.forgets_statements {
             Box::pin(self.settle()).await?;

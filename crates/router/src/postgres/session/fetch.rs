@@ -29,6 +29,10 @@ pub struct Rows {
 }
 
 impl Rows {
+    fn starts_with(&self, first: &Self) -> bool {
+        self.columns.iter().zip(&first.columns).all(|(own, first)| own.starts_with(first))
+    }
+
     /// A source's parameter, from its rows on each shard.
     pub fn array(parts: &[Self], parameter: usize, element: Oid) -> Vec<u8> {
         let mut array = Vec::new();
@@ -184,31 +188,34 @@ impl Session {
         shards: &[Arc<Shard>],
         places: &[usize],
     ) -> Result<Vec<Rows>> {
-        let mut candidates = source.clone();
-        candidates.query.sql = locking.unlocked.clone().unwrap_or(candidates.query.sql);
-        let (first, locked) = (parts(&[&candidates], shards, places)?, parts(&[source], shards, places)?);
+        let mut unlocked = source.clone();
+        unlocked.query.sql = locking.unlocked.clone().unwrap_or(unlocked.query.sql);
+        let (unlocked, locked) = (parts(&[&unlocked], shards, places)?, parts(&[source], shards, places)?);
         self.on_places(places, "SAVEPOINT shardwright").await?;
-        let mut attempts = 1..LOCK_ATTEMPTS;
+        // Looking without locks waits for no row that loses. It misleads if a lock or a policy takes a winner away.
+        let (mut attempts, mut looks_first) = (1..LOCK_ATTEMPTS, locking.unlocked.is_some());
         let rows = loop {
-            let mut rows = self.fetch_together(call, &[source], shards, &first).await?.concat();
+            let first = if looks_first { &unlocked } else { &locked };
+            let mut rows = self.fetch_together(call, &[source], shards, first).await?.concat();
             let wins = self.count_winners(call, types, sources, locking, &rows, places[0]).await?;
-            let is_settled =
-                |shard: usize| wins[shard] == rows[shard].count && (locking.unlocked.is_none() || wins[shard] == 0);
+            let is_settled = |shard: usize| wins[shard] == rows[shard].count && (!looks_first || wins[shard] == 0);
             let unsettled: Vec<usize> = (0..places.len()).filter(|shard| !is_settled(*shard)).collect();
             self.on_places(&Vec::from_iter(unsettled.iter().map(|it| places[*it])), "ROLLBACK TO shardwright").await?;
+            let mut was_misled = false;
             for shard in unsettled {
-                let (place, sql) = &locked[shard];
-                rows[shard] = Rows::default();
+                let ((place, sql), seen) = (&locked[shard], std::mem::take(&mut rows[shard]));
                 if wins[shard] > 0 {
                     let sql = [sql, format!(" LIMIT {}", wins[shard]).as_bytes()].concat();
                     self.held[*place].lease.run(&sql, call.types, call.arguments);
                     rows[shard] =
                         self.read_together(call, &[source], &[*place]).await?.concat().pop().unwrap_or_default();
+                    was_misled |= looks_first && !seen.starts_with(&rows[shard]);
                 }
             }
-            if rows.iter().map(|rows| rows.count).eq(wins) || attempts.next().is_none() {
+            if (!was_misled && rows.iter().map(|rows| rows.count).eq(wins)) || attempts.next().is_none() {
                 break rows;
             }
+            looks_first = false;
             self.on_places(places, "ROLLBACK TO shardwright").await?;
         };
         self.on_places(places, "RELEASE shardwright").await?;

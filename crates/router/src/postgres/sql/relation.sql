@@ -27,7 +27,7 @@ SELECT coalesce((
             'columns', ARRAY(
                 SELECT json_build_object(
                     'name', attname,
-                    'sql_type', format_type(atttypid, -1),
+                    'sql_type', CASE WHEN atttypid = 1700 THEN format_type(atttypid, atttypmod) ELSE format_type(atttypid, -1) END,
                     'key_type', CASE
                         WHEN attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic) THEN NULL
                         WHEN base IN (20, 21, 23) THEN 'Integer'
@@ -68,6 +68,9 @@ SELECT coalesce((
                 WHERE polrelid = c.oid AND condition IS NOT NULL AND row_security_active(c.oid)),
             'is_unreadable', NOT has_table_privilege(c.oid, 'SELECT'),
             'is_partitioned', relkind = 'p',
+            'has_split_descendants', relhassubclass AND EXISTS (
+                WITH RECURSIVE family (member) AS (SELECT c.oid UNION SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = member)
+                SELECT FROM family JOIN pg_constraint ON conrelid = member WHERE starts_with(conname, 'shardwright_range_')),
             'has_row_security', relrowsecurity,
             'has_rules', relhasrules))
         END

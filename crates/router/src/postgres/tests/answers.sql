@@ -240,3 +240,45 @@ DECLARE held NO SCROLL CURSOR WITH HOLD FOR SELECT * FROM accounts
 UPDATE accounts SET balance = balance + 1 WHERE balance < 9
 FETCH ALL FROM held
 CLOSE held
+
+-- Code that changes the schema may ask the catalogs, but not one shard's rows.
+DO $$ BEGIN IF NOT EXISTS (SELECT FROM pg_indexes WHERE tablename = 'accounts' AND indexname = 'z') THEN CREATE INDEX z ON accounts (z);END IF;END $$
+! DO $$ BEGIN IF NOT EXISTS (SELECT FROM public.accounts WHERE tenant_id = 1) THEN CREATE INDEX ON accounts (z);END IF;END $$
+! DO $$ BEGIN ALTER TABLE accounts ADD y int;UPDATE accounts SET y = (SELECT count(*) FROM "accounts");END $$
+
+-- The last value is the last row's, and no other shard gives an older one.
+CREATE TABLE events (id bigserial, tenant_id int, other bigint)
+BEGIN
+INSERT INTO events (tenant_id) VALUES (1), (2), (1)
+SELECT lastval() = max(id) FROM events WHERE tenant_id = 1
+! INSERT INTO events (tenant_id, other) VALUES (2, lastval())
+ROLLBACK
+
+-- Locks take the first rows that a policy leaves.
+CREATE TABLE jobs (tenant_id int)
+INSERT INTO jobs SELECT generate_series(1, 9)
+ALTER TABLE jobs ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY
+CREATE POLICY seen ON jobs FOR SELECT USING (true)
+CREATE POLICY taken ON jobs FOR UPDATE USING (tenant_id > 3)
+> SELECT * FROM jobs ORDER BY 1 LIMIT 2 FOR UPDATE
+ALTER POLICY taken ON jobs USING (tenant_id = 8)
+SELECT * FROM jobs ORDER BY 1 LIMIT 1 FOR UPDATE
+
+-- A volatile function in FROM runs once.
+SELECT count(DISTINCT r) FROM (SELECT r FROM accounts, random() r) AS drawn
+INSERT INTO events (tenant_id, other) SELECT tenant_id, r * 1e9 FROM accounts, random() r
+SELECT count(DISTINCT other) FROM events
+
+-- Unusual keys.
+! CREATE TABLE amounts (tenant_id numeric)
+CREATE TABLE wholes (tenant_id numeric(10))
+INSERT INTO wholes SELECT n + 0.1 FROM generate_series(1, 9) n
+INSERT INTO wholes VALUES (1.0), (2.0), (3.00)
+SELECT * FROM wholes WHERE tenant_id IN (1, 3)
+SELECT * FROM wholes WHERE tenant_id = 2
+CREATE TABLE documents (body jsonb, tenant_id int GENERATED ALWAYS AS ((body ->> 'tenant')::int) STORED)
+! INSERT INTO documents VALUES ('{"tenant": 1}')
+CREATE TABLE things (name text)
+CREATE TABLE owned_things (tenant_id int) INHERITS (things)
+! SELECT * FROM things
+SELECT * FROM ONLY things

@@ -311,3 +311,23 @@ fn a_pipeline_stays_within_its_clients_block_and_hears_of_an_error_before_its_en
         assert_eq!(raw.outcome().await.err().unwrap().code(), Some("22012"));
     });
 }
+
+#[test]
+fn a_prepared_statement_fails_as_on_a_server_once_its_columns_have_changed() {
+    with_group(18, 2, async |_| {
+        let client = Client::to(ROUTERS[0]).await;
+        client.query(SCHEMA).await;
+        client.query("INSERT INTO accounts VALUES (1, 5), (2, 5)").await;
+        let mut statements = Vec::new();
+        for rest in ["WHERE tenant_id = 1", "WHERE tenant_id = 2", "", "ORDER BY 1"] {
+            let prepare = async |list| client.0.prepare(&format!("SELECT {list} FROM accounts {rest}")).await.unwrap();
+            statements.push([prepare("tenant_id").await, prepare("balance").await]);
+        }
+        Client::to(ROUTERS[1]).await.query("ALTER TABLE accounts ALTER balance TYPE bigint").await;
+        for [same, changed] in statements {
+            let error = client.0.query(&changed, &[]).await.unwrap_err();
+            assert_eq!(error.as_db_error().unwrap().routine(), Some("RevalidateCachedQuery"));
+            assert!(!client.0.query(&same, &[]).await.unwrap().is_empty());
+        }
+    });
+}

@@ -74,7 +74,11 @@ impl Session {
         };
         // A client that has gone must take nothing from a queue.
         let has_gone = poll_fn(|context| {
-            let _ = client.poll_flush(context)?;
+            // A subscriber that has lost a shard looks for it after the command.
+            while client.poll_flush(context)?.is_ready()
+                && let Poll::Ready(Ok(())) =
+                    self.subscriptions.poll(context, &self.layout, &self.login, &mut client.output)
+            {}
             while client.input.len() < REQUEST_LIMIT && client.poll_fill(context)?.is_ready() {}
             Poll::<std::io::Result<()>>::Pending
         });

@@ -66,14 +66,24 @@ impl Session {
                 Bytes::from_static(if self.login.is_resp3 { b"_\r\n" } else { b"$-1\r\n" })
             }
             ("client|getname", _) => bulk(&self.name),
-            ("client|info", _) => {
-                let (name, Login { user, database, is_resp3, .. }) = (self.name.escape_ascii(), &*self.login);
-                bulk(format!("id={} name={name} db={database} user={user} resp={}\n", self.id, 2 + u8::from(*is_resp3)))
-            }
+            ("client|info", _) => self.describe_client(request).await?,
             _ => name.strip_prefix("cluster|").map_or(OK, |what| self.describe_cluster(what)),
         };
         self.reply(reply);
         Ok(())
+    }
+
+    /// What a server says of the shared connection, under the client's own id and name.
+    async fn describe_client(&mut self, request: &Request) -> Result<Bytes> {
+        let reply = self.connection(self.any_shard(), false).await?.send(&request.bytes, 0).await?;
+        let (id, name) = (format!("id={}", self.id), [b"name=", &self.name[..]].concat());
+        let fields = text(&reply).strip_prefix(b"txt:").unwrap_or(text(&reply)).split(|byte| *byte == b' ');
+        let own = fields.map(|field| match field {
+            [b'i', b'd', b'=', ..] => id.as_bytes(),
+            b"name=" => &name,
+            _ => field,
+        });
+        Ok(if resp::is_error(&reply) { reply.clone() } else { bulk(Vec::from_iter(own).join(&b' ')) })
     }
 
     fn set_name(&mut self, name: &[u8]) -> Result {

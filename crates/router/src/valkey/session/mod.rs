@@ -185,7 +185,11 @@ impl Session {
                 Box::pin(self.spread(command, parts, Combine::Merge(merge))).await
             }
             Kind::Get | Kind::Count if self.layout.is_sharded() && request.len() > 2 => {
-                let (owners, parts) = plan::divide(request, &self.layout);
+                let (owners, mut parts) = plan::divide(request, &self.layout);
+                // A key that the user may not touch has to stop every shard. Only a trimming one has others' keys.
+                if command.writes && !self.layout.shards.iter().any(|shard| shard.is_trimming()) {
+                    parts.iter_mut().for_each(|(_, part)| *part = request.clone());
+                }
                 Box::pin(self.spread(
                     command,
                     parts,

@@ -65,7 +65,10 @@ impl Session {
 
     pub(super) async fn control(&mut self, command: &Command, request: &Request) -> Result {
         match (command.name.as_str(), self.transaction.queued.is_some()) {
-            ("multi", false) => self.transaction.queued = Some(Vec::new()),
+            ("multi", false) => {
+                self.check_multi().await?;
+                self.transaction.queued = Some(Vec::new());
+            }
             ("watch", false) => return self.watch(command, request).await,
             ("exec", true) => {
                 let executed = self.execute().await;
@@ -82,6 +85,16 @@ impl Session {
         }
         self.reply(OK);
         Ok(())
+    }
+
+    /// A server that refuses `MULTI` runs the commands that follow one by one. The operator's users may all run it.
+    async fn check_multi(&mut self) -> Result {
+        if self.login.password.is_none() {
+            return Ok(());
+        }
+        let connection = self.connection(self.any_shard(), false).await?;
+        let (reply, _) = (connection.ask(&["MULTI"]), connection.ask(&["EXEC"]));
+        Some(reply.await?).filter(|reply| resp::is_error(reply)).map_or(Ok(()), |error| Err(error.into()))
     }
 
     fn watched_shards(&self) -> impl Iterator<Item = usize> {

@@ -16,7 +16,7 @@ use protocol::pod_layout::AGENT_DIRECTORY;
 use protocol::router::{Protocol, RouterConfig, ShardAccess};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::resp::{Decoder, Request, is_error, is_null, items, text};
+use super::resp::{Decoder, Request, is_error, is_null, items, split_line, text};
 use super::{Router, Shard};
 use crate::Routing;
 use crate::socket::Socket;
@@ -80,7 +80,8 @@ impl Group {
         let settings = format!(
             "--port {port} --dir {AGENT_DIRECTORY} --dbfilename {port}.rdb --requirepass {PASSWORD} --masterauth {PASSWORD}
              --repl-diskless-sync-delay 0 --loglevel warning
-             --user app on >{PASSWORD} ~* &* +@all -@admin --user reader on >other %R~r:* +@read +@connection"
+             --user app on >{PASSWORD} ~* &* +@all -@admin --user reader on >other %R~r:* +@read +@connection
+             --user first on >other ~{{1}}* +@all"
         );
         self.pod.processes.spawn(Command::new("valkey-server").args(settings.split_whitespace()), false).unwrap();
         eventually(async || TcpStream::connect(address(port)).await.ok()).await;
@@ -155,7 +156,9 @@ impl Client {
 
     /// Commands, each on a line.
     async fn send(&mut self, commands: &str) {
-        self.0.output.extend(commands.lines().flat_map(|line| Request::of(&shlex::split(line).unwrap()).bytes));
+        self.0
+            .output
+            .extend(commands.lines().flat_map(|line| Request::of(&split_line(line.as_bytes()).unwrap()).bytes));
         self.0.flush().await.unwrap();
     }
 

@@ -2,7 +2,7 @@
 
 use agent::loopback::eventually;
 
-use super::{Client, ROUTER, SHARDS, with_group};
+use super::{Client, PLAIN, ROUTER, SHARDS, with_group};
 
 #[test]
 fn clients_log_in_as_themselves() {
@@ -18,6 +18,8 @@ fn clients_log_in_as_themselves() {
             GET r:a => -NOAUTH
             HELLO 3 AUTH reader other SETNAME me => [server
             CLIENT GETNAME => me
+            CLIENT INFO => id=
+            MULTI => -NOPERM
             GET r:a => 1
             GET secret => -NOPERM
             MGET r:a r:b r:c secret => -NOPERM
@@ -47,6 +49,8 @@ fn what_is_atomic_runs_on_one_shard_or_not_at_all() {
             DBSIZE => 0
             MSET {1}a 1 {1}b 2 => OK
             SET {2}a 3 => OK
+            AUTH first other => OK
+            DEL {1}a {2}a => -NOPERM
             DBSIZE => 3
             CLUSTER SLOTS => [[0 16383 [
             FLUSHALL => OK
@@ -86,5 +90,30 @@ fn a_client_that_has_gone_takes_nothing_from_a_queue() {
         drop(worker);
         eventually(async || has_blocked(0).await).await;
         Client::app(ROUTER).await.expect("RPUSH jobs a => 1\nLLEN jobs => 1").await;
+    });
+}
+
+#[test]
+fn a_request_on_one_line_has_the_words_that_a_server_would_read() {
+    with_group(1, async |_| {
+        let words = r#"a\n #b "c\n\x41\xZ\"'\q" 'd\n\'"' "" e"f g""#;
+        let mut lists = Vec::new();
+        for port in [ROUTER, PLAIN] {
+            let mut client = Client::app(port).await;
+            client.0.output.extend(format!("\r\n RPUSH list {words}\n").bytes());
+            lists.push((client.read().await, client.ask("LRANGE list 0 -1").await));
+        }
+        assert_eq!((&lists[0], &lists[0].0[..]), (&lists[1], "6"));
+    });
+}
+
+#[test]
+fn a_subscriber_gets_messages_while_it_blocks() {
+    with_group(2, async |_| {
+        let mut subscriber = Client::app(ROUTER).await;
+        subscriber.ask("HELLO 3\nSUBSCRIBE news").await;
+        subscriber.send("BLPOP jobs 0").await;
+        Client::app(ROUTER).await.expect("PUBLISH news first => 1").await;
+        assert_eq!(subscriber.read().await, "[message news first]");
     });
 }

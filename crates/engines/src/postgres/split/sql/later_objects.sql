@@ -38,7 +38,8 @@ BEGIN
             relation::regclass, format(condition, name))
         FROM keys JOIN pg_attribute ON (attrelid, attname::text) = (relation, name)
             JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_collation l ON l.oid = attcollation
-        WHERE coalesce(nullif(typbasetype, 0), t.oid) = ANY ('{int2, int4, int8, text, varchar, bpchar, uuid, bool}'::regtype[])
+        WHERE (coalesce(nullif(typbasetype, 0), t.oid) = ANY ('{int2, int4, int8, text, varchar, bpchar, uuid, bool}'::regtype[])
+                OR typtype = 'e' OR format_type(atttypid, atttypmod) LIKE 'numeric(%,0)')
             AND coalesce(collisdeterministic, true)
             AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND conname = '{constraint}')
         UNION ALL
