@@ -43,7 +43,7 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["replica", "admin"])]
     pooler: bool,
     /// Go through the group's router [default: if the group has several shards, and none is chosen]
-    #[arg(long, conflicts_with_all = ["replica", "admin", "key", "pooler"])]
+    #[arg(long, conflicts_with_all = ["replica", "key", "pooler"])]
     router: bool,
     /// For the client, such as: -- -c 'SELECT 1'
     #[arg(last = true)]
@@ -110,7 +110,7 @@ async fn choose_shard(client: &Client, cluster: &Object, options: &Options) -> R
     };
     shards.retain(|shard| shard.label(keys::COMPONENT) == Some(&group));
 
-    let is_for_one_shard = options.key.is_some() || options.replica || options.admin || options.pooler;
+    let is_for_one_shard = options.key.is_some() || options.replica || options.pooler;
     if options.router || (shards.len() > 1 && !is_for_one_shard) {
         // The application's password for the group is that of its first shard.
         let routed = shards.iter().filter(|shard| !shard.at("/spec/routedBy").is_null());

@@ -1,6 +1,6 @@
 //! The next thing to do, for each reason that status gives.
 
-/// `{}` stands for the resource as the plugin names it, `{part}` for the tablet or part at fault, `{-n}` for the flag
+/// `{}` stands for the resource as the plugin names it, `{part}` for the tablet or part at fault, `{group}` for its group, `{-n}` for the flag
 /// that names their namespace.
 const ADVICE: &[(&[&str], &str)] = &[
     (
@@ -61,7 +61,7 @@ const ADVICE: &[(&[&str], &str)] = &[
     (&["CutOverHeld"], "copy the rows first; or, to go on without them, annotate the Cluster as the message says"),
     (
         &["SplitHeld"],
-        "do as the message says, or put the ranges back; the shard serves on. To see it all: kubectl shardwright sharding {} {-n}",
+        "do as the message says, or put the ranges back; the shard serves on. To see it all: kubectl shardwright sharding {} {group} {-n}",
     ),
     (&["RangesUnreachable"], "put the ranges back; the shards serve on, and nothing was made"),
     (&["TrimFailed"], "do as the message says; the shard serves on, and tries again"),
@@ -110,10 +110,15 @@ const ADVICE: &[(&[&str], &str)] = &[
     (&["RecordUnreadable"], "restore the ConfigMap, or delete it to have it rebuilt"),
 ];
 
-pub fn next_step(reason: &str, resource: &str, part: &str, namespace: &str) -> String {
+pub fn next_step(reason: &str, resource: &str, path: &[String], namespace: &str) -> String {
+    let [group, part] = [path.first(), path.last()].map(|it| it.map_or(api::names::SCHEDULER, String::as_str));
     let advice = ADVICE.iter().find(|(reasons, _)| reasons.contains(&reason)).map(|(_, advice)| *advice);
     let advice = advice.unwrap_or("nothing yet; follow it with: kubectl shardwright status {} {-n} --watch");
-    advice.replace("{}", resource).replace("{part}", part).replace("{-n}", &format!("-n {namespace}"))
+    advice
+        .replace("{}", resource)
+        .replace("{part}", part)
+        .replace("{group}", group)
+        .replace("{-n}", &format!("-n {namespace}"))
 }
 
 #[cfg(test)]

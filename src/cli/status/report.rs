@@ -104,7 +104,7 @@ impl Report {
     pub fn stale(self, lease: &str) -> Self {
         let reason = "OperatorDown";
         let message = format!("no operator holds Lease {lease}, so this status is stale, and no leader is replaced");
-        let next = next_step(reason, "", "", &self.namespace);
+        let next = next_step(reason, "", &[], &self.namespace);
         Self { state: "Stale", cause: Some(Cause { path: Vec::new(), reason: reason.into(), message, next }), ..self }
     }
 }
@@ -181,7 +181,6 @@ impl Cause {
             let inner = Self::within(shard);
             cause = Self { path: [cause.path, vec![shard.name().into()], inner.path].concat(), ..inner };
         }
-        let part = cause.path.last().map_or(names::SCHEDULER, String::as_str);
         // A fix gets nowhere while these stand in its way.
         let first = if !top.observed() {
             &cause.reason
@@ -192,7 +191,7 @@ impl Cause {
         } else {
             &cause.reason
         };
-        Self { next: next_step(first, &target::spell(top), part, top.namespace()), ..cause }
+        Self { next: next_step(first, &target::spell(top), &cause.path, top.namespace()), ..cause }
     }
 
     /// Units that wait leave their Scheduler ready.
@@ -204,7 +203,7 @@ impl Cause {
         let waiting =
             all.iter().filter(is_served).find(|workload| top.kind != Kind::Shard && state(workload) != "Ready")?;
         let cause = Self::within(waiting);
-        let next = next_step(&cause.reason, &target::spell(top), top.name(), top.namespace());
+        let next = next_step(&cause.reason, &target::spell(top), &[top.name().into()], top.namespace());
         Some(Self { path: vec![target::spell(waiting)], next, ..cause })
     }
 

@@ -28,6 +28,8 @@ fn pgbench_lives_through_a_split_and_a_switchover_and_the_old_names_lead_to_the_
     let count = "SELECT count(*), bool_and(followed) FROM (SELECT pg_is_in_recovery() AS followed FROM accounts) a";
     let replicas = ns.secret(Routed::SECRET, "replicas-uri");
     until("followers answer", || pgbench.sh(&format!("psql '{replicas}' -Atc '{count}'")).unwrap() == "200|t");
+    // Each shard's agent salts the administrator's password in its own way.
+    ns.expect("connect shop --admin -- -c SELECT(count(*))FROM(TABLE/**/accounts)a", 0, &["200"]);
     assert_eq!(ns.get(Kind::Service, "shop-db-leader").at("/spec/clusterIP"), &address);
     assert_eq!(ns.get(Kind::Pod, "shop-web-0").uid(), web.uid());
     ns.expect("status shop", 0, &["router/db", "behind Service shop-db-router"]);

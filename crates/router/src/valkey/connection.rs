@@ -11,7 +11,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use api::engine::tls::VALKEY_PORT;
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -105,7 +105,8 @@ struct Queue {
 
 #[derive(Default)]
 struct State {
-    output: BytesMut,
+    /// `None` once it has ended.
+    stream: Option<Stream>,
     waiting: VecDeque<Waiter>,
     task: Option<Waker>,
 }
@@ -119,11 +120,12 @@ struct Waiter {
 
 impl Connection {
     /// Its task runs after the sessions that are ready, and so writes all of their requests at once.
-    pub fn new(mut stream: Stream) -> Arc<Self> {
+    pub fn new(stream: Stream) -> Arc<Self> {
         let (queue, greeting) = (Arc::<Queue>::default(), stream.greeting.clone());
+        lock(&queue.state).stream = Some(stream);
         let own = queue.clone();
         let task = tokio::spawn(async move {
-            drop(poll_fn(|context| own.poll(&mut stream, context)).await);
+            drop(poll_fn(|context| lock(&own.state).poll(context)).await);
             own.is_closed.store(true, Relaxed);
             *lock(&own.state) = State::default();
         });
@@ -135,10 +137,10 @@ impl Connection {
     }
 
     /// Only the last of `skips + 1` replies is given.
-    pub fn send(&self, requests: &[u8], skips: usize) -> Reply {
+    pub fn send(&self, requests: &Bytes, skips: usize) -> Reply {
         let ((reply, receiver), mut state) = (oneshot::channel(), lock(&self.queue.state));
-        if self.is_open() {
-            state.output.put_slice(requests);
+        if let Some(stream) = &mut state.stream {
+            stream.socket.put(requests);
             state.waiting.push_back(Waiter { reply, skips, first_error: None });
             state.task.take().into_iter().for_each(Waker::wake);
         }
@@ -150,41 +152,36 @@ impl Connection {
     }
 }
 
-impl Queue {
+impl State {
     /// Ends only with the connection.
-    fn poll(&self, Stream { socket, decoder, .. }: &mut Stream, context: &mut Context) -> Poll<io::Result<()>> {
-        let mut state = lock(&self.state);
-        match socket.output.is_empty() {
-            true => std::mem::swap(&mut socket.output, &mut state.output),
-            false => socket.output.put_slice(&state.output.split()),
-        }
+    fn poll(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
+        let Stream { socket, decoder, .. } = self.stream.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let _ = socket.poll_flush(context)?;
         while socket.poll_fill(context)?.is_ready() {
             while let Some(reply) = decoder.reply(&mut socket.input) {
-                state.deliver(reply).ok_or(io::ErrorKind::InvalidData)?;
+                deliver(&mut self.waiting, reply).ok_or(io::ErrorKind::InvalidData)?;
             }
+            socket.lacking = decoder.lacking(&socket.input);
         }
-        state.task = Some(context.waker().clone());
+        self.task = Some(context.waker().clone());
         Poll::Pending
     }
 }
 
-impl State {
-    fn deliver(&mut self, mut reply: Bytes) -> Option<()> {
-        let waiter = self.waiting.front_mut()?;
-        if waiter.skips > 0 {
-            waiter.skips -= 1;
-            waiter.first_error = waiter.first_error.take().or(resp::is_error(&reply).then_some(reply));
-            return Some(());
-        }
-        // The router has told the client that its commands were queued.
-        if let Some(error) = waiter.first_error.as_ref().filter(|_| reply.starts_with(b"-EXECABORT")) {
-            reply = resp::error(format!(
-                "EXECABORT Transaction discarded because of: {}",
-                String::from_utf8_lossy(resp::text(error))
-            ));
-        }
-        drop(self.waiting.pop_front()?.reply.send(reply));
-        Some(())
+fn deliver(waiting: &mut VecDeque<Waiter>, mut reply: Bytes) -> Option<()> {
+    let waiter = waiting.front_mut()?;
+    if waiter.skips > 0 {
+        waiter.skips -= 1;
+        waiter.first_error = waiter.first_error.take().or(resp::is_error(&reply).then_some(reply));
+        return Some(());
     }
+    // The router has told the client that its commands were queued.
+    if let Some(error) = waiter.first_error.as_ref().filter(|_| reply.starts_with(b"-EXECABORT")) {
+        reply = resp::error(format!(
+            "EXECABORT Transaction discarded because of: {}",
+            String::from_utf8_lossy(resp::text(error))
+        ));
+    }
+    drop(waiting.pop_front()?.reply.send(reply));
+    Some(())
 }

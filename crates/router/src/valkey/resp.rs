@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use bytes::{BufMut, Bytes, BytesMut};
 
+use crate::socket::LARGE;
+
 /// The most that a request may have: a server's longest string, and some words beside it.
 pub const REQUEST_LIMIT: usize = (512 << 20) + INLINE_LIMIT;
 const WORD_LIMIT: usize = 1 << 22;
@@ -35,6 +37,8 @@ pub struct Decoder {
     scanned: usize,
     /// How many values the frame still lacks.
     missing: usize,
+    /// Where the last large string that has begun ends.
+    large_end: usize,
     words: Vec<Range<usize>>,
 }
 
@@ -117,7 +121,10 @@ impl Decoder {
             let start = self.scanned + next;
             let end = start.checked_add(length).filter(|end| *end <= limit).ok_or(Malformed::TooLong)?;
             match input.get(end..end + 2) {
-                None => return Ok(None),
+                None => {
+                    self.large_end = if length >= LARGE { end + 2 } else { 0 };
+                    return Ok(None);
+                }
                 Some(b"\r\n") => self.words.push(start..end),
                 Some(_) => return Err(Malformed::Format),
             }
@@ -125,6 +132,11 @@ impl Decoder {
         }
         let Self { scanned, words, .. } = std::mem::take(self);
         Ok(Some(Request { bytes: input.split_to(scanned).freeze(), words }))
+    }
+
+    /// How much of a large string has yet to come.
+    pub fn lacking(&self, input: &[u8]) -> usize {
+        self.large_end.saturating_sub(input.len())
     }
 
     pub fn reply(&mut self, input: &mut BytesMut) -> Option<Bytes> {
@@ -147,11 +159,12 @@ impl Decoder {
                 _ => {}
             }
             if input.len() < self.scanned + next {
+                self.large_end = if next >= LARGE { self.scanned + next } else { 0 };
                 return None;
             }
             (self.scanned, self.missing) = (self.scanned + next, self.missing + within - 1);
         }
-        Some(std::mem::take(&mut self.scanned))
+        Some(std::mem::take(self).scanned)
     }
 }
 

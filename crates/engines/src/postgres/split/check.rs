@@ -63,7 +63,7 @@ async fn in_database(database: &Database, check: impl Future<Output = Result<Vec
 async fn harm_of_trimming(database: &Database, sharding: &Sharding, ranges: &[KeyRange]) -> Result<Vec<Blocker>> {
     let (schema, mut owners) = (&database.schema, Owners::of(database));
     let mut blockers = keys::blockers(schema, sharding);
-    let (keyless, keys) = references::tables_without_the_key(schema, sharding);
+    let (keyless, keys) = references::tables_without_the_key(schema, sharding, true);
     blockers.extend(keyless);
     blockers.extend(unique::blockers(schema, &keys, &unique::indexes(database).await?, sharding));
     blockers.extend(views::read(database).await?.iter().filter_map(View::blocker));

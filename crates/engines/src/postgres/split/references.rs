@@ -1,6 +1,6 @@
 //! Foreign keys to split tables: each row has to end up on the shard of the row that it refers to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use protocol::split_preview::Blocker;
@@ -20,12 +20,13 @@ pub struct Key<'a> {
 pub fn tables_without_the_key<'a>(
     schema: &'a Schema,
     sharding: &'a Sharding,
+    have_rows: bool,
 ) -> (Vec<Blocker>, BTreeMap<Oid, Key<'a>>) {
     let mut keys: BTreeMap<Oid, Key> = schema.tables.values().filter_map(|it| Some((it.oid, Key::of(it)?))).collect();
     let mut references: Vec<_> = schema.references().filter(|(_, from, _)| from.key.is_none()).collect();
     // Prefer foreign keys that are `NOT NULL`, since they can give every row a key.
     references.sort_by_key(|(key, from, _)| !key.pairs.iter().all(|pair| is_required(from, &pair.from)));
-    let (mut blockers, mut function) = (Vec::new(), None);
+    let (mut blockers, mut functions) = (Vec::new(), BTreeSet::new());
     loop {
         let mut open = references.iter().filter(|(_, from, _)| !keys.contains_key(&from.oid));
         let Some((reference, from, to, key)) =
@@ -33,7 +34,7 @@ pub fn tables_without_the_key<'a>(
         else {
             return (blockers, keys);
         };
-        let (blocker, key) = advise(reference, [from, to], key, sharding, &mut function);
+        let (blocker, key) = advise(reference, [from, to], key, sharding, have_rows, &mut functions);
         blockers.push(blocker);
         keys.insert(from.oid, key);
     }
@@ -68,14 +69,15 @@ fn fill_rows(reference: &ForeignKey, [from, to]: [&Table; 2], [own, other]: [&st
     )
 }
 
-/// Advises how `from` can get the key of `to`, and returns the key that it then has. `function` is the name of the
-/// trigger function, once earlier advice has created it.
+/// Advises how `from` can get the key of `to`, and returns the key that it then has. `functions` has the trigger
+/// functions that earlier advice has created.
 fn advise<'a>(
     reference: &'a ForeignKey,
     [from, to]: [&Table; 2],
     key: &Key<'a>,
     sharding: &'a Sharding,
-    function: &mut Option<String>,
+    has_rows: bool,
+    functions: &mut BTreeSet<String>,
 ) -> (Blocker, Key<'a>) {
     let problem = format!("{} has no key, and its foreign key {} needs all of {}", from.name, reference.name, to.name);
     let entry = |column| format!("sharding.tables: {{{}: {column}}}", from.bare_name);
@@ -91,16 +93,19 @@ fn advise<'a>(
     let (table, own, other) = (&from.name, escape_identifier(column), escape_identifier(key.column));
     let mut statements = vec![format!("ALTER TABLE {table} ADD {own} {};", key.sql_type)];
     // An ORM does not know of the column, so the database has to fill it.
-    let function = function.get_or_insert_with(|| {
-        let name = format!("{}.fill_key", escape_identifier(&from.schema));
-        statements.push(create_fill_function(&name));
-        name
-    });
+    // The function is the table's owner's, who can then restore a dump, and give a later table the same.
+    let name = from.owner.as_ref().map_or("fill_key".into(), |owner| format!("fill_key_{owner}"));
+    let function = format!("{}.{}", escape_identifier(&from.schema), escape_identifier(&name));
+    if functions.insert(function.clone()) {
+        statements.push(create_fill_function(&function));
+        let give = |owner: &String| format!("ALTER FUNCTION {function}() OWNER TO {};", escape_identifier(owner));
+        statements.extend(from.owner.as_ref().map(give));
+    }
     let arguments = [column, &to.name, key.column].map(escape_literal).join(", ");
     statements.push(format!(
         "CREATE TRIGGER fill_key BEFORE INSERT OR UPDATE ON {table} FOR EACH ROW EXECUTE FUNCTION {function}({arguments});"
     ));
-    statements.push(fill_rows(reference, [from, to], [&own, &other]));
+    statements.extend(has_rows.then(|| fill_rows(reference, [from, to], [&own, &other])));
     let is_optional = !reference.pairs.iter().all(|pair| is_required(from, &pair.from));
     let fix =
         if is_optional { fix + ", which the application has to set in a row that refers to nothing" } else { fix };

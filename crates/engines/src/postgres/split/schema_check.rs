@@ -33,7 +33,7 @@ impl SchemaCheck {
             Ok(catalog) => catalog,
             Err(error) => return Some(format!("the catalog cannot be read: {error}")),
         };
-        let (keyless, keys) = references::tables_without_the_key(&schema, sharding);
+        let (keyless, keys) = references::tables_without_the_key(&schema, sharding, false);
         let blockers =
             [keys::blockers(&schema, sharding), keyless, unique::blockers(&schema, &keys, &indexes, sharding)];
         blockers.concat().first().map(ToString::to_string)

@@ -215,7 +215,7 @@ impl Session {
         }
         let blocker = check.first_blocker(&answers, &self.router.config.current().given.sharding);
         blocker.map_or(Ok(()), |why| {
-            Err(Report::refusal(why, "The group has several shards. Nothing has changed.").into())
+            Err(Report::refusal(why, "The group has several shards, and nothing has changed. Any statements above belong in the same transaction.").into())
         })
     }
 

@@ -331,3 +331,19 @@ fn a_prepared_statement_fails_as_on_a_server_once_its_columns_have_changed() {
         }
     });
 }
+
+#[test]
+fn the_application_can_follow_the_advice_for_a_new_join_table_in_its_migration() {
+    with_group(18, 2, async |_| {
+        let client = Client::to(ROUTERS[0]).await;
+        client.query(SCHEMA).await;
+        client.query("INSERT INTO projects VALUES (1, 1), (2, 2)").await;
+        for table in ["labels", "owners"] {
+            let migration = format!("CREATE TABLE {table} (project int NOT NULL REFERENCES projects, name text);");
+            let refusal = client.0.batch_execute(&migration).await.unwrap_err();
+            let (_, advice) = refusal.as_db_error().unwrap().message().split_once("give it the key:").unwrap();
+            client.query(&format!("{migration}{advice}")).await;
+            assert_eq!(client.query(&format!("INSERT INTO {table} VALUES (1), (2) RETURNING tenant_id")).await, "1\n2");
+        }
+    });
+}

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 
 use self::shards::{Due, Lease};
 use self::subscriptions::Subscriptions;
@@ -80,7 +80,7 @@ impl Session {
 
     /// Writes the replies, and waits for more to do. A client may send all of a pipeline before it reads.
     async fn wait(&mut self, mut stopping: Pin<&mut impl Future<Output = ()>>) -> Result {
-        let mut has_more = self.client.output.len() > CHUNK;
+        let mut has_more = self.client.unwritten() > CHUNK;
         let has_lost_shard = poll_fn(|context| {
             loop {
                 let is_flushed = self.client.poll_flush(context).map_err(|_| Error::Closed)?.is_ready();
@@ -114,7 +114,7 @@ impl Session {
 
     async fn serve_buffered(&mut self) -> Result {
         let mut served = 0;
-        while self.client.output.len() <= CHUNK {
+        while self.client.unwritten() <= CHUNK {
             let limit = if self.login.user.is_empty() { INLINE_LIMIT } else { REQUEST_LIMIT };
             let request = match self.decoder.request(&mut self.client.input, limit) {
                 Ok(Some(request)) => request,
@@ -142,13 +142,14 @@ impl Session {
                 self.settle().await;
             }
         }
+        self.client.lacking = self.decoder.lacking(&self.client.input);
         self.router.requests.fetch_add(served, Relaxed);
         self.settle().await;
         Ok(())
     }
 
     fn reply(&mut self, reply: Bytes) {
-        if self.due.is_empty() { self.client.output.put_slice(&reply) } else { self.due.push(Due::Ready(reply)) }
+        if self.due.is_empty() { self.client.put(&reply) } else { self.due.push(Due::Ready(reply)) }
     }
 
     fn fail(&mut self, reply: Bytes) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 
@@ -177,12 +177,12 @@ impl Session {
                     (plan::combine(&combine, &parts, &self.layout), 0..if writes { self.leases.len() } else { 0 })
                 }
             };
-            if holds_writes { held.push((reply, written)) } else { self.client.output.put_slice(&reply) }
+            if holds_writes { held.push((reply, written)) } else { self.client.put(&reply) }
         }
         let failures = if holds_writes { self.replicate().await } else { Vec::new() };
         for (reply, written) in &held {
             let failure = failures.iter().find(|(shard, _)| written.contains(shard) && !resp::is_error(reply));
-            self.client.output.put_slice(failure.map_or(reply, |(_, error)| error));
+            self.client.put(failure.map_or(reply, |(_, error)| error));
         }
         self.leases.iter_mut().flatten().for_each(|lease| (lease.pass, lease.wrote) = (None, false));
     }

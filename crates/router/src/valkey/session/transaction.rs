@@ -145,7 +145,11 @@ impl Session {
             block.extend(&self.router.scripts.prepare(command, request, &connection).bytes)
         });
         block.extend(Request::of(&["EXEC"]).bytes);
-        self.expect(shard, connection.send(&block, queued.len() + 1), queued.iter().any(|(command, _)| command.writes));
+        self.expect(
+            shard,
+            connection.send(&block.into(), queued.len() + 1),
+            queued.iter().any(|(command, _)| command.writes),
+        );
         if is_own {
             self.settle().await;
         }

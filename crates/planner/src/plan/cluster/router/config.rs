@@ -78,7 +78,7 @@ fn shard(
     let name = cluster.shard_name(group, range);
     let access: Access = pass.get::<Secret>(&names::access(&name))?.decode(ACCESS_KEY)?;
     let application = pass.get::<Secret>(&names::credentials(&name))?;
-    let admin_password = pass.get::<Secret>(&names::admin(&name))?.value(PASSWORD)?;
+    let (engine, admin_password) = (cluster.engine(group)?, pass.get::<Secret>(&names::admin(&name))?.value(PASSWORD)?);
     let shard = ShardAccess {
         range: range.clone(),
         parent: parent.cloned(),
@@ -87,11 +87,14 @@ fn shard(
             .dials_tls()
             .then(|| names::host(&names::leader_service(&name), &cluster.owner.namespace)),
         token: access.pooler_token.as_ref().map(|token| token.secret.clone()),
-        admin_password: match cluster.engine(group)?.protocol {
+        admin_password: match engine.protocol {
             Protocol::Postgres => derived_password(ADMIN, &admin_password),
-            Protocol::Valkey => admin_password,
+            Protocol::Valkey => admin_password.clone(),
         },
-        passwords: BTreeMap::from([(application.value("username")?, application.value(PASSWORD)?)]),
+        passwords: BTreeMap::from([
+            (application.value("username")?, application.value(PASSWORD)?),
+            (engine.admin_user.clone(), admin_password),
+        ]),
         name,
     };
     Some((shard, access))
