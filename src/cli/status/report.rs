@@ -3,7 +3,7 @@
 use api::backup::{BackupsStatus, RestoredStatus};
 use api::shard::{Failure, TabletStatus};
 use api::workload::Totals;
-use api::{Component, Kind, Object, Reason, State, keys, names, text};
+use api::{Component, Kind, Object, Reason, State, keys, text};
 use planner::observe::{awaits_approval, components, expects_no_leader, is_stopped};
 use planner::plan::status::root_cause;
 use serde::Serialize;

@@ -51,6 +51,8 @@ pub struct Router {
     scripts: Scripts,
     clients: AtomicUsize,
     waiting: AtomicUsize,
+    /// How many sessions have subscriptions that some shard has yet to confirm.
+    subscribing: AtomicUsize,
     stopping: CancellationToken,
     requests: AtomicU64,
     refusals: AtomicU64,

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::commands::Commands;
 use super::connection::{Connection, Login, Stream};
@@ -22,6 +22,8 @@ use crate::topology::{Quorum, key_id};
 const ADMIN: &str = "default";
 /// Subscribers of every router get this long to reach a new leader, before anything is published there.
 const HEAD_START: Duration = Duration::from_millis(100);
+/// For this router's own subscribers it is extended, up to this.
+const HEAD_START_LIMIT: Duration = Duration::from_secs(1);
 /// How long a new leader is given to find the followers without which it refuses writes.
 const WRITABLE_LIMIT: Duration = Duration::from_secs(10);
 const PROBE_INTERVAL: Duration = Duration::from_millis(5);
@@ -77,6 +79,15 @@ impl Server {
         let run_id = text(&info).split(|byte| *byte == b'\n').find(|line| line.starts_with(b"run_id:"));
         let tag = key_id(run_id.ok_or_else(|| Error::Reply(info.clone()).into_lost())?) % Cursor::SERVERS;
         *lock(&router.commands) = Commands::read(&commands).into();
+        let briefly_while = async |is_due: &(dyn Fn() -> bool + Sync)| {
+            while began.elapsed() < HEAD_START_LIMIT && is_due() {
+                sleep(PROBE_INTERVAL).await;
+            }
+        };
+        // A subscriber needs every shard, and a split's children do not all begin at once.
+        briefly_while(&|| router.topology.layout().is_some_and(|it| it.shards.iter().any(|it| !it.gate.is_open())))
+            .await;
+        let head_start = sleep(HEAD_START);
         // This passes every check that a write does, and changes nothing.
         let refuses = |reply: Bytes| [&b"-NOREPLICAS"[..], b"-READONLY"].iter().any(|code| reply.starts_with(code));
         while began.elapsed() < WRITABLE_LIMIT
@@ -86,7 +97,8 @@ impl Server {
                 return Err(io::Error::other("its leader takes no writes").into());
             }
         }
-        sleep_until(began + HEAD_START).await;
+        head_start.await;
+        briefly_while(&|| router.subscribing.load(Relaxed) > 0).await;
         let (is_outdated, shared, asked, replicated) = Default::default();
         Ok(Self { address, admin, is_outdated, tag, shared, asked, replicated })
     }

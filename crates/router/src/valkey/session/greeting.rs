@@ -157,6 +157,7 @@ impl Session {
     /// Returns a server's greeting. If that refuses the login, the session stays as it was.
     async fn log_in(&mut self, login: Login) -> Result<Bytes> {
         self.settle().await;
+        self.subscriptions.close_if_unused();
         let before = (std::mem::replace(&mut self.login, Arc::new(login)), std::mem::take(&mut self.leases));
         let greeting = self.connection(self.any_shard(), false).await.map(|connection| connection.greeting.clone());
         self.settle().await;

@@ -109,7 +109,11 @@ impl Session {
                 return Poll::Pending;
             }
         });
-        if has_lost_shard.await? { Box::pin(self.resubscribe()).await } else { Ok(()) }
+        if has_lost_shard.await? && !self.subscriptions.close_if_unused() {
+            Box::pin(self.resubscribe()).await
+        } else {
+            Ok(())
+        }
     }
 
     async fn serve_buffered(&mut self) -> Result {

@@ -10,6 +10,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 
 use super::Session;
 use super::shards::with_leader;
+use crate::Counted;
 use crate::gate::{Pass, Priority};
 use crate::socket::CHUNK;
 use crate::valkey::commands::{Command, Kind};
@@ -78,6 +79,13 @@ impl Listener {
 }
 
 impl Subscriptions {
+    /// Returns whether there are none. Until then the connections stay, since a client that subscribes often does not
+    /// wait for the confirmation before it has a message sent.
+    pub fn close_if_unused(&mut self) -> bool {
+        self.listeners.retain(|_| !self.names.is_empty());
+        self.names.is_empty()
+    }
+
     /// Whether the client may do little but subscribe.
     pub fn confines(&self, login: &Login) -> bool {
         !self.names.is_empty() && !login.is_resp3
@@ -127,6 +135,8 @@ impl Subscriptions {
 impl Session {
     pub(super) async fn subscribe(&mut self, command: &Command, request: &Request) -> Result {
         self.settle().await;
+        let router = self.router.clone();
+        let _subscribing = Counted::new(&router.subscribing);
         let answers = 'asked: loop {
             self.resubscribe().await?;
             let (mut answers, listeners) = (Vec::new(), &mut self.subscriptions.listeners);
@@ -155,13 +165,14 @@ impl Session {
             _ = if command.kind == Kind::Subscribe { names.insert(entry) } else { names.remove(&entry) };
         }
         self.client.output.put_slice(&answers.1);
-        self.subscriptions.listeners.retain(|_| !self.subscriptions.names.is_empty());
         Ok(())
     }
 
     /// Listens on the shards on which the session does not. If a leader has ended its connection unannounced, messages
     /// may be lost, and the client is told as that server would tell it.
     pub(super) async fn resubscribe(&mut self) -> Result {
+        let router = self.router.clone();
+        let _subscribing = Counted::new(&router.subscribing);
         for lost in self.subscriptions.listeners.extract_if(.., |listener| listener.is_lost) {
             if lost
                 .shard

@@ -84,3 +84,21 @@ fn a_command_that_may_have_run_is_not_repeated_and_other_shards_go_on() {
         Client::app(ROUTER).await.expect("INCR {2}n => 2").await;
     });
 }
+
+#[test]
+fn a_subscription_that_is_sent_during_a_change_precedes_what_is_published_afterwards() {
+    with_group(2, async |group| {
+        let (mut subscriber, mut publisher) = (Client::app(ROUTER).await, Client::app(ROUTER).await);
+        let shards = group.shards();
+        for shard in &shards {
+            shard.gate.pause();
+            shard.pool.outdate();
+        }
+        subscriber.send("SUBSCRIBE results").await;
+        publisher.send("PUBLISH results done").await;
+        shards[0].gate.resume(address(SHARDS));
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        shards[1].gate.resume(address(SHARDS + 1));
+        assert_eq!(publisher.read().await, "1");
+    });
+}

@@ -136,7 +136,11 @@ fn compare(major: u32, shards: u32, usual: Range<u64>) {
             let run = async |choices: &mut Choices| {
                 let statement = Generator::statement(&schema, choices);
                 let (routed, plain) = tokio::join!(router.answer(&statement), plain.answer(&statement));
-                (judge(&routed, &plain), statement, [routed, plain])
+                // PostgreSQL 18 fails by itself on a few: internally, or for `min()` of a constant `WITH TIES`.
+                let is_servers_bug =
+                    |code: &String| code == "XX000" || (code == "21000" && statement.sql.contains("WITH TIES"));
+                let has_no_answer = plain.as_ref().is_err_and(is_servers_bug);
+                (if has_no_answer { Verdict::Invalid } else { judge(&routed, &plain) }, statement, [routed, plain])
             };
             for number in 0..2 * STATEMENTS {
                 if number == STATEMENTS && shards > 1 {
