@@ -48,6 +48,9 @@ spec:
                 maxLength: 63
                 pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                 type: string
+              full:
+                description: Takes a full backup, where the schedule would take an incremental one.
+                type: boolean
               shard:
                 description: A Shard, in place of a Cluster.
                 maxLength: 63

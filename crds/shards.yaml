@@ -84,6 +84,12 @@ spec:
                       type: string
                     maxItems: 33
                     type: array
+                  fullEvery:
+                    description: >-
+                      How often PostgreSQL gets a full backup; `7d` if unset. Those between hold only
+                      the blocks that changed. With 0, all are full.
+                    pattern: ^(0|([0-9]{1,4}d)?(([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+)?)$
+                    x-kubernetes-int-or-string: true
                   keepDays:
                     description: >-
                       How far back it must be possible to restore; 14 if unset. The newest good
@@ -91,6 +97,13 @@ spec:
                     maximum: 65535.0
                     minimum: 0.0
                     type: integer
+                  logInterval:
+                    description: >-
+                      How often the log is stored, from `1s` to `1m`; `2s` if unset. Losing every
+                      volume costs about that much.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
                   recover:
                     description: >-
                       Whether a shard without volumes starts from its latest data in the store; true

@@ -77,26 +77,14 @@ SH
     jq '.Env += ["AIRFLOW_HOME=/opt/airflow"] | .Entrypoint = ["/entrypoint"] | .User = "50000"')" "$2"
 }
 
-# PostgreSQL with Debian's pgBackRest, and barman as CloudNativePG has it.
+# PostgreSQL with Debian's pgBackRest, which has libraries of its own.
 stand_in_backup_peers() {
-  local root stage package python=$CACHE/conda-barman
-  root=$(mktemp -d) stage=$(mktemp -d)
+  local root own
+  root=$(mktemp -d) own=$(debian_program pgbackrest=2.55)
   tar -xOf "$(cached_image postgres "docker.io/library/postgres:${1##*:}")" layer.tar | tar -C "$root" -x
-  apt-get update -qq
-  apt-get install -y -qq --no-install-recommends --download-only --reinstall -o "Dir::Cache::archives=$stage" \
-    -o APT::Sandbox::User=root pgbackrest
-  for package in "$stage"/*.deb; do dpkg-deb -x "$package" "$stage"; done
-  cp "$stage/usr/bin/pgbackrest" /bin/tar "$(command -v zstd)" "$root/usr/bin/"
-  copy_libraries "$root" /none /none /bin/tar "$(command -v zstd)"
-  LD_LIBRARY_PATH=$(echo "$stage"/{usr/,}lib/*-linux-gnu | tr ' ' :) copy_libraries "$root" "$stage" "" "$stage/usr/bin/pgbackrest"
-  conda_create "$python" python=3.12 pip
-  "$python/bin/pip" install --quiet --root-user-action ignore psycopg2-binary boto3 zstandard python-dateutil setuptools
-  "$python/bin/pip" install --quiet --root-user-action ignore --no-deps 'barman==3.20.*'
-  copy_libraries "$root" /none /none "$python/bin/python"
-  cp -L /usr/lib/*-linux-gnu/lib{dl.so.2,rt.so.1,resolv.so.2,util.so.1} "$root"/usr/lib/*-linux-gnu/
-  rm -rf "$stage" "$python"/{include,share,conda-meta}
-  mv "$python" "$root$python"
-  pack "$root" "$1" "$(image_config ":/usr/lib/postgresql/${1##*:}/bin:$python/bin" postgres)" "$2"
+  mkdir -p "$root/pgbackrest" && cp -a "$own"/{bin,root} "$root/pgbackrest"
+  sed -i "s|$own|/pgbackrest|g" "$root/pgbackrest/bin/pgbackrest"
+  pack "$root" "$1" "$(image_config ":/usr/lib/postgresql/${1##*:}/bin:/pgbackrest/bin" postgres)" "$2"
 }
 
 stand_in_etcd_with_shell() {

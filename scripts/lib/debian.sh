@@ -31,6 +31,7 @@ debian_program() (
     pgbouncer=1.18) suite=bookworm packages=(pgbouncer) ;;
     pgbouncer=1.24) suite=trixie packages=(pgbouncer) ;;
     nutcracker=0.5) suite=bookworm packages=(nutcracker) ;;
+    pgbackrest=2.55) suite=trixie packages=(pgbackrest) ;;
     etcd=3.5) suite=trixie packages=(etcd-server etcd-client) ;;
     *) die "no Debian release is known to have $1" ;;
   esac

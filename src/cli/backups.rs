@@ -25,6 +25,15 @@ pub struct Options {
     /// A Cluster, or shard/NAME
     #[arg(value_name = "CLUSTER", required_unless_present = "url")]
     target: Option<Target>,
+    #[command(flatten)]
+    store: StoreFlags,
+    /// Print data instead
+    #[arg(short, long)]
+    output: Option<Format>,
+}
+
+#[derive(clap::Args)]
+pub struct StoreFlags {
     /// Read this store, with no need of Kubernetes; credentials come from the SDK's variables, such as AWS_ACCESS_KEY_ID
     #[arg(long)]
     url: Option<String>,
@@ -37,9 +46,23 @@ pub struct Options {
     /// A PEM file with the server's authority
     #[arg(long, requires = "url")]
     ca_file: Option<PathBuf>,
-    /// Print data instead
-    #[arg(short, long)]
-    output: Option<Format>,
+}
+
+pub fn read_file(file: &std::path::Path) -> Result<String> {
+    Ok(std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?)
+}
+
+impl StoreFlags {
+    pub fn open(&self, identities: Option<String>) -> Result<(Location, Store)> {
+        let (url, endpoint, region) =
+            (self.url.clone().unwrap_or_default(), self.endpoint.clone(), self.region.clone());
+        let location = Location { url, endpoint, region, ..Location::default() };
+        api::backup::validate_location(&location, &Path::root("flags"))
+            .map_err(|invalid| invalid.to_string().replacen("flags.", "--", 1))?;
+        let authority = self.ca_file.as_deref().map(read_file).transpose()?;
+        let store = Store::open(&location, &Access { authority, identities, ..Access::default() })?;
+        Ok((location, store))
+    }
 }
 
 /// A shard's directory in a store.
@@ -85,6 +108,9 @@ struct BackupReport {
     stored_size: u64,
     encrypted: bool,
     state: &'static str,
+    /// The backup that an incremental one builds on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -96,9 +122,9 @@ struct WindowReport {
 
 /// Returns what to print.
 pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
-    let places = match (&options.url, &options.target) {
+    let places = match (&options.store.url, &options.target) {
         (None, Some(target)) => from_spec(target, options, connection).await?,
-        (url, _) => from_store(url.clone().unwrap_or_default(), options, connection).await?,
+        _ => from_store(options, connection).await?,
     };
     let reports = stream::iter(places).map(read).buffered(SHARDS_AT_ONCE);
     let reports: Vec<ShardReport> = reports.try_collect().await?;
@@ -118,7 +144,7 @@ async fn from_spec(target: &Target, options: &Options, connection: &Connection) 
     let policy: BackupPolicy = object.parse("/spec/backup").ok_or(format!(
         "{key} is not backed up; set spec.backup, or to read a store such as that of restoreFrom, give --url"
     ))?;
-    let store = open_store(&client, &namespace, policy, options.endpoint.clone()).await?;
+    let store = open_store(&client, &namespace, policy, options.store.endpoint.clone()).await?;
 
     let is_meant = |shard: &Object| shard.key() == *key || shard.owner().as_ref() == Some(key);
     let shards = client.list(&namespace, Kind::Shard, "").await?.into_iter();
@@ -155,17 +181,8 @@ pub async fn open_store(
     Ok(Store::open(&location, &Access::read(client, namespace, &location).await??)?)
 }
 
-async fn from_store(url: String, options: &Options, connection: &Connection) -> Result<Vec<Place>> {
-    let (endpoint, region) = (options.endpoint.clone(), options.region.clone());
-    let location = Location { url, endpoint, region, ..Location::default() };
-    api::backup::validate_location(&location, &Path::root("flags"))
-        .map_err(|invalid| invalid.to_string().replacen("flags.", "--", 1))?;
-    let read = |file: &PathBuf| {
-        std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))
-    };
-    let authority = options.ca_file.as_ref().map(read).transpose()?;
-    let store = Store::open(&location, &Access { authority, ..Access::default() })?;
-
+async fn from_store(options: &Options, connection: &Connection) -> Result<Vec<Place>> {
+    let (_, store) = options.store.open(None)?;
     let is_meant = |shard: &String| match &options.target {
         Some(Target { key, .. }) if key.kind == Kind::Cluster => shard.starts_with(&format!("{}-", key.name)),
         Some(Target { key, .. }) => *shard == key.name,
@@ -215,6 +232,9 @@ fn needed_image(history: &History, latest: &History) -> Option<String> {
 fn backup_report(history: &History, backup: &StoredBackup) -> BackupReport {
     let state = match history.window(backup) {
         _ if backup.has_failed() => "FailedVerification",
+        None if history.chain(backup).is_none_or(|chain| chain.into_iter().any(StoredBackup::has_failed)) => {
+            "LacksBase"
+        }
         None => "LacksLog",
         Some(_) if backup.is_verified() => "Verified",
         Some(_) => "Stored",
@@ -223,10 +243,11 @@ fn backup_report(history: &History, backup: &StoredBackup) -> BackupReport {
     BackupReport {
         name: manifest.name.clone(),
         finished_at: manifest.finished_at,
-        size: manifest.stream.size,
+        size: manifest.size(),
         stored_size: manifest.stream.stored_size,
         encrypted: manifest.stream.recipient.is_some(),
         state,
+        base: manifest.base.clone(),
     }
 }
 
@@ -240,11 +261,13 @@ fn describe(ShardReport { namespace, shard, retired, branches }: &ShardReport) -
             (true, true) => "its keys have moved to other shards",
             (false, _) => "replaced",
         };
-        let mut rows = vec![["BACKUP", "FINISHED", "SIZE", "STORED", "STATE"].map(String::from)];
+        let mut rows = vec![["BACKUP", "FINISHED", "SIZE", "STORED", "STATE", "TYPE"].map(String::from)];
         rows.extend(branch.backups.iter().map(|it| {
-            [it.name.clone(), Time(it.finished_at).rounded_up(), bytes(it.size), bytes(it.stored_size), it.state.into()]
+            let (finished, kind) =
+                (Time(it.finished_at).rounded_up(), if it.base.is_some() { "Incremental" } else { "Full" });
+            [it.name.clone(), finished, bytes(it.size), bytes(it.stored_size), it.state.into(), kind.into()]
         }));
-        rows.extend(branch.damaged.iter().map(|name| [name, "-", "-", "-", "Damaged"].map(String::from)));
+        rows.extend(branch.damaged.iter().map(|name| [name, "-", "-", "-", "Damaged", "-"].map(String::from)));
         let subject = match &branch.needs_image {
             Some(image) => format!("Only a clone with {image} restores"),
             None => "Restores".into(),

@@ -19,6 +19,7 @@ mod sharding;
 mod snapshot;
 mod status;
 mod target;
+mod unpack;
 mod validate;
 
 use std::io::IsTerminal;
@@ -71,6 +72,8 @@ enum Command {
     Destroy(destroy::Options),
     /// List the backups in the store, and the moments that can be restored
     Backups(backups::Options),
+    /// Write a backup from the store to a directory, without Kubernetes
+    Unpack(unpack::Options),
     /// Show which shard of a tablet group a key belongs to
     Locate(locate::Options),
     /// Show how a split would divide each table, and all that would hold it; changes nothing
@@ -188,6 +191,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Validate(options) => validate::run(&options),
         Command::Act(action) => single()?.block_on(act::run(&action, connection)),
         Command::Backups(options) => print(&single()?.block_on(backups::run(&options, connection))?),
+        Command::Unpack(options) => print(&single()?.block_on(unpack::run(&options, connection))?),
         Command::Locate(options) => print(&single()?.block_on(locate::run(&options, connection))?),
         Command::Sharding(options) => print(&single()?.block_on(sharding::run(&options, connection))?),
         Command::Plan(options) => print(&single()?.block_on(plan::run(&options, connection))?),

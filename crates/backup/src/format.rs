@@ -1,5 +1,6 @@
 //! The objects in a store, which `docs/backup-format.md` describes. Fields may be added, but never changed.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 /// The first component of every path below the store's URL.
 pub const VERSION: &str = "v1";
+/// Below a branch. An agent of version 0.1.0 would take these backups for full ones, and does not look here.
+pub const INCREMENTAL: &str = "incremental";
 /// How often an idle leader stores an empty [`PartialSegment`]. No moment after the last one stored can be restored.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -35,6 +38,44 @@ pub struct Manifest {
     pub log: Option<NeededLog>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub completed: Completions,
+    /// The backup that an incremental one builds on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub base: Option<String>,
+    /// Set if the backup has an [`Index`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub size_of_files: Option<u64>,
+}
+
+impl Manifest {
+    /// What it takes when it is restored.
+    pub fn size(&self) -> u64 {
+        self.size_of_files.unwrap_or(self.stream.size)
+    }
+}
+
+/// All that a data directory had, by path.
+pub type Index = BTreeMap<String, Item>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Item {
+    Directory,
+    Link(String),
+    /// What its extents leave out is as in the backup's base.
+    File {
+        size: u64,
+        extents: Vec<Extent>,
+    },
+}
+
+/// Bytes of a file: their offset in it, their length, the number of the part that has them, and their offset in that.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Extent(pub u64, pub u64, pub u64, pub u64);
+
+impl Item {
+    pub fn size(&self) -> u64 {
+        if let Self::File { size, .. } = self { *size } else { 0 }
+    }
 }
 
 /// What an engine wrote, cut into parts that are each compressed, and perhaps encrypted.

@@ -18,12 +18,15 @@ pub struct BackupConfig {
     pub location: Option<Location>,
     pub branch: Option<Branch>,
     pub keep_days: u16,
+    pub log_interval: Option<crate::Duration>,
     pub completed: Completions,
     /// Incremented when a backup or a verification ends, so that the leader takes a new inventory.
     pub ended: u32,
     /// Whether nothing may be removed from the store: a Backup or a Restore is under way, or verifications fail.
     pub in_use: bool,
     pub take: Option<BackupRequest>,
+    /// While `take` is set: how old a full backup may be for this one to build on it. An older agent would drop it there.
+    pub full_every: Option<crate::Duration>,
     /// The engine's image while `take` is set, which the backup's manifest notes.
     pub image: Option<String>,
     /// Recorded in the backup's manifest, like `image`.

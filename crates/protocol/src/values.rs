@@ -64,6 +64,43 @@ impl JsonSchema for Duration {
 
 pub const DURATION_PATTERN: &str = r"([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+";
 
+/// A duration that may begin with days, such as `7d` or `1d12h`, or be a bare 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "serde_json::Value", into = "String")]
+pub struct LongDuration(pub Duration);
+
+const DAY: u64 = 24 * 3600;
+
+impl TryFrom<serde_json::Value> for LongDuration {
+    type Error = String;
+
+    fn try_from(value: serde_json::Value) -> Result<Self, String> {
+        let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
+        let (days, rest) = text.split_once('d').unwrap_or(("0", &text));
+        let rest = if text == "0" || text.ends_with('d') && rest.is_empty() { "0s" } else { rest };
+        let parts = days.parse::<u16>().ok().zip(Duration::try_from(rest.to_owned()).ok());
+        let sum = parts.map(|(days, rest)| Duration(rest.0 + time::Duration::from_secs(u64::from(days) * DAY)));
+        sum.map(Self).ok_or_else(|| format!("{value} is not a duration; write it like 7d, 12h or 0"))
+    }
+}
+
+impl From<LongDuration> for String {
+    fn from(LongDuration(duration): LongDuration) -> Self {
+        let days = duration.0.as_secs() / DAY;
+        if duration == Duration::seconds(days * DAY) { format!("{days}d") } else { duration.into() }
+    }
+}
+
+impl JsonSchema for LongDuration {
+    fn schema_name() -> Cow<'static, str> {
+        "LongDuration".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"x-kubernetes-int-or-string": true, "pattern": format!("^(0|([0-9]{{1,4}}d)?({DURATION_PATTERN})?)$")})
+    }
+}
+
 /// A duration, or `Never`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

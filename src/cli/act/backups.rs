@@ -23,6 +23,9 @@ pub struct Backup {
     /// Restore it into a scratch tablet, and check it
     #[arg(long)]
     verify: bool,
+    /// Take a full one, where the schedule would take an incremental one
+    #[arg(long)]
+    full: bool,
 }
 
 #[derive(clap::Args)]
@@ -70,7 +73,7 @@ fn subject(key: &Key) -> Result<(Option<String>, Option<String>)> {
 pub async fn backup(session: &Session, options: &Backup) -> Result {
     let object = session.find(&options.target).await?;
     let (cluster, shard) = subject(&running(&object)?.key())?;
-    let spec = BackupSpec { cluster, shard, verify: options.verify };
+    let spec = BackupSpec { cluster, shard, verify: options.verify, full: options.full };
     request(session, Kind::Backup, object.name(), protocol::json(&spec)).await.map(drop)
 }
 

@@ -104,7 +104,7 @@ def administer(tenant: Tenant) -> None:
     assert "renamed" in browser.get(page).text
     assert "1 plan" in browser.get("/admin/shop/plan/").text
     assert f"{Tenant.objects.count()} tenant" in browser.get("/admin/shop/tenant/").text
-    assert "2 results" in browser.get(f"/admin/shop/product/?q=sale&tenant__id__exact={tenant.pk}").text
+    assert "\n2 products" in browser.get(f"/admin/shop/product/?q=sale&tenant__id__exact={tenant.pk}").text
     assert browser.post("/admin/logout/").status_code == 200
 
 

@@ -1,4 +1,4 @@
-//! Backups beside pgBackRest and barman-cloud. All three run in one tablet's container, on one server and one store.
+//! Backups beside pgBackRest. Both run in one tablet's container, on one server and one store.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -60,25 +60,37 @@ fn archive_lag(pod: &Object) -> f64 {
     line.rsplit(' ').next().unwrap().parse().unwrap()
 }
 
-/// Runs a peer's command in the tablet, and returns how long it took there.
-fn peer(shard: &Shard, command: &str) -> f64 {
+/// Runs pgBackRest at its best in the tablet, and returns how long it took there.
+fn backrest(shard: &Shard, arguments: &str) -> f64 {
     let script = format!(
-        r#"export AWS_ACCESS_KEY_ID=sandbox AWS_SECRET_ACCESS_KEY=sandbox-secret AWS_CA_BUNDLE=/run/secrets/kubernetes.io/serviceaccount/ca.crt
-        AWS_CA_BUNDLE=/var$AWS_CA_BUNDLE data=$(psql -Atc 'SHOW data_directory') target=/var/lib/postgresql/peer
-        socket=$(psql -Atc 'SHOW unix_socket_directories')
-        backrest() {{
-          PGBACKREST_REPO1_S3_KEY=sandbox PGBACKREST_REPO1_S3_KEY_SECRET=sandbox-secret pgbackrest --no-config --stanza=db \
-            --repo1-type=s3 --repo1-s3-bucket=backups --repo1-s3-endpoint=10.77.0.1 --repo1-storage-port=9443 --repo1-s3-region=us-east-1 \
-            --repo1-s3-uri-style=path --no-repo1-storage-verify-tls --repo1-path=/{0}-pgbackrest --log-level-file=off --lock-path=/tmp "$@"
-        }}
-        barman() {{ "barman-cloud-$1" --endpoint-url {ENDPOINT} s3://backups/{0}-barman db "${{@:2}}"; }}
-        rm -rf $target; sync; began=$(date +%s%N)
-        {command} >&2
+        r#"export PGBACKREST_REPO1_S3_KEY=sandbox PGBACKREST_REPO1_S3_KEY_SECRET=sandbox-secret PGBACKREST_PROCESS_MAX=2
+        export PGBACKREST_CMD=/pgbackrest/bin/pgbackrest
+        source="--pg1-path=$(psql -Atc 'SHOW data_directory') --pg1-socket-path=$(psql -Atc 'SHOW unix_socket_directories')"
+        target=/var/lib/postgresql/peer; rm -rf $target; sync; began=$(date +%s%N)
+        pgbackrest --no-config --stanza=db --repo1-type=s3 --repo1-s3-bucket=backups --repo1-s3-endpoint=10.77.0.1 \
+          --repo1-storage-port=9443 --repo1-s3-region=us-east-1 --repo1-s3-uri-style=path --no-repo1-storage-verify-tls \
+          --repo1-path=/{}/pgbackrest --log-level-file=off --lock-path=/tmp {arguments} >&2
         echo $((($(date +%s%N) - began) / 1000000)); rm -rf $target"#,
         shard.ns.name
     );
-    shard.ns.try_kubectl(&["exec", &shard.leader(), "--", "bash", "-ec", &script], "").unwrap().parse::<f64>().unwrap()
-        / 1000.0
+    let milliseconds = shard.ns.try_kubectl(&["exec", &shard.leader(), "--", "bash", "-ec", &script], "").unwrap();
+    milliseconds.parse::<f64>().unwrap() / 1000.0
+}
+
+/// Of the objects whose paths have one of `words`, in megabytes.
+fn stored(ns: &Namespace, words: &[&str]) -> f64 {
+    let (mut size, mut after) = (0.0, String::new());
+    loop {
+        let page = s3(&format!("backups?list-type=2&prefix={}&start-after={after}", ns.name), &[]);
+        for object in page.split("<Key>").skip(1) {
+            after = object.split('<').next().unwrap().into();
+            let bytes: f64 = object.split("<Size>").nth(1).unwrap().split('<').next().unwrap().parse().unwrap();
+            size += if words.iter().any(|word| after.contains(word)) { bytes / 1e6 } else { 0.0 };
+        }
+        if page.contains("<IsTruncated>false") {
+            return size;
+        }
+    }
 }
 
 /// Between the first lines of a log that have these words.
@@ -89,61 +101,81 @@ fn between(log: &str, first: &str, last: &str) -> f64 {
     at(last).duration_since(at(first)).as_secs_f64()
 }
 
-#[test]
-fn backups_beside_pgbackrest_and_barman() {
+/// `change` writes 1% of the blocks, and others for each `{}`.
+fn compare_with_pgbackrest(fill: &[String], change: &str) {
     let shard = start();
-    let (ns, sql) = (&shard.ns, |sql: &str| shard.sql(&shard.leader(), sql));
-    let (pod, mut backups) = (shard.pod("db-0"), 0);
-    let agent = processes(&pod).remove(0);
-    let mut back_up = || {
-        backups += 1;
+    let (ns, sql, pod) = (&shard.ns, |sql: &str| shard.sql(&shard.leader(), sql), shard.pod("db-0"));
+    fill.iter().map(String::as_str).chain(["VACUUM FREEZE"]).for_each(|statement| _ = sql(statement));
+    let (size, agent) = (sql("SELECT pg_size_pretty(pg_database_size('app'))"), processes(&pod).remove(0));
+    backrest(&shard, "$source stanza-create");
+    let options = "--start-fast --no-archive-check --compress-type=zst --compress-level=3 --repo1-bundle --repo1-block";
+    let sizes = || [&["/data/", "/indexes/", "/changes/"][..], &["/pgbackrest/"]].map(|words| stored(ns, words));
+    // Each one's seconds, and then its megabytes.
+    let back_up = |name: &str, is_full: bool, before: [f64; 2]| {
+        sql("CHECKPOINT");
         until("the archive has caught up", || archive_lag(&pod) < 3.0);
         sh("sync");
-        seconds(|| ns.succeeds(Kind::Backup, &format!("backup-{backups}"), json!({"shard": "db"})))
+        let ours = seconds(|| ns.succeeds(Kind::Backup, name, json!({"shard": "db", "full": is_full})));
+        let theirs =
+            backrest(&shard, &format!("$source {options} --type={} backup", if is_full { "full" } else { "incr" }));
+        let after = sizes();
+        [[ours, theirs], [0, 1].map(|tool| after[tool] - before[tool])]
     };
-    let mut memory = Vec::new();
-    for (table, rows) in [("small", "750000"), ("large", "7500000")] {
-        sql(&format!("CREATE TABLE {table} (a, b, c, d) AS {}; ", ROWS.replace("{}", rows)));
-        sql(&format!("VACUUM FREEZE {table}"));
-        sql("CHECKPOINT");
-        let size = sql("SELECT pg_size_pretty(pg_database_size('app'))");
-        memory.push(format!("{:.0} MiB at {size}", peak(|| agent.resident_mib(), || _ = back_up())));
-    }
-
-    let source = "--pg1-path=$data --pg1-socket-path=$socket";
-    peer(&shard, &format!("backrest {source} stanza-create"));
-    let backrest = format!(
-        "backrest {source} --type=full --start-fast --no-archive-check --process-max=2 --compress-type=zst \
-         --compress-level=3 --repo1-bundle --repo1-retention-full=9 backup"
-    );
-    let barman = "barman backup --zstd --immediate-checkpoint --jobs 2 --host $socket --user postgres";
-    let rounds: Vec<[f64; 3]> = (0..RUNS).map(|_| [back_up(), peer(&shard, &backrest), peer(&shard, barman)]).collect();
-    let backup_times = [0, 1, 2].map(|tool| median(rounds.iter().map(|round| round[tool]).collect()));
-
-    println!("Backups took {rounds:.1?} s");
-
-    let restore = |run: usize| {
-        let peers = [
-            peer(&shard, "backrest --pg1-path=$target --process-max=2 restore"),
-            peer(&shard, "{ barman restore latest $target; sync -f $target; }"),
-        ];
-        ns.succeeds(Kind::Restore, &format!("restore-{run}"), json!({"shard": "db", "backup": "backup-3"}));
+    let restore_theirs = || backrest(&shard, "--pg1-path=$target restore");
+    let mut full = Default::default();
+    let memory = peak(|| agent.resident_mib(), || full = back_up("whole", true, sizes()));
+    let of_full = restore_theirs();
+    let increment = |round: usize| {
+        let before = sizes();
+        sql(&change.replace("{}", &round.to_string()));
+        back_up(&format!("increment-{round}"), false, before)
+    };
+    let increments: Vec<_> = (1..=6).map(increment).collect();
+    let of_increments = restore_theirs();
+    let restore = |backup: &str| {
+        ns.succeeds(Kind::Restore, backup, json!({"shard": "db", "backup": backup}));
         shard.ready();
-        [between(&shard.log(&shard.leader()), "from backup", "restored the data"), peers[0], peers[1]]
+        between(&shard.log(&shard.leader()), "from backup", "restored the data")
     };
-    let rounds: Vec<[f64; 3]> = (0..RUNS).map(restore).collect();
-    let restore_times = [0, 1, 2].map(|tool| median(rounds.iter().map(|round| round[tool]).collect()));
-
-    println!("Restores took {rounds:.1?} s");
-    println!("| Median of {RUNS} | Shardwright | pgBackRest | barman-cloud |");
-    for (name, [ours, backrest, barman]) in [("Backup", backup_times), ("Restore", restore_times)] {
-        println!(
-            "| {name} | {ours:.1} s | {backrest:.1} s, ratio {:.2} | {barman:.1} s, ratio {:.2} |",
-            ours / backrest,
-            ours / barman
-        );
+    let of_each = |what: usize| [0, 1].map(|tool| median(increments.iter().map(|it| it[what][tool]).collect()));
+    let figures = [
+        ("Full backup, s", full[0]),
+        ("Incremental backup, s", of_each(0)),
+        ("Incremental backup, MB", of_each(1)),
+        ("Restore with six incrementals, s", [restore("increment-6"), of_increments]),
+        ("Restore of the full backup, s", [restore("whole"), of_full]),
+    ];
+    for (name, [ours, theirs]) in figures {
+        println!("| {size} | {name} | {ours:.2} | {theirs:.2} | {:.2} |", ours / theirs);
     }
-    println!("The agent's peak memory during a backup: {}", memory.join(", "));
+    println!("| {size} | The agent's peak memory in the full backup | {memory:.0} MiB |");
+}
+
+fn one_table(rows: usize) {
+    let fill =
+        format!("CREATE TABLE large (a, b, c, d) WITH (fillfactor = 95) AS {}", ROWS.replace("{}", &rows.to_string()));
+    let change = "UPDATE large SET d = now() WHERE ctid = ANY (ARRAY(
+        SELECT format('(%s,1)', n)::tid FROM generate_series({}, pg_relation_size('large') / 8192, 100) n))";
+    compare_with_pgbackrest(&[fill], change);
+}
+
+#[test]
+fn half_a_gigabyte_beside_pgbackrest() {
+    one_table(1_900_000);
+}
+
+#[test]
+fn five_gigabytes_beside_pgbackrest() {
+    one_table(19_000_000);
+}
+
+#[test]
+fn twenty_thousand_tables_beside_pgbackrest() {
+    let each = |numbers: &str, statement: &str| {
+        format!("DO $$ BEGIN FOR n IN {numbers} LOOP EXECUTE format($f${statement}$f$, n); COMMIT; END LOOP; END $$")
+    };
+    let fill = each("1..20000", "CREATE TABLE t%s AS SELECT generate_series(1, 100) AS a");
+    compare_with_pgbackrest(&[fill], &each("{}..20000 BY 100", "UPDATE t%s SET a = a + 1 WHERE a = 50"));
 }
 
 #[test]

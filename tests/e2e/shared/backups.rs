@@ -45,7 +45,8 @@ fn a_table_dropped_under_load_comes_back_to_the_moment_across_two_failovers() {
     ns.kubectl("delete pod writer --grace-period=1");
     assert_eq!(ns.stored("/backups/").len(), 1, "the only backup is from before the failovers");
 
-    ns.expect("backups shard/db", 0, &["(latest)", "-initial", "Restores any moment from"]);
+    ns.expect("backup shard/db --verify", 0, &["with the changes since", "it restores"]);
+    ns.expect("backups shard/db", 0, &["(latest)", "-initial", "Incremental", "Restores any moment from"]);
     ns.expect(&format!("restore shard/db --time {}", moment.replace(' ', "T")), 0, &["restored 20", "To undo it"]);
     shard.ready();
     let last = committed.rsplit('|').next().unwrap();
@@ -105,13 +106,14 @@ fn a_schedule_takes_and_verifies_backups_and_retention_leaves_one_that_restores(
 
 #[test]
 #[ignore = "make test-all runs it"]
-fn the_manuals_steps_restore_with_stock_tools_across_a_change_of_leader() {
+fn the_manuals_steps_restore_with_stock_tools_and_with_unpack_across_a_change_of_leader() {
     let shard = Shard::backed_up("stock", Engine::Postgres, json!({"replicas": 2}));
     let (ns, sql) = (&shard.ns, |sql: &str| shard.sql(&shard.leader(), sql));
     shard.ready();
-    ns.succeeds(Kind::Backup, "from-a-follower", json!({"shard": "db"}));
+    ns.succeeds(Kind::Backup, "from-a-follower", json!({"shard": "db", "full": true}));
     sql("CREATE TABLE numbers AS SELECT generate_series(1, 500000) AS number");
     shard.switch_to(&shard.followers().remove(0));
+    ns.succeeds(Kind::Backup, "incremental", json!({"shard": "db"}));
     sql("INSERT INTO numbers VALUES (0)");
     let (branch, key) = (text(shard.get().at("/status/backup/branch")).to_owned(), ns.secret("backup-key", "key"));
     ns.delete(Kind::Shard, "db");
@@ -127,19 +129,26 @@ fn the_manuals_steps_restore_with_stock_tools_across_a_change_of_leader() {
     let steps: Vec<&str> = page.split("```bash\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     run("bash", &["-euo", "pipefail", "-c", &format!("cd {directory}\n{}", steps[0])], "").unwrap();
 
-    let mut pod = script(Some("postgres:18"), "exec sleep inf");
-    pod["spec"]["containers"][0]["workingDir"] = "/tmp".into();
-    planner::render::pod::restrict(&mut pod, 999);
-    ns.create(Kind::Pod, resource(Kind::Pod, "stock", pod["spec"].clone()));
-    ns.kubectl("wait --for=condition=Ready pod/stock --timeout=3m");
-    // The image has no tar, so the files go in through the process's view of its root.
-    let root = format!("/proc/{}/root/tmp", processes(&ns.get(Kind::Pod, "stock"))[0].pid.as_raw_nonzero());
+    let (name, login) = (&ns.name, "AWS_ACCESS_KEY_ID=sandbox AWS_SECRET_ACCESS_KEY=sandbox-secret");
+    let store = format!("--url s3://backups/{name} --endpoint {STORE} --key-file {directory}/key.txt");
+    let said = sh(&format!("env {login} shardwright unpack {name}/db {directory}/unpacked {store}"));
+    assert!(said.contains("-incremental. Start it with"), "{said}");
     sh(&format!("chown -R 999:999 {directory}"));
-    sh(&format!("cp -a {directory}/data {directory}/wal {root}"));
-    let started = ns.try_kubectl(&["exec", "stock", "--", "bash", "-ec", steps[1]], "");
-    assert!(started.is_ok(), "{started:?}: {:?}", fs::read_to_string(format!("{root}/server.log")));
-    let count = || ns.psql("stock", "host=/tmp dbname=app", "SELECT count(*), pg_is_in_recovery() FROM numbers");
-    until("it has every row", || count().as_deref() == Ok("500001|f"));
+
+    for (name, directory) in [("stock", directory.clone()), ("unpacked", format!("{directory}/unpacked"))] {
+        let mut pod = script(Some("postgres:18"), "exec sleep inf");
+        pod["spec"]["containers"][0]["workingDir"] = "/tmp".into();
+        planner::render::pod::restrict(&mut pod, 999);
+        ns.create(Kind::Pod, resource(Kind::Pod, name, pod["spec"].clone()));
+        ns.kubectl(&format!("wait --for=condition=Ready pod/{name} --timeout=3m"));
+        // The image has no tar, so the files go in through the process's view of its root.
+        let root = format!("/proc/{}/root/tmp", processes(&ns.get(Kind::Pod, name))[0].pid.as_raw_nonzero());
+        sh(&format!("cp -a {directory}/data {directory}/wal {root}"));
+        let started = ns.try_kubectl(&["exec", name, "--", "bash", "-ec", steps[1]], "");
+        assert!(started.is_ok(), "{started:?}: {:?}", fs::read_to_string(format!("{root}/server.log")));
+        let count = || ns.psql(name, "host=/tmp dbname=app", "SELECT count(*), pg_is_in_recovery() FROM numbers");
+        until("it has every row", || count().as_deref() == Ok("500001|f"));
+    }
 }
 
 #[test]

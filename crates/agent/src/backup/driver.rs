@@ -4,20 +4,24 @@ use std::io;
 use std::path::Path;
 use std::pin::Pin;
 use std::process::Command;
+use std::time::Duration;
 
-use backup::format::NeededLog;
-use backup::history::RecoverableRange;
-use backup::store::{self, Store};
+use backup::format::{self, NeededLog};
+use backup::history::Choice;
+use backup::store::unpack::unpack;
+use backup::store::{self, Store, stream};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
+use jiff::Timestamp;
+use protocol::Cause;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::Worker;
 use crate::driver::Driver;
 use crate::driver::version::{self, Version};
-use crate::{During, Result};
+use crate::{During, Error, Result};
 
 /// A consistent copy of a running engine's data, streamed as it is made. Dropping it cancels the dump.
 pub struct Dump {
@@ -42,11 +46,48 @@ impl Dump {
 /// A backup's bytes. If they are not those that were stored, the last item is an error.
 pub type Data = BoxStream<'static, store::Result<Bytes>>;
 
-/// The log to replay on a backup.
-pub struct Replay {
-    pub branch: Store,
-    pub reach: RecoverableRange,
-    pub stop_at: Option<jiff::Timestamp>,
+/// A backup that is to be taken.
+pub struct Order<'a> {
+    pub branch: &'a Store,
+    pub directory: String,
+    /// How old a full backup may be for this one to build on it.
+    pub full_every: Duration,
+}
+
+/// What an engine gives for a backup's manifest.
+#[derive(Default)]
+pub struct Copied {
+    pub stream: format::Stream,
+    /// When the data was read, however long its log then takes to reach the store.
+    pub finished_at: Timestamp,
+    pub log: Option<NeededLog>,
+    pub base: Option<String>,
+    pub size_of_files: Option<u64>,
+}
+
+/// A backup that is to be restored, with the log to replay on it.
+pub struct Source<'a> {
+    pub worker: &'a Worker,
+    pub branch: &'a Store,
+    pub choice: &'a Choice,
+}
+
+impl Source<'_> {
+    /// The bytes of a full backup.
+    pub fn data(&self) -> Data {
+        let (mut progress, stream) = (self.progress(), &self.choice.backup.stream);
+        stream::download(self.branch, stream).inspect_ok(move |part| progress(part.len() as u64)).boxed()
+    }
+
+    /// For an engine whose backups are of its data directory.
+    pub async fn unpack(&self) -> store::Result {
+        let volume = &self.worker.volume;
+        unpack(self.branch, &self.choice.chain, [&volume.data(), volume.root()], self.progress()).await
+    }
+
+    fn progress(&self) -> impl FnMut(u64) + Send + use<> {
+        self.worker.progress("restored", Some(self.choice.chain.iter().map(|backup| backup.stream.size).sum()))
+    }
 }
 
 /// The functions without `self` run beside the supervisor, while the engine serves.
@@ -66,19 +107,28 @@ pub trait BackUp: Driver {
     }
 
     /// Reads a backup to its end. Returns the engine version that wrote it, if the backup records one.
-    fn inspect(data: Data) -> impl Future<Output = store::Result<Option<Version>>> + Send {
+    fn inspect(
+        data: BoxStream<'_, store::Result<Bytes>>,
+    ) -> impl Future<Output = store::Result<Option<Version>>> + Send {
         data.try_fold(None, async |version, _| Ok(version))
     }
 
-    fn dump(worker: &Worker) -> impl Future<Output = Result<Dump>> + Send;
+    fn dump(_worker: &Worker) -> impl Future<Output = Result<Dump>> + Send {
+        async { Err(Error::Unsupported) }
+    }
 
-    /// Runs `copy`, which stores a dump. Returns once the log that the dump needs is in `branch` too.
-    fn with_log<T: Send>(
-        _worker: &Worker,
-        _branch: &Store,
-        copy: impl Future<Output = store::Result<T>> + Send,
-    ) -> impl Future<Output = store::Result<(T, Option<NeededLog>)>> + Send {
-        async { Ok((copy.await?, None)) }
+    /// Stores a backup's bytes. Returns once the log that they need is in the branch too.
+    fn copy(worker: &Worker, order: Order<'_>) -> impl Future<Output = store::Result<Copied>> + Send {
+        async move {
+            let dump = Self::dump(worker).await?;
+            let stream =
+                stream::upload(order.branch, order.directory, dump.bytes, worker.progress("copied", None)).await?;
+            dump.end.await?;
+            if stream.size == 0 {
+                return Err(Cause::BackupFailed.because("the engine wrote nothing to back up"));
+            }
+            Ok(Copied { stream, finished_at: Timestamp::now(), ..Copied::default() })
+        }
     }
 
     /// Stores the log whenever this tablet leads, until the agent exits.
@@ -87,7 +137,7 @@ pub trait BackUp: Driver {
     }
 
     /// Takes the place of [`Driver::initialize`], and gives the data this shard's accounts.
-    async fn restore(&mut self, data: Data, replay: Option<Replay>) -> store::Result;
+    async fn restore(&mut self, source: Source<'_>) -> store::Result;
 
     /// After a restore as a clone: turns off whatever in the data would act on other systems, as the original does.
     async fn detach_clone(&mut self) -> Result {

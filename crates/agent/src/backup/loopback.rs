@@ -233,7 +233,9 @@ impl<D: BackUp> Shard<D> {
         self.until(|report| report.role == Role::Leader).await;
     }
 
+    /// It is an incremental one where that is possible, unless its name begins with `full`.
     pub async fn back_up(&mut self, name: &str) -> Result<String> {
+        self.record.backups.full_every = (!name.starts_with("full")).then(|| protocol::Duration::seconds(3600));
         let order = BackupRequest { tablet: TABLET.into(), backup: backup_name(Timestamp::now(), name), attempt: 1 };
         self.change(|record| record.backups.take = Some(order.clone()));
         self.answer_to(&order).await

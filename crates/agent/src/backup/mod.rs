@@ -121,17 +121,24 @@ impl Worker {
         Ok(self.stores.open(location).await?.below(&self.tablet.namespace).below(&self.tablet.shard))
     }
 
-    /// Returns a callback that reports a count of bytes as progress, at most once in `PROGRESS_INTERVAL`.
-    fn progress(&self, verb: &'static str, total: Option<u64>) -> impl FnMut(u64) + Send + use<> {
-        let (worker, mut last) = (self.clone(), Instant::now());
-        move |done| {
+    /// Returns a callback that adds up counts of bytes, and reports them at most once in `PROGRESS_INTERVAL`.
+    pub fn progress(&self, verb: &'static str, total: Option<u64>) -> impl FnMut(u64) + Send + use<> {
+        let (worker, began, mut last, mut done) = (self.clone(), Instant::now(), Instant::now(), 0);
+        move |more| {
+            done += more;
             if last.elapsed() >= PROGRESS_INTERVAL {
                 last = Instant::now();
-                let of = total.map(|total| format!(" of {}", bytes(total))).unwrap_or_default();
-                worker.report(|report| report.progress = Some(format!("{}{of} {verb}", bytes(done))));
+                worker.report(|report| report.progress = Some(describe_progress(verb, done, total, began.elapsed())));
             }
         }
     }
+}
+
+fn describe_progress(verb: &str, done: u64, total: Option<u64>, elapsed: Duration) -> String {
+    let Some(total) = total.filter(|total| *total > done) else { return format!("{} {verb}", bytes(done)) };
+    let left = (elapsed.as_secs_f64() * (total - done) as f64 / done.max(1) as f64).ceil() as u64;
+    let left = protocol::Duration::seconds(if left > 120 { left.next_multiple_of(60) } else { left });
+    format!("{} of {} {verb}, about {left} left", bytes(done), bytes(total))
 }
 
 /// Engines sometimes quote the passwords that they were given.

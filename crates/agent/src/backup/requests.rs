@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use backup::format::Manifest;
+use backup::format::{INCREMENTAL, Manifest};
 use backup::history::{self, Choice};
 use backup::store::{Result, catalog, log, stream};
+use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use protocol::backup::{BackupConfig, BackupRequest, RequestResult, RestoreCheck};
 use protocol::{Cause, bytes, digest};
 use tokio::time::timeout;
 
-use super::driver::{BackUp, engine_version};
+use super::driver::{BackUp, Copied, Order, engine_version};
 use super::{Destination, Worker, redacted, restore};
 use crate::disk_monitor;
 use crate::inputs::Inputs;
@@ -49,32 +50,26 @@ pub async fn serve<D: BackUp>(worker: Worker) {
 async fn take<D: BackUp>(worker: &Worker, order: &BackupRequest) -> Result<String> {
     let (started_at, ordered) = (Timestamp::now(), worker.shared.now());
     let found = worker.state(|state| Destination::of(state).zip(state.backup_config().cloned()));
-    let (destination, BackupConfig { completed, image, dataset, .. }) =
+    let (destination, BackupConfig { completed, image, dataset, full_every, .. }) =
         found.ok_or_else(|| Cause::BackupFailed.because("the shard has no store"))?;
     let shard = worker.shard_store(&destination.location).await?;
     catalog::add_branch(&shard, &destination.branch).await?;
     let (branch, path) = (shard.below(&destination.branch.name).patient(), format!("backups/{}.json", order.backup));
-    if branch.find(&path).await?.is_some() {
-        // The agent had finished, and was restarted before it could say so.
-        return Ok(describe(&branch.get_json(&path).await?));
+    for store in [branch.clone(), branch.below(INCREMENTAL)] {
+        if store.find(&path).await?.is_some() {
+            // The agent had finished, and was restarted before it could say so.
+            return Ok(describe(&store.get_json(&path).await?));
+        }
     }
     timeout(CATCH_UP, worker.until(|state| state.is_current_as_of(ordered).then_some(())))
         .await
         .map_err(|_| Cause::BackupFailed.because(format!("{} does not catch up", worker.tablet.name)))?;
 
-    let copy = async {
-        let dump = D::dump(worker).await?;
-        // An earlier try may have left parts, and nothing is ever overwritten.
-        let directory = format!("{}-{}", order.backup, started_at.as_millisecond());
-        let stored = stream::upload(&branch, directory, dump.bytes, worker.progress("copied", None)).await?;
-        dump.end.await?;
-        if stored.size == 0 {
-            return Err(Cause::BackupFailed.because("the engine wrote nothing to back up"));
-        }
-        // The backup's time is now, however long its log then takes to reach the store.
-        Ok((stored, Timestamp::now()))
-    };
-    let ((stream, finished_at), log) = D::with_log(worker, &branch, copy).await?;
+    // An earlier try may have left parts, and nothing is ever overwritten.
+    let directory = format!("{}-{}", order.backup, started_at.as_millisecond());
+    let full_every = full_every.map_or(Duration::ZERO, |every| every.0);
+    let Copied { stream, finished_at, log, base, size_of_files } =
+        D::copy(worker, Order { branch: &branch, directory, full_every }).await?;
     let manifest = Manifest {
         name: order.backup.clone(),
         engine: Inputs::read()?.settings.engine,
@@ -87,17 +82,20 @@ async fn take<D: BackUp>(worker: &Worker, order: &BackupRequest) -> Result<Strin
         stream,
         log,
         completed,
+        base,
+        size_of_files,
     };
     if manifest.log.is_some() && history::recoverable_range(&catalog::streams(&branch).await?, &manifest).is_none() {
         return Err(Cause::BackupFailed.because("some of the log that the backup needs did not reach the store"));
     }
-    branch.create_json(&path, &manifest).await?;
+    manifest.store(&branch).create_json(&path, &manifest).await?;
     Ok(describe(&manifest))
 }
 
 fn describe(backup: &Manifest) -> String {
-    let (size, stored) = (bytes(backup.stream.size), bytes(backup.stream.stored_size));
-    format!("took backup {} on {}: {size}, stored as {stored}", backup.name, backup.tablet)
+    let (size, stored) = (bytes(backup.size()), bytes(backup.stream.stored_size));
+    let what = backup.base.as_ref().map(|base| format!("with the changes since {base} ")).unwrap_or_default();
+    format!("took backup {} on {}: {size}, {what}stored as {stored}", backup.name, backup.tablet)
 }
 
 /// Also returns the moment that the restore would reach.
@@ -109,17 +107,26 @@ async fn check<D: BackUp>(worker: &Worker, order: &RestoreCheck) -> Result<(Stri
     restore::check_fit::<D>(worker, &choice.backup, disk_monitor::space(worker.volume.root()).map(|it| it.capacity))
         .await?;
     restore::completions(&choice, &branch, &order.source.target).await?;
-    let Choice { backup, log, time, .. } = choice;
+    let Choice { backup, chain, log, time, .. } = choice;
 
-    let version = D::inspect(restore::download(worker, &branch, &backup, "checked")).await?;
-    restore::check_version::<D>(worker, &backup, version).await?;
-    let (mut progress, mut done) = (worker.progress("checked", None), backup.stream.size);
+    let of_log = log.as_ref().map_or(0, |reach| reach.range.end - reach.range.start);
+    let mut progress = worker.progress("checked", Some(chain.iter().map(|it| it.stream.size).sum::<u64>() + of_log));
+    for backup in &chain {
+        let data = stream::download(&backup.store(&branch), &backup.stream);
+        let data = data.inspect_ok(|part| progress(part.len() as u64)).boxed();
+        if backup.size_of_files.is_some() {
+            catalog::index(&branch, backup).await?;
+            data.try_for_each(async |_| Ok(())).await?;
+        } else {
+            let version = D::inspect(data).await?;
+            restore::check_version::<D>(worker, backup, version).await?;
+        }
+    }
     if let Some(reach) = log {
         let starts = reach.range.clone().step_by(reach.chain.layout().segment_size as usize);
         let mut reader = log::Reader::new(branch, reach);
         for start in starts {
-            done += reader.segment(start).await?.len() as u64;
-            progress(done);
+            progress(reader.segment(start).await?.len() as u64);
         }
     }
     Ok((format!("backup {} can restore {time:.0}", backup.name), Some(time)))

@@ -5,14 +5,12 @@ use std::time::Duration;
 use api::import::Method;
 use backup::format::{HEARTBEAT_INTERVAL, Manifest, Verification};
 use backup::history::{self, Choice, History};
-use backup::store::{Result, Store, catalog, stream};
-use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt};
+use backup::store::{Result, Store, catalog};
 use jiff::Timestamp;
 use protocol::backup::{Origin, RestorePoint, Restored, Target};
 use protocol::{Cause, Completions, Problem, bytes, transfer};
 
-use super::driver::{BackUp, Data, Replay, engine_version};
+use super::driver::{BackUp, Source, engine_version};
 use super::{Worker, ranges, redacted};
 use crate::inputs::Inputs;
 use crate::volume::Volume;
@@ -188,11 +186,11 @@ pub(super) async fn check_fit<D: BackUp>(worker: &Worker, backup: &Manifest, roo
         return Err(Cause::RestoreFailed.because(message));
     }
     check_version::<D>(worker, backup, backup.version).await?;
-    match room.filter(|room| *room < backup.stream.size) {
+    match room.filter(|room| *room < backup.size()) {
         Some(room) => Err(Cause::VolumeTooSmall.because(format!(
             "backup {} takes {} and the volume has room for {}; raise storage.size",
             backup.name,
-            bytes(backup.stream.size),
+            bytes(backup.size()),
             bytes(room)
         ))),
         None => Ok(()),
@@ -214,16 +212,6 @@ pub(super) async fn check_version<D: BackUp>(worker: &Worker, backup: &Manifest,
     )))
 }
 
-/// A backup's bytes. Reading them reports progress under `verb`.
-pub(super) fn download(worker: &Worker, branch: &Store, backup: &Manifest, verb: &'static str) -> Data {
-    let (mut progress, mut done) = (worker.progress(verb, Some(backup.stream.size)), 0);
-    let count = move |part: &Bytes| {
-        done += part.len() as u64;
-        progress(done);
-    };
-    stream::download(branch, &backup.stream).inspect_ok(count).boxed()
-}
-
 async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Result {
     let Plan { choice, branch, verifies, is_clone, .. } = plan;
     let backup = &choice.backup;
@@ -233,8 +221,7 @@ async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Res
         report.progress = Some(format!("reading backup {}", backup.name));
     });
     worker.volume.prepare()?;
-    let replay = choice.log.clone().map(|reach| Replay { branch: branch.clone(), reach, stop_at: choice.stop_at });
-    let mut result = driver.restore(download(worker, branch, backup, "restored"), replay).await;
+    let mut result = driver.restore(Source { worker, branch, choice }).await;
     if *verifies && result.is_ok() {
         result = driver.verify().await;
     } else if *is_clone && result.is_ok() {

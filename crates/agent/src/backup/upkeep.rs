@@ -31,7 +31,8 @@ struct UpkeepInputs {
 
 impl UpkeepInputs {
     fn of(state: &AgentState) -> Option<Self> {
-        let backup_config = BackupConfig { take: None, check: None, ..state.backup_config()?.clone() };
+        let backup_config =
+            BackupConfig { take: None, full_every: None, check: None, ..state.backup_config()?.clone() };
         Some(Self {
             destination: Destination::of(state)?,
             backup_config,

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use protocol::backup::{RestorePoint, Target};
 use protocol::{Completions, Location, OBJECT_NAME, Time, is_default};
+use protocol::{Duration, LongDuration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,10 @@ pub struct BackupPolicy {
     pub time_zone: Option<String>,
     /// How far back it must be possible to restore; 14 if unset. The newest good backup is never removed.
     pub keep_days: Option<u16>,
+    /// How often PostgreSQL gets a full backup; `7d` if unset. Those between hold only the blocks that changed. With 0, all are full.
+    pub full_every: Option<LongDuration>,
+    /// How often the log is stored, from `1s` to `1m`; `2s` if unset. Losing every volume costs about that much.
+    pub log_interval: Option<Duration>,
     /// Restores each scheduled backup into a scratch tablet, and checks it.
     pub verify: bool,
     /// In a Cluster: the tablet groups, or `master`, that are not backed up.
@@ -48,6 +53,10 @@ pub struct BackupPolicy {
 impl BackupPolicy {
     pub fn keep_days(&self) -> u16 {
         self.keep_days.unwrap_or(DEFAULT_KEEP_DAYS)
+    }
+
+    pub fn full_every(&self) -> Duration {
+        self.full_every.map_or(Duration::seconds(7 * 24 * 3600), |every| every.0)
     }
 
     pub fn recovers(&self) -> bool {
@@ -63,6 +72,8 @@ impl BackupPolicy {
         let path = Path::spec().field("backup");
         validate_location(&self.location, &path)?;
         self.schedule_of("")?;
+        let is_usable = |interval| (Duration::seconds(1)..=Duration::seconds(60)).contains(&interval);
+        path.field("logInterval").require(self.log_interval.is_none_or(is_usable), "give 1s to 1m")?;
         check_keys(self.service_account_annotations.keys(), &path.field("serviceAccountAnnotations"))?;
         validate_exclusions(&self.exclude, groups, &path)
     }

@@ -33,6 +33,8 @@ pub struct BackupSpec {
     pub shard: Option<String>,
     /// Restores the backup into a scratch tablet, and checks it.
     pub verify: bool,
+    /// Takes a full backup, where the schedule would take an incremental one.
+    pub full: bool,
 }
 
 impl BackupSpec {

@@ -12,6 +12,8 @@ use crate::format::Manifest;
 pub struct Choice {
     pub branch: String,
     pub backup: Manifest,
+    /// A full backup, and then those that lead from it to `backup`, which is the last.
+    pub chain: Vec<Manifest>,
     pub log: Option<RecoverableRange>,
     /// Where replay has to stop, if before the end of `log`.
     pub stop_at: Option<Timestamp>,
@@ -31,6 +33,7 @@ pub fn choose(all: &[History], source: &RestorePoint, now: Timestamp) -> Result<
         Target::Backup(name) => named(all, head, name)?,
     };
     let manifest = &backup.manifest;
+    let chain = history.chain(backup).ok_or_else(|| Cause::BackupDamaged.because(flaw(history, backup)))?;
     let mut log = log::recoverable_range(&history.streams, manifest);
     let (time, stop_at) = match (&source.target, &mut log, &manifest.log) {
         // A snapshot may lack whatever was written while it was being taken.
@@ -54,6 +57,7 @@ pub fn choose(all: &[History], source: &RestorePoint, now: Timestamp) -> Result<
     Ok(Some(Choice {
         branch: history.branch.name.clone(),
         backup: manifest.clone(),
+        chain: chain.into_iter().map(|it| it.manifest.clone()).collect(),
         log,
         stop_at,
         time,
@@ -116,6 +120,9 @@ fn flaw(history: &History, backup: &StoredBackup) -> String {
     let name = &backup.manifest.name;
     match log::recoverable_range(&history.streams, &backup.manifest) {
         _ if backup.has_failed() => format!("backup {name} failed verification"),
+        _ if history.chain(backup).is_none_or(|chain| chain.into_iter().any(StoredBackup::has_failed)) => {
+            format!("a backup that {name} builds on is gone, or failed verification")
+        }
         Some(reach) => format!("log segment {} is missing", reach.chain.layout().segment_name(reach.range.end)),
         None => lacks_log(&backup.manifest).message,
     }

@@ -8,6 +8,8 @@ mod retention;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use api::backup::Period;
 pub use api::names::range_of;
 use jiff::Timestamp;
@@ -71,10 +73,37 @@ impl History {
         self.backups.iter().any(|backup| backup.manifest.log.is_some())
     }
 
-    /// `None` if the backup has failed verification, or lacks log that it needs.
+    /// A full backup, and then those that lead from it to this one. `None` if one of them is gone.
+    pub fn chain<'h>(&'h self, backup: &'h StoredBackup) -> Option<Vec<&'h StoredBackup>> {
+        let mut chain = vec![backup];
+        while let Manifest { base: Some(base), finished_at, .. } = &chain[0].manifest {
+            let is_base = |it: &&StoredBackup| it.manifest.name == *base && it.manifest.finished_at < *finished_at;
+            chain.insert(0, self.backups.iter().find(is_base)?);
+        }
+        Some(chain)
+    }
+
+    /// The chain that a backup may build on, if it is encrypted to `recipient`. `None` calls for a full one.
+    pub fn bases(
+        &self,
+        recipient: Option<&String>,
+        full_every: Duration,
+        now: Timestamp,
+    ) -> Option<Vec<&StoredBackup>> {
+        let last = self.backups.last().filter(|last| self.window(last).is_some_and(|window| window.is_open))?;
+        let chain = self.chain(last)?;
+        let fits = |it: &&StoredBackup| {
+            it.manifest.size_of_files.is_some() && it.manifest.stream.recipient.as_ref() == recipient
+        };
+        // A scheduled backup may begin a little earlier in its minute than the last did.
+        let age = now.duration_since(chain[0].manifest.started_at).unsigned_abs();
+        (chain.iter().all(fits) && age < full_every.mul_f64(0.99)).then_some(chain)
+    }
+
+    /// `None` if the backup or a base of its has failed verification, or if it lacks a base or log that it needs.
     pub fn window(&self, backup: &StoredBackup) -> Option<Window> {
         let from = backup.manifest.finished_at;
-        if backup.has_failed() {
+        if self.chain(backup)?.into_iter().any(StoredBackup::has_failed) {
             return None;
         }
         if backup.manifest.log.is_none() {

@@ -1,5 +1,7 @@
 //! What may be removed from the store.
 
+use std::collections::BTreeSet;
+
 use jiff::{SignedDuration, Timestamp};
 
 use super::{History, StoredBackup};
@@ -29,10 +31,11 @@ pub fn expired(all: &[History], own: &History, keep_days: u16, now: Timestamp) -
     let last_verified = own.backups.iter().rfind(|backup| is_doubtful && backup.is_verified());
     let protected = [Some(newest_good), at_cutoff, last_verified];
 
-    let is_protected =
-        |backup: &StoredBackup| protected.iter().flatten().any(|it| it.manifest.name == backup.manifest.name);
-    let (gone, kept): (Vec<&StoredBackup>, Vec<&StoredBackup>) =
-        own.backups.iter().partition(|backup| is_old(backup) && !is_protected(backup));
+    let wanted = own.backups.iter().filter(|backup| !is_old(backup)).chain(protected.into_iter().flatten());
+    let needed: BTreeSet<&String> =
+        wanted.flat_map(|it| own.chain(it).unwrap_or_else(|| vec![it])).map(|it| &it.manifest.name).collect();
+    let (kept, gone): (Vec<&StoredBackup>, Vec<&StoredBackup>) =
+        own.backups.iter().partition(|backup| needed.contains(&backup.manifest.name));
     let needed_from = kept.iter().filter_map(|backup| Some(backup.manifest.log.as_ref()?.range.start)).min();
     Expired {
         backups: gone.into_iter().map(|backup| backup.manifest.clone()).collect(),

@@ -302,3 +302,41 @@ fn a_snapshot_claims_only_the_moment_when_it_was_begun() {
     let all = [branch("a", 0, None, vec![slow], vec![])];
     assert_eq!(try_choose(&all, Target::Time(hour(4)), &[]).unwrap().unwrap().time, hour(2));
 }
+
+#[test]
+fn retention_keeps_every_moment_of_its_days_and_no_backup_that_none_of_them_needs() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        let (keep_days, full_every) = (random.u16(1..4), std::time::Duration::from_secs(3600 * random.u64(..100)));
+        let (mut whole, mut now) = (branch("a", 0, None, Vec::new(), vec![stream(1, None, &[(0..999, 999)])]), 0);
+        let mut kept = whole.clone();
+        for _ in 0..20 {
+            now += random.i64(1..30);
+            let mut backup = base(now, 1, now as u64..now as u64 + 1);
+            let manifest = &mut backup.manifest;
+            (manifest.started_at, manifest.size_of_files) = (hour(now), Some(1));
+            manifest.base =
+                kept.bases(None, full_every, hour(now)).and_then(|it| Some(it.last()?.manifest.name.clone()));
+            let backup = if random.u8(..8) == 0 { verified(backup, false) } else { backup };
+            [&mut whole, &mut kept].into_iter().for_each(|history| history.backups.push(backup.clone()));
+
+            let expired = expired(std::slice::from_ref(&kept), &kept, keep_days, hour(now));
+            kept.backups.retain(|backup| !expired.backups.contains(&backup.manifest));
+            let (cutoff, mut needed) = (now - 24 * i64::from(keep_days), Vec::new());
+            for moment in cutoff - 1..=now {
+                let [before, after] = [&whole, &kept].map(|history| {
+                    let choice = try_choose(std::slice::from_ref(history), Target::Time(hour(moment)), &[]);
+                    choice.ok().flatten().map(|choice| (choice.chain, choice.log.unwrap().range.start))
+                });
+                assert_eq!(before, after);
+                assert!(after.as_ref().is_none_or(|(_, start)| *start >= layout().segment_start(expired.log_before)));
+                needed.extend(after.into_iter().flat_map(|(chain, _)| chain));
+            }
+            let recent = kept.backups.iter().filter(|backup| backup.manifest.finished_at >= hour(cutoff));
+            needed.extend(recent.flat_map(|it| kept.chain(it).unwrap()).map(|it| it.manifest.clone()));
+            assert!(
+                needed.is_empty() || kept.backups.iter().all(|it| needed.contains(&it.manifest) || it.has_failed())
+            );
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! Reads and writes the objects that describe a shard's backups.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::pin::pin;
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -9,13 +10,23 @@ use protocol::{Branch, Cause};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::stream::blocking;
 use super::{Result, Store};
-use crate::format::{Manifest, PartialSegment, StreamHeader, Verification};
-use crate::history::{self, History, StoredBackup, WalStream};
+use crate::format::{INCREMENTAL, Index, Manifest, PartialSegment, StreamHeader, Verification};
+use crate::history::{self, History, RecoverableRange, StoredBackup, WalStream};
 use crate::wal::Layout;
+use crate::wal::changes::Changes;
 
 const READS_AT_ONCE: usize = 8;
 const DATED_LIMIT: usize = 16 << 20;
+const INDEX_LIMIT: usize = 1 << 30;
+
+impl Manifest {
+    /// The directory that has its `backups/` and `data/`.
+    pub fn store(&self, branch: &Store) -> Store {
+        if self.base.is_some() { branch.below(INCREMENTAL) } else { branch.clone() }
+    }
+}
 
 /// The JSON objects in a directory by name; `None` for those that are damaged.
 async fn documents<T: DeserializeOwned>(directory: &Store) -> Result<BTreeMap<String, Option<T>>> {
@@ -57,8 +68,10 @@ pub async fn histories(shard: &Store) -> Result<Vec<History>> {
     Ok(all)
 }
 
-async fn history(store: &Store, branch: Branch) -> Result<History> {
-    let manifests = documents::<Manifest>(&store.below("backups")).await?;
+pub async fn history(store: &Store, branch: Branch) -> Result<History> {
+    // An incremental backup is written after its base, and removed before it.
+    let mut manifests = documents::<Manifest>(&store.below(INCREMENTAL).below("backups")).await?;
+    manifests.extend(documents(&store.below("backups")).await?);
     let mut verifications = documents::<Verification>(&store.below("verifications")).await?;
     // Read the log after the manifests: a manifest is written only once its log is stored.
     let mut history = History { branch, streams: streams(store).await?, ..History::default() };
@@ -102,6 +115,60 @@ pub async fn streams(branch: &Store) -> Result<Vec<WalStream>> {
         streams.push(stream);
     }
     Ok(streams)
+}
+
+/// Tablets cannot decrypt, and have to read these. They hold no data, but only the numbers of files and blocks.
+async fn add_plain(branch: &Store, name: &str, value: impl Serialize + Send + 'static) -> Result {
+    let encode = move || serde_json::to_vec(&value).map_err(|error| Cause::BackupFailed.because(error.to_string()));
+    branch.create(name, branch.clone().without_key().encode(blocking(encode).await?).await?).await
+}
+
+async fn plain<T: DeserializeOwned + Send + 'static>(branch: &Store, name: String) -> Result<T> {
+    let content = branch.decode(&name, branch.get(&name).await?, INDEX_LIMIT).await?;
+    let branch = branch.clone();
+    blocking(move || serde_json::from_slice(&content).map_err(|it| branch.damaged(&name, &format!("is damaged: {it}"))))
+        .await
+}
+
+pub(super) fn index_name(directory: &str) -> String {
+    format!("indexes/{directory}.json.zst")
+}
+
+pub async fn add_index(branch: &Store, directory: &str, index: Index) -> Result {
+    add_plain(&branch.patient(), &index_name(directory), index).await
+}
+
+pub async fn index(branch: &Store, backup: &Manifest) -> Result<Index> {
+    plain(&branch.patient(), index_name(&backup.stream.directory)).await
+}
+
+/// Whether the store lists all of a backup's parts.
+pub async fn has_parts(branch: &Store, backup: &Manifest) -> Result<bool> {
+    let (_, parts) = backup.store(branch).below("data").below(&backup.stream.directory).children().await?;
+    Ok(parts.len() as u64 == backup.stream.parts)
+}
+
+fn changes_name(stream: &str, segment: &str) -> String {
+    format!("changes/{stream}/{segment}.json.zst")
+}
+
+pub async fn add_changes(branch: &Store, stream: &str, segment: &str, changes: Changes) -> Result {
+    add_plain(branch, &changes_name(stream, segment), changes).await
+}
+
+/// Those of the whole segments in `range`.
+pub async fn changes(branch: &Store, log: &RecoverableRange, range: Range<u64>) -> Result<Changes> {
+    let read = |start| {
+        let stream = log.chain.stream_at(start);
+        let name = stream.map(|stream| changes_name(&stream.name, &stream.header.layout.segment_name(start)));
+        plain::<Changes>(branch, name.unwrap_or_default())
+    };
+    let starts = range.step_by(log.chain.layout().segment_size as usize);
+    let (mut all, mut segments) = (Changes::default(), stream::iter(starts).map(read).buffered(READS_AT_ONCE).boxed());
+    while let Some(changes) = segments.try_next().await? {
+        all.add(changes);
+    }
+    Ok(all)
 }
 
 /// Stores what holds from `time` on, in a directory of such values.

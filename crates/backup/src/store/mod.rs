@@ -2,18 +2,21 @@
 
 pub mod catalog;
 mod codec;
+pub mod commits;
 mod connect;
 #[cfg(test)]
 mod faults;
 pub mod log;
 #[cfg(any(test, feature = "mock"))]
 pub mod mock;
+pub mod pack;
 pub mod prune;
 pub mod resume;
 pub mod stream;
 #[cfg(test)]
 mod tests;
 mod transport;
+pub mod unpack;
 
 use std::error::Error;
 use std::sync::Arc;

@@ -1,7 +1,8 @@
 //! A backup's bytes. They pass through in parts, a few at a time, so memory does not grow with the data.
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::future::{self, BoxFuture};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use protocol::Cause;
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -10,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Codec, Result, Store, buffer};
 use crate::format;
 
-const PART_SIZE: usize = 4 << 20;
+pub(super) const PART_SIZE: usize = 4 << 20;
 /// Leaves a later version room for larger parts.
 const PART_LIMIT: usize = 64 << 20;
 const IN_FLIGHT: usize = 6;
@@ -46,14 +47,62 @@ impl Store {
     }
 }
 
-/// Stores all that `source` gives in a directory of `branch`. `progress` is told how much that is so far.
+/// Stores parts in a directory below `data/`.
+pub struct Upload {
+    store: Store,
+    total: format::Stream,
+    hash: Sha256,
+}
+
+impl Upload {
+    pub fn new(store: &Store, directory: String) -> Self {
+        let total = format::Stream { directory, recipient: store.codec.recipient(), ..Default::default() };
+        Self { store: store.patient(), total, hash: Sha256::new() }
+    }
+
+    pub fn parts(&self) -> u64 {
+        self.total.parts
+    }
+
+    /// Each item gives a part's bytes. `progress` is told how many each had.
+    pub async fn add(
+        &mut self,
+        parts: impl Stream<Item = Result<BoxFuture<'static, Result<Vec<u8>>>>> + Send,
+        mut progress: impl FnMut(u64) + Send,
+    ) -> Result {
+        let (store, format::Stream { directory, parts: first, recipient, .. }) = (&self.store, self.total.clone());
+        let store_part = |(part, number): (Result<BoxFuture<'static, Result<Vec<u8>>>>, u64)| {
+            let (part, store, name) = (part?, store.clone(), part_name(&directory, number, recipient.is_some()));
+            Ok(eagerly(async move {
+                let part = part.await?;
+                let (size, stored) = (part.len() as u64, store.encode(part).await?);
+                store.create(&name, stored.clone()).await.map(|()| (size, stored))
+            }))
+        };
+        let mut stored_parts = parts.zip(stream::iter(first..)).map(store_part).try_buffered(IN_FLIGHT).boxed();
+        while let Some((size, stored)) = stored_parts.try_next().await? {
+            self.hash.update(&stored);
+            self.total.parts += 1;
+            self.total.size += size;
+            self.total.stored_size += stored.len() as u64;
+            progress(size);
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> format::Stream {
+        format::Stream { sha256: hex::encode(self.hash.finalize()), ..self.total }
+    }
+}
+
+/// Stores all that `source` gives in a directory of `branch`. `progress` is told how many bytes each part had.
 pub async fn upload(
     branch: &Store,
     directory: String,
     source: impl AsyncRead + Unpin + Send,
-    mut progress: impl FnMut(u64) + Send,
+    progress: impl FnMut(u64) + Send,
 ) -> Result<format::Stream> {
-    let parts = stream::try_unfold((source, 0), |(mut source, index)| async move {
+    let parts = stream::try_unfold(source, |mut source| async move {
         let mut part = buffer(PART_SIZE);
         while part.len() < PART_SIZE {
             let room = (PART_SIZE - part.len()) as u64;
@@ -63,51 +112,48 @@ pub async fn upload(
                 Err(error) => return Err(Cause::BackupFailed.because(format!("reading from the engine: {error}"))),
             }
         }
-        Ok((!part.is_empty()).then(|| ((index, part), (source, index + 1))))
+        Ok((!part.is_empty()).then(|| (future::ok(part).boxed(), source)))
     });
-    let recipient = branch.codec.recipient();
-    let store_part = |(index, part): (u64, Vec<u8>)| {
-        let (branch, name) = (branch.patient(), part_name(&directory, index, recipient.is_some()));
-        eagerly(async move {
-            let size = part.len() as u64;
-            let stored = branch.encode(part).await?;
-            branch.create(&name, stored.clone()).await.map(|()| (size, stored))
-        })
-    };
-    let (mut total, mut hash) = (format::Stream::default(), Sha256::new());
-    let mut stored_parts = parts.map_ok(store_part).try_buffered(IN_FLIGHT).boxed();
-    while let Some((size, stored)) = stored_parts.try_next().await? {
-        hash.update(&stored);
-        total.parts += 1;
-        total.size += size;
-        total.stored_size += stored.len() as u64;
-        progress(total.size);
-    }
-    drop(stored_parts);
-    Ok(format::Stream { directory, recipient, sha256: hex::encode(hash.finalize()), ..total })
+    let mut upload = Upload::new(branch, directory);
+    upload.add(parts, progress).await?;
+    Ok(upload.finish())
 }
 
 /// The bytes in order. If they are not exactly those that were stored, the last item is an error.
 pub fn download(branch: &Store, described: &format::Stream) -> impl Stream<Item = Result<Bytes>> + Send + use<> {
+    download_with(branch, described, |_, part| Ok(part.into()))
+}
+
+/// The same, with what `handle` makes of each part and its number. It may block, and runs for several at once.
+pub fn download_with<T: Send + 'static, F: Fn(u64, Vec<u8>) -> Result<T> + Clone + Send + Sync + 'static>(
+    branch: &Store,
+    described: &format::Stream,
+    handle: F,
+) -> impl Stream<Item = Result<T>> + Send + use<T, F> {
     let mismatch =
         branch.damaged(&format!("data/{}", described.directory), "does not match the checksum in its manifest");
     let (branch, format::Stream { directory, parts, sha256, recipient, .. }) = (branch.clone(), described.clone());
     let fetch = move |index| {
-        let (branch, name) = (branch.patient(), part_name(&directory, index, recipient.is_some()));
+        let (branch, name, handle) =
+            (branch.patient(), part_name(&directory, index, recipient.is_some()), handle.clone());
         eagerly(async move {
             let stored = branch.get(&name).await?;
-            Ok((stored.clone(), branch.decode(&name, stored, PART_LIMIT).await?))
+            blocking(move || {
+                let plain = branch.codec.decode(&branch.url(&name), stored.clone(), PART_LIMIT)?;
+                Ok((stored, handle(index, plain)?))
+            })
+            .await
         })
     };
     let fetched = stream::iter(0..parts).map(fetch).buffered(IN_FLIGHT).boxed();
     stream::try_unfold((fetched, Sha256::new()), move |(mut fetched, mut hash)| {
         let (expected, mismatch) = (sha256.clone(), mismatch.clone());
         async move {
-            let Some((stored, plain)) = fetched.try_next().await? else {
+            let Some((stored, handled)) = fetched.try_next().await? else {
                 return if hex::encode(hash.finalize()) == expected { Ok(None) } else { Err(mismatch) };
             };
             hash.update(&stored);
-            Ok(Some((Bytes::from(plain), (fetched, hash))))
+            Ok(Some((handled, (fetched, hash))))
         }
     })
 }

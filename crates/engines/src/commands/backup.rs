@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use agent::backup::Worker;
-use agent::backup::driver::{BackUp, Data, Dump, Replay};
+use agent::backup::driver::{BackUp, Data, Dump, Source};
 use agent::driver::Driver;
 use agent::inputs::Inputs;
 use agent::{During, Error, Result};
@@ -37,8 +37,8 @@ impl BackUp for Commands {
         Ok(Dump { bytes, end: async move { end.await.during(name)?.during(name)?.during(name) }.boxed() })
     }
 
-    async fn restore(&mut self, data: Data, _: Option<Replay>) -> store::Result {
-        self.fill_from(data).await?;
+    async fn restore(&mut self, source: Source<'_>) -> store::Result {
+        self.fill_from(source.data()).await?;
         Ok(self.found().await?)
     }
 

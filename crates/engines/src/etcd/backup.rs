@@ -6,7 +6,7 @@ mod tests;
 use std::io;
 
 use agent::backup::Worker;
-use agent::backup::driver::{BackUp, Data, Dump, Replay};
+use agent::backup::driver::{BackUp, Dump, Source};
 use agent::driver::{Driver, write_run_file};
 use agent::inputs::Inputs;
 use agent::{During, Error, Result};
@@ -42,11 +42,11 @@ impl BackUp for Etcd {
         Ok(Dump { bytes: Box::pin(StreamReader::new(blobs)), end: async { Ok(()) }.boxed() })
     }
 
-    async fn restore(&mut self, data: Data, _: Option<Replay>) -> store::Result {
+    async fn restore(&mut self, source: Source<'_>) -> store::Result {
         self.context.guard_version(&RULES).await?;
         let database = self.context.volume.data().join("member").join(DATABASE);
         database.parent().into_iter().try_for_each(std::fs::create_dir_all).during("making a directory")?;
-        agent::backup::driver::save(data, &database).await?;
+        agent::backup::driver::save(source.data(), &database).await?;
         self.rebuild().await?;
         self.take_over_accounts().await?;
         Ok(self.start_rebuilt().await?)

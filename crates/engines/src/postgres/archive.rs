@@ -19,17 +19,20 @@ use backup::history;
 use backup::store::resume::{self, Resumption};
 use backup::store::{self, Result, Store, catalog};
 use backup::wal::Layout;
+use backup::wal::changes::{Changes, LOOKAHEAD};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use protocol::{Cause, Problem, TermHistory};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::control::Control;
+use super::options;
 use super::sql::Session;
 
 /// This interval, plus the time of one write to the store, bounds the data that is lost if every volume is.
 const INTERVAL: Duration = Duration::from_secs(2);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 const SECRETS_INTERVAL: Duration = Duration::from_secs(60);
 /// A bucket that expires objects by age would otherwise remove a stream's header while its log is needed.
 const LONGEST_STREAM: Duration = Duration::from_secs(24 * 3600);
@@ -87,6 +90,8 @@ struct OpenStream {
     layout: Layout,
     /// Where the next partial segment begins.
     position: u64,
+    /// The first segment whose changes have yet to be stored.
+    unsummarized: u64,
     /// The stored partial segments of the unfinished segment: each one's start, merge level and object name.
     open_partials: Vec<(u64, u8, String)>,
     has_log: bool,
@@ -130,7 +135,29 @@ impl Archiver {
         }
     }
 
+    /// A backup and the check before a restore wait for the log, so the pace is quicker while those are young.
+    async fn rest(&self, since: Instant, awaited_since: &mut Option<Instant>) {
+        loop {
+            let config = self.worker.state(|state| {
+                state.backup_config().map(|it| (it.log_interval, it.take.is_some() || it.check.is_some()))
+            });
+            let (given, is_awaited) = config.unwrap_or_default();
+            *awaited_since = is_awaited.then(|| awaited_since.unwrap_or_else(Instant::now));
+            let quicker = awaited_since.map(|since| (since.elapsed() / 20).clamp(SHORTEST_INTERVAL, INTERVAL));
+            let interval = given.map_or(INTERVAL, |it| it.0).min(quicker.unwrap_or(Duration::MAX));
+            let left = interval.saturating_sub(since.elapsed());
+            let has_changed = self.worker.until(|state| {
+                (state.backup_config().is_some_and(|it| it.take.is_some() || it.check.is_some()) != is_awaited)
+                    .then_some(())
+            });
+            if timeout(left, has_changed).await.is_err() {
+                return;
+            }
+        }
+    }
+
     async fn keep_up(&mut self, config: &ArchiverConfig) {
+        let mut awaited_since = None;
         loop {
             let (began, now) = (Instant::now(), Timestamp::now());
             // An engine that does not answer is the supervisor's to report.
@@ -146,7 +173,7 @@ impl Archiver {
                 }
                 self.report(failure);
             }
-            sleep(INTERVAL.saturating_sub(began.elapsed())).await;
+            self.rest(began, &mut awaited_since).await;
         }
     }
 
@@ -231,6 +258,7 @@ impl Archiver {
             name,
             layout,
             position: from,
+            unsummarized: from,
             open_partials: Vec::new(),
             has_log: false,
             complete_at: Timestamp::UNIX_EPOCH,
@@ -292,13 +320,14 @@ impl OpenStream {
         let (log, layout, directory) =
             (self.branch.below("log").below(&self.name), self.layout.clone(), directory.to_owned());
         let encode = {
-            let log = log.clone();
+            let (log, directory) = (log.clone(), directory.clone());
             move |(range, level)| {
                 store::stream::eagerly(encode(log.clone(), directory.clone(), layout.clone(), range, level, as_of))
             }
         };
         let mut partials = stream::iter(self.partials_up_to(end)).map(encode).buffered(PARTIALS_AT_ONCE).boxed();
         while let Some(Encoded { range, level, written_at, name, content }) = partials.try_next().await? {
+            self.summarize(&directory, range.end, end).await?;
             log.create(&name, content).await?;
             let absorbed = self.open_partials.extract_if(.., |(start, ..)| *start >= range.start);
             let absorbed: Vec<String> = absorbed.map(|(.., name)| name).collect();
@@ -319,6 +348,22 @@ impl OpenStream {
             }
         }
         worker.state(|state| state.backups.archived = Some(self.position));
+        Ok(())
+    }
+
+    /// Stores which blocks the whole segments before `position` have changed, while the slot still keeps those.
+    async fn summarize(&mut self, directory: &Path, position: u64, end: u64) -> Result {
+        while let segment = (self.unsummarized..self.unsummarized + self.layout.segment_size)
+            && segment.end <= position
+        {
+            let name = self.layout.segment_name(segment.start);
+            match read_changes(directory.into(), self.layout.clone(), segment.clone(), end).await {
+                Ok(Some(changes)) => catalog::add_changes(&self.branch, &self.name, &name, changes).await?,
+                Ok(None) if end < segment.end + LOOKAHEAD => break,
+                _ => tracing::warn!("cannot tell what segment {name} has changed, so the next backup is a full one"),
+            }
+            self.unsummarized = segment.end;
+        }
         Ok(())
     }
 
@@ -362,6 +407,20 @@ async fn encode(
     let written_at = written_at.min(as_of);
     let name = PartialSegment { segment, bytes, written_at }.name() + log.codec.own_suffix();
     Ok(Encoded { range, level, written_at, name, content: log.encode(plain).await? })
+}
+
+/// Those of the records that begin in `range`, which begins a segment. The log in `directory` is written up to `end`.
+pub async fn read_changes(directory: PathBuf, layout: Layout, range: Range<u64>, end: u64) -> Result<Option<Changes>> {
+    store::stream::blocking(move || {
+        let (size, end) = (layout.segment_size, end.min(range.end + LOOKAHEAD));
+        let mut pieces = (range.start..end).step_by(size as usize).map(|start| {
+            read(&directory.join(layout.segment_name(start)), 0..size.min(end - start)).during("reading the log")
+        });
+        let mut log = pieces.next().transpose()?.unwrap_or_default().0;
+        log.extend(pieces.next().transpose()?.unwrap_or_default().0);
+        Ok(Changes::of(&log, range, options::data_major()))
+    })
+    .await
 }
 
 /// The bytes, and when the segment was last written to.

@@ -6,7 +6,7 @@ mod transfer;
 
 use agent::Result;
 use agent::backup::Worker;
-use agent::backup::driver::{BackUp, Data, Dump, Replay};
+use agent::backup::driver::{BackUp, Dump, Source};
 use agent::driver::Driver;
 use agent::driver::version::Version;
 use agent::inputs::Inputs;
@@ -30,9 +30,9 @@ impl BackUp for Valkey {
         Ok(Dump { bytes: Box::pin(StreamReader::new(snapshot)), end: async { Ok(()) }.boxed() })
     }
 
-    async fn restore(&mut self, data: Data, _: Option<Replay>) -> store::Result {
+    async fn restore(&mut self, source: Source<'_>) -> store::Result {
         let directory = self.context.volume.data();
-        agent::backup::driver::save(data, &directory.join(snapshot::FILE)).await?;
+        agent::backup::driver::save(source.data(), &directory.join(snapshot::FILE)).await?;
         // Without the mark, the server would ignore the snapshot and start from an empty append-only file.
         snapshot::mark(&directory)?;
         Ok(self.initialize().await?)

@@ -14,25 +14,25 @@ use crate::postgres::Postgres;
 use crate::postgres::loopback::databases::Part;
 use crate::postgres::loopback::{Pod, Server, in_pod};
 
-const TABLET: Server = Server::TABLET;
+pub(super) const TABLET: Server = Server::TABLET;
 
-async fn new_shard(pod: &Pod, config: &[(&str, &str)]) -> Shard<Postgres> {
+pub(super) async fn new_shard(pod: &Pod, config: &[(&str, &str)]) -> Shard<Postgres> {
     pod.mount("postgres", &[config, &[("fsync", "off")]].concat(), &Access::default());
     let shard = Shard::new(pod).await;
     TABLET.app("CREATE TABLE notes (id int)").await;
     shard
 }
 
-async fn write(id: u32) -> Timestamp {
+pub(super) async fn write(id: u32) -> Timestamp {
     TABLET.app(&format!("INSERT INTO notes VALUES ({id})")).await;
     Timestamp::now()
 }
 
-async fn notes() -> String {
+pub(super) async fn notes() -> String {
     TABLET.app("SELECT string_agg(id::text, ' ' ORDER BY id) FROM notes").await
 }
 
-async fn histories(shard: &Shard<Postgres>) -> Vec<History> {
+pub(super) async fn histories(shard: &Shard<Postgres>) -> Vec<History> {
     catalog::histories(&shard.store.below("test/db")).await.unwrap()
 }
 
@@ -167,7 +167,7 @@ fn a_backup_of_another_major_version_is_refused_while_the_shard_serves() {
         let stream = stream::upload(&shard.branch(), "old".into(), &tar.into_inner().unwrap()[..], |_| ()).await;
         store(
             "bare",
-            &Manifest { stream: stream.unwrap(), ..real.clone() },
+            &Manifest { stream: stream.unwrap(), size_of_files: None, ..real.clone() },
             serde_json::json!({"version": null, "image": null}),
         )
         .await;
@@ -227,7 +227,7 @@ fn the_awkward_database_behaves_alike_after_a_restore_to_the_latest_data_and_to_
         let slot = "SELECT subslotname FROM pg_subscription";
         assert_eq!(TABLET.admin("app", slot).await, "rates");
 
-        shard.back_up("full").await.unwrap();
+        shard.back_up("later").await.unwrap();
         shard.clone_as("staging").await.unwrap();
         loaded.assert_same_except(&TABLET.describe("app").await, |found| found.subject.contains("subscription"));
         assert_eq!(TABLET.admin("app", slot).await, "", "a clone must not take the original's slot");
@@ -245,7 +245,7 @@ async fn restores_and_clones(pod: &Pod, use_application: impl AsyncFn()) {
 
     shard.restore(Target::Time(moment)).await.unwrap();
     before.assert_same(&TABLET.describe("app").await);
-    shard.back_up("full").await.unwrap();
+    shard.back_up("later").await.unwrap();
     shard.clone_as("staging").await.unwrap();
     before.assert_same(&TABLET.describe("app").await);
     use_application().await;

@@ -164,10 +164,10 @@ fn back_up(
     request: &Request,
     name: &str,
 ) -> Result<RequestProgress, RequestProgress> {
-    let BackupSpec { verify, .. } = observe::spec(request)?;
+    let spec: BackupSpec = observe::spec(request)?;
     let parts = parts_of(cluster, pass, request, &groups_of_request(cluster, pass, None)?)?;
     for part in parts.iter().filter(|part| part.request.is_none()) {
-        let mut new = part.render(request, &BackupSpec { cluster: None, shard: Some(part.shard.clone()), verify });
+        let mut new = part.render(request, &BackupSpec { cluster: None, shard: Some(part.shard.clone()), ..spec });
         render::annotate(&mut new, keys::BACKUP_NAME, Some(name));
         pass.push(Step::Create(new));
     }

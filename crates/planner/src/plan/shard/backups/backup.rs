@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use api::backup::RestoreFrom;
 use api::backup::requests::{BackupSpec, RequestStatus};
+use api::backup::{BackupPolicy, RestoreFrom};
 use api::{ConditionType, Explanation, Kind, Phase, Reason, keys, names};
 use protocol::backup::BackupRequest;
 use protocol::{Capability, Problem, backup_name, digest};
@@ -79,13 +79,21 @@ fn backup_state(shard: &ShardState, progress: &Progress, order: Option<BackupReq
 /// Returns how many Backups are open.
 pub fn serve_backups(shard: &mut ShardState, pass: &mut Pass) -> usize {
     let (order, begun) = (shard.record.edit().backups.take.take(), shard.stored.backups.backup.take());
+    shard.record.edit().backups.full_every = None;
     let queue = requests::queue(pass, Kind::Backup, begun.as_ref().map(|begun| begun.uid.as_str()));
     if let Some((first, others)) = queue.split_first() {
         let mut progress = begun.filter(|begun| begun.uid == first.uid()).unwrap_or_else(|| begin(first));
         let state = match observe::spec::<BackupSpec>(first) {
             Err(invalid) => invalid.into(),
             Ok(_) if shard.policy().is_none() => RequestProgress::failed(requests::not_configured(pass)),
-            Ok(spec) => advance_backup(shard, pass, &spec, &mut progress, order),
+            Ok(spec) => {
+                let state = advance_backup(shard, pass, &spec, &mut progress, order);
+                let may_build_on =
+                    shard.record.backups.take.is_some() && !spec.full && !shard.stored.backups.verification_failed;
+                shard.record.edit().backups.full_every =
+                    shard.policy().filter(|_| may_build_on).map(BackupPolicy::full_every);
+                state
+            }
         };
         let backup = progress.taken.is_some().then(|| progress.name.clone());
         requests::publish(pass, first, &state, RequestStatus { backup, ..RequestStatus::default() });

@@ -140,6 +140,7 @@ fn point_at_store(shard: &mut ShardState) {
         shard.stored.backups.verification_failed = false;
     }
     backup_config.location = location;
+    backup_config.log_interval = policy.and_then(|policy| policy.log_interval);
     backup_config.keep_days = policy.map_or(0, BackupPolicy::keep_days);
     if policy.is_some() && backup_config.branch.is_none() && !shard.record.is_bootstrapping() {
         begin_branch(shard, Branch::default());

@@ -48,7 +48,7 @@ pub fn ask_for_backup_if_due(shard: &mut ShardState, pass: &mut Pass) {
         return pass.delete(refused);
     }
     let verify = policy.verify || shard.stored.backups.verification_failed;
-    let spec = BackupSpec { cluster: None, shard: Some(shard_name.into()), verify };
+    let spec = BackupSpec { cluster: None, shard: Some(shard_name.into()), verify, full: false };
     pass.push(Step::Create(render::backup::request(&shard.owner, Kind::Backup, &name, &spec)));
 }
 

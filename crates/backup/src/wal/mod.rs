@@ -1,4 +1,8 @@
-//! How PostgreSQL names the files of its log. A position is a count of bytes, as an LSN is.
+//! PostgreSQL's log, and how it names its files. A position is a count of bytes, as an LSN is.
+
+pub mod changes;
+pub mod pages;
+pub mod records;
 
 use serde::{Deserialize, Serialize};
 

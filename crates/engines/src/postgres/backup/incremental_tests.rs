@@ -1,0 +1,159 @@
+//! Incremental backups of real servers.
+
+use std::os::unix::fs::FileExt;
+
+use agent::backup::loopback::Shard;
+use protocol::backup::Target;
+use protocol::pod_layout::VOLUME_DIRECTORY;
+
+use super::tests::{TABLET, histories, new_shard, notes, write};
+use crate::postgres::Postgres;
+use crate::postgres::loopback::in_pod;
+
+/// `{t}` stands for one of a few tables, and `{n}` for a number. Some fail, for want of their table.
+const STEPS: [&str; 16] = [
+    "CREATE TABLE {t} (id serial PRIMARY KEY, body text) WITH (fillfactor = 50)",
+    "INSERT INTO {t} (body) SELECT repeat(md5(n::text), n % 9) FROM generate_series(1, 200 * {n}) n",
+    "INSERT INTO {t} (body) SELECT string_agg(md5(n::text), '') FROM generate_series(1, 99 * {n}) n",
+    "UPDATE {t} SET body = '{n}' WHERE id % 97 = {n}",
+    "DELETE FROM {t} WHERE id % 89 = {n}",
+    "DELETE FROM {t} WHERE id > 100 * {n}",
+    "VACUUM {t}",
+    "VACUUM FREEZE",
+    "VACUUM FULL {t}",
+    "CREATE INDEX ON {t} USING hash (body)",
+    "TRUNCATE {t}; INSERT INTO {t} (body) VALUES ('{n}')",
+    "ALTER TABLE {t} SET UNLOGGED; ALTER TABLE {t} SET LOGGED",
+    "ALTER TABLE {t} SET TABLESPACE cold",
+    "CREATE DATABASE {t} TEMPLATE template0",
+    "DROP DATABASE {t}",
+    "CHECKPOINT",
+];
+const TABLES: [&str; 2] = ["one", "two"];
+
+/// The rows, by the heap and by an index, and whether the visibility map and the indexes agree with the heap.
+async fn content() -> String {
+    let mut content = TABLET.admin("app", "SELECT string_agg(datname, ' ' ORDER BY datname) FROM pg_database").await;
+    for table in TABLES {
+        let rows = format!(
+            "SET enable_seqscan = off; SELECT (SELECT md5(string_agg(t::text, '' ORDER BY id)) FROM {table} t),
+                (SELECT sum(id) FROM {table} WHERE id > 0), (SELECT count(*) FROM pg_check_visible('{table}')),
+                (SELECT count(*) FROM pg_check_frozen('{table}')), bt_index_check('{table}_pkey', true)"
+        );
+        content += &TABLET.admin("app", &rows).await;
+    }
+    content
+}
+
+async fn bases(shard: &Shard<Postgres>) -> Vec<bool> {
+    histories(shard).await.pop().unwrap().backups.iter().map(|backup| backup.manifest.base.is_some()).collect()
+}
+
+fn restores_a_seeded_history(package: &str, seed: u64, rounds: usize, restores: usize) {
+    in_pod(&[package], async |pod| {
+        let mut shard =
+            new_shard(&pod, &[("wal_compression", if seed.is_multiple_of(2) { "on" } else { "off" })]).await;
+        let (mut random, mut moments) = (fastrand::Rng::with_seed(seed), Vec::new());
+        std::fs::create_dir(format!("{VOLUME_DIRECTORY}/cold")).unwrap();
+        TABLET.admin("app", &format!("CREATE TABLESPACE cold LOCATION '{VOLUME_DIRECTORY}/cold'")).await;
+        TABLET
+            .admin(
+                "app",
+                "CREATE EXTENSION amcheck; CREATE EXTENSION pg_visibility; CREATE UNLOGGED TABLE scratch AS SELECT",
+            )
+            .await;
+        for table in TABLES {
+            TABLET.admin("app", &STEPS[..2].join(";").replace("{t}", table).replace("{n}", "50")).await;
+        }
+        for round in 0..rounds {
+            shard.back_up(&round.to_string()).await.unwrap();
+            moments.push((jiff::Timestamp::now(), content().await));
+            for _ in 0..12 {
+                let step = random.choice(&STEPS[1..]).unwrap().replace("{t}", random.choice(TABLES).unwrap());
+                let step = step.replace("{n}", &random.u8(1..30).to_string());
+                let exists = TABLET.admin("app", "SELECT string_agg(datname, ' ') FROM pg_database").await;
+                let database = step.split_once("DATABASE ").map(|(_, rest)| &rest[..3]);
+                if database.is_none_or(|name| exists.contains(name) == step.starts_with("DROP")) {
+                    TABLET.admin("app", &step).await;
+                }
+            }
+            if round % 3 == 1 {
+                shard.fence();
+                shard.promote().await;
+            }
+        }
+        shard.check(Target::Latest).await.unwrap();
+        assert_eq!(bases(&shard).await, Vec::from_iter((0..rounds).map(|round| round > 0)));
+        let last = moments.pop();
+        for (moment, expected) in random.choose_multiple(moments, restores - 1).into_iter().chain(last) {
+            assert_eq!(shard.restore(Target::Time(moment)).await.unwrap().time, moment);
+            assert_eq!(content().await, expected, "seed {seed}");
+        }
+    });
+}
+
+#[test]
+fn a_seeded_history_restores_from_incremental_backups_to_what_the_database_held() {
+    restores_a_seeded_history("postgresql=18", 2, 5, 2);
+}
+
+#[test]
+fn the_oldest_version_restores_a_seeded_history_too() {
+    restores_a_seeded_history("postgresql=14", 4, 3, 1);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn version_15_restores_a_longer_history() {
+    restores_a_seeded_history("postgresql=15", 6, 12, 5);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn version_16_restores_a_longer_history() {
+    restores_a_seeded_history("postgresql=16", 7, 12, 5);
+}
+
+#[test]
+#[ignore = "make test-all runs it"]
+fn version_17_restores_a_longer_history() {
+    restores_a_seeded_history("postgresql=17", 8, 12, 5);
+}
+
+#[test]
+fn an_incremental_backup_stores_what_changed_and_any_doubt_makes_it_a_full_one() {
+    in_pod(&["postgresql=18"], async |pod| {
+        let mut shard = new_shard(&pod, &[]).await;
+        shard.back_up("first").await.unwrap();
+        write(1).await;
+        shard.back_up("second").await.unwrap();
+        let backups = histories(&shard).await.remove(0).backups;
+        assert!(backups[1].manifest.stream.size * 20 < backups[0].manifest.stream.size);
+        // An agent of version 0.1.0 lists this directory.
+        assert_eq!(shard.branch().below("backups").children().await.unwrap().1.len(), 1);
+
+        for lost in ["changes", "incremental/data", "indexes"] {
+            write(2).await;
+            shard.check(Target::Latest).await.unwrap();
+            shard.branch().below(lost).remove_where(|_| true).await.unwrap();
+            shard.back_up(&format!("without-{}", lost.replace('/', "-"))).await.unwrap();
+            shard.back_up(&format!("after-{}", lost.replace('/', "-"))).await.unwrap();
+        }
+        assert_eq!(bases(&shard).await, [false, true].repeat(4));
+        shard.restore(Target::Latest).await.unwrap();
+        assert_eq!(notes().await, "1 2 2 2");
+    });
+}
+
+#[test]
+fn a_page_with_a_wrong_checksum_fails_the_backup() {
+    in_pod(&["postgresql=18"], async |pod| {
+        let mut shard = new_shard(&pod, &[]).await;
+        write(1).await;
+        let path = TABLET.admin("app", "CHECKPOINT; SELECT pg_relation_filepath('notes')").await;
+        let file = std::fs::File::options().write(true).open(format!("{VOLUME_DIRECTORY}/data/{path}")).unwrap();
+        file.write_all_at(b"noise", 4000).unwrap();
+        let failure = shard.back_up("first").await.unwrap_err().message;
+        assert!(failure.contains(&format!("{path}: block 0 has a wrong checksum")), "{failure}");
+    });
+}
