@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::branch::{Branch, Completions};
-use crate::dataset::Dataset;
+use crate::dataset::{Ancestor, Dataset};
 use crate::key_range::KeyRange;
 use crate::location::Location;
 use crate::problem::Problem;
@@ -32,6 +32,8 @@ pub struct BackupConfig {
     /// Recorded in the backup's manifest, like `image`.
     pub dataset: Option<Dataset>,
     pub check: Option<RestoreCheck>,
+    /// The shards from before a split whose backups this one removes once they have expired, and the group of them all.
+    pub ancestors: Option<(Group, Vec<Ancestor>)>,
     /// Only while the shard bootstraps.
     pub origin: Option<Origin>,
 }
@@ -47,6 +49,11 @@ impl BackupConfig {
         let branch = self.branch.clone().map(|branch| Branch { before_cut_over: false, ..branch });
         digest(&(&self.location, branch, self.keep_days, self.ended, self.in_use))
     }
+}
+
+/// The earliest moment that has to stay restorable.
+pub fn cutoff(keep_days: u16, now: Timestamp) -> Timestamp {
+    now.checked_sub(jiff::SignedDuration::from_hours(24 * i64::from(keep_days))).unwrap_or(Timestamp::MIN)
 }
 
 /// Asks a tablet to take a backup.

@@ -27,7 +27,7 @@ pub struct Ancestor {
     pub range: KeyRange,
     /// When it stopped taking writes.
     pub until: Timestamp,
-    /// The earliest moment that its backups could restore at the split. None of them expires afterwards.
+    /// The earliest moment that its backups could restore at the split. They expire all together.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restorable_from: Option<Timestamp>,
 }

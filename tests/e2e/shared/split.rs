@@ -103,4 +103,9 @@ fn a_revert_leaves_the_parent_as_it_was_and_after_a_split_an_earlier_moment_can_
     group.ns.succeeds(Kind::Restore, "before", json!({"cluster": "shop", "time": before}));
     group.becomes(&HALVES, || ());
     group.has_its_schema_intact(1);
+
+    let directory = format!("/{}/", Group::PARENT);
+    assert!(!group.ns.stored(&directory).is_empty());
+    group.ns.patch(Kind::Cluster, "shop", json!({"spec": {"backup": {"keepDays": 0}}}));
+    until("the parent's backups have expired", || group.ns.stored(&directory).is_empty());
 }

@@ -1,10 +1,12 @@
-//! What a new shard looks up about other shards in the store, before it restores its own backups or starts empty.
+//! What a shard looks up about other shards in the store: before it gets its first data, and to expire its ancestors.
 
 use api::names;
 use backup::history::{self, Misplaced, StoredShard};
+use backup::store::prune::remove_branches;
 use backup::store::{Result, Store, catalog};
-use protocol::KeyRange;
-use protocol::backup::{Group, Origin, RestorePoint};
+use jiff::Timestamp;
+use protocol::backup::{BackupConfig, Group, Origin, RestorePoint, cutoff};
+use protocol::{KeyRange, Location};
 
 use super::Worker;
 
@@ -47,6 +49,21 @@ impl<'a> GroupStore<'a> {
     async fn overlapping_shards(&self) -> Result<Vec<StoredShard>> {
         self.shards(|range| range.overlaps(&self.group.range)).await
     }
+}
+
+/// Removes the backups of shards that were split, once they have expired.
+pub async fn prune_ancestors(worker: &Worker, location: &Location, config: &BackupConfig) -> Result {
+    let Some((group, ancestors)) = &config.ancestors else { return Ok(()) };
+    let directory = worker.stores.open(location).await?.below(&worker.tablet.namespace);
+    let (store, now) = (GroupStore { directory, cluster: &group.cluster, group }, Timestamp::now());
+    for ancestor in ancestors.iter().filter(|ancestor| ancestor.until < cutoff(config.keep_days, now)) {
+        let own = store.directory.below(&ancestor.shard);
+        if !own.children().await?.0.is_empty() {
+            let shards = store.shards(|range| range.overlaps(&ancestor.range)).await?;
+            remove_branches(&own, &history::expired_with_split(ancestor, &shards, config.keep_days, now)).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Fails if the store has this shard's keys under other ranges, and reports those.

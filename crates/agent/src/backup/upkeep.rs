@@ -93,7 +93,9 @@ async fn round(worker: &Worker, UpkeepInputs { destination, backup_config, .. }:
     worker.report(|report| report.inventory = Some(Inventory { revision: backup_config.revision(), ..inventory }));
     if !backup_config.in_use {
         // A failure to prune is only reported: it just wastes space, and a bucket may forbid deletion on purpose.
-        let failure = prune(&shard, own, &expired, now).await.err().map(|failure| {
+        let pruned = prune(&shard, own, &expired, now).await;
+        let pruned = pruned.and(super::ranges::prune_ancestors(worker, &destination.location, backup_config).await);
+        let failure = pruned.err().map(|failure| {
             let fix = "allow deletion, or have the bucket expire objects by age";
             failure.cause.because(format!("expired backups stay in the store: {failure}; {fix}"))
         });

@@ -60,7 +60,7 @@ impl WalStream {
 pub struct Chain(Vec<WalStream>);
 
 impl Chain {
-    fn ending_in(last: &WalStream, streams: &[WalStream]) -> Self {
+    pub fn ending_in(last: &WalStream, streams: &[WalStream]) -> Self {
         let parent = |stream: &&WalStream| {
             let parent = stream.header.parent.as_ref()?;
             streams.iter().find(|other| other.name == parent.stream && other.name < stream.name)

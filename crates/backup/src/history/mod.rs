@@ -18,9 +18,9 @@ use protocol::{Branch, Time};
 
 pub use self::branches::{heads, link};
 pub use self::choose::{Choice, check_log_covers, choose};
-pub use self::log::{RecoverableRange, WalStream, absorbed, continuation, recoverable_range};
+pub use self::log::{Chain, RecoverableRange, WalStream, absorbed, continuation, recoverable_range};
 pub use self::ranges::{Misplaced, StoredShard, check_range};
-pub use self::retention::{Expired, expired};
+pub use self::retention::{Expired, expired, expired_with_split};
 use crate::format::{Manifest, Verification};
 
 /// One branch, with all that is in it.

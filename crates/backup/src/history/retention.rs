@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
+use protocol::Ancestor;
+use protocol::backup::cutoff;
 
-use super::{History, StoredBackup};
+use super::branches::LAST_WRITES;
+use super::{History, StoredBackup, StoredShard};
 use crate::format::Manifest;
 
 #[derive(Debug, Default, PartialEq)]
@@ -18,7 +21,7 @@ pub struct Expired {
 
 /// `own` is the shard's current branch. Nothing expires until it has a good backup, and a rival branch never does.
 pub fn expired(all: &[History], own: &History, keep_days: u16, now: Timestamp) -> Expired {
-    let cutoff = now.checked_sub(SignedDuration::from_hours(24 * i64::from(keep_days))).unwrap_or(Timestamp::MIN);
+    let cutoff = cutoff(keep_days, now);
     let is_usable = |backup: &&StoredBackup| own.window(backup).is_some();
     let is_current = |backup: &&StoredBackup| own.window(backup).is_some_and(|window| window.is_open);
     let Some(newest_good) = own.backups.iter().rfind(is_current) else { return Expired::default() };
@@ -61,4 +64,30 @@ fn expired_branches(all: &[History], own: &History, cutoff: Timestamp) -> Vec<St
         successors.push(history);
     }
     expired
+}
+
+/// The branches of a shard that was split, if no kept moment is from before that, and later shards have backups of all
+/// of its keys. `shards` are those whose ranges overlap its own.
+pub fn expired_with_split(ancestor: &Ancestor, shards: &[StoredShard], keep_days: u16, now: Timestamp) -> Vec<String> {
+    let is_restorable = |history: &History| {
+        let last = history.inventory(|_| true).last;
+        !history.branch.before_cut_over && last.is_some_and(|(_, finished_at)| finished_at > ancestor.until)
+    };
+    let heirs = shards
+        .iter()
+        .filter(|it| it.name != ancestor.shard && super::heads(&it.histories).into_iter().any(is_restorable));
+    let mut ranges = Vec::from_iter(heirs.map(|shard| shard.range.ids()));
+    ranges.sort_by_key(|range| range.start);
+    let own = ancestor.range.ids();
+    let covered = ranges.iter().fold(own.start, |end, next| if next.start <= end { end.max(next.end) } else { end });
+    if ancestor.until >= cutoff(keep_days, now) || covered < own.end {
+        return Vec::new();
+    }
+    // A later shard may have the same name.
+    let is_earlier = |history: &&History| {
+        history.branch.created_at <= ancestor.until
+            && history.last_write().duration_since(ancestor.until) <= LAST_WRITES
+    };
+    let histories = shards.iter().filter(|shard| shard.name == ancestor.shard).flat_map(|shard| &shard.histories);
+    histories.filter(is_earlier).map(|history| history.branch.name.clone()).collect()
 }

@@ -340,3 +340,29 @@ fn retention_keeps_every_moment_of_its_days_and_no_backup_that_none_of_them_need
         }
     }
 }
+
+#[test]
+fn a_splits_parent_expires_only_once_no_kept_moment_is_its_own_and_every_child_is_backed_up() {
+    let stored = |name: &str, range: &str, histories| StoredShard {
+        name: name.into(),
+        range: range.parse().unwrap(),
+        histories,
+    };
+    let backed_up = |name: &str, at| branch(name, at, None, vec![snapshot(at)], Vec::new());
+    let parent = protocol::Ancestor {
+        shard: "db".into(),
+        branch: None,
+        range: KeyRange::default(),
+        until: hour(10),
+        restorable_from: None,
+    };
+    let expired = |second: Vec<History>, now| {
+        let own = stored("db", "-", vec![backed_up("before", 1), backed_up("namesake", 20)]);
+        let shards = [own, stored("low", "-80", vec![backed_up("a", 11)]), stored("high", "80-", second)];
+        expired_with_split(&parent, &shards, 1, hour(now))
+    };
+    assert_eq!(expired(vec![backed_up("b", 11)], 35), ["before"]);
+    for (second, now) in [(vec![backed_up("b", 11)], 34), (Vec::new(), 35), (vec![backed_up("stale", 5)], 35)] {
+        assert!(expired(second, now).is_empty());
+    }
+}

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::stream::blocking;
 use super::{Result, Store};
 use crate::format::{INCREMENTAL, Index, Manifest, PartialSegment, StreamHeader, Verification};
-use crate::history::{self, History, RecoverableRange, StoredBackup, WalStream};
+use crate::history::{self, Chain, History, StoredBackup, WalStream};
 use crate::wal::Layout;
 use crate::wal::changes::Changes;
 
@@ -157,13 +157,13 @@ pub async fn add_changes(branch: &Store, stream: &str, segment: &str, changes: C
 }
 
 /// Those of the whole segments in `range`.
-pub async fn changes(branch: &Store, log: &RecoverableRange, range: Range<u64>) -> Result<Changes> {
+pub async fn changes(branch: &Store, chain: &Chain, range: Range<u64>) -> Result<Changes> {
     let read = |start| {
-        let stream = log.chain.stream_at(start);
+        let stream = chain.stream_at(start);
         let name = stream.map(|stream| changes_name(&stream.name, &stream.header.layout.segment_name(start)));
         plain::<Changes>(branch, name.unwrap_or_default())
     };
-    let starts = range.step_by(log.chain.layout().segment_size as usize);
+    let starts = range.step_by(chain.layout().segment_size as usize);
     let (mut all, mut segments) = (Changes::default(), stream::iter(starts).map(read).buffered(READS_AT_ONCE).boxed());
     while let Some(changes) = segments.try_next().await? {
         all.add(changes);

@@ -23,7 +23,11 @@ pub async fn prune(shard: &Store, own: &History, expired: &Expired, now: Timesta
     if own.unreadable.is_empty() {
         prune_abandoned(&branch, own, now).await?;
     }
-    for name in &expired.branches {
+    remove_branches(shard, &expired.branches).await
+}
+
+pub async fn remove_branches(shard: &Store, names: &[String]) -> Result {
+    for name in names {
         for store in [shard.below(name).below(INCREMENTAL), shard.below(name)] {
             store.below("backups").remove_where(|_| true).await?;
         }

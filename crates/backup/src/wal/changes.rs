@@ -14,6 +14,7 @@ const STORAGE_MANAGER: u8 = 2;
 const CREATE: u8 = 0x10;
 const TRUNCATE: u8 = 0x20;
 const DATABASE_MANAGER: u8 = 4;
+const COPY_FILES: u8 = 0x00;
 const MAIN_FORK: u8 = 0;
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,6 +23,9 @@ pub struct Changes {
     relations: BTreeMap<Relation, Blocks>,
     /// Those that were made, moved or dropped, which may be done without logging their blocks.
     databases: BTreeSet<u32>,
+    /// The tablespace and the database of each directory that replay copies.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub copied: BTreeSet<[u32; 2]>,
 }
 
 /// The keys of a JSON object cannot be lists.
@@ -81,7 +85,12 @@ impl Changes {
                 self.relations.entry(relation_at(data, 4)?).or_default().truncate(word_at(data, 0));
             }
             (STORAGE_MANAGER, _) => return None,
-            (DATABASE_MANAGER, _) => _ = self.databases.insert(word_at(data, 0)?),
+            (DATABASE_MANAGER, kind) => {
+                self.databases.insert(word_at(data, 0)?);
+                if kind == COPY_FILES {
+                    self.copied.insert([word_at(data, 12)?, word_at(data, 8)?]);
+                }
+            }
             _ => {}
         }
         Some(())
@@ -89,6 +98,7 @@ impl Changes {
 
     pub fn add(&mut self, other: Self) {
         self.databases.extend(other.databases);
+        self.copied.extend(other.copied);
         for (relation, Blocks { changed, from }) in other.relations {
             let own = self.relations.entry(relation).or_default();
             own.changed.extend(changed);

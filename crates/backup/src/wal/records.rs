@@ -31,6 +31,8 @@ mod record {
     pub const IMAGE_HAS_HOLE: u8 = 0x01;
 }
 
+const CREATE_TABLESPACE: (u8, u8) = (5, 0x00);
+
 /// This many leading bytes of a record include all of its headers.
 pub const HEAD: usize = 1024;
 
@@ -49,6 +51,11 @@ pub fn relation_at(bytes: &[u8], offset: usize) -> Option<Relation> {
     Some([word_at(bytes, offset)?, word_at(bytes, offset + 4)?, word_at(bytes, offset + 8)?])
 }
 
+/// The position at which a segment says that it begins.
+pub fn first_address(segment: &[u8]) -> u64 {
+    bytes_at(segment, page::ADDRESS).map_or(0, u64::from_ne_bytes)
+}
+
 pub struct Record<'a> {
     /// Up to [`HEAD`] of its first bytes.
     head: &'a [u8],
@@ -60,6 +67,12 @@ impl Record<'_> {
     /// Its resource manager, and that one's own four bits of the record's flags.
     pub fn kind(&self) -> Option<(u8, u8)> {
         Some((*self.head.get(record::RESOURCE_MANAGER)?, self.head.get(record::INFO)? & 0xf0))
+    }
+
+    /// The location of the tablespace that it creates, if that is what it does.
+    pub fn new_tablespace(&self, major: u32) -> Option<&[u8]> {
+        self.kind().filter(|kind| *kind == CREATE_TABLESPACE)?;
+        Some(std::ffi::CStr::from_bytes_until_nul(self.read(major, |_, _, _| ())?.get(4..)?).ok()?.to_bytes())
     }
 
     /// Calls `found` with the relation, fork and number of each block that it changes. Returns the beginning of its

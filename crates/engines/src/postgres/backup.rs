@@ -8,7 +8,9 @@ mod incremental_tests;
 mod tests;
 mod verify;
 
-use std::path::Path;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use agent::During;
@@ -20,6 +22,7 @@ use agent::volume::remove;
 use backup::history::RecoverableRange;
 use backup::store::unpack::read_tar;
 use backup::store::{Result, Store, log};
+use backup::wal::records::{Scanner, first_address};
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use jiff::Timestamp;
@@ -30,7 +33,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
 
 use super::config::{ServerRole, Setting};
-use super::{Postgres, RULES, archive};
+use super::{Postgres, RULES, archive, options};
 
 /// The pipes in the run directory through which `restore_command` asks the agent for a file.
 const REQUESTS: &str = "log-requests";
@@ -127,13 +130,24 @@ fn open_pipes() -> io::Result<(pipe::Receiver, pipe::Sender)> {
     Ok((options.open_receiver(requests)?, options.open_sender(answers)?))
 }
 
+/// Replay expects the directory of a new tablespace to be there.
+fn make_tablespaces(scanner: &mut Scanner, segment: &[u8]) -> Result {
+    let (mut locations, major) = (Vec::new(), options::data_major());
+    scanner.scan(first_address(segment), segment, |it| locations.extend(it.new_tablespace(major).map(Vec::from)));
+    for location in locations.into_iter().map(|it| PathBuf::from(OsString::from_vec(it))) {
+        fs::create_dir_all(&location).during(&format!("making the tablespace {}", location.display()))?;
+    }
+    Ok(())
+}
+
 async fn serve_log(mut log: log::Reader, data: &Path, requests: pipe::Receiver, mut answers: pipe::Sender) -> Problem {
-    let mut requests = BufReader::new(requests).lines();
+    let (mut requests, mut scanner) = (BufReader::new(requests).lines(), Scanner::default());
     let mut serve = async || -> Result {
         let request = requests.next_line().await.during("reading a request for log")?.unwrap_or_default();
         let (name, target) = request.split_once(' ').unwrap_or_default();
         let code = match log.file(name).await? {
             Some(content) => {
+                make_tablespaces(&mut scanner, &content)?;
                 tokio::fs::write(data.join(target), content).await.map(|()| "0\n").during("writing log")?
             }
             None => "1\n",

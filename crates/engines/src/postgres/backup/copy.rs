@@ -1,6 +1,8 @@
 //! Takes a backup by reading the data directory: all of it, or the blocks that the log names since the last backup.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use agent::backup::Worker;
 use agent::backup::driver::{Copied, Order};
 use agent::inputs::Inputs;
 use backup::format::{INCREMENTAL, Index, NeededLog};
-use backup::history::recoverable_range;
+use backup::history::{Chain, recoverable_range};
 use backup::store::pack::{Content, Packing};
 use backup::store::stream::blocking;
 use backup::store::{Result, Store, catalog};
@@ -27,6 +29,7 @@ const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(60);
 const END: &str =
     "SELECT CASE WHEN pg_is_in_recovery() THEN greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())
     ELSE pg_current_wal_flush_lsn() END - '0/0'";
+const DATABASES: &str = "SELECT json_agg(ARRAY[dattablespace, oid]::int8[]) FROM pg_database";
 
 pub async fn copy(worker: &Worker, order: Order<'_>) -> Result<Copied> {
     // Otherwise the archive might begin after the backup does.
@@ -38,6 +41,7 @@ pub async fn copy(worker: &Worker, order: Order<'_>) -> Result<Copied> {
     };
     // The backup lasts as long as the session does.
     let session = Session::open(&Inputs::read()?.accounts.admin).await.map_err(sql::explain)?;
+    let databases: BTreeSet<[u32; 2]> = session.json(DATABASES).await?;
     let sizes = "database_block_size, blocks_per_segment, data_page_checksum_version FROM pg_control_init()";
     let [start, block_size, blocks_per_file, checksums] =
         session.numbers(&format!("SELECT {start} - '0/0', {sizes}")).await?;
@@ -61,22 +65,28 @@ pub async fn copy(worker: &Worker, order: Order<'_>) -> Result<Copied> {
     let control = read_control(&data).await.during("reading the control file")?;
     let label = session.row(&format!("SELECT labelfile FROM {stop}")).await?.concat();
     let (finished_at, [end]) = (Timestamp::now(), session.numbers(END).await?);
+    let gone = &databases - &session.json(DATABASES).await?;
     let last = [(CONTROL, control), ("backup_label", label.into_bytes())];
     packing.add(last.map(|(name, bytes)| (name.into(), Content::Bytes(bytes))).into(), drop).await?;
     let (stream, size) = packing.finish(order.branch).await?;
 
     await_archive(worker, end).await?;
     let streams = catalog::streams(order.branch).await?;
-    // The changes were read from one leader's log.
-    let last_term = worker.state(|state| state.recorded_term());
-    let mut own = streams.into_iter().filter(|it| it.header.term == last_term && (base.is_none() || last_term == term));
+    // After a failover, the files may have what only the old leader wrote.
+    let is_same_term = worker.state(|state| state.recorded_term()) == term;
+    let mut own = streams.iter().filter(|stream| is_same_term && stream.header.term == term);
     let own = own.rfind(|stream| stream.extent().is_some_and(|it| it.end >= end));
     let own =
         own.ok_or_else(|| Cause::BackupFailed.because("the leader changed before the backup's log was stored"))?;
+    // Replay would copy a directory that this backup has only a part of.
+    let chain = Chain::ending_in(own, &streams);
+    if !gone.is_empty() && !changes_in(worker, order.branch, &chain, start..end).await?.copied.is_disjoint(&gone) {
+        return Err(Cause::BackupFailed.because("a database was moved, or copied and dropped, during the backup"));
+    }
     Ok(Copied {
         stream,
         finished_at,
-        log: Some(NeededLog { stream: own.name, range: start..end }),
+        log: Some(NeededLog { stream: own.name.clone(), range: start..end }),
         base,
         size_of_files: Some(size),
     })
@@ -111,14 +121,19 @@ async fn find_base(
     let log = log
         .filter(|_| is_current)
         .ok_or_else(|| doubt("the stored log does not lead from the last backup to this one"))?;
-
-    // The segment in which this backup begins is not whole yet, and the store may have it only encrypted.
-    let (layout, directory) = (log.chain.layout(), worker.volume.data().join("pg_wal"));
-    let last = layout.segment_start(start);
-    let latest = archive::read_changes(directory, layout, last..start, start).await?;
-    let mut changes = catalog::changes(branch, &log, log.range.start..last).await?;
-    changes.add(latest.ok_or_else(|| doubt("the log cannot be read"))?);
+    let changes = changes_in(worker, branch, &log.chain, log.range.start..start).await?;
     Ok(Some((base.name.clone(), (catalog::index(branch, base).await?, changes))))
+}
+
+/// From the beginning of the segment in which `range` begins.
+async fn changes_in(worker: &Worker, branch: &Store, chain: &Chain, range: Range<u64>) -> Result<Changes> {
+    // The last segment may not be whole yet, and the store may have it only encrypted.
+    let (layout, directory) = (chain.layout(), worker.volume.data().join("pg_wal"));
+    let [first, last] = [range.start, range.end - 1].map(|position| layout.segment_start(position));
+    let latest = archive::read_changes(directory, layout, last..range.end, range.end).await?;
+    let mut changes = catalog::changes(branch, chain, first..last).await?;
+    changes.add(latest.ok_or_else(|| Cause::BackupFailed.because("the log cannot be read"))?);
+    Ok(changes)
 }
 
 /// The server writes this file in place, so one reading may be torn.

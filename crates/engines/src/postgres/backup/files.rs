@@ -65,7 +65,15 @@ impl Selection {
     /// All but [`CONTROL`], which has to be read last.
     pub fn list(&self, root: &Path) -> io::Result<Vec<(String, Content)>> {
         let mut found = Vec::new();
-        self.walk(root, "", &mut found).map(|()| found)
+        self.walk(root, "", &mut found)?;
+        // A tablespace that lies within the data directory has been listed twice.
+        let inside = found.iter().filter_map(|(_, content)| match content {
+            Content::Link(target) => Path::new(target).strip_prefix(root).ok().map(Path::to_owned),
+            _ => None,
+        });
+        let inside = Vec::from_iter(inside);
+        found.retain(|(path, _)| !inside.iter().any(|it| Path::new(path).starts_with(it)));
+        Ok(found)
     }
 
     fn walk(&self, root: &Path, directory: &str, found: &mut Vec<(String, Content)>) -> io::Result<()> {

@@ -157,3 +157,52 @@ fn a_page_with_a_wrong_checksum_fails_the_backup() {
         assert!(failure.contains(&format!("{path}: block 0 has a wrong checksum")), "{failure}");
     });
 }
+
+#[test]
+fn tablespaces_restore_whether_they_lie_in_the_data_directory_or_were_made_after_the_backup() {
+    in_pod(&["postgresql=18"], async |pod| {
+        let mut shard = new_shard(&pod, &[]).await;
+        for (name, path) in [("inside", "data/inside"), ("later", "later")] {
+            std::fs::create_dir(format!("{VOLUME_DIRECTORY}/{path}")).unwrap();
+            TABLET.admin("app", &format!("CREATE TABLESPACE {name} LOCATION '{VOLUME_DIRECTORY}/{path}'")).await;
+            TABLET.admin("app", &format!("CREATE TABLE {name} TABLESPACE {name} AS SELECT 1 AS one")).await;
+            if name == "inside" {
+                shard.back_up("first").await.unwrap();
+            }
+        }
+        shard.check(Target::Latest).await.unwrap();
+        std::fs::remove_dir_all(format!("{VOLUME_DIRECTORY}/later")).unwrap();
+        shard.restore(Target::Latest).await.unwrap();
+        assert_eq!(TABLET.admin("app", "SELECT inside.one + later.one FROM inside, later").await, "2");
+    });
+}
+
+#[test]
+fn a_backup_during_which_a_database_is_moved_fails_and_the_next_one_restores() {
+    in_pod(&["postgresql=18"], async |pod| {
+        let mut shard = new_shard(&pod, &[]).await;
+        std::fs::create_dir(format!("{VOLUME_DIRECTORY}/cold")).unwrap();
+        TABLET.admin("app", &format!("CREATE TABLESPACE cold LOCATION '{VOLUME_DIRECTORY}/cold'")).await;
+        TABLET.admin("app", "CREATE DATABASE moved").await;
+        let wait_for_the_move = "ALTER FUNCTION pg_backup_stop RENAME TO really_stop;
+            CREATE FUNCTION public.pg_backup_stop(bool, OUT labelfile text) LANGUAGE plpgsql AS $$ BEGIN
+                WHILE (SELECT dattablespace = 1663 FROM pg_database WHERE datname = 'moved') LOOP
+                    PERFORM pg_sleep(0.05);
+                END LOOP;
+                labelfile := (really_stop(false)).labelfile;
+            END $$;
+            ALTER FUNCTION public.pg_backup_stop SET SCHEMA pg_catalog";
+        TABLET.admin("postgres", &format!("SET allow_system_table_mods = on; {wait_for_the_move}")).await;
+        let moving = async {
+            while TABLET.admin("app", "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'").await == "0"
+            {
+            }
+            TABLET.admin("app", "ALTER DATABASE moved SET TABLESPACE cold").await
+        };
+        let failure = tokio::join!(shard.back_up("first"), moving).0.unwrap_err().message;
+        assert!(failure.contains("a database was moved"), "{failure}");
+        shard.back_up("second").await.unwrap();
+        shard.restore(Target::Latest).await.unwrap();
+        assert_eq!(TABLET.admin("moved", "SELECT 1").await, "1");
+    });
+}

@@ -7,8 +7,8 @@ mod status;
 use api::backup::{BackupPolicy, RestoredStatus};
 use api::{keys, names};
 use jiff::Timestamp;
-use protocol::backup::{BackupReport, CompletedJobs, Inventory};
-use protocol::{Branch, Capability, Completions, Dataset, KeyRange, compact, digest, is_default};
+use protocol::backup::{BackupReport, CompletedJobs, Group, Inventory};
+use protocol::{Ancestor, Branch, Capability, Completions, Dataset, KeyRange, compact, digest, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::tablets::Tablet;
@@ -118,6 +118,7 @@ pub fn configure_archiver(shard: &mut ShardState, pass: &mut Pass, restores: usi
         range: shard.spec.key_range.clone(),
         ancestors: shard.stored.split_history.ancestors.clone(),
     });
+    shard.record.edit().backups.ancestors = ancestors_to_expire(shard);
     // While verifications fail, an old backup may be the last that restores.
     let is_needed = restores + backups > 0 || shard.stored.backups.verification_failed;
     shard.record.edit().backups.in_use = shard.policy().is_some() && is_needed;
@@ -126,6 +127,14 @@ pub fn configure_archiver(shard: &mut ShardState, pass: &mut Pass, restores: usi
         schedule::ask_for_backup_if_due(shard, pass);
     }
     schedule::prune_own_backups(shard, pass);
+}
+
+/// Of an ancestor's heirs, the one with its lowest keys removes its backups.
+fn ancestors_to_expire(shard: &ShardState) -> Option<(Group, Vec<Ancestor>)> {
+    let (range, mut ancestors) = (shard.spec.key_range.clone(), shard.stored.split_history.ancestors.clone());
+    ancestors.retain(|ancestor| ancestor.range.ids().start == range.ids().start && shard.policy().is_some());
+    let group = Group { cluster: shard.cluster()?.name, name: shard.group().into(), range };
+    (!ancestors.is_empty()).then_some((group, ancestors))
 }
 
 fn point_at_store(shard: &mut ShardState) {

@@ -43,7 +43,10 @@ impl ShardState<'_, '_> {
             verification_failed: self.stored.backups.verification_failed,
             restorable_from: inventory.restorable_from.map(Time),
             continuous: inventory.continuous,
-            before_split: self.stored.split_history.restorable(),
+            before_split: self
+                .stored
+                .split_history
+                .restorable(protocol::backup::cutoff(self.record.backups.keep_days, self.now)),
             branch: self.record.backups.branch.as_ref().map(|branch| branch.name.clone()),
         })
     }

@@ -47,10 +47,10 @@ impl SplitHistory {
         }
     }
 
-    /// What the ancestors' backups can restore, oldest first.
-    pub fn restorable(&self) -> Vec<Period> {
+    /// What the ancestors' backups can restore, oldest first. Those that ended before `cutoff` have expired.
+    pub fn restorable(&self, cutoff: Timestamp) -> Vec<Period> {
         let period = |it: &Ancestor| Some(Period { from: Time(it.restorable_from?), until: Time(it.until) });
-        self.ancestors.iter().filter_map(period).collect()
+        self.ancestors.iter().filter(|it| it.until >= cutoff).filter_map(period).collect()
     }
 }
 
