@@ -204,7 +204,7 @@ async fn read(Place { store, namespace, shard, is_retired }: Place) -> Result<Sh
     let all = catalog::histories(&store.below(&namespace).below(&shard)).await?;
     let heads = history::heads(&all);
     let branches = all.iter().filter(|it| !it.backups.is_empty() || !it.unreadable.is_empty()).map(|history| {
-        let windows = history.windows().into_iter().filter(|_| history.has_log());
+        let windows = history.windows().into_iter();
         BranchReport {
             name: history.branch.name.clone(),
             latest: heads.iter().any(|head| head.branch.name == history.branch.name),

@@ -50,7 +50,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
     let (shard, latest) = (store.below(namespace).below(name), RestorePoint::latest(&location, namespace, name));
     let target = Target::of(options.time, options.backup.as_ref());
     let source = RestorePoint { target, branches: Vec::from_iter(options.branch.clone()), ..latest };
-    let all = catalog::histories(&shard).await?;
+    let all = catalog::histories_for(&shard, &source.target).await?;
     let choice = history::choose(&all, &source, Timestamp::now())?;
     let choice = choice.ok_or_else(|| format!("{} holds no backup; shardwright backups lists them", shard.url("")))?;
     history::check_log_covers(&all, &choice)?;
@@ -58,21 +58,21 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<String> {
         return Err(format!("backup {} is encrypted; give its key with --key-file", choice.backup.name).into());
     }
 
-    let (branch, directory) = (shard.below(&choice.branch), &options.directory);
+    let (branch, directory) = (shard.branch(&choice.branch), &options.directory);
     let cannot_make = |error| format!("cannot make {}: {error}; name a new directory", directory.display());
     DirBuilder::new().mode(0o700).create(directory).map_err(cannot_make)?;
-    let next = match choice.log.clone() {
-        Some(log) => unpack_postgres(&branch, &choice, log, directory).await?,
+    let (time, next) = match choice.log.clone() {
+        Some(log) => (choice.time, unpack_postgres(&branch, &choice, log, directory).await?),
         None => {
             let mut file = fs::File::create(directory.join("snapshot"))?;
             let mut parts = std::pin::pin!(stream::download(&branch, &choice.backup.stream));
             while let Some(part) = parts.try_next().await? {
                 file.write_all(&part)?;
             }
-            format!("It is the file {}", directory.join("snapshot").display())
+            (choice.backup.started_at, format!("It is the file {}", directory.join("snapshot").display()))
         }
     };
-    Ok(format!("Unpacked {:.0} from backup {}. {next}\n", choice.time, choice.backup.name))
+    Ok(format!("Unpacked {time:.0} from backup {}. {next}\n", choice.backup.name))
 }
 
 /// Leaves a data directory that replays the log beside it when it is started.

@@ -45,8 +45,8 @@ impl BackupConfig {
 
     /// A digest of this configuration. An [`Inventory`] with another revision is out of date.
     pub fn revision(&self) -> String {
-        // An older agent drops this field, and must compute the same digest.
-        let branch = self.branch.clone().map(|branch| Branch { before_cut_over: false, ..branch });
+        // An older agent drops these fields, and must compute the same digest.
+        let branch = self.branch.clone().map(|branch| Branch { before_cut_over: false, inherits: None, ..branch });
         digest(&(&self.location, branch, self.keep_days, self.ended, self.in_use))
     }
 }

@@ -45,6 +45,17 @@ pub struct Branch {
     /// Whether the shard was added by manual resharding and did not serve yet. Such a branch supersedes nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub before_cut_over: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inherits: Option<Box<Inheritance>>,
+}
+
+/// The branch of a split's parent. Its backups and log restore the child's moments before the child's first backup.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Inheritance {
+    pub shard: String,
+    pub branch: String,
+    /// The child's completions when it took over, with the trim that was then to do.
+    pub completed: Completions,
 }
 
 impl Branch {

@@ -67,6 +67,9 @@ pub struct ShardRecord {
     pub parent: Option<Box<Parent>>,
     #[serde(skip_serializing_if = "is_default")]
     pub trim: Option<Box<Trim>>,
+    /// From the end of a trim until its tables have shrunk.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shrink: Option<Box<crate::Sharding>>,
     #[serde(skip_serializing_if = "is_default")]
     pub standby: Option<Standby>,
     #[serde(skip_serializing_if = "is_default")]
@@ -171,8 +174,11 @@ impl ShardRecord {
         if self.upgrade_stage() == Some(&upgrade::UpgradeStage::Recloning) {
             return Some(MaintenanceTask::Analyze);
         }
-        let split =
-            self.split.as_ref().filter(|split| matches!(split.stage, SplitStage::Checking | SplitStage::Held(_)))?;
+        let is_checked = |split: &&Split| matches!(split.stage, SplitStage::Checking | SplitStage::Held(_));
+        let Some(split) = self.split.as_deref().filter(is_checked) else {
+            // A transfer's copies would have to replay all that it writes.
+            return self.shrink.as_deref().filter(|_| self.transfer().is_none()).cloned().map(MaintenanceTask::Shrink);
+        };
         let SplitOrder { sharding, range, children, .. } = split.order.clone();
         Some(MaintenanceTask::Check {
             sharding,

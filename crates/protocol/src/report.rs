@@ -111,6 +111,9 @@ pub struct ReplicationInfo {
     /// The position up to which the log is in the store.
     #[serde(skip_serializing_if = "is_default")]
     pub archived: Option<u64>,
+    /// The addresses of the leader's followers that are in sync, which new tablets copy in its place.
+    #[serde(skip_serializing_if = "is_default")]
+    pub followers: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

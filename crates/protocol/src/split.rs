@@ -136,6 +136,8 @@ pub enum MaintenanceTask {
         serial: u64,
     },
     Trim(Trim),
+    /// Gives back the disk that a trim has freed.
+    Shrink(Sharding),
     /// A major upgrade leaves the query planner without some of its statistics.
     Analyze,
 }

@@ -164,7 +164,7 @@ mod tests {
             |name: &str, spec| Object { kind: Kind::Shard, body: json!({"metadata": {"name": name}, "spec": spec}) };
         let shards = [
             shard("shop-db", json!({"engine": "postgres"})),
-            shard("shop-cache", json!({"engine": "valkey", "storage": {"ephemeral": true}})),
+            shard("shop-cache", json!({"engine": "mariadb", "storage": {"ephemeral": true}})),
         ];
         let spec = RestoreSpec { time: Some(Time(Timestamp::UNIX_EPOCH)), ..RestoreSpec::default() };
         let said = consequences("prod", &spec, &shards);

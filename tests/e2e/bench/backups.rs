@@ -179,6 +179,24 @@ fn twenty_thousand_tables_beside_pgbackrest() {
 }
 
 #[test]
+fn what_losing_every_volume_costs_valkey_and_etcd() {
+    for engine in [Engine::Valkey, Engine::Etcd] {
+        let shard = Shard::backed_up("losses", engine, json!({}));
+        shard.ready();
+        let (writer, mut losses) = (Writer::on(&shard), Vec::new());
+        for run in 0..RUNS {
+            writer.progresses();
+            let (missing, acked, time) = (writer.missing().len(), writer.acked(), 3.0 + 0.7 * run as f64);
+            std::thread::sleep(Duration::from_secs_f64(time));
+            let rate = (writer.acked() - acked) as f64 / time;
+            shard.lose_every_volume();
+            losses.push(format!("{:.1}", (writer.missing().len() - missing) as f64 / rate));
+        }
+        println!("Seconds of writes that {} lost with every volume: {}", engine.name(), losses.join(", "));
+    }
+}
+
+#[test]
 fn the_archive_under_load_and_what_losing_every_volume_costs() {
     let shard = start();
     let (pod, sql) = (shard.pod("db-0"), |sql: &str| shard.sql(&shard.leader(), sql));

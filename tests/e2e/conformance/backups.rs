@@ -21,6 +21,17 @@ pub fn backs_up_and_restores(engine: Engine) {
     shard.ready();
     assert_eq!([load.stored("before"), load.stored("after")], [before, after]);
 
+    if !matches!(engine, Engine::Described(_)) {
+        let moment = jiff::Timestamp::now();
+        Writer::visit(&shard, "later", &load);
+        // The moment has to come back although its leader is no longer the one that stores changes.
+        shard.switch_to(&shard.followers().remove(0));
+        let status = ns.request(Kind::Restore, "moment", json!({"shard": "db", "time": moment}));
+        assert!(text(&status["message"]).contains(&format!("restored {moment:.3}")), "{status}");
+        shard.ready();
+        assert_eq!([load.stored("after"), load.stored("later")], [after, 0]);
+    }
+
     shard.lose_every_volume();
     // The followers, too, have to have the restored data.
     shard.switch_to(&shard.followers().remove(0));

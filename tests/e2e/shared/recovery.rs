@@ -30,6 +30,40 @@ fn etcdctl(ns: &Namespace, words: &str) -> String {
 }
 
 #[test]
+fn a_cluster_of_all_three_engines_is_restored_to_one_moment() {
+    let (ns, engines) = (Namespace::new("one-moment"), [Engine::Postgres, Engine::Valkey, Engine::Etcd]);
+    let groups = engines.map(|engine| engine.group(&engine.name(), 1));
+    ns.apply(&resource(Kind::Cluster, "shop", json!({"tablets": groups, "backup": ns.store(Some(&new_key()))})));
+    ns.ready(Kind::Cluster, "shop");
+    let start = |name: &str| {
+        engines.map(|engine| {
+            let (shard, name) = (format!("shop-{}", engine.name()), format!("{name}-{}", engine.name()));
+            (Writer::start(&ns, &shard, engine, &name, None, &["--timeout-ms=5000"]), name)
+        })
+    };
+    let before = start("before").map(|(_, name)| name);
+    ns.kubectl(&format!("delete pod {} --grace-period=1", before.join(" ")));
+    let moment = jiff::Timestamp::now();
+    let after = start("after");
+    let stored = || Vec::from_iter(after.iter().zip(&before).map(|((reader, _), name)| reader.stored(name)));
+    let written = stored();
+    ns.succeeds(Kind::Backup, "later", json!({"cluster": "shop"}));
+    let first_keys = Vec::from_iter(after.iter().map(|(writer, _)| writer.acked()));
+
+    ns.expect(&format!("restore shop --time {moment}"), 0, &["3 of 3 shards are restored"]);
+    ns.ready(Kind::Cluster, "shop");
+    assert!(!written.contains(&0) && stored() == written, "{written:?}");
+    for ((engine, (writer, _)), acked) in engines.iter().zip(&after).zip(first_keys) {
+        let shard = ns.get(Kind::Shard, &format!("shop-{}", engine.name()));
+        assert_eq!(
+            shard.parse::<jiff::Timestamp>("/status/restored/time").map(|it| it.as_second()),
+            Some(moment.as_second())
+        );
+        assert!(writer.missing().len() as u64 >= acked, "{engine:?} has writes from after the moment");
+    }
+}
+
+#[test]
 #[ignore = "make test-all runs it"]
 fn the_full_example_comes_back_with_data_secrets_and_completions_after_its_namespace_is_deleted() {
     let (ns, key, mut manifest) = (Namespace::new("recovery"), new_key(), example("full"));

@@ -6,10 +6,11 @@ use std::pin::Pin;
 use std::process::Command;
 use std::time::Duration;
 
+use backup::format::journal::{Entry, Position};
 use backup::format::{self, NeededLog};
 use backup::history::Choice;
 use backup::store::unpack::unpack;
-use backup::store::{self, Store, stream};
+use backup::store::{self, Store, journal, stream};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
@@ -28,6 +29,8 @@ pub struct Dump {
     pub bytes: Pin<Box<dyn AsyncRead + Send>>,
     /// Await this after the last byte, to learn whether the dump is complete.
     pub end: BoxFuture<'static, Result>,
+    /// It has all of the journal up to here.
+    pub journal: Option<Position>,
 }
 
 impl Dump {
@@ -39,7 +42,7 @@ impl Dump {
             let _guard = guard;
             child.success().await
         };
-        Ok(Self { bytes: Box::pin(output), end: end.boxed() })
+        Ok(Self { bytes: Box::pin(output), end: end.boxed(), journal: None })
     }
 }
 
@@ -61,6 +64,7 @@ pub struct Copied {
     /// When the data was read, however long its log then takes to reach the store.
     pub finished_at: Timestamp,
     pub log: Option<NeededLog>,
+    pub journal: Option<Position>,
     pub base: Option<String>,
     pub size_of_files: Option<u64>,
 }
@@ -79,6 +83,15 @@ impl Source<'_> {
         stream::download(self.branch, stream).inspect_ok(move |part| progress(part.len() as u64)).boxed()
     }
 
+    /// The changes to replay on a snapshot, and the position at which they begin. `None` if there are none.
+    pub fn journal(&self) -> Option<(u64, BoxStream<'static, store::Result<Entry>>)> {
+        let replay = self.choice.journal.as_ref()?;
+        let range = replay.from..replay.steps.last()?.range.end;
+        let mut progress = self.worker.percent("of the journal replayed", range.clone());
+        let entries = journal::entries(self.branch, replay).inspect_ok(move |entry| progress(entry.range.end));
+        Some((range.start, entries.boxed()))
+    }
+
     /// For an engine whose backups are of its data directory.
     pub async fn unpack(&self) -> store::Result {
         let volume = &self.worker.volume;
@@ -90,11 +103,18 @@ impl Source<'_> {
     }
 }
 
+/// What a leader stores between backups.
+#[derive(PartialEq)]
+pub enum Archive {
+    Nothing,
+    Log,
+    Journal,
+}
+
 /// The functions without `self` run beside the supervisor, while the engine serves.
 #[expect(async_fn_in_trait, reason = "as for Driver")]
 pub trait BackUp: Driver {
-    /// Whether `archive` stores a log.
-    const HAS_LOG: bool = false;
+    const ARCHIVE: Archive = Archive::Nothing;
 
     /// The program whose version a backup's manifest notes.
     fn server() -> Option<&'static str> {
@@ -127,11 +147,11 @@ pub trait BackUp: Driver {
             if stream.size == 0 {
                 return Err(Cause::BackupFailed.because("the engine wrote nothing to back up"));
             }
-            Ok(Copied { stream, finished_at: Timestamp::now(), ..Copied::default() })
+            Ok(Copied { stream, finished_at: Timestamp::now(), journal: dump.journal, ..Copied::default() })
         }
     }
 
-    /// Stores the log whenever this tablet leads, until the agent exits.
+    /// Stores the log or the journal whenever this tablet leads, until the agent exits.
     fn archive(_worker: Worker) -> impl Future<Output = ()> + Send {
         async {}
     }

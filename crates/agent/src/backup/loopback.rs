@@ -8,11 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use backup::store::{Result, Store};
+use backup::store::{Result, Store, catalog};
 use jiff::Timestamp;
 use protocol::backup::{BackupReport, BackupRequest, Origin, RestoreCheck, RestorePoint, Restored, Target};
 use protocol::pod_layout::VOLUME_DIRECTORY;
-use protocol::{Branch, Fork, Leadership, Location, Member, Quorum, Report, Role, ShardRecord, backup_name, compact};
+use protocol::{
+    Branch, Fork, Inheritance, Leadership, Location, Member, Quorum, Report, Role, ShardRecord, backup_name, compact,
+};
 use runtime::client::Client;
 use tokio_util::sync::CancellationToken;
 
@@ -97,6 +99,50 @@ impl<D: BackUp> Shard<D> {
         Ok(self.bootstrap(Some(origin)).await?.unwrap())
     }
 
+    /// A Restore in place: a spare tablet checks, `meanwhile` runs, and then that tablet restores.
+    pub async fn restore_on_spare(&mut self, target: Target, meanwhile: impl FnOnce()) -> Result<Option<Restored>> {
+        self.lose_volume().await;
+        self.record.tablets.clear();
+        self.fence();
+        self.start_agent().await;
+        self.check(target.clone()).await?;
+        meanwhile();
+        self.begin(Some(Origin { requested: Some(source(target)), is_in_place: true, ..Origin::default() })).await
+    }
+
+    /// Like `restore`, from the branch that was written at `moment`, whatever has been restored since.
+    pub async fn restore_branch_of(&mut self, moment: Timestamp) -> Result<Restored> {
+        let all = catalog::histories(&self.store.below("test/db")).await?;
+        let begun = all.into_iter().map(|history| history.branch).filter(|branch| branch.created_at <= moment);
+        let branches = Vec::from_iter(begun.max_by_key(|branch| branch.created_at).map(|branch| branch.name));
+        let requested = Some(RestorePoint { branches, ..source(Target::Time(moment)) });
+        Ok(self.bootstrap(Some(Origin { requested, ..Origin::default() })).await?.unwrap())
+    }
+
+    /// A moment by which the store had the journal up to `position`. No later write shares its millisecond.
+    pub async fn moment_after(&self, position: u64) -> Timestamp {
+        eventually(async || self.shared().with(|state, _| state.archived()).filter(|end| *end >= position)).await;
+        let moment = Timestamp::now();
+        tokio::time::sleep(Duration::from_millis(2)).await;
+        moment
+    }
+
+    /// Ends the term, and goes on in a branch that inherits the present one, as a split's child does.
+    pub fn split(&mut self) {
+        self.fence();
+        let parent = self.record.backups.branch.clone().unwrap();
+        let completed = [("split/trim".into(), "pending".into())].into();
+        let inherits = Some(Box::new(Inheritance { shard: "db".into(), branch: parent.name, completed }));
+        let branch = Branch { inherits, starts_over: true, ..self.new_branch() };
+        self.change(|record| record.backups.branch = Some(branch));
+    }
+
+    fn new_branch(&self) -> Branch {
+        let created_at = Timestamp::now();
+        let name = format!("{}-{}", compact(created_at), created_at.as_millisecond());
+        Branch { name, created_at, identity: self.record.identity.clone(), ..Branch::default() }
+    }
+
     /// Starts a shard of another name from the latest data, in place of this one.
     pub async fn clone_as(&mut self, name: &'static str) -> Result<Restored> {
         self.name = name;
@@ -104,11 +150,20 @@ impl<D: BackUp> Shard<D> {
     }
 
     pub async fn bootstrap(&mut self, origin: Option<Origin>) -> Result<Option<Restored>> {
+        self.lose_volume().await;
+        self.begin(origin).await
+    }
+
+    async fn lose_volume(&mut self) {
         self.kill().await;
         fs::read_dir(VOLUME_DIRECTORY).unwrap().for_each(|entry| remove(&entry.unwrap().path()).unwrap());
+    }
+
+    async fn begin(&mut self, origin: Option<Origin>) -> Result<Option<Restored>> {
         let earlier = self.record.backups.branch.take();
         self.record = ShardRecord {
             identity: Timestamp::now().to_string(),
+            serial: self.record.serial,
             leadership: Leadership::Bootstrapping { bootstrap_member: Some(TABLET.into()) },
             tablets: [(TABLET.into(), Member::default())].into(),
             ..ShardRecord::default()
@@ -116,20 +171,18 @@ impl<D: BackUp> Shard<D> {
         let backup_config = &mut self.record.backups;
         (backup_config.location, backup_config.origin, backup_config.branch, backup_config.keep_days) =
             (Some(location()), origin, earlier, 1);
-        self.start_agent().await;
+        match self.agent {
+            Some(_) => self.change(|_| ()),
+            None => self.start_agent().await,
+        }
         let report = self.until(|it| it.position.is_some() || it.status.backups.restore_failure.is_some()).await;
         self.bootstrapped = *report.status.backups.clone();
         if let Some(failure) = report.status.backups.restore_failure {
             return Err(failure);
         }
-        let (restored, created_at) = (report.status.backups.restored, Timestamp::now());
-        self.record.backups.branch = Some(Branch {
-            name: format!("{}-{}", compact(created_at), created_at.as_millisecond()),
-            created_at,
-            identity: self.record.identity.clone(),
-            parent: restored.as_ref().and_then(|restored| restored.parent.clone()),
-            ..Branch::default()
-        });
+        let restored = report.status.backups.restored;
+        let parent = restored.as_ref().and_then(|restored| restored.parent.clone());
+        self.record.backups.branch = Some(Branch { parent, ..self.new_branch() });
         (self.record.backups.origin, self.record.term) = (None, 1);
         self.promote().await;
         Ok(restored)

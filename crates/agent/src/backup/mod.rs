@@ -1,8 +1,10 @@
 //! The agent's part in backups. All but a restore runs beside the supervisor, which never waits for a store.
 
 pub mod driver;
+pub mod journal;
 #[cfg(any(test, feature = "loopback"))]
 pub mod loopback;
+pub mod pace;
 pub mod peers;
 mod ranges;
 mod requests;
@@ -11,10 +13,11 @@ pub mod secrets;
 mod stores;
 mod upkeep;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backup::store::{self, Store};
+use backup::store::{self, Spool, Store};
 use protocol::backup::BackupReport;
 use protocol::{Branch, Cause, Location, Problem, bytes};
 use runtime::client::Client;
@@ -54,6 +57,7 @@ pub struct Worker {
     pub exiting: CancellationToken,
     shared: Arc<Shared>,
     stores: Arc<Stores>,
+    spool: Arc<Spool>,
 }
 
 /// Where this shard's backups go.
@@ -79,6 +83,7 @@ impl Worker {
             exiting: CancellationToken::new(),
             shared: shared.clone(),
             stores: Arc::new(Stores::new(client, &context.tablet.namespace)),
+            spool: Arc::new(Spool::new(context.volume.root().join("spool"))),
         }
     }
 
@@ -129,6 +134,18 @@ impl Worker {
             if last.elapsed() >= PROGRESS_INTERVAL {
                 last = Instant::now();
                 worker.report(|report| report.progress = Some(describe_progress(verb, done, total, began.elapsed())));
+            }
+        }
+    }
+
+    /// The same for a callback that is given positions in `range`.
+    pub fn percent(&self, what: &'static str, range: Range<u64>) -> impl FnMut(u64) + Send + use<> {
+        let (worker, mut last) = (self.clone(), Instant::now());
+        move |position| {
+            if last.elapsed() >= PROGRESS_INTERVAL {
+                last = Instant::now();
+                let percent = (position - range.start) * 100 / (range.end - range.start);
+                worker.report(|report| report.progress = Some(format!("{percent}% {what}")));
             }
         }
     }

@@ -4,23 +4,26 @@ use std::time::Duration;
 
 use backup::format::{INCREMENTAL, Manifest};
 use backup::history::{self, Choice};
-use backup::store::{Result, catalog, log, stream};
+use backup::store::{Result, catalog, journal, log, stream};
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use protocol::backup::{BackupConfig, BackupRequest, RequestResult, RestoreCheck};
 use protocol::{Cause, bytes, digest};
 use tokio::time::timeout;
 
-use super::driver::{BackUp, Copied, Order, engine_version};
+use super::driver::{Archive, BackUp, Copied, Order, engine_version};
 use super::{Destination, Worker, redacted, restore};
 use crate::disk_monitor;
 use crate::inputs::Inputs;
 use crate::tablet::BackupTask;
 
 const CATCH_UP: Duration = Duration::from_secs(120);
+/// A leader whose agent is older never begins a journal.
+const JOURNAL_TIMEOUT: Duration = Duration::from_secs(5);
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn serve<D: BackUp>(worker: Worker) {
+    worker.spool.clear().await;
     loop {
         let order = worker.until(|state| state.backup_task()).await;
         let withdrawn = || worker.until(|state| (state.backup_task().as_ref() != Some(&order)).then_some(()));
@@ -48,6 +51,10 @@ pub async fn serve<D: BackUp>(worker: Worker) {
 }
 
 async fn take<D: BackUp>(worker: &Worker, order: &BackupRequest) -> Result<String> {
+    if D::ARCHIVE == Archive::Journal {
+        // Otherwise the journal might begin after the snapshot.
+        drop(timeout(JOURNAL_TIMEOUT, worker.until(|state| state.archived())).await);
+    }
     let (started_at, ordered) = (Timestamp::now(), worker.shared.now());
     let found = worker.state(|state| Destination::of(state).zip(state.backup_config().cloned()));
     let (destination, BackupConfig { completed, image, dataset, full_every, .. }) =
@@ -68,7 +75,7 @@ async fn take<D: BackUp>(worker: &Worker, order: &BackupRequest) -> Result<Strin
     // An earlier try may have left parts, and nothing is ever overwritten.
     let directory = format!("{}-{}", order.backup, started_at.as_millisecond());
     let full_every = full_every.map_or(Duration::ZERO, |every| every.0);
-    let Copied { stream, finished_at, log, base, size_of_files } =
+    let Copied { stream, finished_at, log, journal, base, size_of_files } =
         D::copy(worker, Order { branch: &branch, directory, full_every }).await?;
     let manifest = Manifest {
         name: order.backup.clone(),
@@ -81,6 +88,7 @@ async fn take<D: BackUp>(worker: &Worker, order: &BackupRequest) -> Result<Strin
         finished_at,
         stream,
         log,
+        journal,
         completed,
         base,
         size_of_files,
@@ -100,14 +108,22 @@ fn describe(backup: &Manifest) -> String {
 
 /// Also returns the moment that the restore would reach.
 async fn check<D: BackUp>(worker: &Worker, order: &RestoreCheck) -> Result<(String, Option<Timestamp>)> {
-    if D::HAS_LOG {
+    if D::ARCHIVE == Archive::Log {
         await_archive(worker).await;
     }
     let (choice, branch) = restore::find_covered(worker, &order.source).await?;
-    restore::check_fit::<D>(worker, &choice.backup, disk_monitor::space(worker.volume.root()).map(|it| it.capacity))
-        .await?;
+    worker.spool.clear().await;
+    let space = disk_monitor::space(worker.volume.root());
+    restore::check_fit::<D>(worker, &choice.backup, space.map(|it| it.capacity)).await?;
     restore::completions(&choice, &branch, &order.source.target).await?;
-    let Choice { backup, chain, log, time, .. } = choice;
+    let Choice { backup, chain, log, journal, time, .. } = choice;
+    if let Some((space, full)) = space.zip(chain.first()).filter(|_| worker.state(|state| state.is_spare())) {
+        // The parts of the full backup make way as they are restored. The rest has to fit beside the data.
+        worker
+            .spool
+            .fill(full.stream.stored_size.min(space.free / 10 * 9) + space.free.saturating_sub(backup.size()) / 4);
+    }
+    let branch = branch.through(&worker.spool);
 
     let of_log = log.as_ref().map_or(0, |reach| reach.range.end - reach.range.start);
     let mut progress = worker.progress("checked", Some(chain.iter().map(|it| it.stream.size).sum::<u64>() + of_log));
@@ -121,6 +137,9 @@ async fn check<D: BackUp>(worker: &Worker, order: &RestoreCheck) -> Result<(Stri
             let version = D::inspect(data).await?;
             restore::check_version::<D>(worker, backup, version).await?;
         }
+    }
+    if let Some(replay) = journal {
+        journal::entries(&branch, &replay).try_for_each(async |_| Ok(())).await?;
     }
     if let Some(reach) = log {
         let starts = reach.range.clone().step_by(reach.chain.layout().segment_size as usize);

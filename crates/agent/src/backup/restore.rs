@@ -90,7 +90,7 @@ struct Plan {
 
 async fn histories(worker: &Worker, source: &RestorePoint) -> Result<(Store, Vec<History>)> {
     let shard = worker.stores.open_to_restore(&source.location).await?.below(&source.namespace).below(&source.shard);
-    let all = catalog::histories(&shard).await?;
+    let all = catalog::histories_for(&shard, &source.target).await?;
     Ok((shard, all))
 }
 
@@ -103,7 +103,7 @@ async fn find(worker: &Worker, source: &RestorePoint) -> Result<(Choice, Store, 
     let (shard, all) = histories(worker, source).await?;
     let choice = history::choose(&all, source, Timestamp::now())?;
     let choice = choice.ok_or_else(|| no_backup(&shard, "check the store's url, the namespace and the name"))?;
-    let branch = shard.below(&choice.branch);
+    let branch = shard.branch(&choice.branch);
     Ok((choice, branch, all))
 }
 
@@ -111,11 +111,14 @@ async fn find(worker: &Worker, source: &RestorePoint) -> Result<(Choice, Store, 
 pub(super) async fn find_covered(worker: &Worker, source: &RestorePoint) -> Result<(Choice, Store)> {
     loop {
         let (choice, branch, all) = find(worker, source).await?;
-        let is_recent = Timestamp::now().duration_since(choice.time).unsigned_abs() < HEARTBEAT_INTERVAL * 3 / 2;
-        match history::check_log_covers(&all, &choice) {
-            Err(_) if is_recent => tokio::time::sleep(HEARTBEAT_POLL).await,
-            result => return result.map(|()| (choice, branch)),
+        let moment = if let Target::Time(time) = source.target { time } else { choice.time };
+        let is_recent = Timestamp::now().duration_since(moment).unsigned_abs() < HEARTBEAT_INTERVAL * 3 / 2;
+        let covered = history::check_log_covers(&all, &choice);
+        let is_journal_behind = choice.time < moment && choice.journal.as_ref().is_some_and(|replay| replay.is_open);
+        if !is_recent || covered.is_ok() && !is_journal_behind {
+            return covered.map(|()| (choice, branch));
         }
+        tokio::time::sleep(HEARTBEAT_POLL).await;
     }
 }
 
@@ -143,14 +146,15 @@ async fn resolve<D: BackUp>(worker: &Worker, origin: &Origin) -> Result<Option<P
         (None, Some((source, (shard, all)))) => {
             ranges::check(worker, origin, source).await?;
             match history::choose(all, source, Timestamp::now())? {
-                Some(choice) => (*source, choice.clone(), shard.below(&choice.branch)),
+                Some(choice) => (*source, choice.clone(), shard.branch(&choice.branch)),
                 None if origin.may_start_empty => return Ok(None),
                 None => return Err(no_backup(shard, "to start empty, set backup.recover to false")),
             }
         }
         (None, None) => return Ok(None),
     };
-    check_fit::<D>(worker, &choice.backup, disk_monitor::space(worker.volume.root()).map(|space| space.free)).await?;
+    let room = disk_monitor::space(worker.volume.root()).map(|space| space.free + worker.spool.size());
+    check_fit::<D>(worker, &choice.backup, room).await?;
 
     let is_own = (&source.namespace, &source.shard) == (&worker.tablet.namespace, &worker.tablet.shard);
     let inherited = heads.iter().find(|head| head.branch.name == choice.head).and_then(|it| it.branch.served.clone());
@@ -170,12 +174,16 @@ async fn resolve<D: BackUp>(worker: &Worker, origin: &Origin) -> Result<Option<P
 
 /// The jobs that had completed at the moment to which the data is restored.
 pub(super) async fn completions(choice: &Choice, branch: &Store, target: &Target) -> Result<Completions> {
-    let time = match (&choice.log, target) {
-        (None, _) | (_, Target::Backup(_)) => return Ok(choice.backup.completed.clone()),
-        (Some(_), Target::Time(time)) => *time,
-        (Some(_), Target::Latest) => Timestamp::MAX,
+    let time = match target {
+        _ if choice.log.is_none() && choice.journal.is_none() => return Ok(choice.backup.completed.clone()),
+        Target::Backup(_) => return Ok(choice.backup.completed.clone()),
+        Target::Latest if choice.log.is_some() => Timestamp::MAX,
+        Target::Latest | Target::Time(_) => choice.time,
     };
-    Ok(catalog::dated(&branch.below("completions"), time).await?.unwrap_or_else(|| choice.backup.completed.clone()))
+    // A parent's completions lack the trim of its child.
+    let inherited = choice.branch.inherits.as_ref().filter(|_| choice.backup.started_at < choice.branch.created_at);
+    let noted = catalog::dated(&branch.below("completions").without_inheritance(), time).await?;
+    Ok(noted.unwrap_or_else(|| inherited.map_or(&choice.backup.completed, |it| &it.completed).clone()))
 }
 
 /// Checks that this engine can restore the backup, and that it fits into `room` bytes.
@@ -221,7 +229,9 @@ async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Res
         report.progress = Some(format!("reading backup {}", backup.name));
     });
     worker.volume.prepare()?;
-    let mut result = driver.restore(Source { worker, branch, choice }).await;
+    worker.spool.fill(0);
+    let mut result = driver.restore(Source { worker, branch: &branch.clone().through(&worker.spool), choice }).await;
+    worker.spool.clear().await;
     if *verifies && result.is_ok() {
         result = driver.verify().await;
     } else if *is_clone && result.is_ok() {

@@ -48,6 +48,13 @@ pub struct Context {
 }
 
 impl Context {
+    /// Tablets whose names end in successive numbers take different ones.
+    pub fn follower_to_copy(&self) -> Option<String> {
+        let followers = &self.driver_inputs.leader.as_ref()?.1.as_ref()?.followers;
+        let index = self.tablet.name.bytes().map(usize::from).sum::<usize>().checked_rem(followers.len())?;
+        followers.get(index).cloned()
+    }
+
     /// Reads the pod's files, and waits until the volume is this agent's alone.
     pub async fn open(tablet: Options, processes: Processes) -> Result<Self> {
         let inputs = Inputs::read()?;

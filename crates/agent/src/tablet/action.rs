@@ -79,6 +79,8 @@ pub struct PeerStatus {
     pub members: Vec<EngineMember>,
     /// Its member id in a consensus engine, if it has lost that member's data.
     pub lost_member: Option<String>,
+    /// Whether it follows its leader closely.
+    pub in_sync: bool,
     #[serde(rename = "offer", skip_serializing_if = "is_default")]
     pub replication_info: Option<ReplicationInfo>,
 }

@@ -56,6 +56,11 @@ impl AgentState {
         check.or_else(|| config.take.clone().filter(|take| take.tablet == self.me.name).map(BackupTask::Take))
     }
 
+    /// Whether this tablet has been started ahead of a Restore, and is not in the record yet.
+    pub fn is_spare(&self) -> bool {
+        !self.has_data && self.record.as_ref().is_some_and(|record| !record.tablets.contains_key(&self.me.name))
+    }
+
     /// Whether any tablet of the shard is checking that a restore could succeed.
     pub fn is_checking_a_restore(&self) -> bool {
         self.backup_config().is_some_and(|it| it.check.is_some())

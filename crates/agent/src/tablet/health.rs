@@ -212,8 +212,19 @@ impl AgentState {
         }
     }
 
-    pub(super) fn replication_info(&self) -> Option<ReplicationInfo> {
-        Some(ReplicationInfo { archived: self.backups.archived, ..self.health.health_check.replication_info.clone() })
+    pub(super) fn replication_info(&self, now: Duration) -> Option<ReplicationInfo> {
+        let (archived, followers) = (self.backups.archived, self.followers_to_copy(now).unwrap_or_default());
+        Some(ReplicationInfo { archived, followers, ..self.health.health_check.replication_info.clone() })
+    }
+
+    fn followers_to_copy(&self, now: Duration) -> Option<Vec<String>> {
+        let record = self.record.as_ref().filter(|_| self.is_writable())?;
+        let address = |(name, member): (&String, &protocol::Member)| {
+            let answer = self.fresh_answer(name, now).filter(|_| member.may_lead())?;
+            let is_fit = answer.in_sync && answer.history == record.term && !answer.unready && !answer.terminating;
+            member.address.clone().filter(|_| is_fit)
+        };
+        Some(record.tablets.iter().filter_map(address).collect())
     }
 
     /// A saturated disk can starve the agent's small write, but the engine's log still grows on it.

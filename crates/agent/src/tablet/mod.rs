@@ -342,7 +342,7 @@ impl AgentState {
                 None => Some(Action::Stop),
             };
         }
-        let record = record?;
+        let record = record.filter(|_| !self.is_spare())?;
         if self.disk.identity != record.identity {
             let contents = if self.is_adopted(&record) { Contents::Consistent } else { Contents::Disposable };
             return self.save(Disk { identity: record.identity.clone(), contents, ..Disk::default() });

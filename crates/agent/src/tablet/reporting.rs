@@ -199,7 +199,8 @@ impl AgentState {
             applied: seen.applied,
             members: seen.members,
             lost_member: self.record.as_ref().and_then(|record| self.lost_member(record, now)),
-            replication_info: self.replication_info(),
+            in_sync: self.lag(now) == Lag::InSync,
+            replication_info: self.replication_info(now),
         }
     }
 

@@ -123,7 +123,7 @@ fn postgres() -> Description {
 
 fn valkey() -> Description {
     Description {
-        features: basic_and([Users, Router, SplitByKey]),
+        features: basic_and([Users, Router, PointInTime, SplitByKey]),
         protocol: Protocol::Valkey,
         dialect: Dialect {
             booleans: Some(["no", "yes"]),
@@ -182,7 +182,7 @@ fn etcd() -> Description {
     Description {
         coordination: Coordination::Consensus,
         synchronous: true,
-        features: basic_and([Users, Roles, Voters, Revisions]),
+        features: basic_and([Users, Roles, Voters, PointInTime, Revisions]),
         dialect: Dialect { reserved: ETCD, ..Dialect::default() },
         tls: Tls {
             client_port: Some(tls::ETCD_CLIENT_PORT),

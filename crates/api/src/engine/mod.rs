@@ -55,7 +55,7 @@ pub enum Feature {
     Voters,
     Import,
     MajorUpgrade,
-    /// Its backups come with a log, which restores the moments between them.
+    /// Its backups come with a log or a journal, which restores the moments between them.
     PointInTime,
     /// Clients keep its revisions, which must rise when older data takes over.
     Revisions,

@@ -16,7 +16,8 @@ pub fn heads(all: &[History]) -> Vec<&History> {
         last.is_some_and(|last| history.last_write().duration_since(last) <= LAST_WRITES)
     };
     let has_data = |history: &History| {
-        !history.backups.is_empty() || !history.unreadable.is_empty() || history.branch.parent.is_some()
+        let Branch { parent, inherits, .. } = &history.branch;
+        !history.backups.is_empty() || !history.unreadable.is_empty() || parent.is_some() || inherits.is_some()
     };
     let mut heads: Vec<&History> = all.iter().filter(|history| has_data(history) && !is_replaced(history)).collect();
     if heads.iter().any(|head| !head.branch.before_cut_over) {

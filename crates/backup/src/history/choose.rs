@@ -3,18 +3,20 @@
 use api::backup::Period;
 use jiff::Timestamp;
 use protocol::backup::{RestorePoint, Target};
-use protocol::{Cause, Problem, compact};
+use protocol::{Branch, Cause, Problem, compact};
 
+use super::journal::Replay;
 use super::{History, RecoverableRange, StoredBackup, Window, branches, log};
 use crate::format::Manifest;
 
 #[derive(Clone, Debug)]
 pub struct Choice {
-    pub branch: String,
+    pub branch: Branch,
     pub backup: Manifest,
     /// A full backup, and then those that lead from it to `backup`, which is the last.
     pub chain: Vec<Manifest>,
     pub log: Option<RecoverableRange>,
+    pub journal: Option<Replay>,
     /// Where replay has to stop, if before the end of `log`.
     pub stop_at: Option<Timestamp>,
     /// The moment that the data is brought to.
@@ -35,9 +37,14 @@ pub fn choose(all: &[History], source: &RestorePoint, now: Timestamp) -> Result<
     let manifest = &backup.manifest;
     let chain = history.chain(backup).ok_or_else(|| Cause::BackupDamaged.because(flaw(history, backup)))?;
     let mut log = log::recoverable_range(&history.streams, manifest);
+    let journal = match source.target {
+        Target::Latest => Replay::of(&history.journal, manifest, Timestamp::MAX),
+        Target::Time(time) => Replay::of(&history.journal, manifest, time),
+        Target::Backup(_) => None,
+    };
     let (time, stop_at) = match (&source.target, &mut log, &manifest.log) {
         // A snapshot may lack whatever was written while it was being taken.
-        (_, _, None) => (manifest.started_at, None),
+        (_, _, None) => (journal.as_ref().map_or(manifest.started_at, |replay| replay.until), None),
         (_, None, Some(_)) => return Err(lacks_log(manifest)),
         (Target::Latest, Some(reach), _) => (reach.until, None),
         (Target::Time(time), Some(reach), _) => {
@@ -55,10 +62,11 @@ pub fn choose(all: &[History], source: &RestorePoint, now: Timestamp) -> Result<
     };
     let others = branches::heads(all).into_iter().filter(|other| other.branch.name != head.branch.name);
     Ok(Some(Choice {
-        branch: history.branch.name.clone(),
+        branch: history.branch.clone(),
         backup: manifest.clone(),
         chain: chain.into_iter().map(|it| it.manifest.clone()).collect(),
         log,
+        journal,
         stop_at,
         time,
         head: head.branch.name.clone(),
@@ -73,7 +81,7 @@ pub fn check_log_covers(all: &[History], choice: &Choice) -> Result<(), Problem>
     if choice.log.as_ref().is_none_or(|log| choice.time.as_millisecond() <= log.until.as_millisecond()) {
         return Ok(());
     }
-    let head = all.iter().find(|history| history.branch.name == choice.branch);
+    let head = all.iter().find(|history| history.branch.name == choice.branch.name);
     let restorable = describe(head.into_iter().flat_map(|head| branches::ancestry(all, head)));
     Err(Cause::OutsideWindow.because(format!("the log up to {} has not reached the store; {restorable}", choice.time)))
 }

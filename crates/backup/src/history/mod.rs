@@ -2,6 +2,7 @@
 
 mod branches;
 mod choose;
+pub mod journal;
 mod log;
 mod ranges;
 mod retention;
@@ -13,11 +14,12 @@ use std::time::Duration;
 use api::backup::Period;
 pub use api::names::range_of;
 use jiff::Timestamp;
-use protocol::backup::Inventory;
+use protocol::backup::{Inventory, Target};
 use protocol::{Branch, Time};
 
 pub use self::branches::{heads, link};
 pub use self::choose::{Choice, check_log_covers, choose};
+use self::journal::{Replay, Run};
 pub use self::log::{Chain, RecoverableRange, WalStream, absorbed, continuation, recoverable_range};
 pub use self::ranges::{Misplaced, StoredShard, check_range};
 pub use self::retention::{Expired, expired, expired_with_split};
@@ -27,9 +29,10 @@ use crate::format::{Manifest, Verification};
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub branch: Branch,
-    /// Oldest first, as are the streams.
+    /// Oldest first, as are the streams and the runs.
     pub backups: Vec<StoredBackup>,
     pub streams: Vec<WalStream>,
+    pub journal: Vec<Run>,
     /// The backups whose manifests are damaged.
     pub unreadable: Vec<String>,
     /// Whether the branch holds any backup data, even without a manifest.
@@ -65,7 +68,23 @@ impl History {
     pub fn last_write(&self) -> Timestamp {
         let backups = self.backups.iter().map(|backup| backup.manifest.finished_at);
         let log = self.streams.iter().filter_map(WalStream::last_write);
-        backups.chain(log).fold(self.branch.created_at, Timestamp::max)
+        let journal = self.journal.iter().filter_map(Run::last_write);
+        backups.chain(log).chain(journal).fold(self.branch.created_at, Timestamp::max)
+    }
+
+    /// Whether `target` is from before the first backup of a split's child, which starts from its parent's.
+    pub fn needs_inheritance(&self, target: &Target) -> bool {
+        let has_none_by = |time| self.backups.iter().all(|backup| backup.manifest.finished_at > time);
+        self.branch.inherits.is_some()
+            && match target {
+                Target::Latest => self.backups.is_empty() && self.unreadable.is_empty(),
+                Target::Time(time) => self.branch.created_at <= *time && has_none_by(*time),
+                Target::Backup(_) => false,
+            }
+    }
+
+    fn journal_after(&self, snapshot: &StoredBackup) -> Option<Replay> {
+        Replay::of(&self.journal, &snapshot.manifest, Timestamp::MAX)
     }
 
     /// Whether its backups come with a log, which restores the moments between them.
@@ -113,10 +132,16 @@ impl History {
         Some(Window { from, until: range.until, is_open: range.is_open })
     }
 
-    /// Oldest first, with those that overlap joined. There are several after a gap in the log.
+    /// The periods in which any moment can be restored, oldest first. There are several after a gap in the log.
     pub fn windows(&self) -> Vec<Window> {
+        let continuous = |backup: &StoredBackup| match (self.window(backup)?, self.journal_after(backup)) {
+            (window, Some(Replay { until, is_open, .. })) => {
+                Some(Window { until: until.max(window.from), is_open, ..window })
+            }
+            (window, None) => backup.manifest.log.is_some().then_some(window),
+        };
         let mut joined: Vec<Window> = Vec::new();
-        for window in self.backups.iter().filter_map(|backup| self.window(backup)) {
+        for window in self.backups.iter().filter_map(continuous) {
             match joined.last_mut() {
                 Some(last) if last.is_open || last.until >= window.from => {
                     last.until = last.until.max(window.until);
@@ -130,26 +155,29 @@ impl History {
 
     /// The restorable periods, in words.
     pub fn describe_windows(&self) -> Vec<String> {
-        let describe = |Window { from, until, .. }| match self.has_log() {
-            true => Period { from: Time(from), until: Time(until) }.describe(true),
-            false => {
-                format!("only snapshots, of which a time gets the last before it, from {} on", Time(from).rounded_up())
-            }
-        };
-        self.windows().into_iter().map(describe).collect()
+        let stands_alone = |backup: &&StoredBackup| !backup.manifest.is_continuous() && !backup.has_failed();
+        let snapshots = self.backups.iter().find(stands_alone).map(|first| {
+            let from = Time(first.manifest.finished_at).rounded_up();
+            format!("only snapshots, of which a time gets the last before it, from {from} on")
+        });
+        let describe = |Window { from, until, .. }| Period { from: Time(from), until: Time(until) }.describe(true);
+        snapshots.into_iter().chain(self.windows().into_iter().map(describe)).collect()
     }
 
     /// `can_read` says whether the key to a backup is at hand.
     pub fn inventory(&self, can_read: impl Fn(&Manifest) -> bool) -> Inventory {
         let is_good =
             |backup: &&StoredBackup| can_read(&backup.manifest) && self.window(backup).is_some_and(|it| it.is_open);
-        let good: Vec<&StoredBackup> = self.backups.iter().filter(is_good).collect();
+        let mut good: Vec<&StoredBackup> = self.backups.iter().filter(is_good).collect();
+        if good.last().is_some_and(|last| last.manifest.journal.is_some()) {
+            good.retain(|snapshot| self.journal_after(snapshot).is_some_and(|replay| replay.is_open));
+        }
         Inventory {
             revision: String::new(),
             last: good.last().map(|backup| (backup.manifest.name.clone(), backup.manifest.finished_at)),
             verified_at: good.iter().rfind(|backup| backup.is_verified()).map(|backup| backup.manifest.finished_at),
             restorable_from: good.first().map(|backup| backup.manifest.finished_at),
-            continuous: good.last().is_some_and(|backup| backup.manifest.log.is_some()),
+            continuous: good.last().is_some_and(|backup| backup.manifest.is_continuous()),
         }
     }
 }

@@ -32,7 +32,8 @@ impl<'s> Holder<'s> {
         let mut all = shard.histories.iter().filter(|history| !history.branch.before_cut_over);
         let history = match target {
             Target::Latest => branches::heads(&shard.histories).pop().filter(|it| !it.branch.before_cut_over),
-            Target::Time(time) => all.rfind(|it| it.branch.created_at <= *time && !it.backups.is_empty()),
+            Target::Time(time) => all
+                .rfind(|it| it.branch.created_at <= *time && (!it.backups.is_empty() || it.branch.inherits.is_some())),
             Target::Backup(name) => {
                 all.rfind(|it| it.backups.iter().any(|backup| is_named(&backup.manifest.name, name)))
             }

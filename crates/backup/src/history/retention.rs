@@ -4,17 +4,19 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use protocol::Ancestor;
-use protocol::backup::cutoff;
+use protocol::backup::{Target, cutoff};
 
 use super::branches::LAST_WRITES;
-use super::{History, StoredBackup, StoredShard};
+use super::{History, StoredBackup, StoredShard, journal};
 use crate::format::Manifest;
+use crate::format::journal::RunName;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Expired {
     pub backups: Vec<Manifest>,
     /// No backup that stays needs the segments before this position.
     pub log_before: u64,
+    pub journal: Vec<RunName>,
     /// Whole branches, oldest first.
     pub branches: Vec<String>,
 }
@@ -39,10 +41,13 @@ pub fn expired(all: &[History], own: &History, keep_days: u16, now: Timestamp) -
         wanted.flat_map(|it| own.chain(it).unwrap_or_else(|| vec![it])).map(|it| &it.manifest.name).collect();
     let (kept, gone): (Vec<&StoredBackup>, Vec<&StoredBackup>) =
         own.backups.iter().partition(|backup| needed.contains(&backup.manifest.name));
-    let needed_from = kept.iter().filter_map(|backup| Some(backup.manifest.log.as_ref()?.range.start)).min();
+    // The moments before a child's first backup take all of its log.
+    let starts = if own.needs_inheritance(&Target::Time(cutoff.max(own.branch.created_at))) { &[] } else { &kept[..] };
+    let needed_from = starts.iter().filter_map(|backup| Some(backup.manifest.log.as_ref()?.range.start)).min();
     Expired {
         backups: gone.into_iter().map(|backup| backup.manifest.clone()).collect(),
         log_before: needed_from.unwrap_or(0),
+        journal: starts.first().map(|oldest| journal::runs_before(&own.journal, &oldest.manifest)).unwrap_or_default(),
         branches: expired_branches(all, own, cutoff),
     }
 }
@@ -66,12 +71,14 @@ fn expired_branches(all: &[History], own: &History, cutoff: Timestamp) -> Vec<St
     expired
 }
 
-/// The branches of a shard that was split, if no kept moment is from before that, and later shards have backups of all
-/// of its keys. `shards` are those whose ranges overlap its own.
+/// The branches of a shard that was split, once later shards have backups of all of its keys for every kept moment.
+/// `shards` are those whose ranges overlap its own.
 pub fn expired_with_split(ancestor: &Ancestor, shards: &[StoredShard], keep_days: u16, now: Timestamp) -> Vec<String> {
     let is_restorable = |history: &History| {
         let last = history.inventory(|_| true).last;
-        !history.branch.before_cut_over && last.is_some_and(|(_, finished_at)| finished_at > ancestor.until)
+        !history.branch.before_cut_over
+            && last.is_some_and(|(_, finished_at)| finished_at > ancestor.until)
+            && !history.needs_inheritance(&Target::Time(cutoff(keep_days, now)))
     };
     let heirs = shards
         .iter()

@@ -167,7 +167,7 @@ fn rival_histories_wait_for_a_choice() {
         let all = [first.clone(), branch("b", 5, parent, vec![snapshot(6)], vec![])];
         assert_eq!(chosen(&all, Target::Latest), Err(Cause::RivalHistories));
         let choice = try_choose(&all, Target::Latest, &["b"]).unwrap().unwrap();
-        assert_eq!((choice.branch, choice.rivals), ("b".into(), vec!["a".into()]));
+        assert_eq!((choice.branch.name, choice.rivals), ("b".into(), vec!["a".into()]));
     }
 }
 
@@ -365,4 +365,12 @@ fn a_splits_parent_expires_only_once_no_kept_moment_is_its_own_and_every_child_i
     for (second, now) in [(vec![backed_up("b", 11)], 34), (Vec::new(), 35), (vec![backed_up("stale", 5)], 35)] {
         assert!(expired(second, now).is_empty());
     }
+}
+
+#[test]
+fn a_splits_child_keeps_the_log_before_its_first_backup_for_as_long_as_those_moments() {
+    let mut child = branch("a", 10, None, vec![base(12, 1, 8..9)], vec![stream(1, None, &[(0..12, 13)])]);
+    child.branch.inherits = Some(Box::default());
+    let log_before = |now| expired(std::slice::from_ref(&child), &child, 1, hour(now)).log_before / QUARTER;
+    assert_eq!([13, 35, 37].map(log_before), [0, 0, 8]);
 }

@@ -6,12 +6,13 @@ use std::pin::pin;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
+use protocol::backup::Target;
 use protocol::{Branch, Cause};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::stream::blocking;
-use super::{Result, Store};
+use super::{Result, Store, journal};
 use crate::format::{INCREMENTAL, Index, Manifest, PartialSegment, StreamHeader, Verification};
 use crate::history::{self, Chain, History, StoredBackup, WalStream};
 use crate::wal::Layout;
@@ -68,6 +69,15 @@ pub async fn histories(shard: &Store) -> Result<Vec<History>> {
     Ok(all)
 }
 
+/// The same, with the parent's backups and log in a branch that needs them for `target`.
+pub async fn histories_for(shard: &Store, target: &Target) -> Result<Vec<History>> {
+    let mut all = histories(shard).await?;
+    for child in all.iter_mut().filter(|history| history.needs_inheritance(target)) {
+        *child = history(&shard.branch(&child.branch), child.branch.clone()).await?;
+    }
+    Ok(all)
+}
+
 pub async fn history(store: &Store, branch: Branch) -> Result<History> {
     // An incremental backup is written after its base, and removed before it.
     let mut manifests = documents::<Manifest>(&store.below(INCREMENTAL).below("backups")).await?;
@@ -75,6 +85,7 @@ pub async fn history(store: &Store, branch: Branch) -> Result<History> {
     let mut verifications = documents::<Verification>(&store.below("verifications")).await?;
     // Read the log after the manifests: a manifest is written only once its log is stored.
     let mut history = History { branch, streams: streams(store).await?, ..History::default() };
+    history.journal = journal::runs(store).await?;
     history.has_parts = !manifests.is_empty() || !store.below("data").children().await?.0.is_empty();
     for (name, manifest) in manifests {
         let verification = verifications.remove(&name).flatten();

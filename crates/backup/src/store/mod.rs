@@ -6,18 +6,21 @@ pub mod commits;
 mod connect;
 #[cfg(test)]
 mod faults;
+pub mod journal;
 pub mod log;
 #[cfg(any(test, feature = "mock"))]
 pub mod mock;
 pub mod pack;
 pub mod prune;
 pub mod resume;
+mod spool;
 pub mod stream;
 #[cfg(test)]
 mod tests;
 mod transport;
 pub mod unpack;
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,13 +32,14 @@ use jiff::Timestamp;
 use object_store::client::HttpError;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
-use protocol::{Cause, Problem};
+use protocol::{Branch, Cause, Problem};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 pub use self::codec::{Codec, buffer};
 pub use self::connect::Access;
+pub use self::spool::Spool;
 use self::transport::Failure;
 
 pub type Result<T = ()> = std::result::Result<T, Problem>;
@@ -51,6 +55,9 @@ pub struct Store {
     /// Such as `s3://backups`.
     bucket: String,
     directory: Path,
+    /// A second directory, which is only read: it adds to listings, and has the objects that the first lacks.
+    inherited: Option<Path>,
+    spool: Option<Arc<Spool>>,
     pub codec: Codec,
     /// How long a request is repeated, beyond the client's own few tries.
     patience: Duration,
@@ -66,7 +73,8 @@ pub struct Entry {
 
 impl Store {
     fn new(objects: Arc<dyn ObjectStore>, bucket: String, directory: Path, codec: Codec) -> Self {
-        Self { objects, bucket, directory, codec, patience: Duration::ZERO, lacks_conditional_writes: Arc::default() }
+        let (inherited, spool, patience, lacks_conditional_writes) = Default::default();
+        Self { objects, bucket, directory, inherited, spool, codec, patience, lacks_conditional_writes }
     }
 
     /// For long work, such as a backup or a restore: each read and write outlasts an outage of some minutes.
@@ -75,16 +83,35 @@ impl Store {
     }
 
     pub fn below(&self, name: &str) -> Self {
-        Self { directory: self.path(name), ..self.clone() }
+        let inherited = self.inherited.as_ref().map(|directory| join(directory, name));
+        Self { directory: self.path(name), inherited, ..self.clone() }
+    }
+
+    /// A branch of this shard, with what it has inherited in a split.
+    pub fn branch(&self, branch: &Branch) -> Self {
+        let namespace = self.directory.parent().unwrap_or_default();
+        let inherited = branch.inherits.as_ref().map(|it| join(&join(&namespace, &it.shard), &it.branch));
+        Self { inherited, ..self.below(&branch.name) }
+    }
+
+    pub fn through(self, spool: &Arc<Spool>) -> Self {
+        Self { spool: Some(spool.clone()), ..self }
+    }
+
+    pub fn without_inheritance(self) -> Self {
+        Self { inherited: None, ..self }
+    }
+
+    fn directories(&self) -> impl Iterator<Item = &Path> {
+        [&self.directory].into_iter().chain(&self.inherited)
     }
 
     pub fn without_key(self) -> Self {
         Self { codec: Codec::default(), ..self }
     }
 
-    /// `Path` escapes each component, so no name leads out of the directory.
     fn path(&self, name: &str) -> Path {
-        self.directory.parts().chain(Path::from(name).parts()).collect()
+        join(&self.directory, name)
     }
 
     pub fn url(&self, name: &str) -> String {
@@ -140,14 +167,25 @@ impl Store {
     }
 
     pub async fn find(&self, name: &str) -> Result<Option<Bytes>> {
-        self.persist(|| self.try_find(name)).await
+        let Some(spool) = &self.spool else { return self.persist(|| self.try_find(name)).await };
+        if let Some(content) = spool.take(&self.path(name)).await {
+            return Ok(Some(content));
+        }
+        let found = self.persist(|| self.try_find(name)).await?;
+        if let Some(content) = &found {
+            spool.keep(&self.path(name), content).await;
+        }
+        Ok(found)
     }
 
     async fn try_find(&self, name: &str) -> Result<Option<Bytes>> {
-        match async { self.objects.get(&self.path(name)).await?.bytes().await }.await {
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            result => result.map(Some).map_err(|error| self.explain("read", &error)),
+        for directory in self.directories() {
+            match async { self.objects.get(&join(directory, name)).await?.bytes().await }.await {
+                Err(object_store::Error::NotFound { .. }) => {}
+                result => return result.map(Some).map_err(|error| self.explain("read", &error)),
+            }
         }
+        Ok(None)
     }
 
     pub async fn get(&self, name: &str) -> Result<Bytes> {
@@ -166,19 +204,20 @@ impl Store {
             name: object.location.parts().skip(depth).collect::<Path>().into(),
             modified: Timestamp::from_second(object.last_modified.timestamp()).unwrap_or_default(),
         };
-        self.objects.list(Some(&self.directory)).map_ok(entry).map_err(move |error| store.explain("list", &error))
+        let listings = Vec::from_iter(self.directories().map(|directory| self.objects.list(Some(directory))));
+        futures::stream::iter(listings).flatten().map_ok(entry).map_err(move |error| store.explain("list", &error))
     }
 
     /// The names of the subdirectories and of the objects directly in this directory, sorted.
     pub async fn children(&self) -> Result<(Vec<String>, Vec<String>)> {
-        let list = || self.objects.list_with_delimiter(Some(&self.directory));
-        let listed = self.persist(|| list().map_err(|error| self.explain("list", &error))).await?;
-        let names = |paths: Vec<Path>| {
-            let mut names: Vec<String> = paths.iter().filter_map(Path::filename).map(Into::into).collect();
-            names.sort();
-            names
-        };
-        Ok((names(listed.common_prefixes), names(listed.objects.into_iter().map(|object| object.location).collect())))
+        let (mut directories, mut files) = (BTreeSet::new(), BTreeSet::new());
+        for directory in self.directories() {
+            let list = || self.objects.list_with_delimiter(Some(directory));
+            let listed = self.persist(|| list().map_err(|error| self.explain("list", &error))).await?;
+            directories.extend(listed.common_prefixes.iter().filter_map(Path::filename).map(String::from));
+            files.extend(listed.objects.iter().filter_map(|object| object.location.filename()).map(String::from));
+        }
+        Ok((Vec::from_iter(directories), Vec::from_iter(files)))
     }
 
     pub async fn remove(&self, names: Vec<String>) -> Result {
@@ -218,6 +257,11 @@ impl Store {
         let fix = "check url, region and the login, which credentialsSecret has";
         Cause::StoreRefused.because(format!("cannot {verb} {bucket}: {why}; {fix}"))
     }
+}
+
+/// `Path` escapes each component, so no name leads out of the directory.
+fn join(directory: &Path, name: &str) -> Path {
+    directory.parts().chain(Path::from(name).parts()).collect()
 }
 
 fn causes<'e>(error: &'e (dyn Error + 'static)) -> impl Iterator<Item = &'e (dyn Error + 'static)> {

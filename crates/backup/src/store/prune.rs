@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::catalog::index_name;
-use super::{Entry, Result, Store};
+use super::{Entry, Result, Store, journal};
 use crate::format::INCREMENTAL;
 use crate::history::{Expired, History};
 
@@ -19,6 +19,9 @@ pub async fn prune(shard: &Store, own: &History, expired: &Expired, now: Timesta
         store.below("data").below(&backup.stream.directory).remove_where(|_| true).await?;
     }
     prune_log(&branch, own, expired.log_before).await?;
+    for run in &expired.journal {
+        journal::directory(&branch, run).remove_where(|_| true).await?;
+    }
     // A damaged manifest may yet be repaired, and nobody knows which parts belong to it.
     if own.unreadable.is_empty() {
         prune_abandoned(&branch, own, now).await?;

@@ -30,11 +30,11 @@ impl BackUp for Commands {
         let engine = inputs.settings.definition.as_ref().ok_or_else(|| missing(name))?;
         let declared = engine.commands.backup.as_ref().ok_or_else(|| missing(name))?;
         let values = environment::values_of(&worker.tablet, &worker.volume, &inputs, engine);
-        let Dump { bytes, end } =
+        let Dump { bytes, end, journal } =
             Dump::of(worker, &mut environment::command_with(&values, declared, &[])).during(name)?;
         // Spawned now, so that a command which overruns its timeout is killed, and its output ends.
         let end = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(timeout(patience(declared), end)));
-        Ok(Dump { bytes, end: async move { end.await.during(name)?.during(name)?.during(name) }.boxed() })
+        Ok(Dump { bytes, journal, end: async move { end.await.during(name)?.during(name)?.during(name) }.boxed() })
     }
 
     async fn restore(&mut self, source: Source<'_>) -> store::Result {

@@ -15,7 +15,9 @@ impl Commands {
         let Trim { sharding, keep, within } = match maintenance {
             MaintenanceTask::Check { sharding, range, .. } => Trim { sharding, keep: range.clone(), within: range },
             MaintenanceTask::Trim(trim) => trim,
-            MaintenanceTask::Analyze => return Box::pin(async { Err(Error::Unsupported) }),
+            MaintenanceTask::Shrink(_) | MaintenanceTask::Analyze => {
+                return Box::pin(async { Err(Error::Unsupported) });
+            }
         };
         let Some(declared) = &self.engine.commands.trim else { return Box::pin(async { Err(missing(NAME)) }) };
         let extra = [

@@ -14,7 +14,7 @@ use super::gateway::{self, LOCAL, Refusal};
 /// Changing root's password takes the old one, so the last that worked is kept beside the data that it guards.
 pub const LAST_PASSWORD: &str = "root-password";
 /// A second superuser, with which the agent puts root's password back when somebody has changed it.
-const AGENT: &str = "shardwright-agent";
+pub const AGENT: &str = "shardwright-agent";
 const APP_ROLE: &str = "shardwright-app";
 /// Starts the name of an empty role that says what the application's user is called, for when that changes.
 const USERNAME_MARK: &str = "shardwright-username:";

@@ -1,14 +1,19 @@
 //! Requests to etcd's JSON gateway, and logging in for them.
 
+use std::io;
 use std::time::Duration;
 
 use agent::http::Server;
 use agent::inputs::Account;
 use agent::{During, Error, Result};
 use api::text;
+use futures::stream::BoxStream;
+use futures::{StreamExt, stream};
 use serde_json::{Value, json};
+use tokio::io::AsyncBufReadExt;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
+use tokio_util::io::StreamReader;
 
 pub const CLIENT_PORT: u16 = 2379;
 pub static LOCAL: Server = Server::local(CLIENT_PORT);
@@ -22,6 +27,19 @@ pub fn number(value: &Value) -> u64 {
 
 pub async fn post(member: &Server, path: &str, body: &Value, token: Option<&str>) -> Result<Value> {
     member.request(&format!("/v3/{path}"), Some(body), token).await
+}
+
+/// The results of a call to the local member that answers with a stream.
+pub async fn answers(path: &str, body: &Value, token: &str) -> Result<BoxStream<'static, io::Result<Value>>> {
+    let lines = StreamReader::new(LOCAL.download(&format!("/v3/{path}"), Some(body), token).await?).lines();
+    let results = stream::try_unfold(lines, |mut lines| async move {
+        let Some(line) = lines.next_line().await? else { return Ok(None) };
+        match serde_json::from_str::<Value>(&line)? {
+            mut answer if answer["error"].is_null() && answer.is_object() => Ok(Some((answer["result"].take(), lines))),
+            answer => Err(io::Error::other(text(&answer["error"]["message"]).to_owned())),
+        }
+    });
+    Ok(results.boxed())
 }
 
 pub async fn log_in(member: &Server, account: &Account) -> Result<String> {
@@ -67,6 +85,10 @@ pub struct Session {
 }
 
 impl Session {
+    pub fn with(token: String) -> Self {
+        Self { token: Some(token), ..Self::default() }
+    }
+
     /// Logs in with the first of the accounts that works.
     pub async fn log_in(&mut self, accounts: Vec<Account>) -> Result {
         let attempts = async move {

@@ -90,10 +90,10 @@ impl Etcd {
 
     /// `cluster` and `state` matter only to a member without data.
     async fn launch(&mut self, cluster: &[&str], state: &str) -> Result {
-        self.launch_with(cluster, state, None).await
+        self.launch_with(cluster, state, &[]).await
     }
 
-    async fn launch_with(&mut self, cluster: &[&str], state: &str, last_flag: Option<String>) -> Result {
+    async fn launch_with(&mut self, cluster: &[&str], state: &str, last_flags: &[&str]) -> Result {
         self.context.guard_version(&RULES).await?;
         (self.access, self.users) = (self.context.inputs.access.clone(), None);
         let (tablet, stage) = (&self.context.tablet, self.access.stage);
@@ -121,7 +121,7 @@ impl Etcd {
         command.args(defaults.map(|(name, value)| format!("--{name}={value}")));
         command.args(flags(&self.context.inputs.settings.config));
         let ours = ours.into_iter().chain(network::listening(tablet, stage, self.context.version));
-        command.args(ours.map(|(name, value)| format!("--{name}={value}"))).args(last_flag);
+        command.args(ours.map(|(name, value)| format!("--{name}={value}"))).args(last_flags);
         (self.session, self.application, self.status) = (Session::default(), None, Value::Null);
         self.context.spawn(&mut command)
     }
@@ -327,7 +327,7 @@ impl Driver for Etcd {
 impl Join for Etcd {
     async fn rebuild_alone(&mut self) -> Result {
         self.context.guard_version(&RULES).await?;
-        self.rebuild().await?;
+        self.rebuild(rebuild::Revision::Raised).await?;
         self.start_rebuilt().await
     }
 

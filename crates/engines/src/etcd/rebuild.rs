@@ -12,6 +12,12 @@ use super::Etcd;
 
 pub const DATABASE: &str = "snap/db";
 
+#[derive(PartialEq)]
+pub enum Revision {
+    Kept,
+    Raised,
+}
+
 pub fn snapshot_tool() -> Command {
     let mut command = Command::new(if is_on_path("etcdutl") { "etcdutl" } else { "etcdctl" });
     command.arg("snapshot");
@@ -21,7 +27,7 @@ pub fn snapshot_tool() -> Command {
 impl Etcd {
     /// Restoring its database as a snapshot gives a new cluster id, so it never talks to a member of the old cluster,
     /// as it would under `--force-new-cluster`.
-    pub(super) async fn rebuild(&mut self) -> Result {
+    pub(super) async fn rebuild(&mut self, revision: Revision) -> Result {
         let data = self.context.volume.data();
         let (member, former, draft) = (data.join("member"), data.join("member.former"), data.join("rebuilt"));
         // A try that was interrupted may have got this far, or further.
@@ -37,7 +43,9 @@ impl Etcd {
         restore.args(["--initial-cluster", &format!("{}={address}", tablet.name)]);
         // The cluster's and the member's id come from this, so it must differ from any that was used before.
         restore.args(["--initial-cluster-token", &jiff::Timestamp::now().to_string()]);
-        restore.args(self.flags_to_raise_revision(&former.join(DATABASE)).await?);
+        if revision == Revision::Raised {
+            restore.args(self.flags_to_raise_revision(&former.join(DATABASE)).await?);
+        }
         self.context.processes.run(&mut restore, true).await?;
         fs::rename(draft.join("member"), member)
             .and_then(|()| File::open(&data)?.sync_all())

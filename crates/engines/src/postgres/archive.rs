@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use agent::During;
+use agent::backup::pace::{Pace, SECRETS_INTERVAL};
 use agent::backup::{Destination, Worker};
 use agent::inputs::Inputs;
 use agent::tablet::AgentState;
@@ -23,17 +24,13 @@ use backup::wal::changes::{Changes, LOOKAHEAD};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use protocol::{Cause, Problem, TermHistory};
+use protocol::{Cause, TermHistory};
 use tokio::time::{Instant, timeout};
 
 use super::control::Control;
 use super::options;
 use super::sql::Session;
 
-/// This interval, plus the time of one write to the store, bounds the data that is lost if every volume is.
-const INTERVAL: Duration = Duration::from_secs(2);
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
-const SECRETS_INTERVAL: Duration = Duration::from_secs(60);
 /// A bucket that expires objects by age would otherwise remove a stream's header while its log is needed.
 const LONGEST_STREAM: Duration = Duration::from_secs(24 * 3600);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -135,29 +132,8 @@ impl Archiver {
         }
     }
 
-    /// A backup and the check before a restore wait for the log, so the pace is quicker while those are young.
-    async fn rest(&self, since: Instant, awaited_since: &mut Option<Instant>) {
-        loop {
-            let config = self.worker.state(|state| {
-                state.backup_config().map(|it| (it.log_interval, it.take.is_some() || it.check.is_some()))
-            });
-            let (given, is_awaited) = config.unwrap_or_default();
-            *awaited_since = is_awaited.then(|| awaited_since.unwrap_or_else(Instant::now));
-            let quicker = awaited_since.map(|since| (since.elapsed() / 20).clamp(SHORTEST_INTERVAL, INTERVAL));
-            let interval = given.map_or(INTERVAL, |it| it.0).min(quicker.unwrap_or(Duration::MAX));
-            let left = interval.saturating_sub(since.elapsed());
-            let has_changed = self.worker.until(|state| {
-                (state.backup_config().is_some_and(|it| it.take.is_some() || it.check.is_some()) != is_awaited)
-                    .then_some(())
-            });
-            if timeout(left, has_changed).await.is_err() {
-                return;
-            }
-        }
-    }
-
     async fn keep_up(&mut self, config: &ArchiverConfig) {
-        let mut awaited_since = None;
+        let mut pace = Pace::default();
         loop {
             let (began, now) = (Instant::now(), Timestamp::now());
             // An engine that does not answer is the supervisor's to report.
@@ -171,16 +147,9 @@ impl Archiver {
                 if config.split_at.is_some() && failure.is_none() {
                     self.worker.report(|report| report.has_unstored_log = false);
                 }
-                self.report(failure);
+                self.worker.report_archive(failure);
             }
-            self.rest(began, &mut awaited_since).await;
-        }
-    }
-
-    fn report(&self, failure: Option<Problem>) {
-        if self.worker.state(|state| state.backups.report.archive_failure != failure) {
-            failure.iter().for_each(|failure| tracing::warn!("cannot archive the log: {failure}"));
-            self.worker.report(|report| report.archive_failure = failure);
+            pace.rest(&self.worker, began).await;
         }
     }
 
@@ -237,7 +206,8 @@ impl Archiver {
 
         let kept = oldest_kept(&directory, &layout, positions.end)..positions.end;
         let first = layout.segment_start(positions.redo);
-        let (parent, from) = match resume::find(&branch, &config.term_history, &layout, kept).await? {
+        let stored = shard.branch(&config.destination.branch);
+        let (parent, from) = match resume::find(&stored, &config.term_history, &layout, kept).await? {
             Resumption::After(parent, from) => (Some(parent), from),
             Resumption::First => (None, first),
             Resumption::Gap => {

@@ -15,7 +15,7 @@ use std::{fs, io};
 
 use agent::During;
 use agent::backup::Worker;
-use agent::backup::driver::{BackUp, Copied, Order, Source};
+use agent::backup::driver::{Archive, BackUp, Copied, Order, Source};
 use agent::driver::Driver;
 use agent::driver::version::Version;
 use agent::volume::remove;
@@ -49,7 +49,7 @@ pub fn recovery_settings(timeline: u32) -> Vec<Setting> {
 }
 
 impl BackUp for Postgres {
-    const HAS_LOG: bool = true;
+    const ARCHIVE: Archive = Archive::Log;
 
     fn server() -> Option<&'static str> {
         Some(RULES.program)

@@ -111,7 +111,7 @@ impl Postgres {
                 isolation: true,
                 slots: self.context.driver_inputs.peers.iter().filter_map(slot_of).collect(),
                 failover_slots: to_follow,
-                archived: None,
+                ..ReplicationInfo::default()
             },
             accounts_drifted: leading && state.logins != self.logins,
             status: AgentStatus {

@@ -3,6 +3,7 @@
 mod access;
 mod archive;
 mod backup;
+mod clone;
 mod config;
 mod control;
 mod hba;
@@ -24,7 +25,6 @@ mod users;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use agent::catalog::Catalog;
@@ -398,6 +398,7 @@ impl Driver for Postgres {
                     split::check(&admin, &Proposal::new(sharding, range, children)).await
                 }
                 MaintenanceTask::Trim(trim) => split::trim::run(&admin, &trim, &percent).await,
+                MaintenanceTask::Shrink(sharding) => split::shrink::run(&admin, &sharding).await,
                 MaintenanceTask::Analyze => upgrade::analyze(&admin).await,
             }
         })
@@ -426,29 +427,7 @@ impl Replicate for Postgres {
         self.remove_draft()?;
         self.note_leader();
         self.write_files()?;
-        let mut backup = Command::new("pg_basebackup");
-        backup.args(["--checkpoint=fast", "--wal-method=stream", "--no-password", "--no-manifest"]);
-        // The leader's slot keeps the log until this tablet follows. An older agent sets no limit on slots: use none.
-        if self.upstream.is_some() {
-            let (leader, name) = (self.remote(address).await?, slots::name(&self.context.tablet.name));
-            let create = slots::Change::Create { name: name.clone(), reserved: false };
-            // The slot usually exists already.
-            drop(leader.row(&create.sql()).await);
-            if leader.row(&format!("SELECT 1 FROM pg_replication_slots WHERE slot_name = '{name}'")).await?.is_empty() {
-                // There is no room for a temporary slot either.
-                backup.arg("--no-slot");
-            } else {
-                backup.arg("--slot").arg(name);
-            }
-        }
-        // A stall must not throw an hour's copy away.
-        let options = options::for_server(self.major(), Privilege::Ordinary);
-        let patient =
-            format!("tcp_user_timeout=120000 options={}", config::quote(&(options + " -cwal_sender_timeout=120s")));
-        backup
-            .arg("--dbname")
-            .arg(format!("{} {patient}", config::connection(address, self.replicator(), self.tls_name().as_deref())));
-        self.context.processes.run(backup.arg("--pgdata").arg(self.context.volume.data()), true).await.map(drop)
+        self.copy_shard(address).await
     }
 
     async fn rewind(&mut self, address: &str, _: u64) -> Result {

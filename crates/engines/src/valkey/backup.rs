@@ -1,12 +1,16 @@
-//! A backup is a snapshot, such as a replica gets.
+//! A backup is a snapshot, such as a replica gets, and the journal is the replication stream.
 
+mod feed;
+#[cfg(test)]
+mod journal_tests;
+mod replay;
 #[cfg(test)]
 mod tests;
 mod transfer;
 
 use agent::Result;
-use agent::backup::Worker;
-use agent::backup::driver::{BackUp, Dump, Source};
+use agent::backup::driver::{Archive, BackUp, Dump, Source};
+use agent::backup::{Worker, journal};
 use agent::driver::Driver;
 use agent::driver::version::Version;
 use agent::inputs::Inputs;
@@ -14,9 +18,12 @@ use backup::store;
 use futures::FutureExt;
 use tokio_util::io::StreamReader;
 
+use self::transfer::Contents;
 use super::{Valkey, program, snapshot};
 
 impl BackUp for Valkey {
+    const ARCHIVE: Archive = Archive::Journal;
+
     fn server() -> Option<&'static str> {
         Some(program())
     }
@@ -26,8 +33,17 @@ impl BackUp for Valkey {
     }
 
     async fn dump(_: &Worker) -> Result<Dump> {
-        let snapshot = transfer::snapshot(&Inputs::read()?.accounts.admin.password).await?;
-        Ok(Dump { bytes: Box::pin(StreamReader::new(snapshot)), end: async { Ok(()) }.boxed() })
+        let password = Inputs::read()?.accounts.admin.password;
+        let (position, snapshot) = transfer::snapshot(&password, Contents::Everything).await?;
+        Ok(Dump {
+            bytes: Box::pin(StreamReader::new(snapshot)),
+            end: async { Ok(()) }.boxed(),
+            journal: Some(position),
+        })
+    }
+
+    async fn archive(worker: Worker) {
+        journal::archive::<feed::Replica>(worker).await
     }
 
     async fn restore(&mut self, source: Source<'_>) -> store::Result {
@@ -35,6 +51,10 @@ impl BackUp for Valkey {
         agent::backup::driver::save(source.data(), &directory.join(snapshot::FILE)).await?;
         // Without the mark, the server would ignore the snapshot and start from an empty append-only file.
         snapshot::mark(&directory)?;
-        Ok(self.initialize().await?)
+        self.initialize().await?;
+        match source.journal() {
+            Some((from, entries)) => self.replay(from, entries).await,
+            None => Ok(()),
+        }
     }
 }

@@ -34,7 +34,7 @@ use protocol::pod_layout::RUN_DIRECTORY;
 use protocol::{MaintenanceTask, Quorum};
 use redis::RedisResult;
 use redis::aio::MultiplexedConnection;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::config::{NEVER, NOWHERE, PORT, REPLICATOR};
 use self::trim::Tracking;
@@ -186,6 +186,21 @@ impl Valkey {
         self.command(&["REPLICAOF", NOWHERE[0], NOWHERE[1]]).await
     }
 
+    /// Waits until the server has copied the one that it follows, or has not been receiving for a while.
+    async fn await_copy(&mut self) -> Result {
+        let mut receiving_at = Instant::now();
+        while let info = self.info().await?
+            && !is(&info, "master_link_status", "up")
+            && receiving_at.elapsed() < CATCH_UP
+        {
+            if is(&info, "master_sync_in_progress", "1") {
+                receiving_at = Instant::now();
+            }
+            self.context.while_alive().await?;
+        }
+        Ok(())
+    }
+
     /// Follows, and waits until the leader's data is here and on disk. The engine itself drops what has diverged.
     async fn synchronise(&mut self, address: &str, term: u64) -> Result {
         self.follow(address, term).await?;
@@ -263,6 +278,9 @@ impl Driver for Valkey {
     }
 
     async fn stop(&mut self) -> Result {
+        // The server would wait for the journal's connection, which never acknowledges an offset.
+        let admin = self.accounts.admin.username.clone();
+        drop(timeout(CATCH_UP, self.attempt::<u32>(&["CLIENT", "KILL", "TYPE", "replica", "USER", &admin])).await);
         // A lone tablet has no offset to keep, and one that is still loading has nothing to save.
         let has_offset = self.placed && !self.context.driver_inputs.peers.is_empty();
         // The server answers only if it cannot shut down.
@@ -357,6 +375,11 @@ impl Replicate for Valkey {
 
     async fn clone_from(&mut self, address: &str, term: u64) -> Result {
         self.start(false).await?;
+        if let Some(follower) = self.context.follower_to_copy() {
+            // The leader then sends only what was written since.
+            self.follow(&follower, term).await?;
+            self.await_copy().await?;
+        }
         self.synchronise(address, term).await
     }
 
@@ -413,10 +436,11 @@ impl Replicate for Valkey {
                 .filter_map(|field| field.strip_prefix("offset=")?.parse().ok())
                 .all(|offset: u64| offset >= end)
         };
+        let is_journal = |replica: &String| replica.contains(",port=0,");
         let caught_up = |info: &Info| {
             info.iter()
                 .filter(|(field, _)| field.strip_prefix("slave").is_some_and(|index| index.parse::<u32>().is_ok()))
-                .all(|(_, replica)| has_all(replica))
+                .all(|(_, replica)| has_all(replica) || is_journal(replica))
         };
         self.wait_until(|info| caught_up(info) || Instant::now() >= deadline).await?;
         self.detach().await?;

@@ -35,7 +35,7 @@ pub async fn work_on(password: String, task: MaintenanceTask, tracking: Option<T
         (MaintenanceTask::Trim(order), None) => {
             Tracking::begin(&password, order.clone()).await?.trim(&order, percent).await
         }
-        (MaintenanceTask::Analyze, _) => Err(Error::Unsupported),
+        (MaintenanceTask::Shrink(_) | MaintenanceTask::Analyze, _) => Err(Error::Unsupported),
     }
 }
 

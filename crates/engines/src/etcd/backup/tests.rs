@@ -17,25 +17,25 @@ use crate::etcd::Etcd;
 use crate::etcd::gateway::{self, LOCAL, number};
 
 /// The application's client.
-struct Client(String);
+pub(super) struct Client(String);
 
 impl Client {
-    async fn new() -> Self {
+    pub(super) async fn new() -> Self {
         Self(gateway::log_in(&LOCAL, &Inputs::read().unwrap().accounts.app).await.unwrap())
     }
 
-    async fn call(&self, path: &str, body: Value) -> Value {
+    pub(super) async fn call(&self, path: &str, body: Value) -> Value {
         gateway::post(&LOCAL, path, &body, Some(&self.0)).await.unwrap()
     }
 
     /// Returns the revision of the write.
-    async fn put(&self, key: &str, lease: u64) -> u64 {
+    pub(super) async fn put(&self, key: &str, lease: u64) -> u64 {
         let put = json!({"key": STANDARD.encode(key), "value": STANDARD.encode(key), "lease": lease});
         number(&self.call("kv/put", put).await["header"]["revision"])
     }
 
     /// Each with its value, lease, version and revisions.
-    async fn keys(&self) -> Vec<Value> {
+    pub(super) async fn keys(&self) -> Vec<Value> {
         items(&self.call("kv/range", json!({"key": "AA==", "range_end": "AA=="})).await["kvs"]).to_vec()
     }
 

@@ -87,6 +87,7 @@ pub async fn copy(worker: &Worker, order: Order<'_>) -> Result<Copied> {
         stream,
         finished_at,
         log: Some(NeededLog { stream: own.name.clone(), range: start..end }),
+        journal: None,
         base,
         size_of_files: Some(size),
     })

@@ -148,6 +148,47 @@ fn a_shard_that_was_split_while_the_store_was_away_stores_its_last_log_even_from
 }
 
 #[test]
+fn a_restore_in_place_reads_each_part_from_the_store_once() {
+    in_pod(&["postgresql=18"], async |pod| {
+        let ((mock, store), mut shard) = (Mock::start(None).await, new_shard(&pod, &[]).await);
+        shard.store = store;
+        shard.bootstrap(None).await.unwrap();
+        TABLET.app("CREATE TABLE notes AS SELECT 1 AS id").await;
+        shard.back_up("first").await.unwrap();
+        write(2).await;
+        shard.back_up("second").await.unwrap();
+        write(3).await;
+        shard.stop().await;
+
+        let reads = || mock.count(|it| it.method == "GET" && it.key.contains("/data/"));
+        let mut checked = 0;
+        shard.restore_on_spare(Target::Latest, || checked = reads()).await.unwrap();
+        assert_eq!((notes().await.as_str(), reads()), ("1 2 3", checked));
+        assert!(!std::path::Path::new(protocol::pod_layout::VOLUME_DIRECTORY).join("spool").exists());
+    });
+}
+
+#[test]
+fn a_splits_child_restores_the_moments_before_its_first_backup_from_its_parents() {
+    in_pod(&["postgresql=18"], async |pod| {
+        let mut shard = new_shard(&pod, &[]).await;
+        shard.back_up("parents").await.unwrap();
+        write(1).await;
+        shard.split();
+        shard.promote().await;
+        let moment = write(2).await;
+        write(3).await;
+        shard.check(Target::Time(Timestamp::now())).await.unwrap();
+
+        let restored = shard.restore(Target::Latest).await.unwrap();
+        assert!(restored.backup.ends_with("parents"));
+        assert_eq!(notes().await, "1 2 3");
+        shard.restore_branch_of(moment).await.unwrap();
+        assert_eq!(notes().await, "1 2");
+    });
+}
+
+#[test]
 fn a_backup_of_another_major_version_is_refused_while_the_shard_serves() {
     in_pod(&["postgresql=18"], async |pod| {
         let mut shard = new_shard(&pod, &[]).await;

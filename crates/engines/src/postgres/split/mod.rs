@@ -1,4 +1,4 @@
-//! Splitting PostgreSQL's rows by key: the [`check`] before, the [`guard`] at the first write, and the [`trim`] after.
+//! Splitting PostgreSQL's rows by key: the [`check`] before, the [`guard`] at the first write, and then the [`trim`] and the [`shrink`].
 
 mod catalog;
 mod check;
@@ -10,6 +10,7 @@ mod owners;
 mod references;
 mod schema_check;
 mod sequences;
+pub mod shrink;
 mod sizes;
 #[cfg(test)]
 pub(super) mod tests;

@@ -72,6 +72,10 @@ impl<'a> Owners<'a> {
         self.session(&[table], &["SELECT", "DELETE"]).await
     }
 
+    pub async fn shrinking(&mut self, table: &Table) -> Result<&Session> {
+        self.session(&[table], &["SELECT", "UPDATE"]).await
+    }
+
     async fn session(&mut self, tables: &[&Table], privileges: &[&str]) -> Result<&Session> {
         let Database { name: database, session: admin, .. } = self.database;
         let rights = Rights {

@@ -37,7 +37,7 @@ const FILL: &str = "SET text hello
     XGROUP CREATE stream readers 0
     XREADGROUP GROUP readers first COUNT 1 STREAMS stream >";
 
-async fn run(server: &mut MultiplexedConnection, words: &str) -> Value {
+pub(super) async fn run(server: &mut MultiplexedConnection, words: &str) -> Value {
     let answer = redis::Cmd::new().arg(words.split_whitespace().collect::<Vec<_>>()).query_async(server).await;
     answer.unwrap_or_else(|error| panic!("{words}: {error}"))
 }

@@ -6,6 +6,7 @@
 use std::io;
 
 use agent::{During, Error, Result};
+use backup::format::journal::Position;
 use bytes::{Bytes, BytesMut};
 use futures::{Stream, stream};
 use protocol::pod_layout::RUN_DIRECTORY;
@@ -16,21 +17,36 @@ use crate::valkey::{connect, parse_info};
 
 const CHUNK: usize = 256 << 10;
 
-struct Connection(BufReader<UnixStream>);
+pub struct Connection(pub BufReader<UnixStream>);
 
 impl Connection {
+    pub async fn open(password: &str) -> Result<Self> {
+        let socket = UnixStream::connect(format!("{RUN_DIRECTORY}/valkey.sock")).await.during("connecting")?;
+        let mut connection = Self(BufReader::with_capacity(CHUNK, socket));
+        connection.ask(&["AUTH", password]).await??;
+        Ok(connection)
+    }
+
+    pub async fn send(&mut self, words: &[&str]) -> Result {
+        self.0.write_all(&redis::Cmd::new().arg(words).get_packed_command()).await.during(words[0])
+    }
+
     /// The answer's line. The inner error is the server's refusal.
-    async fn ask(&mut self, words: &[&str]) -> Result<Result<String>> {
-        self.0.write_all(&redis::Cmd::new().arg(words).get_packed_command()).await.during(words[0])?;
+    pub async fn ask(&mut self, words: &[&str]) -> Result<Result<String>> {
+        self.send(words).await?;
+        self.line(words[0]).await
+    }
+
+    async fn line(&mut self, command: &str) -> Result<Result<String>> {
         let mut line = String::new();
         // The server sends empty lines while it prepares a snapshot.
         while line.trim().is_empty() {
-            if self.0.read_line(&mut line).await.during(words[0])? == 0 {
-                return Err(Error::Failed(format!("{}: the server closed the connection", words[0])));
+            if self.0.read_line(&mut line).await.during(command)? == 0 {
+                return Err(Error::Failed(format!("{command}: the server closed the connection")));
             }
         }
         let line = line.trim();
-        Ok(line.strip_prefix('-').map_or(Ok(line.into()), |refusal| Err(refusal).during(words[0])))
+        Ok(line.strip_prefix('-').map_or(Ok(line.into()), |refusal| Err(refusal).during(command)))
     }
 }
 
@@ -72,24 +88,39 @@ impl SnapshotStream {
     }
 }
 
-/// The bytes of an RDB file. If they are incomplete, the last item is an error.
-pub async fn snapshot(password: &str) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
+#[derive(PartialEq)]
+pub enum Contents {
+    Everything,
+    Nothing,
+}
+
+/// An RDB file's place in the replication stream, and its bytes. If those are incomplete, the last item is an error.
+pub async fn snapshot(
+    password: &str,
+    contents: Contents,
+) -> Result<(Position, impl Stream<Item = io::Result<Bytes>> + use<>)> {
     let info: String =
         redis::cmd("INFO").arg("server").query_async(&mut connect(password).await?).await.during("INFO")?;
-    let socket = UnixStream::connect(format!("{RUN_DIRECTORY}/valkey.sock")).await.during("connecting")?;
-    let mut connection = Connection(BufReader::new(socket));
-    connection.ask(&["AUTH", password]).await??;
+    let mut connection = Connection::open(password).await?;
     connection.ask(&["REPLCONF", "capa", "eof", "rdb-only", "1"]).await??;
+    if contents == Contents::Nothing {
+        connection.ask(&["REPLCONF", "rdb-filter-only", ""]).await??;
+    }
     if let Some(version) = parse_info(&info).get("valkey_version") {
         // A server that refuses this has only one format.
         drop(connection.ask(&["REPLCONF", "version", version]).await?);
     }
-    let header = connection.ask(&["SYNC"]).await??;
+    let answer = connection.ask(&["PSYNC", "?", "-1"]).await??;
+    let (history, offset) = answer.trim_start_matches("+FULLRESYNC ").split_once(' ').unwrap_or_default();
+    let position =
+        Position { history: history.into(), offset: offset.parse().during("reading the snapshot's offset")? };
+    let header = connection.line("PSYNC").await??;
     let end = match header.strip_prefix("$EOF:") {
         Some(mark) => End::Mark(mark.into()),
         None => End::After(header.trim_start_matches('$').parse().during("reading the snapshot's length")?),
     };
-    Ok(stream::try_unfold(SnapshotStream { connection, end, held: BytesMut::new() }, async |mut transfer| {
+    let bytes = stream::try_unfold(SnapshotStream { connection, end, held: BytesMut::new() }, async |mut transfer| {
         Ok(transfer.next().await?.map(|bytes| (bytes, transfer)))
-    }))
+    });
+    Ok((position, bytes))
 }

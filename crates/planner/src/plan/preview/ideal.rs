@@ -88,7 +88,8 @@ fn run_shard(store: &mut Store, shard: &Object) -> Option<()> {
     let coordination = serde_json::from_value::<ShardSpec>(operator["spec"].clone()).ok()?.engine().ok()?.coordination;
     let key = Kind::ConfigMap.key(names::reports(shard.name()));
     let before = reports(store.at(&key)?);
-    for name in record.tablets.keys() {
+    let spare = operator["backups"]["spare"]["name"].as_str();
+    for name in record.tablets.keys().map(String::as_str).chain(spare) {
         let Some(pod) = store.get(Kind::Pod, name).filter(|pod| Pod::of(pod).is_ready) else { continue };
         let report = report(&record, coordination, pod, before.get(name));
         store.patch(key.clone(), &json!({"data": {name: protocol::json(&report).to_string()}}));

@@ -75,6 +75,12 @@ pub fn set_membership(shard: &mut ShardState, name: &str, membership: Membership
 }
 
 pub fn add_tablet<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>, pool: &str, kind: PoolType) -> String {
+    let name = next_name(shard, pass, pool);
+    insert_tablet(shard, pass, &name, Member { pool: pool.into(), kind, ..Member::default() });
+    name
+}
+
+pub fn next_name(shard: &mut ShardState, pass: &mut Pass, pool: &str) -> String {
     let mut ordinal = shard.record.ordinals.get(pool).copied().unwrap_or(0);
     let name = loop {
         let name = names::tablet(shard.owner.name(), pool, ordinal);
@@ -85,7 +91,6 @@ pub fn add_tablet<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>, pool:
         }
     };
     shard.record.edit().ordinals.insert(pool.into(), ordinal);
-    insert_tablet(shard, pass, &name, Member { pool: pool.into(), kind, ..Member::default() });
     name
 }
 

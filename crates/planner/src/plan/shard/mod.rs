@@ -69,6 +69,8 @@ pub struct ShardState<'a, 'w> {
     record: Record,
     stored: OperatorState,
     tablets: Vec<Tablet<'w>>,
+    /// Started ahead of a Restore, and not among `tablets`.
+    spare: Option<Tablet<'w>>,
     access: access::Delivery,
     /// The progress of the split of this shard, if one is under way.
     splitting: Option<Explanation>,

@@ -40,7 +40,8 @@ pub fn ensure_supporting_objects(shard: &ShardState, pass: &mut Pass) {
     access::ensure_network_policy(shard, pass);
     // A new shard makes no pod while another's ConfigMap has this name. So if there are pods, the ConfigMap is ours.
     let is_ours = shard.tablets.iter().any(|tablet| tablet.pod.is_some());
-    let tablets: Vec<String> = shard.record.tablets.keys().cloned().collect();
+    let spare = shard.stored.backups.spare.iter().map(|spare| &spare.name);
+    let tablets: Vec<String> = shard.record.tablets.keys().chain(spare).cloned().collect();
     reports::ensure_reports(shard, pass, render::resources::reports(&shard.owner), &tablets, is_ours);
 }
 
@@ -53,7 +54,7 @@ pub fn ensure_tablets(
 ) -> Option<Stall> {
     let may_start = has_credentials && !shard.spec.paused;
     let mut stall = None;
-    for tablet in shard.tablets.clone() {
+    for tablet in shard.tablets.iter().chain(shard.wanted_spare()).cloned() {
         let is_member = tablet.member.belongs();
         let mut has_volume = shard.blueprint(&tablet.member.pool).pool.storage.ephemeral;
         if is_member && !has_volume && !shard.spec.paused && (may_start || tablet.claim.is_some()) {
@@ -135,7 +136,8 @@ fn replace_unused_claim(shard: &ShardState, pass: &mut Pass, tablet: &Tablet) ->
 /// Claims that no tablet uses are annotated as retired, and follow `whenDeleted` like the others.
 fn keep_retired_claims(shard: &ShardState, pass: &mut Pass) {
     for claim in pass.related::<PersistentVolumeClaim>() {
-        if shard.record.tablets.contains_key(claim.name()) || claim.terminating() {
+        let is_spares = shard.spare.as_ref().is_some_and(|spare| spare.name == claim.name());
+        if shard.record.tablets.contains_key(claim.name()) || is_spares || claim.terminating() {
             continue;
         }
         let blueprint = shard.blueprint(claim.label(keys::POOL).unwrap_or_default());

@@ -9,6 +9,7 @@ use crate::observe::{self, ConfigMap, Pod};
 use crate::plan::Pass;
 use crate::plan::pods::{self, PodProblem};
 use crate::plan::shard::resize;
+use crate::plan::shard::transfer::Spare;
 
 /// More elections than any shard will see, and far too few to run out of terms.
 const MAX_TERM_STEP: u64 = 1 << 32;
@@ -30,6 +31,11 @@ pub fn observe_tablets<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) 
         }
         shard.tablets.push(tablet);
     }
+    shard.spare = shard.stored.backups.spare.as_ref().map(|spare| {
+        let tablet = observe_tablet(shard, pass, &spare.name, Spare::member());
+        let report = reports.remove(&spare.name).zip(tablet.pod).and_then(|(report, pod)| vet(shard, report, &pod));
+        Tablet { report, ..tablet }
+    });
     homes::note_homes(shard);
     resize::wake_for_resizes(shard, pass);
     assess_health(shard);

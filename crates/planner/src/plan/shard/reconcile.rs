@@ -37,6 +37,7 @@ pub fn plan<'w>(pass: &mut Pass<'w>, subject: &'w Object) -> Result<Summary, Sta
         record: Record::new(record),
         stored,
         tablets: Vec::new(),
+        spare: None,
         access: Default::default(),
         splitting: None,
         target,

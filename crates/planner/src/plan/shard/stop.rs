@@ -2,7 +2,7 @@
 
 use api::{Explanation, Kind, Reason};
 
-use super::{ShardState, fail_requests};
+use super::{ShardState, fail_requests, transfer};
 use crate::observe::{Node, Pod};
 use crate::plan::Pass;
 use crate::plan::requests::{self, RequestProgress};
@@ -46,6 +46,7 @@ pub fn stop<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) -> Explanat
     for scratch in pass.related_of_kind(Kind::Shard).filter(|other| other.name() != shard.subject.name()) {
         pass.delete(scratch);
     }
+    transfer::dismiss_spare(shard, pass);
     let why = Reason::Stopped.because(format!("{} is stopped", shard.subject.key()));
     fail_requests(pass, &why);
     requests::answer_all(pass, &RequestProgress::pending(why));

@@ -145,13 +145,13 @@ fn a_restore_stops_dependents_in_reverse_and_starts_them_when_the_data_is_back()
     let mut steps: Vec<String> = steps.iter().map(|step| format!("{} {}", step.action, step.object)).collect();
     steps.retain(|step| !step.starts_with("retire volume") && !step.starts_with("take backup"));
     let expected = [
+        "add tablet shop-db-3",
         "check store shop-db",
         "stop pods shop-web",
         "stop pods shop-api",
         "stop tablet shop-db-0",
         "stop tablet shop-db-1",
         "stop tablet shop-db-2",
-        "add tablet shop-db-3",
         "add tablet shop-db-4",
         "add tablet shop-db-5",
         "restore data shop-db",

@@ -108,7 +108,9 @@ impl Shop {
 
     fn report(&mut self, tablet: &str, change: impl FnOnce(&mut Report)) {
         let name = format!("{}.reports", tablet.rsplit_once('-').unwrap().0);
-        let mut report = crate::observe::reports(self.get(Kind::ConfigMap, &name)).remove(tablet).unwrap();
+        let last = crate::observe::reports(self.get(Kind::ConfigMap, &name)).remove(tablet);
+        let first = || Report { pod_uid: self.get(Kind::Pod, tablet).uid().into(), ..Report::default() };
+        let mut report = last.unwrap_or_else(first);
         change(&mut report);
         self.store.patch(Kind::ConfigMap.key(name), &json!({"data": {tablet: protocol::json(&report).to_string()}}));
         self.plan();

@@ -133,3 +133,40 @@ fn a_tables_functions_never_run_as_the_superuser_and_its_policies_hide_no_row() 
         );
     });
 }
+
+#[test]
+fn a_childs_disk_comes_back_while_the_application_writes_and_no_row_changes() {
+    in_pod(&["postgresql=18"], async |pod| {
+        let schema = "
+            CREATE TABLE events (id int GENERATED ALWAYS AS IDENTITY, tenant_id bigint REFERENCES tenants, count int,
+                note text, touched int DEFAULT 0, PRIMARY KEY (tenant_id, id));
+            INSERT INTO events (tenant_id, count, note) SELECT 1 + n % 40, 0, repeat('x', 200) FROM generate_series(1, 20000) n;
+            CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.touched = OLD.touched + 1; RETURN NEW; END';
+            CREATE TRIGGER touch BEFORE UPDATE ON events FOR EACH ROW EXECUTE FUNCTION touch()";
+        let mut shard = Shard::new(pod, schema).await;
+        let number = async |sql: &str| DB.app(&format!("SELECT {sql} FROM events")).await.parse::<u64>().unwrap();
+        let sizes =
+            async || [number("min(pg_table_size('events'))").await, number("min(pg_indexes_size('events'))").await];
+        let (before, rows) = (sizes().await, "abs(sum(hashtext((id, tenant_id, note)::text)))");
+        shard.split("-", &HALVES, async || ()).await;
+        let (kept, digest, last) = (number("count(*)").await, number(rows).await, number("max(id)").await);
+
+        let mut shrink =
+            tokio::spawn(shard.tablet.work_on(MaintenanceTask::Shrink(shard.sharding.clone()), Percent::default()));
+        let mut writes = 0;
+        while !shrink.is_finished() {
+            let write = format!("UPDATE events SET count = count + 1 WHERE id = {last}");
+            DB.app(&write).await;
+            writes += 1;
+        }
+        (&mut shrink).await.unwrap().unwrap();
+        assert_eq!(
+            [number(rows).await, number("sum(count)").await, number("sum(touched)").await],
+            [digest, writes, writes]
+        );
+        for (after, before) in sizes().await.into_iter().zip(before) {
+            assert!(after * 100 / before <= kept * 100 / 20000 + 15, "{after} of {before} bytes for {kept} rows");
+        }
+        assert_eq!(DB.admin("app", "SELECT count(*) FROM pg_index WHERE NOT indisvalid").await, "0");
+    });
+}

@@ -42,6 +42,7 @@ pub struct Backups {
     pub checked_in: Option<String>,
     /// The moment that the check has reached, or that the Cluster had chosen.
     pub checked_time: Option<protocol::Time>,
+    pub spare: Option<super::transfer::Spare>,
     /// The last Restore that went ahead.
     pub replacement: Option<Box<super::Replacement>>,
     pub restored: Option<RestoredStatus>,

@@ -7,8 +7,8 @@ use std::ops::Deref;
 use jiff::Timestamp;
 use protocol::backup::BackupConfig;
 use protocol::{
-    ConfigCheck, DisruptionLock, Fork, Leadership, Member, Parent, Quorum, ShardRecord, SourceTablet, Split, Standby,
-    TermHistory, Trim, Upgrade,
+    ConfigCheck, DisruptionLock, Fork, Leadership, Member, Parent, Quorum, ShardRecord, Sharding, SourceTablet, Split,
+    Standby, TermHistory, Trim, Upgrade,
 };
 
 pub struct Record(pub(super) ShardRecord);
@@ -36,6 +36,7 @@ pub struct Fields<'r> {
     pub split: &'r mut Option<Box<Split>>,
     pub parent: &'r mut Option<Box<Parent>>,
     pub trim: &'r mut Option<Box<Trim>>,
+    pub shrink: &'r mut Option<Box<Sharding>>,
     pub upgrade: &'r mut Option<Box<Upgrade>>,
 }
 
@@ -78,6 +79,7 @@ impl Record {
             split,
             parent,
             trim,
+            shrink,
             upgrade,
             ..
         } = &mut self.0;
@@ -95,6 +97,7 @@ impl Record {
             split,
             parent,
             trim,
+            shrink,
             upgrade,
         }
     }

@@ -18,6 +18,7 @@ use crate::plan::requests::{self, RequestProgress};
 use crate::plan::shard::backups::{self, RESTORE_ENTRY};
 use crate::plan::shard::leadership::{self, NewData};
 use crate::plan::shard::tablets::Tablet;
+use crate::plan::shard::transfer::spare;
 use crate::plan::shard::{ShardState, observation};
 use crate::plan::{Pass, status};
 use crate::render::patch;
@@ -163,7 +164,8 @@ fn state_of_check(
     let order = order.filter(|order| order.request == request.uid());
     let is_at_it = |tablet: &Tablet| order.as_ref().is_some_and(|order| order.tablet == tablet.name);
     let able = shard.tablets.iter().filter(|it| it.takes_requests() && it.lost_node().is_none());
-    let Some(tablet) = able.max_by_key(|it| (is_at_it(it), it.healthy, shard.record.leader() != Some(&it.name))) else {
+    let best = able.max_by_key(|it| (is_at_it(it), it.healthy, shard.record.leader() != Some(&it.name)));
+    let Some(tablet) = shard.wanted_spare().or(best) else {
         let starting = || Reason::Starting.because("waiting for a tablet to start, which has to check the backup");
         return RestoreState::Waiting(shard.older_agent(Capability::BASELINE).unwrap_or_else(starting));
     };
@@ -205,8 +207,10 @@ pub fn serve_restores(shard: &mut ShardState, pass: &mut Pass) -> usize {
     let Some((first, others)) = queue.split_first() else {
         let stored = &mut shard.stored.backups;
         (stored.checked, stored.checked_in, stored.checked_time) = (None, None, None);
+        spare::dismiss(shard, pass);
         return 0;
     };
+    spare::dismiss_if_stuck(shard, pass);
     let (progress, checked) = match observe::spec(first) {
         Ok(spec) => advance_restore(shard, pass, first, &spec, order),
         Err(invalid) => (invalid.into(), false),
@@ -241,6 +245,7 @@ fn advance_restore(
     order: Option<RestoreCheck>,
 ) -> (RequestProgress, bool) {
     let checking = |message: String| RequestProgress::running(Reason::Checking.because(message));
+    let is_new = order.as_ref().is_none_or(|order| order.request != request.uid());
     match restore_state(shard, pass, request, spec, order) {
         RestoreState::Impossible(why) => (RequestProgress::failed(why), false),
         RestoreState::AlreadyRestored => {
@@ -248,6 +253,11 @@ fn advance_restore(
             (RequestProgress::succeeded(why), true)
         }
         RestoreState::Waiting(why) => (RequestProgress::pending(why), false),
+        RestoreState::Checking(order, _) if is_new && let Some(tablet) = spare::add(shard, pass) => {
+            let message = format!("starting {tablet}, which is to check that it can succeed");
+            shard.record.edit().backups.check = Some(RestoreCheck { tablet, ..order });
+            (checking(message), false)
+        }
         RestoreState::Checking(order, message) => {
             shard.record.edit().backups.check = Some(order);
             (checking(message), false)
@@ -371,6 +381,9 @@ fn replace_record<'w>(shard: &mut ShardState<'_, 'w>, pass: &mut Pass<'w>) {
     }
     (shard.stored.written, shard.stored.moving, shard.stored.chosen) = (None, None, None);
     leadership::spend_override(shard);
+    if begun.source.is_some() {
+        spare::enlist(shard);
+    }
     shard.tablets.clear();
     observation::observe_tablets(shard, pass);
 

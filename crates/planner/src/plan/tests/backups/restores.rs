@@ -108,11 +108,11 @@ fn a_refusal_and_a_preview_name_the_moments_from_before_a_split() {
 }
 
 #[test]
-fn a_preview_says_that_an_engine_without_a_log_goes_to_a_snapshot() {
+fn a_preview_says_that_valkey_goes_to_the_very_moment() {
     let mut shop = Shop::new(json!({"engine": "valkey"}), policy());
     let steps = preview(&mut shop.store, &[request(Kind::Restore, "back", json!({"time": MOMENT}))]).steps;
     let detail = &steps.iter().find(|step| step.action == "restore data").unwrap().detail;
-    assert!(detail.contains("the last snapshot before"), "{detail}");
+    assert!(detail.starts_with(&format!("to {MOMENT}")), "{detail}");
 }
 
 #[test]
@@ -331,4 +331,29 @@ fn a_backup_takes_the_shards_behind_a_router_to_one_moment() {
     assert_eq!(targets, [Some(moment.clone()), Some(moment)]);
     shop.settle();
     shop.ended(Kind::Restore, "back", "Succeeded");
+}
+
+#[test]
+fn the_tablet_that_has_checked_the_backup_restores_it() {
+    let mut shop = Shop::new(json!({}), policy());
+    shop.ask(Kind::Restore, "back", json!({"time": MOMENT}));
+    shop.plan();
+    let checker = shop.record().backups.check.unwrap().tablet;
+    let pod = shop.get(Kind::Pod, &checker).uid().to_owned();
+    assert!(!shop.tablets().contains(&checker));
+    shop.until(|shop| shop.bootstrap_member().is_some());
+    assert_eq!((shop.get(Kind::Pod, &checker).uid(), shop.bootstrap_member()), (&*pod, Some(checker.clone())));
+}
+
+#[test]
+fn an_old_tablet_checks_the_backup_if_a_new_one_does_not_start_and_that_leaves_nothing_behind() {
+    let mut shop = Shop::new(json!({}), policy());
+    shop.ask(Kind::Restore, "back", json!({"time": MOMENT}));
+    shop.plan();
+    let spare = shop.record().backups.check.unwrap().tablet;
+    shop.wait(121);
+    assert!(shop.tablets().contains(&shop.record().backups.check.unwrap().tablet));
+    shop.settle();
+    shop.ended(Kind::Restore, "back", "Succeeded Restored");
+    assert!([Kind::Pod, Kind::PersistentVolumeClaim].iter().all(|kind| shop.store.get(*kind, &spare).is_none()));
 }

@@ -7,14 +7,14 @@ use api::{Component, Reason, State, keys};
 use jiff::Timestamp;
 use protocol::backup::Target;
 use protocol::{
-    Ancestor, Branch, KeyRange, Leadership, Parent, ShardRecord, Sharding, Split, SplitStage, Time, Trim, digest,
-    is_default,
+    Ancestor, Branch, Inheritance, KeyRange, Leadership, MaintenanceTask, Parent, ShardRecord, Sharding, Split,
+    SplitStage, Time, Trim, digest, is_default,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::observe;
 use crate::plan::Pass;
-use crate::plan::shard::backups::begin_branch;
+use crate::plan::shard::backups::{PENDING_TRIM, begin_branch};
 use crate::plan::shard::leadership::NewData;
 use crate::plan::shard::{ShardState, record_of, state_of};
 
@@ -115,6 +115,7 @@ fn take_over(
         Leadership::Electing { planned: Some(stopped), .. } => stopped,
         _ => shard.now,
     };
+    let inherited = restorable_from.and(branch.clone()).map(|branch| (parent_name.clone(), branch));
     let split_history = &mut shard.stored.split_history;
     split_history.ancestors.push(Ancestor { shard: parent_name, branch, range: range.clone(), until, restorable_from });
     split_history.sharding = sharding;
@@ -122,6 +123,16 @@ fn take_over(
     if shard.policy().is_some() {
         // The child may have a retired shard's name, whose backups this branch supersedes.
         begin_branch(shard, Branch { starts_over: true, ..Branch::default() });
+        inherited.into_iter().for_each(|(name, branch)| inherit(shard, name, branch, parent, until));
+    }
+}
+
+/// The child's branch continues its parent's from `since` on.
+fn inherit(shard: &mut ShardState, name: String, branch: String, parent: &ShardRecord, since: Timestamp) {
+    let mut completed = parent.backups.completed.clone();
+    completed.insert(PENDING_TRIM.into(), protocol::json(&shard.record.trim).to_string());
+    if let Some(own) = &mut shard.record.edit().backups.branch {
+        (own.created_at, own.inherits) = (since, Some(Box::new(Inheritance { shard: name, branch, completed })));
     }
 }
 
@@ -152,15 +163,22 @@ fn trim_by_present_sharding(shard: &mut ShardState, pass: &mut Pass) -> Option<(
 
 /// Ends the trim once the leader says so. Returns its component until then.
 pub fn advance_trim(shard: &mut ShardState, pass: &mut Pass) -> Option<Component> {
-    shard.record.trim.as_ref()?;
-    let maintenance = digest(&shard.record.maintenance()?);
+    let task = shard.record.maintenance()?;
+    let maintenance = digest(&task);
     let report = shard.known_leader().and_then(|leader| leader.report.as_ref());
     let result =
         report.and_then(|report| report.status.maintenance.as_ref()).filter(|it| it.maintenance == maintenance);
+    let MaintenanceTask::Trim(trim) = task else {
+        if matches!(task, MaintenanceTask::Shrink(_)) && result.is_some_and(|it| it.result.is_ok()) {
+            *shard.record.edit().shrink = None;
+        }
+        return None;
+    };
     let consequence = "until that is done, scans across shards see duplicates";
     let component = match result.map(|it| &it.result) {
         Some(Ok(_)) => {
             (*shard.record.edit().trim, shard.stored.split_history.trimmed_at) = (None, Some(pass.now));
+            *shard.record.edit().shrink = shard.engine.has(Feature::SplitByColumn).then(|| trim.sharding.into());
             return None;
         }
         Some(Err(why)) => {

@@ -1,5 +1,7 @@
 //! The objects in a store, which `docs/backup-format.md` describes. Fields may be added, but never changed.
 
+pub mod journal;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
@@ -36,6 +38,9 @@ pub struct Manifest {
     /// The log that the backup needs to become consistent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub log: Option<NeededLog>,
+    /// A snapshot has all of the journal up to here.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub journal: Option<journal::Position>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub completed: Completions,
     /// The backup that an incremental one builds on.
@@ -47,6 +52,11 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// Whether the moments after it can be restored too.
+    pub fn is_continuous(&self) -> bool {
+        self.log.is_some() || self.journal.is_some()
+    }
+
     /// What it takes when it is restored.
     pub fn size(&self) -> u64 {
         self.size_of_files.unwrap_or(self.stream.size)
