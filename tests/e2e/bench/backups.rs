@@ -132,10 +132,16 @@ fn compare_with_pgbackrest(fill: &[String], change: &str) {
     };
     let increments: Vec<_> = (1..=6).map(increment).collect();
     let of_increments = restore_theirs();
+    // A clone reads from the store as it writes, as pgBackRest does.
     let restore = |backup: &str| {
-        ns.succeeds(Kind::Restore, backup, json!({"shard": "db", "backup": backup}));
-        shard.ready();
-        between(&shard.log(&shard.leader()), "from backup", "restored the data")
+        let mut spec = shard.get().at("/spec").clone();
+        let policy = spec["backup"].take();
+        let store = ["url", "endpoint", "credentialsSecret", "caSecret"].map(|field| (field, policy[field].clone()));
+        spec["restoreFrom"] = store.into_iter().chain([("shard", "db".into()), ("backup", backup.into())]).collect();
+        sh("sync");
+        ns.apply(&resource(Kind::Shard, backup, spec));
+        ns.ready(Kind::Shard, backup);
+        between(&shard.log(&format!("{backup}-0")), "from backup", "restored the data")
     };
     let of_each = |what: usize| [0, 1].map(|tool| median(increments.iter().map(|it| it[what][tool]).collect()));
     let figures = [

@@ -210,7 +210,7 @@ pub fn serve_restores(shard: &mut ShardState, pass: &mut Pass) -> usize {
         spare::dismiss(shard, pass);
         return 0;
     };
-    spare::dismiss_if_stuck(shard, pass);
+    spare::dismiss_if_unfit(shard, pass);
     let (progress, checked) = match observe::spec(first) {
         Ok(spec) => advance_restore(shard, pass, first, &spec, order),
         Err(invalid) => (invalid.into(), false),

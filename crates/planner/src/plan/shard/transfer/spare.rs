@@ -47,12 +47,14 @@ pub fn add(shard: &mut ShardState, pass: &mut Pass) -> Option<String> {
     Some(name)
 }
 
-pub fn dismiss_if_stuck(shard: &mut ShardState, pass: &mut Pass) {
+pub fn dismiss_if_unfit(shard: &mut ShardState, pass: &mut Pass) {
     let Some((tablet, spare)) = shard.spare.as_ref().zip(shard.stored.backups.spare.as_ref()) else { return };
     let patience = if tablet.pod.is_some() { START_TIMEOUT } else { POD_TIMEOUT };
     let is_late = tablet.report.is_none() && pass.elapsed(spare.since, patience);
     let has_failed = tablet.failure.is_some() && pass.elapsed(spare.since, POD_TIMEOUT);
-    if spare.is_dismissed || is_late || has_failed || tablet.lost_node().is_some() {
+    // A major upgrade would leave it with the old image.
+    let is_outdated = shard.record.upgrade.is_some();
+    if spare.is_dismissed || is_late || has_failed || is_outdated || tablet.lost_node().is_some() {
         dismiss(shard, pass);
     }
 }
