@@ -1504,7 +1504,9 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               tls:
-                description: Encryption. If unset, a new PostgreSQL shard is `Optional`, and any other `Off`.
+                description: >-
+                  Encryption. If unset, a new shard is `Optional` if its engine has TLS and can
+                  reload it, and otherwise `Off`.
                 properties:
                   dnsNames:
                     description: Further names, or addresses, that the certificate has to be for.

@@ -943,7 +943,9 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   tls:
-                    description: Encryption. If unset, a new PostgreSQL shard is `Optional`, and any other `Off`.
+                    description: >-
+                      Encryption. If unset, a new shard is `Optional` if its engine has TLS and can
+                      reload it, and otherwise `Off`.
                     properties:
                       dnsNames:
                         description: Further names, or addresses, that the certificate has to be for.
@@ -2218,7 +2220,9 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     tls:
-                      description: Encryption. If unset, a new PostgreSQL shard is `Optional`, and any other `Off`.
+                      description: >-
+                        Encryption. If unset, a new shard is `Optional` if its engine has TLS and can
+                        reload it, and otherwise `Off`.
                       properties:
                         dnsNames:
                           description: Further names, or addresses, that the certificate has to be for.

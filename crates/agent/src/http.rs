@@ -25,16 +25,17 @@ pub struct Server {
     pub host: Cow<'static, str>,
     port: u16,
     tls: Option<Arc<Tls>>,
+    body_limit: usize,
 }
 
 impl Server {
     pub fn new(host: &str, port: u16, tls: Option<Arc<Tls>>) -> Self {
-        Self { host: host.to_owned().into(), port, tls }
+        Self { host: host.to_owned().into(), port, tls, body_limit: BODY_LIMIT }
     }
 
     /// A server in this pod, which needs no TLS.
     pub const fn local(port: u16) -> Self {
-        Self { host: Cow::Borrowed("127.0.0.1"), port, tls: None }
+        Self { host: Cow::Borrowed("127.0.0.1"), port, tls: None, body_limit: usize::MAX }
     }
 
     /// A server in another tablet's pod.
@@ -44,11 +45,11 @@ impl Server {
 
     /// Posts `body`, or sends a GET without one.
     pub async fn request(&self, path: &str, body: Option<&Value>, token: Option<&str>) -> Result<Value> {
-        serde_json::from_slice(&read(self.send(path, body, token, "keep-alive").await?).await?).during(path)
+        serde_json::from_slice(&self.read(self.send(path, body, token, "keep-alive").await?).await?).during(path)
     }
 
     pub async fn text(&self, path: &str) -> Result<String> {
-        Ok(String::from_utf8_lossy(&read(self.send(path, None, None, "keep-alive").await?).await?).into_owned())
+        Ok(String::from_utf8_lossy(&self.read(self.send(path, None, None, "keep-alive").await?).await?).into_owned())
     }
 
     /// Streams a response of any size. If it is cut short, the last item is an error.
@@ -88,7 +89,7 @@ impl Server {
         if response.status().is_success() {
             return Ok(response);
         }
-        let answer = read(response).await?;
+        let answer = self.read(response).await?;
         let message =
             serde_json::from_slice::<Value>(&answer).ok().and_then(|it| Some(it["message"].as_str()?.to_owned()));
         Err(Error::Refused {
@@ -96,8 +97,8 @@ impl Server {
             answer: message.unwrap_or_else(|| String::from_utf8_lossy(&answer).into()),
         })
     }
-}
 
-async fn read(response: Response<Incoming>) -> Result<Bytes> {
-    Ok(Limited::new(response, BODY_LIMIT).collect().await.during("reading the answer")?.to_bytes())
+    async fn read(&self, response: Response<Incoming>) -> Result<Bytes> {
+        Ok(Limited::new(response, self.body_limit).collect().await.during("reading the answer")?.to_bytes())
+    }
 }

@@ -79,7 +79,7 @@ pub struct Tablets {
     pub init_script_secret: Option<String>,
     /// A PostgreSQL server whose database becomes the first data of a new shard.
     pub import_from: Option<ImportFrom>,
-    /// Encryption. If unset, a new PostgreSQL shard is `Optional`, and any other `Off`.
+    /// Encryption. If unset, a new shard is `Optional` if its engine has TLS and can reload it, and otherwise `Off`.
     pub tls: Option<Tls>,
     /// Further accounts. One that is removed can no longer log in, and what it owns stays.
     #[schemars(length(max = 64), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]

@@ -3,6 +3,7 @@
 mod feed;
 #[cfg(test)]
 mod journal_tests;
+mod leases;
 mod replay;
 #[cfg(test)]
 mod tests;
@@ -59,7 +60,7 @@ impl BackUp for Etcd {
         if let Some((_, entries)) = source.journal() {
             self.rebuild(Revision::Kept).await?;
             self.launch_with_own_token(&replay::FLAGS).await?;
-            self.replay(entries).await?;
+            replay::replay(&self.session, entries).await?;
             self.stop().await?;
         }
         self.rebuild(Revision::Raised).await?;

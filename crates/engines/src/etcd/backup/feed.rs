@@ -20,7 +20,7 @@ use crate::etcd::gateway::{self, Session, number};
 use crate::etcd::member_id;
 
 /// In base64, the lowest key, which as the end of a range means that it has none.
-pub const ANY_KEY: &str = "AA==";
+const ANY_KEY: &str = "AA==";
 /// For a lease that has ended before its time to live could be asked for.
 const UNKNOWN_TTL: u64 = 60;
 /// A lease's id may be used again.

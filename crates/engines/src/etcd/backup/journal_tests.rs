@@ -89,3 +89,27 @@ fn leases_that_are_shorter_than_a_replay_do_not_end_in_it() {
         assert_eq!(Client::new().await.keys().await, keys);
     });
 }
+
+#[test]
+fn a_history_of_more_than_the_quota_that_replaces_every_key_at_once_is_replayed() {
+    in_pod(&[], async |pod| {
+        let config = [("election-timeout", "100"), ("heartbeat-interval", "10"), ("quota-backend-bytes", "4000000")];
+        pod.mount("etcd", &config, &Access::default());
+        let (mut shard, client) = (Shard::<Etcd>::new(&pod).await, Client::new().await);
+        shard.change(|record| record.backups.log_interval = Some(protocol::Duration(Duration::from_millis(5))));
+        shard.back_up("first").await.unwrap();
+        let put = json!({"key": STANDARD.encode("large"), "value": STANDARD.encode([7; 100_000])});
+        for _ in 0..50 {
+            let revision = number(&client.call("kv/put", put.clone()).await["header"]["revision"]);
+            shard.moment_after(revision).await;
+            client.call("kv/compaction", json!({"revision": revision, "physical": true})).await;
+        }
+        let everything = json!({"request_delete_range": {"key": "AA==", "range_end": "AA=="}});
+        client.call("kv/txn", json!({"success": [everything, {"request_put": put}]})).await;
+        shard.moment_after(client.put("last", 0).await).await;
+        shard.restore(Target::Latest).await.unwrap();
+        let client = Client::new().await;
+        client.put("new", 0).await;
+        assert_eq!(client.keys().await.len(), 3);
+    });
+}

@@ -32,13 +32,16 @@ const COLUMN: &str = "
     AND NOT EXISTS (SELECT FROM pg_rewrite WHERE ev_class = attrelid AND ev_enabled IN ('A', 'R') AND ev_type = '2')
     AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE database = current_database())
     ORDER BY attlen < 0, attnum LIMIT 1";
-/// What a rebuild of indexes leaves when it is interrupted.
-const DROP_LEFTOVERS: &str = "
-    SELECT format('SET LOCAL lock_timeout = 100; DROP INDEX %s', indexrelid::regclass)
+/// Event triggers that would fire if an interrupted rebuild's indexes had to be dropped.
+const EVENT_TRIGGERS: &str = "SELECT count(*) FROM pg_event_trigger
+    WHERE evtenabled IN ('A', 'R') AND current_setting('server_version_num')::int < 170000";
+/// An interrupted rebuild leaves indexes that would go on enforcing a constraint after it is dropped.
+const DROP_LEFTOVER: &str = "
+    SELECT format('DROP INDEX CONCURRENTLY %s', indexrelid::regclass)
     FROM pg_index JOIN pg_class i ON i.oid = indexrelid
     WHERE NOT indisvalid AND i.relname ~ '_cc(new|old)\\d*$'
-    AND indrelid IN ($1, (SELECT reltoastrelid FROM pg_class WHERE oid = $1))
-    AND NOT EXISTS (SELECT FROM pg_stat_progress_create_index WHERE relid = $1)";
+    AND indrelid IN ({table}, (SELECT reltoastrelid FROM pg_class WHERE oid = {table}))
+    AND NOT EXISTS (SELECT FROM pg_stat_progress_create_index WHERE relid = {table}) LIMIT 1";
 
 /// A migration that waits for a lock makes every later query wait too, so the work gives way to it.
 const GIVE_WAY: &str = "
@@ -73,16 +76,23 @@ async fn shrink_tables(database: &Database) -> Result {
         for _ in 0..TRIES {
             let Err(error) = shrink(database, table).await.during(&table.name) else { break };
             tracing::warn!("cannot shrink {error}");
+            drop_leftovers(&database.session, table).await?;
             sleep(RETRY).await;
         }
-        database.session.run_generated(DROP_LEFTOVERS, &[&table.oid]).await?;
+    }
+    Ok(())
+}
+
+async fn drop_leftovers(admin: &Session, table: &Table) -> Result {
+    while let Some(statement) = admin.row(&DROP_LEFTOVER.replace("{table}", &table.oid.to_string())).await?.pop() {
+        admin.row(&statement).await?;
     }
     Ok(())
 }
 
 async fn shrink(database: &Database, table: &Table) -> Result {
     let (admin, mut owners) = (&database.session, Owners::of(database));
-    admin.run_generated(DROP_LEFTOVERS, &[&table.oid]).await?;
+    drop_leftovers(admin, table).await?;
     // These commands run an index's functions as the table's owner.
     let vacuum = async || {
         admin.row(&format!("VACUUM (INDEX_CLEANUP ON) {}", table.name)).await?;
@@ -103,7 +113,10 @@ async fn shrink(database: &Database, table: &Table) -> Result {
             break;
         }
     }
-    admin.row(&format!("REINDEX TABLE CONCURRENTLY {}", table.name)).await.map(drop)
+    if admin.numbers(EVENT_TRIGGERS).await? == [0] {
+        admin.row(&format!("REINDEX TABLE CONCURRENTLY {}", table.name)).await?;
+    }
+    Ok(())
 }
 
 /// Moves the rows in `pages` to earlier ones, and returns whether those had room. It skips rows that are locked.

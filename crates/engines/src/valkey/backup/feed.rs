@@ -10,17 +10,16 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use redis::aio::MultiplexedConnection;
 use tokio::io::AsyncBufReadExt;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Interval, interval, sleep};
 
 use super::transfer::{self, Connection, Contents};
 use crate::valkey::{Info, connect, is, number, parse_info};
 
-/// The server drops a silent replica after `repl-timeout`.
-const ACK_INTERVAL: Duration = Duration::from_secs(1);
 /// After a small read, so that a busy server's writes are read in batches.
 const PAUSE: Duration = Duration::from_millis(1);
 const SMALL: usize = 16 << 10;
 
+#[derive(Clone)]
 pub struct Replica {
     password: String,
     server: MultiplexedConnection,
@@ -30,6 +29,16 @@ impl Replica {
     async fn info(&mut self) -> Result<Info> {
         let text: String = redis::cmd("INFO").arg("replication").query_async(&mut self.server).await.during("INFO")?;
         Ok(parse_info(&text))
+    }
+
+    async fn setting(&mut self, name: &str) -> Result<u64> {
+        let command = redis::cmd("CONFIG").arg(&["GET", name]).clone();
+        let (_, value): (String, u64) = command.query_async(&mut self.server).await.during("CONFIG GET")?;
+        Ok(value)
+    }
+
+    async fn has_enough_followers(&mut self) -> Result<bool> {
+        Ok(number(&self.info().await?, "min_slaves_good_slaves") >= self.setting("min-replicas-to-write").await?)
     }
 }
 
@@ -60,7 +69,8 @@ impl Feed for Replica {
         }
         let mut connection = Connection::open(&self.password).await?;
         let answer = connection.ask(&["PSYNC", &tail.end.history, &(from + 1).to_string()]).await??;
-        let link = Link { connection, position: from, acked_at: Instant::now(), was_small: false };
+        let acks = interval(Duration::from_secs(self.setting("repl-timeout").await?.max(1)) / 3);
+        let link = Link { connection, server: self.clone(), position: from, acks, was_small: false };
         let changes = stream::try_unfold(link, async |mut link| {
             Ok(link.read().await?.map(|bytes| ((link.position, bytes), link)))
         });
@@ -70,8 +80,10 @@ impl Feed for Replica {
 
 struct Link {
     connection: Connection,
+    server: Replica,
     position: u64,
-    acked_at: Instant,
+    /// The server drops a silent replica after `repl-timeout`.
+    acks: Interval,
     was_small: bool,
 }
 
@@ -82,16 +94,26 @@ impl Link {
             sleep(PAUSE).await;
         }
         loop {
-            if self.acked_at.elapsed() >= ACK_INTERVAL {
-                // Never a real offset, which `WAIT` would take for a follower's.
-                self.connection.send(&["REPLCONF", "ACK", "0"]).await?;
-                self.acked_at = Instant::now();
-            }
-            let Ok(read) = timeout(ACK_INTERVAL, self.connection.0.fill_buf()).await else { continue };
+            let read = tokio::select! {
+                read = self.connection.0.fill_buf() => read,
+                _ = self.acks.tick() => {
+                    self.acknowledge().await?;
+                    continue;
+                }
+            };
             let bytes = Bytes::copy_from_slice(read.during("reading the replication stream")?);
             self.connection.0.consume(bytes.len());
             (self.position, self.was_small) = (self.position + bytes.len() as u64, bytes.len() < SMALL);
             return Ok((!bytes.is_empty()).then_some(bytes));
         }
+    }
+
+    /// For a few seconds this makes the link count for `min-replicas-to-write`, so the followers have to suffice
+    /// without it. It never names a real offset, which `WAIT` would take for a follower's.
+    async fn acknowledge(&mut self) -> Result {
+        if self.server.has_enough_followers().await.unwrap_or(false) {
+            self.connection.send(&["REPLCONF", "ACK", "0"]).await?;
+        }
+        Ok(())
     }
 }

@@ -98,7 +98,7 @@ fn restores_a_history(package: &str) {
 }
 
 #[test]
-fn a_key_that_was_kept_before_it_expired_comes_back_and_the_journal_is_no_follower_for_wait() {
+fn a_key_that_was_kept_before_it_expired_comes_back_and_the_journal_counts_as_no_follower() {
     in_pod(&["valkey-server=9"], async |pod| {
         let mut shard = new_shard(&pod).await;
         shard.back_up("first").await.unwrap();
@@ -108,6 +108,10 @@ fn a_key_that_was_kept_before_it_expired_comes_back_and_the_journal_is_no_follow
         }
         assert_eq!(run(&mut client, "WAIT 1 1200").await, redis::Value::Int(0));
         moment(&shard).await;
+        ask("CONFIG SET min-replicas-to-write 1").await;
+        while redis::cmd("PEXPIRE").arg("none").arg(1).exec_async(&mut client).await.is_ok() {
+            sleep(Duration::from_millis(50)).await;
+        }
         shard.restore(Target::Latest).await.unwrap();
         assert_eq!(ask("GET kept").await, "2");
     });
