@@ -135,6 +135,7 @@ impl Context {
             objects: self.cache.snapshot(subject),
             platform: self.platform(),
             refusals: BTreeMap::new(),
+            relations: None,
         };
         let (mut missed_cache, mut has_rehearsed) = (false, false);
         loop {

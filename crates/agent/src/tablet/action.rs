@@ -80,6 +80,7 @@ pub struct PeerStatus {
     /// Its member id in a consensus engine, if it has lost that member's data.
     pub lost_member: Option<String>,
     /// Whether it follows its leader closely.
+    #[serde(skip_serializing_if = "is_default")]
     pub in_sync: bool,
     #[serde(rename = "offer", skip_serializing_if = "is_default")]
     pub replication_info: Option<ReplicationInfo>,

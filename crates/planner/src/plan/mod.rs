@@ -37,7 +37,7 @@ use serde_json::Value;
 use self::pass::Pass;
 use self::requests::RequestProgress;
 use self::status::Summary;
-use crate::observe::View;
+use crate::observe::{self, View};
 use crate::render::platform::Platform;
 
 /// What is known of one namespace, and of the nodes.
@@ -54,18 +54,37 @@ pub struct World {
     pub platform: Platform,
     /// The objects that the API server has refused in a dry run, and why.
     pub refusals: BTreeMap<Key, execute::Failure>,
+    /// Each subject's related objects, where there are too many subjects to look through all objects for each.
+    pub relations: Option<BTreeMap<Key, BTreeSet<Key>>>,
 }
 
 impl World {
     /// A world with the default `Platform`. Secrets that a planner generates here are all zeros.
     pub fn new(now: Timestamp, objects: BTreeMap<Key, Option<Object>>) -> Self {
         let (agent_image, random) = ("agent".into(), |bytes| Some(vec![0; bytes]));
-        Self { now, agent_image, random, objects, platform: Platform::default(), refusals: BTreeMap::new() }
+        Self {
+            now,
+            agent_image,
+            random,
+            objects,
+            platform: Platform::default(),
+            refusals: BTreeMap::new(),
+            relations: None,
+        }
     }
 
     pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Object> {
         let entries = self.objects.range(kind.every()..).take_while(move |(key, _)| key.kind == kind);
         entries.filter_map(|(_, object)| object.as_ref())
+    }
+
+    /// The objects that `subject` owns or that name it, in order of name.
+    pub fn related(&self, subject: &Key, kind: Kind) -> Vec<&Object> {
+        let Some(relations) = &self.relations else {
+            return self.of_kind(kind).filter(|object| observe::subjects(object).contains(subject)).collect();
+        };
+        let keys = relations.get(subject).into_iter().flat_map(|keys| keys.range(kind.every()..));
+        keys.take_while(|key| key.kind == kind).filter_map(|key| self.objects.get(key)?.as_ref()).collect()
     }
 }
 

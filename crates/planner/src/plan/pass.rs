@@ -81,8 +81,7 @@ impl<'w> Pass<'w> {
     }
 
     pub fn related_of_kind(&self, kind: Kind) -> impl Iterator<Item = &'w Object> + use<'w> {
-        let subject = self.subject.clone();
-        self.world.of_kind(kind).filter(move |object| observe::subjects(object).contains(&subject))
+        self.world.related(&self.subject, kind).into_iter()
     }
 
     /// Every watched object of a kind, in order of name.

@@ -232,7 +232,7 @@ fn stopped_shard<'s>(store: &'s Store, pod: &Object) -> Option<&'s Value> {
 }
 
 fn fate_of_volumes(store: &Store, shard: &Key) -> String {
-    let claims = store.of_kind(Kind::PersistentVolumeClaim).filter(|claim| claim.owner().as_ref() == Some(shard));
+    let claims = store.world.related(shard, Kind::PersistentVolumeClaim).into_iter();
     let (kept, deleted): (Vec<&Object>, Vec<&Object>) =
         claims.partition(|claim| claim.list("/metadata/ownerReferences").is_empty());
     let list = |claims: &[&Object]| claims.iter().map(|claim| claim.name()).collect::<Vec<_>>().join(", ");

@@ -95,7 +95,8 @@ fn run_shard(store: &mut Store, shard: &Object) -> Option<()> {
         store.patch(key.clone(), &json!({"data": {name: protocol::json(&report).to_string()}}));
     }
     run_poolers(store, shard.name());
-    let slice = store.of_kind(Kind::EndpointSlice).find(|slice| slice.label(keys::LEADER_OF) == Some(shard.name()));
+    let mut slices = store.world.related(&shard.key(), Kind::EndpointSlice).into_iter();
+    let slice = slices.find(|slice| slice.label(keys::LEADER_OF) == Some(shard.name()));
     let slice = slice.map_or_else(|| Kind::EndpointSlice.key(shard.name()), Object::key);
     let endpoints = json!([{"targetRef": {"name": record.last_leader()?}}]);
     store.patch(slice, &json!({"metadata": {"labels": {keys::LEADER_OF: shard.name()}}, "endpoints": endpoints}));
@@ -107,7 +108,8 @@ pub fn run_poolers(store: &mut Store, shard: &str) {
     if store.at(&key).is_none() {
         return;
     }
-    let pods = store.of_kind(Kind::Pod).filter(|pod| pod.label(keys::POOLER) == Some(shard) && Pod::of(pod).is_ready);
+    let pods = store.world.related(&Kind::Shard.key(shard), Kind::Pod).into_iter();
+    let pods = pods.filter(|pod| pod.label(keys::POOLER) == Some(shard) && Pod::of(pod).is_ready);
     let report = |pod: &Object| {
         let revision = pod.annotation(keys::ACCESS).unwrap_or_default().into();
         let report = PoolerReport { pod_uid: pod.uid().into(), revision, has_token: true, ..PoolerReport::default() };

@@ -56,6 +56,10 @@ pub fn preview(store: &mut Store, manifests: &[Object]) -> Preview {
 }
 
 pub fn preview_each_plan(store: &mut Store, manifests: &[Object], observer: Observer) -> Preview {
+    store.with_relations(|store| run_until_done(store, manifests, observer))
+}
+
+fn run_until_done(store: &mut Store, manifests: &[Object], observer: Observer) -> Preview {
     let mut run = PreviewRun { pods: store.of_kind(Kind::Pod).map(Object::key).collect(), ..PreviewRun::default() };
     let stall = |store: &Store, key: &Key| {
         Some(observe::true_condition(store.at(key)?, ConditionType::Stalled)?.explanation().reason)

@@ -1,10 +1,11 @@
 //! One namespace of an API server, in memory, with the preconditions that the planners rely on.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use api::{Key, Kind, Object, merge};
 use serde_json::{Value, json};
 
+use crate::observe::subjects;
 use crate::plan::execute::Failure;
 use crate::plan::{self, Plan, Step, World};
 
@@ -38,6 +39,15 @@ impl Store {
         self.world.of_kind(kind)
     }
 
+    /// Runs `work`, which has to change objects through this store alone, with [`World::relations`] kept up to date.
+    pub fn with_relations<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let relations = self.world.relations.insert(BTreeMap::new());
+        self.world.objects.values().flatten().for_each(|object| relate(relations, object));
+        let result = work(self);
+        self.world.relations = None;
+        result
+    }
+
     /// Creates the object if need be.
     pub fn patch(&mut self, key: Key, patch: &Value) {
         self.edit(key, |body| merge(body, patch));
@@ -59,6 +69,10 @@ impl Store {
         new.body["metadata"]["generation"] = (new.generation() + i64::from(respecified)).into();
         new.body["metadata"]["resourceVersion"] = self.version.to_string().into();
         self.touch(&new);
+        if let Some(relations) = &mut self.world.relations {
+            self.world.objects.get(&key).into_iter().flatten().for_each(|old| unrelate(relations, old));
+            relate(relations, &new);
+        }
         self.world.objects.insert(key, Some(new));
     }
 
@@ -66,11 +80,12 @@ impl Store {
         if let Some(Some(old)) = self.world.objects.remove(key) {
             self.version += 1;
             self.touch(&old);
+            self.world.relations.iter_mut().for_each(|relations| unrelate(relations, &old));
         }
     }
 
     fn touch(&mut self, object: &Object) {
-        self.touched.extend(crate::observe::subjects(object).into_iter().chain([object.key(), object.kind.every()]));
+        self.touched.extend(subjects(object).into_iter().chain([object.key(), object.kind.every()]));
     }
 
     /// A pod stays until whoever stands in for its kubelet removes it.
@@ -136,4 +151,12 @@ impl Store {
         }
         true
     }
+}
+
+fn relate(relations: &mut BTreeMap<Key, BTreeSet<Key>>, object: &Object) {
+    subjects(object).into_iter().for_each(|subject| _ = relations.entry(subject).or_default().insert(object.key()));
+}
+
+fn unrelate(relations: &mut BTreeMap<Key, BTreeSet<Key>>, object: &Object) {
+    subjects(object).into_iter().for_each(|subject| _ = relations.entry(subject).or_default().remove(&object.key()));
 }
