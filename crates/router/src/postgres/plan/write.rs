@@ -34,9 +34,16 @@ pub fn rows(insert: &ast::InsertStmt) -> Option<&[Node]> {
     Some(&select.values_lists[..]).filter(|rows| is_plain && !rows.is_empty())
 }
 
+/// The columns that an `INSERT` has values for. Without a list, its rows may be shorter than the table's.
+fn given<'a>(insert: &'a ast::InsertStmt, table: &'a Table) -> Vec<&'a str> {
+    let mut columns = table.filled(assigned(&insert.cols));
+    columns.truncate(rows(insert).and_then(|rows| each(rows).next()).map_or(usize::MAX, |row| items(row).len()));
+    columns
+}
+
 /// Where the key stands in the rows of an `INSERT`.
 fn key_place(insert: &ast::InsertStmt, table: &Table) -> Option<usize> {
-    table.filled(assigned(&insert.cols)).iter().position(|name| Some(*name) == table.key.as_deref())
+    given(insert, table).iter().position(|name| Some(*name) == table.key.as_deref())
 }
 
 fn keeps_primary_key(table: &Table, assignments: &[Node]) -> bool {
@@ -202,9 +209,10 @@ impl Analysis<'_> {
             let origin = place.filter(|_| source.is_complete).and_then(|place| source.columns.get(place)?.origin);
             self.confine_inserted(insert, scan, place, origin);
         }
-        let parent = self.parent(&table, &listed).filter(|_| place.is_none());
+        let given = given(insert, &table);
+        let parent = self.parent(&table, &given).filter(|_| place.is_none());
         let place = place
-            .or_else(|| listed.iter().position(|name| parent.as_ref().is_some_and(|it| it.reference.from == *name)));
+            .or_else(|| given.iter().position(|name| parent.as_ref().is_some_and(|it| it.reference.from == *name)));
         let is_only_scan = self.found.scans.len() == 1 + self.found.policies_scans && scans_before == 0;
         let can_be_divided = is_only_scan
             && match (inner(&insert.select_stmt), place) {
