@@ -83,7 +83,8 @@ stand_in_backup_peers() {
   root=$(mktemp -d) own=$(debian_program pgbackrest=2.55)
   tar -xOf "$(cached_image postgres "docker.io/library/postgres:${1##*:}")" layer.tar | tar -C "$root" -x
   mkdir -p "$root/pgbackrest" && cp -a "$own"/{bin,root} "$root/pgbackrest"
-  sed -i "s|$own|/pgbackrest|g" "$root/pgbackrest/bin/pgbackrest"
+  # pgBackRest starts its workers by its own name, which has to lead through the wrapper.
+  sed -i "s|$own|/pgbackrest|g; s|--library-path|--argv0 /pgbackrest/bin/pgbackrest &|" "$root/pgbackrest/bin/pgbackrest"
   pack "$root" "$1" "$(image_config ":/usr/lib/postgresql/${1##*:}/bin:/pgbackrest/bin" postgres)" "$2"
 }
 

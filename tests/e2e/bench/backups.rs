@@ -81,7 +81,8 @@ fn backrest(shard: &Shard, arguments: &str) -> f64 {
 fn stored(ns: &Namespace, words: &[&str]) -> f64 {
     let (mut size, mut after) = (0.0, String::new());
     loop {
-        let page = s3(&format!("backups?list-type=2&prefix={}&start-after={after}", ns.name), &[]);
+        let page =
+            s3(&format!("backups?list-type=2&prefix={}&start-after={}", ns.name, after.replace('/', "%2F")), &[]);
         for object in page.split("<Key>").skip(1) {
             after = object.split('<').next().unwrap().into();
             let bytes: f64 = object.split("<Size>").nth(1).unwrap().split('<').next().unwrap().parse().unwrap();

@@ -90,10 +90,8 @@ fn an_idle_shard_stores_no_log_and_its_last_write_and_any_later_moment_come_back
 #[test]
 #[ignore = "make test-all runs it"]
 fn a_schedule_takes_and_verifies_backups_and_retention_leaves_one_that_restores() {
-    let shard = single(
-        "schedule",
-        json!({"backup": {"schedule": "* * * * *", "keepDays": 0, "fullEvery": "0", "verify": true}}),
-    );
+    let shard =
+        single("schedule", json!({"backup": {"schedule": "* * * * *", "keepDays": 0, "fullEvery": 0, "verify": true}}));
     let (ns, sql) = (&shard.ns, |sql: &str| shard.sql(&shard.leader(), sql));
     sql("CREATE TABLE notes AS SELECT 'kept' AS note");
     let first_segment = ns.stored("/log/").into_iter().find(|path| path.ends_with(".age")).unwrap();

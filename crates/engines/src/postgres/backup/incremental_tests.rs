@@ -49,6 +49,18 @@ async fn bases(shard: &Shard<Postgres>) -> Vec<bool> {
     histories(shard).await.pop().unwrap().backups.iter().map(|backup| backup.manifest.base.is_some()).collect()
 }
 
+async fn change(random: &mut fastrand::Rng) {
+    for _ in 0..12 {
+        let step = random.choice(&STEPS[1..]).unwrap().replace("{t}", random.choice(TABLES).unwrap());
+        let step = step.replace("{n}", &random.u8(1..30).to_string());
+        let exists = TABLET.admin("app", "SELECT string_agg(datname, ' ') FROM pg_database").await;
+        let database = step.split_once("DATABASE ").map(|(_, rest)| &rest[..3]);
+        if database.is_none_or(|name| exists.contains(name) == step.starts_with("DROP")) {
+            TABLET.admin("app", &step).await;
+        }
+    }
+}
+
 fn restores_a_seeded_history(package: &str, seed: u64, rounds: usize, restores: usize) {
     in_pod(&[package], async |pod| {
         let mut shard =
@@ -68,15 +80,7 @@ fn restores_a_seeded_history(package: &str, seed: u64, rounds: usize, restores: 
         for round in 0..rounds {
             shard.back_up(&round.to_string()).await.unwrap();
             moments.push((jiff::Timestamp::now(), content().await));
-            for _ in 0..12 {
-                let step = random.choice(&STEPS[1..]).unwrap().replace("{t}", random.choice(TABLES).unwrap());
-                let step = step.replace("{n}", &random.u8(1..30).to_string());
-                let exists = TABLET.admin("app", "SELECT string_agg(datname, ' ') FROM pg_database").await;
-                let database = step.split_once("DATABASE ").map(|(_, rest)| &rest[..3]);
-                if database.is_none_or(|name| exists.contains(name) == step.starts_with("DROP")) {
-                    TABLET.admin("app", &step).await;
-                }
-            }
+            change(&mut random).await;
             if round % 3 == 1 {
                 shard.fence();
                 shard.promote().await;
@@ -84,9 +88,13 @@ fn restores_a_seeded_history(package: &str, seed: u64, rounds: usize, restores: 
         }
         shard.check(Target::Latest).await.unwrap();
         assert_eq!(bases(&shard).await, Vec::from_iter((0..rounds).map(|round| round > 0)));
-        let last = moments.pop();
+        shard.split();
+        shard.promote().await;
+        change(&mut random).await;
+        let last = [(jiff::Timestamp::now(), content().await)];
+        shard.check(Target::Time(last[0].0)).await.unwrap();
         for (moment, expected) in random.choose_multiple(moments, restores - 1).into_iter().chain(last) {
-            assert_eq!(shard.restore(Target::Time(moment)).await.unwrap().time, moment);
+            assert_eq!(shard.restore_branch_of(moment).await.unwrap().time, moment);
             assert_eq!(content().await, expected, "seed {seed}");
         }
     });
