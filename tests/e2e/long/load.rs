@@ -36,7 +36,7 @@ fn a_follower_that_misses_a_gigabyte_of_log_catches_up_and_a_clone_that_stalls_f
     drop(stalled);
     shard.ready();
     let log = shard.log("db-3");
-    assert!(log.matches("cloning the leader").count() == 1, "{log}");
+    assert!(log.matches("cloning the data").count() == 1, "{log}");
     writer.lost_nothing();
 }
 

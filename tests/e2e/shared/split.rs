@@ -100,9 +100,9 @@ fn a_revert_leaves_the_parent_as_it_was_and_after_a_split_an_earlier_moment_can_
     group.has_each_write_on_its_own_shard();
     group.ns.when(Kind::Cluster, "shop", "is backed up", |cluster| cluster.true_condition("BackedUp").is_some());
 
-    let first_backups = HALVES.map(|child| group.ns.get(Kind::Shard, child).parse("/status/backup/restorableFrom"));
-    let first: jiff::Timestamp = first_backups.into_iter().min().flatten().unwrap();
-    let time = first - std::time::Duration::from_millis(100);
+    let cut_over: jiff::Timestamp =
+        group.ns.get(Kind::Shard, HALVES[0]).parse("/status/backup/restorableFrom").unwrap();
+    let time = cut_over + std::time::Duration::from_secs(3);
     group.ns.succeeds(Kind::Restore, "between", json!({"cluster": "shop", "time": time}));
     group.becomes(&HALVES, || ());
     assert_eq!(HALVES.map(|child| group.sql(child, "SELECT count(*) FROM \"Bulk\"").unwrap()), ["0"; 2]);

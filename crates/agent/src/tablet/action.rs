@@ -220,7 +220,7 @@ impl Action {
             Self::Kill => "killing the engine",
             Self::Stop => "stopping the engine",
             Self::Exit => "exiting",
-            Self::Clone { .. } => "cloning the leader",
+            Self::Clone { .. } => "cloning the data",
             Self::Rewind { .. } => "rewinding to the leader's history",
             Self::Follow { .. } => "following the leader",
             Self::CheckUpstream { .. } => "checking the leader's log",

@@ -174,7 +174,8 @@ fn named<'h>(all: &'h [History], head: &'h History, name: &str) -> Result<(&'h H
             );
         }
     }
-    Err(Cause::NoBackup.because(format!("the store has no backup {name}; kubectl shardwright backups lists them")))
+    let fix = "kubectl shardwright backups lists each shard's, and if it is another shard's, give its time";
+    Err(Cause::NoBackup.because(format!("the store has no backup {name} of this shard; {fix}")))
 }
 
 fn describe<'h>(histories: impl IntoIterator<Item = &'h History>) -> String {

@@ -83,6 +83,20 @@ impl History {
             }
     }
 
+    /// The first moment that the log around a backup restores. A split's child has its parent's before its first one.
+    fn first_moment(&self, backup: &Manifest) -> Timestamp {
+        let is_whole = |stream: &WalStream| {
+            stream.header.parent.is_some() && stream.extent().is_none_or(|it| it.start == stream.header.from)
+        };
+        let continues_parent = match self.journal.first() {
+            Some(first) => first.name.fork.is_some() && first.name.began_at <= backup.finished_at,
+            None => !self.streams.is_empty() && self.streams.iter().all(is_whole),
+        };
+        let is_first = self.backups.first().is_some_and(|first| first.manifest == *backup);
+        let inherits = self.branch.inherits.is_some() && is_first && continues_parent;
+        if inherits { self.branch.created_at.min(backup.finished_at) } else { backup.finished_at }
+    }
+
     fn journal_after(&self, snapshot: &StoredBackup) -> Option<Replay> {
         Replay::of(&self.journal, &snapshot.manifest, Timestamp::MAX)
     }
@@ -141,7 +155,9 @@ impl History {
             (window, None) => backup.manifest.log.is_some().then_some(window),
         };
         let mut joined: Vec<Window> = Vec::new();
-        for window in self.backups.iter().filter_map(continuous) {
+        let extended =
+            |backup: &StoredBackup| Some(Window { from: self.first_moment(&backup.manifest), ..continuous(backup)? });
+        for window in self.backups.iter().filter_map(extended) {
             match joined.last_mut() {
                 Some(last) if last.is_open || last.until >= window.from => {
                     last.until = last.until.max(window.until);
@@ -176,7 +192,7 @@ impl History {
             revision: String::new(),
             last: good.last().map(|backup| (backup.manifest.name.clone(), backup.manifest.finished_at)),
             verified_at: good.iter().rfind(|backup| backup.is_verified()).map(|backup| backup.manifest.finished_at),
-            restorable_from: good.first().map(|backup| backup.manifest.finished_at),
+            restorable_from: good.first().map(|backup| self.first_moment(&backup.manifest)),
             continuous: good.last().is_some_and(|backup| backup.manifest.is_continuous()),
         }
     }

@@ -369,8 +369,9 @@ fn a_splits_parent_expires_only_once_no_kept_moment_is_its_own_and_every_child_i
 
 #[test]
 fn a_splits_child_keeps_the_log_before_its_first_backup_for_as_long_as_those_moments() {
-    let mut child = branch("a", 10, None, vec![base(12, 1, 8..9)], vec![stream(1, None, &[(0..12, 13)])]);
+    let mut child = branch("a", 10, None, vec![base(12, 1, 8..9)], vec![stream(1, Some((0, 1)), &[(0..12, 13)])]);
     child.branch.inherits = Some(Box::default());
+    assert_eq!((child.windows()[0].from, child.inventory(|_| true).restorable_from), (hour(10), Some(hour(10))));
     let log_before = |now| expired(std::slice::from_ref(&child), &child, 1, hour(now)).log_before / QUARTER;
     assert_eq!([13, 35, 37].map(log_before), [0, 0, 8]);
 }

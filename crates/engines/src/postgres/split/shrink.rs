@@ -73,6 +73,7 @@ pub async fn run(admin: &Account, sharding: &Sharding) -> Result {
 
 async fn shrink_tables(database: &Database) -> Result {
     for (table, _) in database.schema.tables_to_trim().into_iter().filter(|(table, _)| table.pages >= SMALLEST) {
+        tracing::info!("shrinking {}", table.name);
         for _ in 0..TRIES {
             let Err(error) = shrink(database, table).await.during(&table.name) else { break };
             tracing::warn!("cannot shrink {error}");

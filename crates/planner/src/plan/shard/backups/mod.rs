@@ -18,6 +18,8 @@ use crate::plan::Pass;
 
 /// The key in `BackupConfig::completed` that holds the pending trim, while the data has rows of other shards.
 pub const PENDING_TRIM: &str = "split/trim";
+/// The same for the shrink that follows it.
+pub const PENDING_SHRINK: &str = "split/shrink";
 
 /// The prefix of a Restore's key in `BackupConfig::completed`. No job's name has a slash.
 pub const RESTORE_ENTRY: &str = "restore/";
@@ -183,10 +185,13 @@ fn note_completions(shard: &mut ShardState) {
     {
         set_completed_jobs(shard, jobs);
     }
-    match shard.record.trim.as_ref().filter(|_| shard.policy().is_some()).map(protocol::json) {
-        Some(trim) => shard.record.edit().backups.completed.insert(PENDING_TRIM.into(), trim.to_string()),
-        None => shard.record.edit().backups.completed.remove(PENDING_TRIM),
-    };
+    let (trim, shrink) = (shard.record.trim.as_ref(), shard.record.shrink.as_ref());
+    for (entry, task) in [(PENDING_TRIM, trim.map(protocol::json)), (PENDING_SHRINK, shrink.map(protocol::json))] {
+        match task.filter(|_| shard.policy().is_some()) {
+            Some(task) => shard.record.edit().backups.completed.insert(entry.into(), task.to_string()),
+            None => shard.record.edit().backups.completed.remove(entry),
+        };
+    }
 }
 
 /// Replaces the jobs' entries. The entries of Restores are kept, so that none runs twice.

@@ -8,7 +8,7 @@ use protocol::backup::{Group, Origin, RestorePoint};
 use protocol::{Branch, KeyRange, Leadership, Problem, Time, Trim};
 
 use crate::plan::Pass;
-use crate::plan::shard::backups::{self, PENDING_TRIM};
+use crate::plan::shard::backups::{self, PENDING_SHRINK, PENDING_TRIM};
 use crate::plan::shard::tablets::Tablet;
 use crate::plan::shard::transfer::{restore, split};
 use crate::plan::shard::{ShardState, state_of};
@@ -138,6 +138,8 @@ pub fn take_up_data_of(shard: &mut ShardState, pass: &mut Pass, bootstrap_member
         // A recovered or cloned shard has no record of a split, so the backup says whether a trim was pending.
         let trim = restored.completed.remove(PENDING_TRIM).and_then(|trim| serde_json::from_str::<Trim>(&trim).ok());
         *shard.record.edit().trim = trim.filter(|trim| trim.keep == shard.spec.key_range).map(Box::new);
+        let shrink = restored.completed.remove(PENDING_SHRINK);
+        *shard.record.edit().shrink = shrink.and_then(|sharding| serde_json::from_str(&sharding).ok());
         split::trim_if_from_before(shard, restored.time);
     }
     if !shard.is_recloning() {

@@ -174,7 +174,7 @@ pub fn advance_trim(shard: &mut ShardState, pass: &mut Pass) -> Option<Component
         }
         return None;
     };
-    let consequence = "until that is done, scans across shards see duplicates";
+    let consequence = "until that is done, scans that bypass the router see duplicates";
     let component = match result.map(|it| &it.result) {
         Some(Ok(_)) => {
             (*shard.record.edit().trim, shard.stored.split_history.trimmed_at) = (None, Some(pass.now));
