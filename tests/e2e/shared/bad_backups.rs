@@ -38,7 +38,7 @@ fn a_bad_store_is_named_keeps_a_new_shard_from_starting_empty_and_stops_no_runni
         let status = refused(name, &jiff::Timestamp::now().to_string());
         assert!(status["reason"] == "BackupDamaged" && text(&status["message"]).contains(&part), "{status}");
     }
-    assert_eq!(shard.pod_uids(), pods);
+    until("only the pods that served are left", || shard.pod_uids() == pods);
 }
 
 #[test]
