@@ -29,7 +29,7 @@ pub struct Dump {
     pub bytes: Pin<Box<dyn AsyncRead + Send>>,
     /// Await this after the last byte, to learn whether the dump is complete.
     pub end: BoxFuture<'static, Result>,
-    /// It has all of the journal up to here.
+    /// The dump has all of the journal's changes up to this position.
     pub journal: Option<Position>,
 }
 
@@ -86,10 +86,11 @@ impl Source<'_> {
     /// The changes to replay on a snapshot, and the position at which they begin. `None` if there are none.
     pub fn journal(&self) -> Option<(u64, BoxStream<'static, store::Result<Entry>>)> {
         let replay = self.choice.journal.as_ref()?;
-        let range = replay.from..replay.steps.last()?.range.end;
-        let mut progress = self.worker.percent("of the journal replayed", range.clone());
-        let entries = journal::entries(self.branch, replay).inspect_ok(move |entry| progress(entry.range.end));
-        Some((range.start, entries.boxed()))
+        let (from, end) = (replay.from, replay.steps.last()?.range.end);
+        let describe = move |position| format!("{}% of the journal replayed", (position - from) * 100 / (end - from));
+        let mut report = self.worker.reporter(describe);
+        let entries = journal::entries(self.branch, replay).inspect_ok(move |entry| report(entry.range.end));
+        Some((from, entries.boxed()))
     }
 
     /// For an engine whose backups are of its data directory.

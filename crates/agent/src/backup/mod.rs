@@ -13,7 +13,6 @@ pub mod secrets;
 mod stores;
 mod upkeep;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -126,26 +125,23 @@ impl Worker {
         Ok(self.stores.open(location).await?.below(&self.tablet.namespace).below(&self.tablet.shard))
     }
 
-    /// Returns a callback that adds up counts of bytes, and reports them at most once in `PROGRESS_INTERVAL`.
+    /// Returns a callback that adds up counts of bytes, and reports them.
     pub fn progress(&self, verb: &'static str, total: Option<u64>) -> impl FnMut(u64) + Send + use<> {
-        let (worker, began, mut last, mut done) = (self.clone(), Instant::now(), Instant::now(), 0);
+        let (began, mut done) = (Instant::now(), 0);
+        let mut report = self.reporter(move |done| describe_progress(verb, done, total, began.elapsed()));
         move |more| {
             done += more;
-            if last.elapsed() >= PROGRESS_INTERVAL {
-                last = Instant::now();
-                worker.report(|report| report.progress = Some(describe_progress(verb, done, total, began.elapsed())));
-            }
+            report(done);
         }
     }
 
-    /// The same for a callback that is given positions in `range`.
-    pub fn percent(&self, what: &'static str, range: Range<u64>) -> impl FnMut(u64) + Send + use<> {
+    /// Returns a callback that reports what `describe` makes of its argument, at most once in `PROGRESS_INTERVAL`.
+    fn reporter<F: Fn(u64) -> String + Send>(&self, describe: F) -> impl FnMut(u64) + Send + use<F> {
         let (worker, mut last) = (self.clone(), Instant::now());
-        move |position| {
+        move |reached| {
             if last.elapsed() >= PROGRESS_INTERVAL {
                 last = Instant::now();
-                let percent = (position - range.start) * 100 / (range.end - range.start);
-                worker.report(|report| report.progress = Some(format!("{percent}% {what}")));
+                worker.report(|report| report.progress = Some(describe(reached)));
             }
         }
     }

@@ -174,12 +174,10 @@ async fn resolve<D: BackUp>(worker: &Worker, origin: &Origin) -> Result<Option<P
 
 /// The jobs that had completed at the moment to which the data is restored.
 pub(super) async fn completions(choice: &Choice, branch: &Store, target: &Target) -> Result<Completions> {
-    let time = match target {
-        _ if choice.log.is_none() && choice.journal.is_none() => return Ok(choice.backup.completed.clone()),
-        Target::Backup(_) => return Ok(choice.backup.completed.clone()),
-        Target::Latest if choice.log.is_some() => Timestamp::MAX,
-        Target::Latest | Target::Time(_) => choice.time,
-    };
+    if matches!(target, Target::Backup(_)) || !choice.backup.is_continuous() {
+        return Ok(choice.backup.completed.clone());
+    }
+    let time = if *target == Target::Latest && choice.log.is_some() { Timestamp::MAX } else { choice.time };
     // A parent's completions lack the trim of its child.
     let inherited = choice.branch.inherits.as_ref().filter(|_| choice.backup.started_at < choice.branch.created_at);
     let noted = catalog::dated(&branch.below("completions").without_inheritance(), time).await?;
@@ -229,6 +227,7 @@ async fn restore<D: BackUp>(driver: &mut D, worker: &Worker, plan: &Plan) -> Res
         report.progress = Some(format!("reading backup {}", backup.name));
     });
     worker.volume.prepare()?;
+    // From here on the spool only gives what the check has left in it.
     worker.spool.fill(0);
     let mut result = driver.restore(Source { worker, branch: &branch.clone().through(&worker.spool), choice }).await;
     worker.spool.clear().await;

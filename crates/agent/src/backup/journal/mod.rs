@@ -91,7 +91,7 @@ async fn ask<T>(query: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(QUERY_TIMEOUT, query).await.map_err(|_| Error::TimedOut(QUERY_TIMEOUT))?
 }
 
-/// Until the tablet no longer leads, or the engine ends the connection.
+/// Stores changes until the tablet no longer leads, or the engine ends the connection.
 async fn keep_up<F: Feed>(worker: &Worker, leading: &Leading) -> store::Result {
     let Leading { destination, term } = leading;
     let shard = worker.shard_store(&destination.location).await?;
